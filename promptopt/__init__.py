@@ -1,0 +1,1 @@
+"""Learn a short text prompt for a frozen language model."""

@@ -1,0 +1,1 @@
+"""Reading files and hub sets, making splits, and templates."""

@@ -1,0 +1,9 @@
+"""The failures that promptopt explains, rather than showing a traceback."""
+
+
+class UserError(ValueError):
+    """A mistake in the config, the data or the command. The message names the cause and the fix."""
+
+
+class RunError(RuntimeError):
+    """A failure that is not the user's mistake, such as a full disk or a NaN score."""

@@ -1,0 +1,1 @@
+"""Rules that update the adaptor from detached rewards."""

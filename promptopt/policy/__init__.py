@@ -1,0 +1,1 @@
+"""The frozen backbone, the adaptor, and the sampling of prompts."""

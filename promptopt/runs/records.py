@@ -1,0 +1,81 @@
+"""What result.json, prompt.json and predictions.jsonl hold. docs/runs.md describes the fields."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Metrics(Record):
+    accuracy: float
+    macro_f1: float
+    examples: int
+
+
+BySplit = dict[str, Metrics]
+
+
+class Candidate(Record):
+    """A finalist. `reward` is its mean over the `examples` train and dev rows that ranked it."""
+
+    prompt: str
+    reward: float
+    examples: int
+    dev: Metrics | None = None
+
+
+class Result(Record):
+    format: Literal[1] = 1
+    prompt: str
+    queries: int
+    steps: int
+    # Up to the closing evaluation, summed over resumes.
+    seconds: float
+    # queries, minutes, steps, patience, exhausted or interrupted.
+    stop_reason: str
+    # Keys are train, dev and test. An interrupted run has none.
+    metrics: BySplit
+    # Keys are empty, manual, majority and empty_tuned (the empty prompt with the run's label words and
+    # calibration, where the run chose those).
+    baselines: dict[str, BySplit | None]
+    manual_prompt: str | None = None
+    # Best first; the first is `prompt`.
+    candidates: list[Candidate]
+    warnings: list[str] = []
+
+    @property
+    def reported_split(self) -> str | None:
+        """The split whose scores are the headline: test, or dev where there is no test."""
+        return next((split for split in ("test", "dev") if split in self.metrics), None)
+
+
+class Export(Record):
+    """Everything needed to use a prompt without promptopt."""
+
+    format: Literal[1] = 1
+    kind: Literal["masked", "causal"]
+    prompt: str
+    template: str
+    # The template with `{prompt}` still a slot, so that braces in a prompt cannot be mistaken for one.
+    source_template: str
+    task_lm: str
+    revision: str | None
+    max_length: int
+    labels: list[str]
+    words: dict[str, list[str]]
+    offsets: dict[str, float] | None = None
+    # The column that filled each slot in training, which `predict` looks for first.
+    columns: dict[str, str] = {}
+
+
+class Prediction(Record):
+    """The best prompt's answer for one row of the reported split."""
+
+    split: str
+    fields: dict[str, str]
+    label: str
+    prediction: str
+    probabilities: dict[str, float]

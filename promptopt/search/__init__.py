@@ -1,0 +1,1 @@
+"""Proposal, the sample-score-update loop, the race and the budget."""

@@ -1,0 +1,137 @@
+"""The type and range of every config key. Values and their explanations live in configs/.
+
+Runs store these settings, so a key that is added later needs a default here.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Words = str | list[str]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class HubSource(Section):
+    """Where a preset's data lies on the hub, and how its columns map to ours."""
+
+    id: str
+    text: str
+    label: str
+    # The hub's raw label values, in the order of `task.labels`.
+    values: list[str]
+
+
+class TaskSettings(Section):
+    name: str
+    template: str | None
+    manual: str | None
+    labels: list[str] | None
+    words: Literal["auto", "names"] | list[Words] | dict[str, Words] | None
+    word_space: bool
+    calibrate: bool | Literal["auto"]
+    folder: str | None
+    hub: HubSource | None
+
+
+class DataSettings(Section):
+    dir: str | None = None
+    train: str | None = None
+    dev: str | None = None
+    test: str | None = None
+    hub: str | None = None
+    root: str | None = None
+    split: str | None = None
+    text: str | None = None
+    label: str | None = None
+    header: bool | None = None
+    encoding: str | None = None
+    shots: PositiveInt | None = None
+    seed: Seed = 0
+    max_test: PositiveInt | None = None
+
+
+class TaskLMSettings(Section):
+    name: str
+    revision: str | None
+    max_length: Annotated[int, Field(ge=8)]
+    precision: Literal["auto", "fp32", "tf32", "bf16"]
+    batch_tokens: PositiveInt | None
+    prefix_cache_mb: NonNegativeInt
+
+
+class PolicySettings(Section):
+    name: str
+    revision: str | None
+    hidden: PositiveInt
+    init: Literal["zero", "paper"]
+    top_k: PositiveInt | None
+
+
+class PromptSettings(Section):
+    length: Annotated[int, Field(ge=1, le=64)]
+    tokens: Literal["words", "all"]
+    fluent: bool
+    strip: bool
+
+
+class LearnerSettings(Section):
+    name: Literal["sql", "reinforce", "random"]
+    lr: PositiveFloat
+    clip: PositiveFloat
+    reward_scale: PositiveFloat
+    target_rate: Annotated[float, Field(gt=0, le=1)]
+    replay: NonNegativeInt
+    updates: PositiveInt
+    entropy_bonus: NonNegativeFloat
+
+
+class SearchSettings(Section):
+    prompts: Annotated[int, Field(ge=2)]
+    examples: PositiveInt | Literal["auto", "all"]
+    propose: bool
+    words: PositiveInt
+    race: Annotated[float, Field(ge=0, lt=1)]
+    validate_every: PositiveInt
+
+
+class BudgetSettings(Section):
+    queries: PositiveInt | Literal["auto"] | None
+    minutes: PositiveFloat | None
+    steps: PositiveInt | None
+    patience: PositiveInt | None
+
+
+class CacheSettings(Section):
+    enabled: bool
+    dir: str | None
+    max_mb: PositiveFloat
+
+
+class RunSettings(Section):
+    dir: str | None
+    checkpoint_seconds: NonNegativeFloat
+
+
+class TrackerSettings(Section):
+    name: Literal["none", "tensorboard", "wandb"]
+    project: str
+
+
+class Settings(Section):
+    task: TaskSettings
+    data: DataSettings
+    task_lm: TaskLMSettings
+    policy_lm: PolicySettings
+    prompt: PromptSettings
+    learner: LearnerSettings
+    search: SearchSettings
+    budget: BudgetSettings
+    cache: CacheSettings
+    run: RunSettings
+    tracker: TrackerSettings
+    seed: Seed
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]

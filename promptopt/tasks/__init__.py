@@ -1,0 +1,1 @@
+"""What a prompt is for: rewards and metrics."""
