@@ -1,8 +1,10 @@
-"""What result.json, prompt.json and predictions.jsonl hold. docs/runs.md describes the fields."""
+"""What the JSON files of a run and a sweep hold. docs/runs.md describes the fields."""
 
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
+
+from promptopt.settings import Settings
 
 
 class Record(BaseModel):
@@ -79,3 +81,50 @@ class Prediction(Record):
     label: str
     prediction: str
     probabilities: dict[str, float]
+
+
+class Manifest(Record):
+    """run.json: what was asked for, and with which code, models and data."""
+
+    format: Literal[1] = 1
+    settings: Settings
+    versions: dict[str, str]
+    # Keys are task_lm and policy_lm.
+    revisions: dict[str, str]
+    labels: list[str]
+    columns: dict[str, str]
+    # By split: the hash and size of the data as it was read, before `data.max_test`.
+    data_hashes: dict[str, str]
+    data_rows: dict[str, int]
+    warnings: list[str] = []
+
+
+class StepLog(Record):
+    """One line of metrics.jsonl."""
+
+    step: int
+    queries: int
+    seconds: float
+    reward: float
+    best_reward: float
+    best_prompt: str
+    entropy: float
+    distinct: int
+    loss: float | None
+
+
+class Job(Record):
+    """One job of a sweep. `overrides` holds the swept keys alone, and `folder` is relative to the sweep's."""
+
+    folder: str
+    overrides: dict[str, str]
+    error: str | None = None
+
+
+class Sweep(Record):
+    """sweep.json: the command, so that `resume` can finish it, and the jobs it stands for."""
+
+    format: Literal[1] = 1
+    cwd: str
+    overrides: list[str]
+    jobs: list[Job]

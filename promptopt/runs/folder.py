@@ -1,0 +1,110 @@
+"""A run's folder: where each file lies, and who may write to it."""
+
+import json
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from promptopt.errors import UserError
+from promptopt.runs.records import Export, Manifest, Prediction, Result, StepLog
+from promptopt.runs.storage import Stored, read_record, to_json, write_atomically, writing
+
+LOCK = ".lock"
+
+
+def fresh_path(name: str) -> Path:
+    return Path("runs") / f"{datetime.now():%Y%m%d-%H%M%S}-{name}-{secrets.token_hex(3)}"
+
+
+def is_unused(path: Path) -> bool:
+    """Whether nothing would be lost at `path`. A process killed while starting leaves only these files."""
+    if not path.is_dir():
+        return not path.exists()
+    return all(entry.name == LOCK or entry.name.endswith(".partial") for entry in path.iterdir())
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Be the only process that writes to a folder. The system releases the lock if the process dies."""
+    lock = FileLock(path / LOCK, blocking=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise UserError(f"Another promptopt is running in {path}. Wait for it, or use another folder.") from error
+    except OSError as error:
+        raise UserError(f"Cannot use the folder {path}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest_file = path / "run.json"
+        self.result_file = path / "result.json"
+        self.export_file = path / "prompt.json"
+        self.prompt_file = path / "prompt.txt"
+        self.steps_file = path / "metrics.jsonl"
+        self.predictions_file = path / "predictions.jsonl"
+        self.data_file = path / "data.json"
+        self.checkpoints = path / "checkpoints"
+
+    def manifest(self) -> Manifest:
+        if not self.manifest_file.is_file():
+            reason = "it has no run.json" if self.path.exists() else "there is no such folder"
+            raise UserError(f"{self.path} is not a run: {reason}.")
+        return read_record(self.manifest_file, Manifest)
+
+    def result(self) -> Result:
+        return self._outcome(self.result_file, Result)
+
+    def export(self) -> Export:
+        return self._outcome(self.export_file, Export)
+
+    def _outcome(self, file: Path, kind: type[Stored]) -> Stored:
+        if not file.is_file():
+            self.manifest()
+            raise UserError(f"{self.path} has not finished. If it stopped, run: promptopt resume {self.path}")
+        return read_record(file, kind)
+
+    def steps(self) -> list[StepLog]:
+        return _read_lines(self.steps_file, StepLog)
+
+    def predictions(self) -> list[Prediction]:
+        return _read_lines(self.predictions_file, Prediction)
+
+    def write_prompt(self, export: Export) -> None:
+        write_atomically(self.export_file, to_json(export))
+        write_atomically(self.prompt_file, export.prompt + "\n")
+
+    def write_predictions(self, predictions: Iterable[Prediction]) -> None:
+        write_atomically(self.predictions_file, "".join(map(_line, predictions)))
+
+    def append_step(self, step: StepLog) -> None:
+        with writing(self.steps_file), self.steps_file.open("a", encoding="utf-8") as file:
+            file.write(_line(step))
+
+    def drop_steps_after(self, step: int) -> None:
+        """Forget the steps that a resumed run is about to take again."""
+        write_atomically(self.steps_file, "".join(_line(log) for log in self.steps() if log.step <= step))
+
+
+def _line(record: BaseModel) -> str:
+    return json.dumps(record.model_dump(), ensure_ascii=False) + "\n"
+
+
+def _read_lines(file: Path, kind: type[Stored]) -> list[Stored]:
+    # A kill can cut the last line short, so only lines that end in a newline count.
+    lines = file.read_bytes().split(b"\n")[:-1] if file.is_file() else []
+    try:
+        return [kind.model_validate_json(line) for line in lines]
+    except ValidationError as error:
+        raise UserError(f"{file} is damaged. Move it away; the prompt and its scores do not need it.") from error
