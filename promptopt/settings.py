@@ -28,6 +28,7 @@ class HubSource(Section):
 class TaskSettings(Section):
     name: str
     template: str | None
+    masked_template: str | None = None
     manual: str | None
     labels: list[str] | None
     words: Literal["auto", "names"] | list[Words] | dict[str, Words] | None
@@ -57,7 +58,7 @@ class DataSettings(Section):
 class TaskLMSettings(Section):
     name: str
     revision: str | None
-    max_length: Annotated[int, Field(ge=8)]
+    max_length: Annotated[int, Field(ge=16)]
     precision: Literal["auto", "fp32", "tf32", "bf16"]
     batch_tokens: PositiveInt | None
     prefix_cache_mb: NonNegativeInt

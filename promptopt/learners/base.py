@@ -1,0 +1,65 @@
+"""What all learners share: the optimizer over the adaptor, and saving their state."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from promptopt.errors import RunError
+from promptopt.learners.losses import z_scores
+from promptopt.policy.policy import Policy, Rollout
+from promptopt.settings import LearnerSettings
+
+
+class Learner:
+    """As it stands, this is the `random` control: it never updates, so prompts come from the prior."""
+
+    trains = False
+
+    def __init__(self, policy: Policy, settings: LearnerSettings) -> None:
+        self.policy = policy
+        self.settings = settings
+        self.optimizer = torch.optim.Adam(policy.adaptor.parameters(), lr=settings.lr)
+
+    def update(self, rollout: Rollout, rewards: Tensor, generator: torch.Generator) -> float | None:
+        """Learn from one raw reward for each prompt of the rollout, and return the loss."""
+        return None
+
+    def state(self) -> dict[str, Tensor]:
+        tensors = with_prefix("adaptor", self.policy.adaptor.state_dict())
+        for index, moments in self.optimizer.state_dict()["state"].items():
+            tensors |= with_prefix(f"optimizer.{index}", moments)
+        return tensors
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        self.policy.adaptor.load_state_dict(under("adaptor", tensors))
+        moments = dict(enumerate(numbered("optimizer", tensors)))
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+
+    def _shape(self, rewards: Tensor) -> Tensor:
+        return self.settings.reward_scale * z_scores(rewards.to(self.policy.backbone.device))
+
+    def _descend(self, loss: Tensor) -> float:
+        self.optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(self.policy.adaptor.parameters(), self.settings.clip)
+        if not norm.isfinite():
+            raise RunError("The adaptor's gradient is not finite. Lower learner.lr or learner.reward_scale.")
+        self.optimizer.step()
+        return loss.item()
+
+
+def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")}
+
+
+def numbered(prefix: str, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+    """The groups `prefix.0`, `prefix.1` and so on."""
+    groups: list[dict[str, Tensor]] = []
+    while group := under(f"{prefix}.{len(groups)}", tensors):
+        groups.append(group)
+    return groups

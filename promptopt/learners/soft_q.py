@@ -1,0 +1,56 @@
+"""Soft Q-learning, with a slowly moving target adaptor and replay of past steps."""
+
+import copy
+from collections import deque
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from promptopt.learners.base import Learner, numbered, under, with_prefix
+from promptopt.learners.losses import soft_q_loss
+from promptopt.policy.policy import Policy, Rollout
+from promptopt.settings import LearnerSettings
+
+REPLAY_STEPS = 64
+
+
+class SoftQ(Learner):
+    trains = True
+
+    def __init__(self, policy: Policy, settings: LearnerSettings) -> None:
+        super().__init__(policy, settings)
+        self.target = copy.deepcopy(policy.adaptor).requires_grad_(False)
+        self.memory: deque[tuple[Rollout, Tensor]] = deque(maxlen=REPLAY_STEPS if settings.replay else 0)
+
+    def update(self, rollout: Rollout, rewards: Tensor, generator: torch.Generator) -> float:
+        newest = (rollout, self._shape(rewards))
+        losses = []
+        for _ in range(self.settings.updates):
+            drawn = torch.randperm(len(self.memory), generator=generator)[: self.settings.replay].tolist()
+            rollouts, shaped = zip(newest, *(self.memory[i] for i in drawn), strict=True)
+            losses.append(self._descend(self._loss(Rollout.stack(rollouts), torch.stack(shaped))))
+            with torch.no_grad():
+                for target, trained in zip(self.target.parameters(), self.policy.adaptor.parameters(), strict=True):
+                    target.lerp_(trained, self.settings.target_rate)
+        self.memory.append(newest)
+        return sum(losses) / len(losses)
+
+    def _loss(self, batch: Rollout, rewards: Tensor) -> Tensor:
+        logits, target_logits = self.policy.logits(batch), self.policy.logits(batch, self.target)
+        return soft_q_loss(logits, target_logits, batch.actions, rewards, batch.prior, self.settings.replay > 0)
+
+    def state(self) -> dict[str, Tensor]:
+        tensors = super().state() | with_prefix("target", self.target.state_dict())
+        for index, (rollout, rewards) in enumerate(self.memory):
+            tensors |= with_prefix(f"replay.{index}", {**rollout.tensors(), "rewards": rewards})
+        return tensors
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        super().restore(tensors)
+        self.target.load_state_dict(under("target", tensors))
+        self.memory.clear()
+        for group in numbered("replay", tensors):
+            saved = {name: tensor.to(self.policy.backbone.device) for name, tensor in group.items()}
+            rewards = saved.pop("rewards")
+            self.memory.append((Rollout(**saved), rewards))

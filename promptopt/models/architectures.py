@@ -1,0 +1,168 @@
+"""The only code that knows model families: it names their parts, for one shared forward pass.
+
+A family that is not here takes the plain path. One that is here is checked against its own forward on load.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from promptopt.models.dense import ACTIVATIONS, Dense, can_prepack
+
+Layer = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Block:
+    query: Dense
+    key: Dense
+    value: Dense
+    scale: float
+    attention_output: Dense
+    attention_norm: Layer
+    up: Dense
+    down: Dense
+    feed_forward_norm: Layer
+    gate: Dense | None = None
+
+
+@dataclass(frozen=True)
+class Network:
+    embed: Callable[[Tensor, Tensor], Tensor]  # token ids, positions from 0
+    blocks: list[Block]
+    head: Layer  # all between the last block and the output embedding
+    head_dim: int
+    norm_first: bool
+    rotary: tuple[Tensor, Tensor] | None = None  # cosines and sines, [positions, head_dim]
+
+
+def describe(model: Any, max_length: int) -> Network | None:
+    config = model.config
+    family = _FAMILIES.get(config.model_type)
+    if family is None or (getattr(config, "sliding_window", None) or max_length) < max_length:
+        return None
+    names = ("hidden_act", "activation_function", "activation")
+    activation = next(getattr(config, name) for name in names if hasattr(config, name))
+    if activation not in ACTIVATIONS:
+        return None
+    prepack = can_prepack(model)
+
+    def dense(layer: Any, activate: bool = False, part: slice = slice(None)) -> Dense:
+        weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T  # GPT-2's Conv1D
+        bias = None if layer.bias is None else layer.bias[part]
+        return Dense(weight[part], bias, activation if activate else None, prepack)
+
+    return family(model, dense, max_length)
+
+
+def _bert(model: Any, dense: Callable[..., Dense], max_length: int) -> Network:
+    embeddings = model.base_model.embeddings
+    if hasattr(model, "lm_head"):  # RoBERTa, whose positions start after the padding index
+        head = nn.Sequential(model.lm_head.dense, nn.GELU(), model.lm_head.layer_norm)
+        first = embeddings.padding_idx + 1
+    else:
+        head, first = model.cls.predictions.transform, 0
+    head_dim = model.config.hidden_size // model.config.num_attention_heads
+    blocks = [
+        Block(
+            query=dense(layer.attention.self.query),
+            key=dense(layer.attention.self.key),
+            value=dense(layer.attention.self.value),
+            scale=head_dim**-0.5,
+            attention_output=dense(layer.attention.output.dense),
+            attention_norm=layer.attention.output.LayerNorm,
+            up=dense(layer.intermediate.dense, activate=True),
+            down=dense(layer.output.dense),
+            feed_forward_norm=layer.output.LayerNorm,
+        )
+        for layer in model.base_model.encoder.layer
+    ]
+
+    def embed(ids: Tensor, positions: Tensor) -> Tensor:
+        return embeddings(input_ids=ids[None], token_type_ids=0 * ids[None], position_ids=positions[None] + first)[0]
+
+    return Network(embed, blocks, head, head_dim, norm_first=False)
+
+
+def _distilbert(model: Any, dense: Callable[..., Dense], max_length: int) -> Network:
+    head_dim = model.config.dim // model.config.n_heads
+    blocks = [
+        Block(
+            query=dense(layer.attention.q_lin),
+            key=dense(layer.attention.k_lin),
+            value=dense(layer.attention.v_lin),
+            scale=head_dim**-0.5,
+            attention_output=dense(layer.attention.out_lin),
+            attention_norm=layer.sa_layer_norm,
+            up=dense(layer.ffn.lin1, activate=True),
+            down=dense(layer.ffn.lin2),
+            feed_forward_norm=layer.output_layer_norm,
+        )
+        for layer in model.base_model.transformer.layer
+    ]
+
+    def embed(ids: Tensor, positions: Tensor) -> Tensor:
+        return model.base_model.embeddings(input_ids=ids[None], position_ids=positions[None])[0]
+
+    head = nn.Sequential(model.vocab_transform, model.activation, model.vocab_layer_norm)
+    return Network(embed, blocks, head, head_dim, norm_first=False)
+
+
+def _gpt2(model: Any, dense: Callable[..., Dense], max_length: int) -> Network:
+    base, width = model.base_model, model.config.hidden_size
+    blocks = [
+        Block(
+            query=dense(layer.attn.c_attn, part=slice(0, width)),
+            key=dense(layer.attn.c_attn, part=slice(width, 2 * width)),
+            value=dense(layer.attn.c_attn, part=slice(2 * width, None)),
+            scale=layer.attn.scaling,
+            attention_output=dense(layer.attn.c_proj),
+            attention_norm=layer.ln_1,
+            up=dense(layer.mlp.c_fc, activate=True),
+            down=dense(layer.mlp.c_proj),
+            feed_forward_norm=layer.ln_2,
+        )
+        for layer in base.h
+    ]
+
+    def embed(ids: Tensor, positions: Tensor) -> Tensor:
+        return base.wte(ids) + base.wpe(positions)
+
+    return Network(embed, blocks, base.ln_f, base.h[0].attn.head_dim, norm_first=True)
+
+
+def _llama(model: Any, dense: Callable[..., Dense], max_length: int) -> Network:
+    base = model.base_model
+    blocks = [
+        Block(
+            query=dense(layer.self_attn.q_proj),
+            key=dense(layer.self_attn.k_proj),
+            value=dense(layer.self_attn.v_proj),
+            scale=layer.self_attn.scaling,
+            attention_output=dense(layer.self_attn.o_proj),
+            attention_norm=layer.input_layernorm,
+            up=dense(layer.mlp.up_proj),
+            gate=dense(layer.mlp.gate_proj, activate=True),
+            down=dense(layer.mlp.down_proj),
+            feed_forward_norm=layer.post_attention_layernorm,
+        )
+        for layer in base.layers
+    ]
+    cosines, sines = base.rotary_emb(base.norm.weight, torch.arange(max_length, device=model.device)[None])
+
+    def embed(ids: Tensor, positions: Tensor) -> Tensor:
+        return base.embed_tokens(ids)
+
+    head_dim = base.layers[0].self_attn.head_dim
+    return Network(embed, blocks, base.norm, head_dim, norm_first=True, rotary=(cosines[0], sines[0]))
+
+
+_FAMILIES = {
+    **dict.fromkeys(["bert", "roberta", "xlm-roberta", "camembert"], _bert),
+    "distilbert": _distilbert,
+    "gpt2": _gpt2,
+    **dict.fromkeys(["llama", "mistral", "qwen2"], _llama),
+}

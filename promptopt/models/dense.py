@@ -1,0 +1,46 @@
+"""A frozen linear layer, with the activation or residual that follows it fused in where the CPU allows."""
+
+import platform
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# By the names in transformers' configs: the function, and oneDNN's post-op and algorithm for it.
+ACTIVATIONS: dict[str | None, tuple[Callable[[Tensor], Tensor], str, str]] = {
+    None: (lambda x: x, "none", ""),
+    "gelu": (functional.gelu, "gelu", "none"),
+    "gelu_new": (partial(functional.gelu, approximate="tanh"), "gelu", "tanh"),
+    "relu": (functional.relu, "relu", ""),
+    "silu": (functional.silu, "swish", ""),
+}
+
+# Prepacked weights are a second copy, which only small models can spare.
+MAX_PREPACKED_PARAMETERS = 500_000_000
+
+
+def can_prepack(model: torch.nn.Module) -> bool:
+    return (
+        next(model.parameters()).device.type == "cpu"
+        and platform.machine().lower() in {"x86_64", "amd64"}
+        and torch.backends.mkldnn.is_available()
+        and sum(parameter.numel() for parameter in model.parameters()) <= MAX_PREPACKED_PARAMETERS
+    )
+
+
+class Dense:
+    def __init__(self, weight: Tensor, bias: Tensor | None, activation: str | None, prepack: bool) -> None:
+        self.weight, self.bias = weight, bias  # [out, in], [out]
+        self._activate, self._post_op, self._algorithm = ACTIVATIONS[activation]
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024) if prepack else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._packed is None or torch.is_autocast_enabled("cpu"):
+            return self._activate(functional.linear(x, self.weight, self.bias))
+        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self.bias, self._post_op, [], self._algorithm)
+
+    def added_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        """`residual + self(x)`."""
+        return self(x).to(residual.dtype).add_(residual)

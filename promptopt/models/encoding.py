@@ -1,0 +1,138 @@
+"""From typed segments to token ids.
+
+Each input is tokenized as one string, so there are no seams: the ids are those that plain transformers
+gives for the exported template.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from promptopt.errors import UserError
+from promptopt.models.interface import Input, Kind
+
+Tokens = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """A sequence to run. Predictions are wanted at `reads`; its first `shared` tokens recur in other rows."""
+
+    ids: Tokens
+    reads: tuple[int, ...]
+    shared: int = 0
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, kind: Kind) -> None:
+        self.kind = kind
+        self.mask_id: int = tokenizer.mask_token_id
+        self._mask: str = tokenizer.mask_token
+        self._unknown_id = tokenizer.unk_token_id if tokenizer.unk_token_id != tokenizer.eos_token_id else None
+        self._start_id = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+
+        # Control tokens are switched off, so that `</s>` in a user's text stays text. The template
+        # reaches them through aliases that no text can contain.
+        control = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        nonce = secrets.token_hex(8)
+        self._aliases = {token.content: f"\ufdd0{nonce}{index}\ufdd1" for index, token in control.items()}
+        self._control = re.compile("|".join(map(re.escape, sorted(self._aliases, key=len)[::-1])) or "(?!)")
+        self._backend = _without_control_tokens(tokenizer.backend_tokenizer, list(control))
+        self._backend.add_tokens(
+            [
+                AddedToken(self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+                for t in control.values()
+            ]
+        )
+        self._real_ids = {self._backend.token_to_id(self._aliases[t.content]): i for i, t in control.items()}
+        self._control_ids = set(control)
+
+    def encode(self, inputs: Sequence[Input], max_length: int) -> list[Row]:
+        """Rows of at most `max_length` tokens that read each answer slot."""
+        pieces = [self._pieces(segments) for segments in inputs]
+        encodings = self._backend.encode_batch(["".join(piece) for piece in pieces])
+        return [self._row(*each, max_length) for each in zip(inputs, pieces, encodings, strict=True)]
+
+    def word(self, word: str) -> Tokens:
+        """The tokens of a label word where it follows other text."""
+        (tokens,) = self.words([word])
+        if not tokens or self._unknown_id in tokens:
+            raise UserError(f"The task LM has no tokens for the label word {word!r}. Change it in task.words.")
+        return tokens
+
+    def words(self, words: Sequence[str]) -> list[Tokens]:
+        # SentencePiece adds a space to the start of a string, so a spaced word is read after an anchor.
+        texts = ["a", *("a" + word if word[:1] == " " else word for word in words)]
+        anchor, *found = (e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False))
+        return [tuple(ids[len(anchor) :] if w[:1] == " " else ids) for w, ids in zip(words, found, strict=True)]
+
+    @cached_property
+    def whole_words(self) -> list[str]:
+        ids = [i for i in range(self._backend.get_vocab_size(False)) if i not in self._control_ids]
+        words = [" " + text.strip() for text in self._backend.decode_batch([[i] for i in ids])]
+        return [w for i, w, found in zip(ids, words, self.words(words), strict=True) if found == (i,) and w[1:].isalpha()]
+
+    def _pieces(self, segments: Input) -> list[str]:
+        pieces = []
+        for role, text in segments:
+            if role == "answer" and self.kind == "causal":
+                break
+            if role == "answer":
+                text = self._aliases[self._mask]
+            elif role == "template":
+                text = self._control.sub(lambda match: self._aliases[match[0]], text)
+            pieces.append(text)
+        if self.kind == "causal" and pieces:
+            pieces[-1] = pieces[-1].removesuffix(" ")  # that space belongs to the label word
+        return pieces
+
+    def _row(self, segments: Input, pieces: list[str], encoding: Any, max_length: int) -> Row:
+        ids = [self._real_ids.get(token, token) for token in encoding.ids] or [self._start_id]
+        spans, position = [], 0
+        for segment, piece in zip(segments, pieces, strict=False):
+            spans.append((segment.role, position, position + len(piece)))
+            position += len(piece)
+        ends = [end for _, end in encoding.offsets] if len(ids) > max_length or self.kind == "causal" else []
+        if len(ids) > max_length:
+            keep = _shorten(ends, [(start, end) for role, start, end in spans if role == "text"], max_length)
+            ids, ends = [ids[i] for i in keep], [ends[i] for i in keep]
+        if self.kind == "masked":
+            return Row(tuple(ids), tuple(i for i, token in enumerate(ids) if token == self.mask_id))
+        # What comes first, the text or the prompt, recurs with each of the other.
+        varying = [(role, start) for role, start, _ in spans if role != "template"]
+        boundary = next((start for role, start in varying if role != varying[0][0]), 0)
+        return Row(tuple(ids), (len(ids) - 1,), min(sum(end <= boundary for end in ends), len(ids) - 1))
+
+
+def _without_control_tokens(backend: Tokenizer, control_ids: list[int]) -> Tokenizer:
+    description = json.loads(backend.to_str())
+    if description["model"]["type"] == "Unigram":
+        # A Unigram model also finds control tokens among its ordinary pieces.
+        for index, piece in enumerate(description["model"]["vocab"]):
+            if index in control_ids:
+                piece[0] = f"\ufdd2{index}"
+        description["added_tokens"] = [t for t in description["added_tokens"] if not t["special"]]
+    copy = Tokenizer.from_str(json.dumps(description))
+    copy.no_truncation()
+    copy.no_padding()
+    copy.encode_special_tokens = True
+    return copy
+
+
+def _shorten(ends: list[int], texts: list[tuple[int, int]], max_length: int) -> list[int]:
+    """The indices of the tokens to keep. The longest text loses its last token, again and again."""
+    owned = [[i for i, end in enumerate(ends) if start < end <= stop] for start, stop in texts]
+    excess = len(ends) - max_length
+    if sum(map(len, owned)) <= excess:
+        raise UserError(
+            f"The template and prompt leave no room for the text within {max_length} tokens. "
+            "Shorten them, or raise task_lm.max_length."
+        )
+    dropped = {max(owned, key=len).pop() for _ in range(excess)}
+    return [i for i in range(len(ends)) if i not in dropped]

@@ -1,0 +1,133 @@
+"""A masked or causal task LM that runs in this process."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from promptopt.errors import RunError
+from promptopt.models.encoding import Encoder, Row, Tokens
+from promptopt.models.interface import Input, Precision, Segment
+from promptopt.models.readers import choose_reader
+
+log = logging.getLogger(__name__)
+
+# Inputs are tokenized and read this many at a time, which keeps memory flat.
+WINDOW = 1024
+
+
+class LocalLM:
+    def __init__(
+        self, model: Any, encoder: Encoder, max_length: int, batch_tokens: int, prefix_cache_bytes: int
+    ) -> None:
+        """`max_length` bounds an input together with its longest label word."""
+        self.model = model
+        self.encoder = encoder
+        self.kind = encoder.kind
+        self.max_length = max_length
+        self.batch_tokens = batch_tokens
+        probes = encoder.encode(_PROBES, max_length)
+        self.reader = choose_reader(model, self.kind, max_length, prefix_cache_bytes, probes)
+        self._tokenize = lru_cache(maxsize=4096)(encoder.word)
+        self._precision: Precision = "fp32"
+
+    def whole_words(self) -> list[str]:
+        return self.encoder.whole_words
+
+    def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision = "fp32") -> np.ndarray:
+        phrases = [self._tokenize(word) for word in words]
+        scores = [
+            self._score(inputs[start : start + WINDOW], phrases, precision)
+            for start in range(0, len(inputs), WINDOW)
+        ]
+        return np.concatenate(scores) if scores else np.empty((0, len(words)), np.float32)
+
+    def fill(self, inputs: Sequence[Input], words: Sequence[str]) -> np.ndarray:
+        rows = [replace(row, shared=0) for row in self.encoder.encode(inputs, self.max_length)]
+        tokens = [token for (token,) in self.encoder.words(words)]
+        return self._read(rows, tokens, True, "fp32").reshape(len(inputs), -1, len(words))
+
+    def _score(self, inputs: Sequence[Input], phrases: list[Tokens], precision: Precision) -> np.ndarray:
+        longest = max(map(len, phrases))
+        rows = self.encoder.encode(inputs, self.max_length - longest + 1)
+        # A start that only one input has is not worth a pass of its own.
+        uses = Counter(row.ids[: row.shared] for row in rows)
+        rows = [row if uses[row.ids[: row.shared]] > 1 else replace(row, shared=0) for row in rows]
+
+        # A phrase of n tokens is read at n masks, or after each of its own first tokens.
+        stems = [(self.encoder.mask_id,) * (len(p) - 1) if self.kind == "masked" else p[:-1] for p in phrases]
+        starts, reads = {}, 0
+        for stem in dict.fromkeys(stems):
+            starts[stem] = reads
+            reads += len(stem) + 1
+        columns = {token: i for i, token in enumerate(dict.fromkeys(t for phrase in phrases for t in phrase))}
+        # One-token words share a normaliser, which then cancels: the head needs their rows only.
+        found = self._read([_extend(row, s) for row in rows for s in starts], list(columns), longest > 1, precision)
+        found = found.reshape(len(rows), reads, len(columns))
+        return np.stack(
+            [
+                found[:, starts[stem] + np.arange(len(phrase)), [columns[token] for token in phrase]].mean(1)
+                for stem, phrase in zip(stems, phrases, strict=True)
+            ],
+            axis=1,
+        )
+
+    @torch.no_grad()
+    def _read(self, rows: list[Row], tokens: list[int], normalize: bool, precision: Precision) -> np.ndarray:
+        if precision != self._precision:
+            self.reader.release()
+            self._precision = precision
+        columns = torch.tensor(tokens, device=self.model.device)
+        while True:
+            try:
+                with _computing_in(precision, self.model.device):
+                    return self.reader.read(rows, columns, normalize, self.batch_tokens).cpu().numpy()
+            except (MemoryError, RuntimeError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+                if self.batch_tokens <= min(len(row.ids) for row in rows):
+                    raise RunError(
+                        "The task LM ran out of memory on a single input. "
+                        "Lower task_lm.max_length or task_lm.prefix_cache_mb, or use a smaller model."
+                    ) from error
+            self.batch_tokens //= 2
+            self.reader.release()
+            log.warning("Out of memory. Trying again with batches of %d tokens.", self.batch_tokens)
+
+
+def _extend(row: Row, stem: Tokens) -> Row:
+    if not stem:
+        return row
+    (answer,) = row.reads
+    ids = row.ids[: answer + 1] + stem + row.ids[answer + 1 :]
+    return Row(ids, tuple(range(answer, answer + len(stem) + 1)), row.shared)
+
+
+@contextmanager
+def _computing_in(precision: Precision, device: torch.device) -> Iterator[None]:
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+    try:
+        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
+            yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    message = str(error).lower()
+    return isinstance(error, MemoryError) or "out of memory" in message or "allocate memory" in message
+
+
+# Mixed lengths, a shared text and prompts that share a start, so that every mechanism is exercised.
+_PROBES: list[Input] = [
+    (Segment("text", text), Segment("prompt", prompt), Segment("answer"))
+    for text in ("Rain.", "The last train left before we had found the right platform.")
+    for prompt in (" It is", " It was")
+]

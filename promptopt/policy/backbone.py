@@ -1,0 +1,75 @@
+"""The frozen GPT-2 under the adaptor. It is not a torch module, so `train()` and `state_dict()` miss it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, DynamicCache
+
+from promptopt.errors import UserError
+from promptopt.policy.words import is_plain_word
+from promptopt.pretrained import Pretrained, find
+
+
+def find_backbone(name: str, revision: str | None) -> Pretrained:
+    source = find(name, revision, "policy_lm.name")
+    if source.config.model_type != "gpt2":
+        raise UserError(f"policy_lm.name must be a GPT-2 model, but {name} is a {source.config.model_type} model.")
+    return source
+
+
+class Backbone:
+    def __init__(self, source: Pretrained, device: torch.device) -> None:
+        self.model = source.load(AutoModelForCausalLM, device)
+        self.tokenizer = source.tokenizer
+        self.device = device
+        self.head: Tensor = self.model.get_output_embeddings().weight  # [vocabulary, width]
+
+    @cached_property
+    def pieces(self) -> dict[str, int]:
+        """Every token that may be sampled, by its text: not special, printable, and whole after decoding."""
+        backend = self.tokenizer.backend_tokenizer
+        ids = sorted(set(range(backend.get_vocab_size())) - set(self.tokenizer.all_special_ids))
+        texts = backend.decode_batch([[i] for i in ids])
+        again = backend.encode_batch_fast(texts, add_special_tokens=False)
+        return {
+            text: i
+            for i, text, encoding in zip(ids, texts, again, strict=True)
+            if encoding.ids == [i] and text.isprintable() and text.strip() and "\ufffd" not in text
+        }
+
+    @cached_property
+    def words(self) -> dict[str, int]:
+        """The pieces that are a space and an inoffensive word."""
+        return {text: i for text, i in self.pieces.items() if is_plain_word(text)}
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def decoding(self, count: int) -> "Decoding":
+        return Decoding(self.model, torch.full((count,), self.tokenizer.eos_token_id, device=self.device))
+
+    @torch.no_grad()
+    def next_log_probs(self, contexts: Sequence[Sequence[int]], tokens: Sequence[int]) -> Tensor:
+        """[contexts, tokens]: the frozen model's own predictions, after contexts of one length."""
+        found = []
+        for batch in torch.tensor(contexts, device=self.device).split(256):
+            hidden = self.model.base_model(input_ids=batch, use_cache=False).last_hidden_state[:, -1]
+            found.append((hidden @ self.head.T).log_softmax(-1)[:, list(tokens)])
+        return torch.cat(found).cpu()
+
+
+class Decoding:
+    """Sequences that grow one token at a time. Each token passes through the backbone once."""
+
+    def __init__(self, model: Any, start: Tensor) -> None:
+        self._model = model
+        self._cache = DynamicCache(config=model.config)
+        self.advance(start)
+
+    @torch.no_grad()
+    def advance(self, tokens: Tensor) -> None:
+        output = self._model.base_model(input_ids=tokens[:, None], cache=self._cache, use_cache=True)
+        self.hidden: Tensor = output.last_hidden_state[:, -1]  # [sequences, width]

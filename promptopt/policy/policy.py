@@ -1,0 +1,147 @@
+"""The distribution over prompts, and the one loop that decodes from it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from promptopt.policy.adaptor import Adaptor
+from promptopt.policy.backbone import Backbone
+from promptopt.settings import PolicySettings, PromptSettings
+
+FLUENT_CHOICES = 20
+# How strongly the adaptor is told which position it is at, beside inputs of deviation 1.
+POSITION_WEIGHT = 8.0
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The texts of the tokens that a prompt may use, and how promising each is at each position."""
+
+    pieces: Sequence[str]
+    prior: Tensor | None = None  # [positions, pieces], unnormalised log-probabilities
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """What sampling saw and chose. Nothing here has a graph, and updates re-run only the adaptor on it.
+
+    Each tensor starts with [prompts, positions].
+    """
+
+    features: Tensor  # [..., adaptor inputs]
+    prior: Tensor  # [..., choices], or [..., 1] where it is flat
+    allowed: Tensor  # [..., choices], indices into the vocabulary; [..., 0] where all are allowed
+    actions: Tensor  # indices into the choices
+    log_probs: Tensor
+    entropies: Tensor
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @staticmethod
+    def stack(rollouts: Sequence["Rollout"], dim: int = 0) -> "Rollout":
+        names = rollouts[0].tensors()
+        return Rollout(**{name: torch.stack([getattr(each, name) for each in rollouts], dim) for name in names})
+
+
+class Policy:
+    def __init__(
+        self,
+        backbone: Backbone,
+        vocabulary: Vocabulary,
+        settings: PolicySettings,
+        prompt: PromptSettings,
+        generator: torch.Generator,
+    ) -> None:
+        self.backbone = backbone
+        self.vocabulary = vocabulary
+        self.settings = settings
+        self.prompt = prompt
+        self.tokens = torch.tensor([backbone.pieces[piece] for piece in vocabulary.pieces], device=backbone.device)
+        self.rows = backbone.head[self.tokens]  # [vocabulary, width]
+        self._prior = None if vocabulary.prior is None else vocabulary.prior.log_softmax(-1).to(backbone.device)
+        self._choice_count = min(FLUENT_CHOICES, len(self.tokens)) if prompt.fluent else len(self.tokens)
+        self._paper = settings.init == "paper"
+        width = self.rows.shape[1]
+        inputs = width if self._paper else width + prompt.length
+        self.adaptor = Adaptor(inputs, settings.hidden, width, settings.init, generator).to(backbone.device)
+        if not self._paper:
+            # GPT-2's states and rows share a few huge directions, which would drown what tells tokens apart.
+            self.rows = self.rows - self.rows.mean(0)
+            states = self._typical_states(generator)
+            self._mean, self._deviation = states.mean(0), states.std(0) + 1e-3
+
+    def logits(self, rollout: Rollout, adaptor: Adaptor | None = None) -> Tensor:
+        """[..., choices]: the logits in the states of a rollout, under this adaptor or another."""
+        return self._logits(rollout.features, rollout.prior, rollout.allowed, adaptor or self.adaptor)
+
+    @torch.no_grad()
+    def sample(self, count: int, generator: torch.Generator | None) -> tuple[list[str], Rollout]:
+        """Prompts, and how they came about. Without a generator, decoding is greedy."""
+        decoding = self.backbone.decoding(count)
+        steps, chosen = [], []
+        noise = self._noise(count, generator)
+        for position in range(self.prompt.length):
+            features = self._features(decoding.hidden, position)
+            prior, allowed = self._choices(decoding.hidden, position)
+            log_probs = self._logits(features, prior, allowed, self.adaptor).log_softmax(-1)
+            actions = (_top_k(log_probs, self.settings.top_k) + noise[position]).argmax(-1, keepdim=True)
+            entropies = -(log_probs.exp() * log_probs).sum(-1)
+            taken = log_probs.gather(-1, actions)
+            steps.append(Rollout(features, prior, allowed, actions[:, 0], taken[:, 0], entropies))
+            chosen.append((allowed.gather(-1, actions) if self.prompt.fluent else actions)[:, 0])
+            if position + 1 < self.prompt.length:
+                decoding.advance(self.tokens[chosen[-1]])
+        texts = ["".join(self.vocabulary.pieces[i] for i in row) for row in torch.stack(chosen, 1).tolist()]
+        return [text.strip() if self.prompt.strip else text for text in texts], Rollout.stack(steps, dim=1)
+
+    def _logits(self, features: Tensor, prior: Tensor, allowed: Tensor, adaptor: Adaptor) -> Tensor:
+        output = adaptor(features)
+        if self.prompt.fluent:
+            return prior + (self.rows[allowed] @ output[..., None])[..., 0]
+        return prior + output @ self.rows.T
+
+    def _features(self, hidden: Tensor, position: int) -> Tensor:
+        if self._paper:
+            return hidden
+        features = functional.pad((hidden - self._mean) / self._deviation, (0, self.prompt.length))
+        features[:, hidden.shape[1] + position] = POSITION_WEIGHT
+        return features
+
+    def _choices(self, hidden: Tensor, position: int) -> tuple[Tensor, Tensor]:
+        """The prior over the tokens that may come next, and which those are."""
+        flat = hidden.new_zeros(len(hidden), 1)
+        if self.prompt.fluent:
+            likelihood = (hidden @ self.backbone.head.T)[:, self.tokens]
+            prior, allowed = likelihood.topk(self._choice_count)
+            return flat if self._paper else prior.log_softmax(-1), allowed
+        everything = self.tokens.new_empty(len(hidden), 0)
+        if self._prior is not None:
+            return self._prior[position].expand(len(hidden), -1), everything
+        return flat if self._paper else flat - math.log(len(self.tokens)), everything
+
+    def _noise(self, count: int, generator: torch.Generator | None) -> Tensor:
+        """Gumbel noise, drawn on the CPU in one go: adding it and taking the maximum samples a softmax."""
+        noise = torch.zeros(self.prompt.length, count, self._choice_count)
+        if generator is not None:
+            noise = -noise.exponential_(generator=generator).clamp_(min=1e-20).log()
+        return noise.to(self.backbone.device)
+
+    def _typical_states(self, generator: torch.Generator) -> Tensor:
+        decoding = self.backbone.decoding(64)
+        states = []
+        for drawn in torch.randint(len(self.tokens), (self.prompt.length, 64), generator=generator):
+            decoding.advance(self.tokens[drawn.to(self.tokens.device)])
+            states.append(decoding.hidden)
+        return torch.cat([*states, self.backbone.decoding(1).hidden.expand(64, -1)])
+
+
+def _top_k(log_probs: Tensor, k: int | None) -> Tensor:
+    if k is None or k >= log_probs.shape[-1]:
+        return log_probs
+    kept = log_probs.topk(k)
+    return torch.full_like(log_probs, -torch.inf).scatter(-1, kept.indices, kept.values)

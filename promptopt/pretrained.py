@@ -1,0 +1,103 @@
+"""Finding a pretrained model on the hub or on disk, and loading it frozen, without pickles or remote code."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import cached_file
+
+from promptopt.errors import UserError
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """All that is known of a model before its weights load."""
+
+    name: str
+    # A hub commit, or for a folder `local-` and a hash that changes when its files do.
+    revision: str
+    config: Any
+    tokenizer: Any
+
+    @property
+    def hub_revision(self) -> str | None:
+        return hub_revision(self.revision)
+
+    def load(self, auto_class: Any, device: torch.device) -> Any:
+        try:
+            model, report = auto_class.from_pretrained(
+                self.name,
+                revision=self.hub_revision,
+                dtype=torch.float32,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Could not load the weights of {self.name}, which must be safetensors: {_gist(error)}"
+            ) from error
+        if report["missing_keys"]:
+            raise UserError(
+                f"{self.name} is not a whole language model: it has no weights for "
+                f"{min(report['missing_keys'])}. Use a checkpoint that has its language-modelling head."
+            )
+        return model.to(device).eval().requires_grad_(False)
+
+
+def find(name: str, revision: str | None, key: str) -> Pretrained:
+    """Read a model's config and tokenizer. `key` is the setting to name in a message."""
+    try:
+        if Path(name).is_dir():
+            revision = _folder_revision(Path(name))
+        else:
+            revision = Path(cached_file(name, "config.json", revision=revision)).parent.name
+        options = {"revision": hub_revision(revision), "trust_remote_code": False}
+        config = AutoConfig.from_pretrained(name, **options)
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Could not find the model {name!r}. Set {key} to a hub id or a model's folder. ({_gist(error)})"
+        ) from error
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"{name} has no usable tokenizer: promptopt needs its tokenizer.json. Check {key}.")
+    return Pretrained(name, revision, config, tokenizer)
+
+
+def hub_revision(revision: str) -> str | None:
+    return None if revision.startswith("local-") else revision
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    device = torch.device(name)
+    counts = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    if (device.index or 0) >= counts[device.type]:
+        raise UserError(f"device={name} is not available on this machine. Use device=auto or device=cpu.")
+    return device
+
+
+def _folder_revision(folder: Path) -> str:
+    """Hash the model's files. Large ones are sampled, so that a copied folder keeps its revision cheaply."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if path.suffix in {".safetensors", ".json", ".txt", ".model"}:
+            size = path.stat().st_size
+            digest.update(f"{path.name}:{size}".encode())
+            with path.open("rb") as file:
+                for offset in range(0, size, _STRIDE):
+                    file.seek(offset, os.SEEK_SET)
+                    digest.update(file.read(_SAMPLE if size > _READ_WHOLE else _STRIDE))
+    return f"local-{digest.hexdigest()[:16]}"
+
+
+_READ_WHOLE, _STRIDE, _SAMPLE = 2**30, 2**18, 2**12
+
+
+def _gist(error: Exception) -> str:
+    return str(error).strip().split("\n")[0]
