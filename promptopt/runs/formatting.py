@@ -1,0 +1,56 @@
+"""How prompts, scores and tables are written for people to read."""
+
+import unicodedata
+from collections.abc import Container, Sequence
+
+MISSING = "-"
+_UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+# Emoji and several scripts need these two to be drawn correctly.
+_JOINERS = "\u200c\u200d"
+
+
+def visible(text: str) -> str:
+    """Escape the characters that would move a terminal's cursor, reorder a line or not show at all."""
+    return "".join(
+        char.encode("unicode_escape").decode()
+        if unicodedata.category(char) in _UNPRINTABLE and char not in _JOINERS
+        else char
+        for char in text
+    )
+
+
+def quoted(prompt: str) -> str:
+    """A prompt as a string literal, so that spaces at its ends show."""
+    return '"' + visible(prompt.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+
+
+def percent(share: float | None) -> str:
+    return MISSING if share is None else f"{100 * share:.1f}"
+
+
+def counted(number: int, one: str, many: str | None = None) -> str:
+    return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def aligned(rows: Sequence[Sequence[str]], left: Container[int] = (0,)) -> str:
+    """A table whose `left` columns are flush left and whose others are flush right."""
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        cells = [cell + gaps[i] if i in left else gaps[i] + cell for i, cell in enumerate(row)]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)
+
+
+def _width(text: str) -> int:
+    """Terminal cells: two for a Chinese character or an emoji, none for an accent."""
+    spacing = (char for char in text if not unicodedata.combining(char))
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in spacing)

@@ -1,0 +1,39 @@
+from promptopt.runs.summary import run_summary
+from tests.runs import made_up
+
+
+def test_a_finished_run_is_set_beside_its_baselines():
+    assert run_summary(made_up.result()).splitlines() == [
+        'Prompt: "This movie simply"',
+        "",
+        "                           test (1,821 rows)         dev (32 rows)",
+        "per cent                  accuracy  macro-F1    accuracy  macro-F1",
+        "learned prompt                83.9      81.9        87.5      85.5",
+        'manual prompt "It was"        82.2      80.2        75.0      73.0',
+        "empty prompt                  52.2      50.2        50.0      48.0",
+        "majority class                49.9      47.9        50.0      48.0",
+        "",
+        "11,968 queries, 70 steps, 3 min 12 s. Stopped: query budget reached.",
+    ]
+
+
+def test_without_a_test_split_dev_is_reported_under_its_own_name():
+    dev = {"dev": made_up.metrics(0.75, 32)}
+    text = run_summary(made_up.result(metrics=dev, baselines={"empty_tuned": dev, "manual": None}))
+    assert "dev (32 rows)" in text
+    assert "empty prompt, tuned labels        75.0      73.0" in text
+    assert "test" not in text and "manual" not in text
+
+
+def test_a_baseline_may_lack_a_split():
+    text = run_summary(made_up.result(baselines={"empty": {"test": made_up.metrics(0.5)}}))
+    assert text.splitlines()[5].split() == ["empty", "prompt", "50.0", "48.0", "-", "-"]
+
+
+def test_an_interrupted_run_shows_its_prompt_with_control_characters_escaped():
+    assert run_summary(made_up.interrupted(prompt=" a\n\x1b[2J", steps=1)).splitlines() == [
+        r'Best prompt so far: " a\n\x1b[2J"',
+        "",
+        "Not evaluated.",
+        "11,968 queries, 1 step, 3 min 12 s. Stopped: interrupted.",
+    ]
