@@ -22,7 +22,7 @@ class TensorWatch:
         self._previous = {name: _flat(tensor).clone() for name, tensor in tensors.items()}
 
     def scalars(self, tensors: Mapping[str, Tensor]) -> dict[str, float]:
-        scalars = {}
+        scalars: dict[str, float] = {}
         for name, tensor in tensors.items():
             values = _flat(tensor)
             if not len(values):

@@ -1,5 +1,7 @@
 """Writing TensorBoard's event files."""
 
+# mypy: disable-error-code="import-untyped"
+
 from __future__ import annotations
 
 import json

@@ -1,0 +1,66 @@
+"""The geometry of the charts. Positions are percentages, so a chart stretches but its text does not."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+MAX_POINTS = 300
+
+
+@dataclass(frozen=True)
+class Axis:
+    ticks: tuple[float, ...]
+
+    def at(self, value: float) -> float:
+        return round(100 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 2)
+
+    def label(self, tick: float) -> str:
+        if self.ticks[1] - self.ticks[0] < 1000 or not tick:
+            return f"{tick:,.8g}"
+        return f"{tick / 1e6:g}M" if self.ticks[-1] >= 1e6 else f"{tick / 1e3:g}k"
+
+
+@dataclass(frozen=True)
+class Curves:
+    """`lines` holds each line's (x, y) positions, with y measured from the top as in SVG."""
+
+    x: Axis
+    y: Axis
+    lines: dict[str, list[tuple[float, float]]]
+    steps_a_point: int
+
+
+def axis_over(values: Sequence[float], intervals: int = 5) -> Axis:
+    """Round ticks that enclose the values."""
+    low, high = min(values), max(values)
+    if math.isclose(low, high, rel_tol=1e-6, abs_tol=1e-9):
+        high = low + max(1, abs(low) / 10)
+    least = (high - low) / intervals
+    power = 10.0 ** math.floor(math.log10(least))
+    step = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= least * (1 - 1e-9))
+    first, last = math.floor(round(low / step, 9)), math.ceil(round(high / step, 9))
+    return Axis(tuple(round(index * step, 12) for index in range(first, last + 1)))
+
+
+def accuracy_axis(shares: Iterable[float]) -> Axis:
+    """From 0 to 1 at most. It is ten points wide or more, so that a tiny gap does not look large."""
+    values = list(shares) or [0, 1]
+    return axis_over([max(0, min(values) - 0.05), min(1, max(values) + 0.05)], intervals=6)
+
+
+def curves(xs: Sequence[float], series: Mapping[str, Sequence[float]]) -> Curves:
+    """A long run's steps are averaged in groups, which keeps the page small and the lines readable."""
+    size = math.ceil(len(xs) / MAX_POINTS)
+
+    def thinned(values: Sequence[float]) -> list[float]:
+        return [fmean(values[start : start + size]) for start in range(0, len(values), size)]
+
+    heights = {name: thinned(values) for name, values in series.items()}
+    x = axis_over([0, *xs], intervals=6)
+    y = axis_over([height for line in heights.values() for height in line], intervals=7)
+    lines = {
+        name: [(x.at(across), round(100 - y.at(up), 2)) for across, up in zip(thinned(xs), line, strict=True)]
+        for name, line in heights.items()
+    }
+    return Curves(x, y, lines, size)

@@ -1,0 +1,102 @@
+"""What a run's page shows, gathered from its folder."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from promptopt.errors import UserError
+from promptopt.runs.folder import RunFolder
+from promptopt.runs.records import Manifest, Result, StepLog
+from promptopt.runs.report.charts import Curves, curves
+from promptopt.runs.report.comparison import Comparison, comparisons
+from promptopt.runs.report.mistakes import Mistakes, find_mistakes
+from promptopt.runs.summary import why_stopped
+
+Part = TypeVar("Part")
+
+_KEY_SETTINGS = {
+    "task": {"name", "calibrate"},
+    "data": {"dir", "train", "dev", "test", "hub", "root", "split", "shots", "seed", "max_test"},
+    "task_lm": {"name", "max_length", "precision"},
+    "policy_lm": {"name"},
+    "prompt": {"length", "tokens", "fluent"},
+    "learner": {"name", "lr"},
+    "search": {"prompts", "examples", "propose", "race"},
+    "budget": {"queries", "minutes", "steps", "patience"},
+}
+
+
+@dataclass(frozen=True)
+class RunPage:
+    name: str
+    manifest: Manifest
+    # None while the run is going, or after it was killed.
+    result: Result | None
+    last_step: StepLog | None
+    prompt: str | None
+    stop_reason: str
+    # Text and slots by turns.
+    template: list[str]
+    words: dict[str, list[str]]
+    calibrated: bool
+    warnings: list[str]
+    comparisons: list[Comparison]
+    reward: Curves | None
+    entropy: Curves | None
+    mistakes: Mistakes | None
+    settings: dict[str, str]
+
+
+def run_page(folder: RunFolder) -> RunPage:
+    manifest = folder.manifest()
+    result = folder.result() if folder.result_file.is_file() else None
+    warnings = [*manifest.warnings, *(result.warnings if result else [])]
+
+    def optional(read: Callable[[], Part]) -> Part | None:
+        """A damaged file costs only its own part of the page."""
+        try:
+            return read()
+        except (UserError, OSError) as error:
+            warnings.append(str(error))
+            return None
+
+    evaluated = result is not None and result.reported_split is not None
+    export = optional(folder.export) if folder.export_file.is_file() else None
+    steps = optional(folder.steps) or []
+    # A run that was extended and then interrupted still holds its earlier prompt's predictions.
+    predictions = optional(folder.predictions) if evaluated else None
+    words = export.words if export else {label: [] for label in manifest.labels}
+    template = export.source_template if export else manifest.settings.task.template
+    queries = [step.queries for step in steps]
+    rewards = {"mean": [step.reward for step in steps], "best": [step.best_reward for step in steps]}
+    return RunPage(
+        name=folder.path.resolve().name,
+        manifest=manifest,
+        result=result,
+        last_step=steps[-1] if steps else None,
+        prompt=result.prompt if result else steps[-1].best_prompt if steps else None,
+        stop_reason=why_stopped(result) if result else "not finished",
+        template=re.split(r"(\{[^{}]+\})", template) if template else [],
+        words=words,
+        calibrated=bool(export and export.offsets),
+        warnings=list(dict.fromkeys(warnings)),
+        comparisons=comparisons(result) if result else [],
+        reward=curves(queries, rewards) if steps else None,
+        entropy=curves(queries, {"entropy": [step.entropy for step in steps]}) if steps else None,
+        mistakes=find_mistakes(predictions, words) if predictions else None,
+        settings=_key_settings(manifest.settings.model_dump(exclude_none=True)),
+    )
+
+
+def _key_settings(settings: Mapping[str, object]) -> dict[str, str]:
+    shown: dict[str, object] = {}
+    for name, section in settings.items():
+        if isinstance(section, dict):
+            keys = _KEY_SETTINGS.get(name, set())
+            shown |= {f"{name}.{key}": value for key, value in section.items() if key in keys}
+        else:
+            shown[name] = section
+    return {
+        key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in shown.items()
+    }

@@ -1,0 +1,62 @@
+"""Filling in a page's template, and putting the files in place."""
+
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from promptopt.errors import UserError
+from promptopt.runs import formatting, sweep
+from promptopt.runs.folder import RunFolder
+from promptopt.runs.report.run_page import run_page
+from promptopt.runs.report.sweep_page import sweep_page
+from promptopt.runs.storage import write_atomically
+
+
+def write_report(path: Path, output: Path | None = None) -> Path:
+    """Write the page and return its path. A sweep's CSV goes beside it, under the same stem."""
+    output = output or path / "report.html"
+    if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
+        raise UserError(f"Cannot write the report to {output}. Name a file that ends in .html.")
+    if sweep.is_sweep(path):
+        table = output.with_suffix(".csv")
+        _check_replaceable(table)
+        files = {output: _render("sweep.html", sweep_page(path)), table: sweep.sweep_csv(path)}
+    else:
+        files = {output: _render("run.html", run_page(RunFolder(path)))}
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot make the folder {output.parent}: {error.strerror}.") from error
+    for file, content in files.items():
+        write_atomically(file, content)
+    return output
+
+
+def _check_replaceable(table: Path) -> None:
+    """The user named only the page, so a CSV that happens to share its name may be their data."""
+    if not table.is_file():
+        return
+    with table.open("rb") as file:
+        if ",".join(sweep.CSV_COLUMNS).encode() not in file.readline(65_536):
+            raise UserError(f"The report's table would replace {table}. Move it, or rename the report.")
+
+
+def _render(template: str, page: object) -> str:
+    environment = Environment(
+        loader=PackageLoader("promptopt.runs.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        counted=formatting.counted,
+        duration=formatting.duration,
+        percent=formatting.percent,
+        quoted=formatting.quoted,
+        visible=formatting.visible,
+        job_name=sweep.job_name,
+        mean_and_deviation=sweep.mean_and_deviation,
+        setting_name=sweep.setting_name,
+    )
+    return environment.get_template(template).render(page=page)
