@@ -1,0 +1,34 @@
+"""The largest data that is read. Anything larger is far likelier a wrong file than a few-shot task."""
+
+from promptopt.errors import UserError
+
+MAX_FILE_BYTES = 250_000_000
+MAX_ROWS = 1_000_000
+MAX_ROW_CHARS = 1_000_000
+MAX_CLASSES = 200
+# An xlsx or Parquet file of a legal size can unpack to many times that.
+MAX_UNPACKED_BYTES = 1_000_000_000
+
+
+def check_size(source: str, size: int, *, unpacked: bool = False) -> None:
+    limit = MAX_UNPACKED_BYTES if unpacked else MAX_FILE_BYTES
+    if size > limit:
+        raise UserError(
+            f"{source} {'unpacks to' if unpacked else 'is'} {size / 1e6:,.0f} MB, over the limit of "
+            f"{limit / 1e6:,.0f} MB. Save a sample of its rows: a few thousand are plenty to learn a prompt."
+        )
+
+
+def check_rows(source: str, count: int) -> None:
+    if count > MAX_ROWS:
+        raise UserError(
+            f"{source} has more rows than the limit of {MAX_ROWS:,}. "
+            "Save a sample of them: a few thousand are plenty to learn a prompt."
+        )
+
+
+def check_length(place: str, length: int) -> None:
+    if length > MAX_ROW_CHARS:
+        raise UserError(
+            f"{place} is longer than the limit of {MAX_ROW_CHARS:,} characters. Shorten or remove it."
+        )
