@@ -21,6 +21,8 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8"),
 )
 _UNDECODED = re.compile("[\udc80-\udcff]")
+# In cp1252, `É…` and `ß“` happen to be valid UTF-8, for letters that never follow a Latin one.
+_BY_CHANCE = re.compile("[A-Z][\u0240-\u027f]|[a-z][\u07c0-\u07ff]")
 _CONTROLS = re.compile("[\x01-\x08\x0e-\x19]")
 # Any bytes decode as cp1252, so look for what other encodings turn into and Western text does not have.
 _NOT_WESTERN = re.compile(
@@ -59,7 +61,7 @@ def decode_lines(stream: io.BufferedReader, source: str, reading: Reading) -> It
                 check_size(source, len(line))
             if number <= 20 and len(_CONTROLS.findall(line, 0, 1000)) > 4:
                 raise UserError(f"{source} is not a text file: line {number} holds binary data.")
-            if not line.isascii() and _UNDECODED.search(line):
+            if not line.isascii() and (_UNDECODED.search(line) or (warned and _BY_CHANCE.search(line))):
                 if reading.encoding or encoding != "utf-8":
                     raise UserError(_wrong_encoding(f"{source}, line {number}", encoding))
                 line = _as_cp1252(line, f"{source}, line {number}")

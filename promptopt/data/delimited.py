@@ -97,22 +97,32 @@ def _rank(trial: _Trial, suffix: str) -> tuple[bool, bool, float]:
 
 
 def _is_table(trial: _Trial, is_table_file: bool, starts_with_name: bool, reading: Reading) -> bool:
-    """Prose has commas too, so a table needs more evidence than a separator on most lines."""
+    """Prose has commas too, so where plain lines are possible a table needs more than a separator."""
     dialect, rows = trial.dialect, trial.rows
-    if trial.header is not None:
-        if is_table_file or not dialect.spaced:
-            return is_table_file or trial.regular > 0.5 or ", " not in ",".join(rows[trial.header].cells)
-        asked = {"text", *map(name_key, reading.names)}
-        return any(name_key(cell) in asked for cell in rows[trial.header].cells)
     if reading.labelled:
-        return trial.regular > 0.5
-    if trial.regular < 0.8:
-        return is_table_file and trial.regular > 0.5 and not dialect.spaced and not starts_with_name
-    if dialect.separator == "\t" and not starts_with_name:
-        return is_table_file or trial.regular == 1
-    if dialect.spaced:
-        has_numbers = any(all(is_number(row.cells[end]) for row in rows) for end in (0, -1))
-        return is_table_file and not starts_with_name and (has_numbers or bool(reading.header))
-    if is_table_file:
+        return trial.header is not None or trial.regular > 0.5
+    if trial.header is not None:
+        header = rows[trial.header]
+        keys = {name_key(cell) for cell in header.cells}
+        has_prose_commas = any(cell.startswith(" ") for cell in header.cells[1:])
+        is_asked_for = bool(keys & {"text", *map(name_key, reading.names)})
+        if is_asked_for and not (has_prose_commas or dialect.spaced):
+            return True
+        is_plausible = is_asked_for or not (has_prose_commas or dialect.spaced)
+        if trial.regular > 0.5 and (is_plausible or (is_table_file and trial.header == 0)):
+            return trial.header == 0 or not has_prose_commas
+    if trial.regular <= 0.5:
+        return False
+    whole = [row for row in rows if len(row.cells) == dialect.width]
+    has_header = reading.header is None and looks_like_header(whole[0], whole[1:]) is True
+    if starts_with_name:
+        return has_header and not dialect.spaced
+    if reading.header or (dialect.separator == "\t" and (is_table_file or trial.regular == 1)):
         return True
-    return bool(reading.header) or (reading.header is None and looks_like_header(rows[0], rows[1:]) is True)
+    if has_header and not dialect.spaced and (is_table_file or trial.regular >= 0.8):
+        return True
+    has_numbers = any(all(is_number(row.cells[end]) for row in whole[1:] or whole) for end in (0, -1))
+    # Prose puts a space after its commas.
+    is_tight = all(not row.cells[-1].startswith(" ") for row in whole)
+    has_labels = bool(dialect.categories) and trial.regular == 1 and len(whole) >= 8
+    return is_table_file and (has_numbers or is_tight or has_labels)

@@ -1,5 +1,6 @@
 """Finding the row of column names in a grid of cells, or that there is none."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -35,18 +36,18 @@ def named_header(rows: Sequence[Row], reading: Reading) -> int | None:
     narrowest = min(_usual_filled(rows), 2)
     best, best_score = None, 0
     for index, row in enumerate(rows[:_SEARCHED_ROWS]):
-        # A label may be a familiar name too, such as `question`, but then it comes again below.
+        # A label may be a familiar name too, such as `question`, but then it comes again.
         score = sum(
-            name_key(cell) in known
-            and not any(other.cells != row.cells for other in _rows_with(rows, column, cell))
+            name_key(cell) in known and not _recurs(row, column, rows)
             for column, cell in enumerate(row.cells)
         )
-        narrower_above = all(above.filled < row.filled for above in rows[:index])
-        follows_gap = index > 0 and row.number > rows[index - 1].number + 1 and _are_names(row)
-        if score > best_score and (
-            (row.filled >= narrowest and (score > 1 or narrower_above or (follows_gap and narrowest > 1)))
-            or (index == 0 and len(row.cells) == len(rows[-1].cells) and not _has_header_below(rows))
-        ):
+        if score == 0 or score < best_score:
+            continue
+        if row.filled < narrowest:
+            fits = index == 0 and len(row.cells) == len(rows[-1].cells) and not _has_header_below(rows)
+        else:
+            fits = score > 1 or all(above.filled < row.filled for above in rows[:index])
+        if (fits and score > best_score) or (score == 1 and _ends_preamble(rows, index)):
             best, best_score = index, score
     return best
 
@@ -55,7 +56,7 @@ def looks_like_header(row: Row, below: Sequence[Row]) -> bool | None:
     """Compares a row with the columns under it. None when they do not tell."""
     if [cell.strip() for cell in row.cells] == [str(column) for column in range(max(len(row.cells), 2))]:
         return True  # pandas writes these for columns that have no names
-    stands_out = False
+    stands_out, below = False, _others(row, below)
     for column, cell in enumerate(row.cells):
         cells = _column(below, column)
         if not cell.strip() or not cells:
@@ -74,41 +75,63 @@ def looks_like_header(row: Row, below: Sequence[Row]) -> bool | None:
 
 
 def _unnamed_header(rows: Sequence[Row], source: str, reading: Reading) -> int | None:
-    width = _usual_filled(rows)
-    wide = [
-        index
-        for index, row in enumerate(rows[:_SEARCHED_ROWS])
-        if row.filled >= max(width - 1, min(width, 2))
-    ]
-    first = wide[0] if wide else 0
-    # Details of an export can be as wide as the table, but a blank row then sets them apart.
+    if all(row.filled == 1 for row in rows):
+        return _lone_header(rows, source, reading)
+    # One name may be missing, as it is above the index that pandas writes.
+    narrowest = max(_usual_filled(rows) - 1, 2)
+    wide = [index for index, row in enumerate(rows[:_SEARCHED_ROWS]) if row.filled >= narrowest] or [0]
     for index in wide[1:]:
-        if looks_like_header(rows[index - 1], rows[index + 1 :]) is False and width > 2:
-            break
-        if rows[index].number > rows[index - 1].number + 1 and width > 1:
-            above_is_data = any(_shares_category(row, rows[index + 1 :]) for row in rows[:index])
-            if not above_is_data and looks_like_header(rows[index], rows[index + 1 :]):
-                return index
-    verdict = reading.header or looks_like_header(rows[first], rows[first + 1 :])
+        if _ends_preamble(rows, index):
+            return index
+    first = rows[wide[0]]
+    verdict = reading.header or looks_like_header(first, rows[wide[0] + 1 :])
     if verdict is None:
         raise UserError(
-            f"{source}: cannot tell whether row {rows[first].number} ({listed(rows[first].cells, 4)}) holds "
+            f"{source}: cannot tell whether row {first.number} ({listed(first.cells, 4)}) holds "
             "column names or data. Set data.header=true or data.header=false."
         )
-    if verdict and width == 1 and not reading.header:
+    return wide[0] if verdict else None
+
+
+def _lone_header(rows: Sequence[Row], source: str, reading: Reading) -> int | None:
+    """With one column there is little to go on, and a row too many does less harm than a lost one."""
+    name = "".join(rows[0].cells).strip()
+    if reading.header or re.fullmatch(r"\w+_\w+", name):
+        return 0
+    if looks_like_header(rows[0], rows[1:]):
         reading.remarks.warnings.append(
-            f"{source}: took {quoted(' '.join(rows[first].cells))} for a column name. "
-            "If it is data, set data.header=false."
+            f"{source}: took {quoted(name)} for data. If it is the column's name, set data.header=true."
         )
-    return first if verdict else None
+    return None
+
+
+def _ends_preamble(rows: Sequence[Row], index: int) -> bool:
+    """The details of an export can be as wide as the table, but then a blank row sets them apart."""
+    if index == 0 or rows[index].filled < 2:
+        return False
+    last = rows[index - 1]
+    if rows[index].number <= last.number + 1 + sum(cell.count("\n") for cell in last.cells):
+        return False
+    below = rows[index + 1 :]
+    has_data_above = any(
+        _recurs(row, column, below) for row in rows[:index] for column in range(len(row.cells))
+    )
+    return not has_data_above and looks_like_header(rows[index], below) is True
 
 
 def _has_header_below(rows: Sequence[Row]) -> bool:
     return len(rows) > 1 and rows[1].filled > 1 and looks_like_header(rows[1], rows[2:]) is True
 
 
-def _shares_category(row: Row, below: Sequence[Row]) -> bool:
-    return any(cell.strip() and _rows_with(below, column, cell) for column, cell in enumerate(row.cells))
+def _recurs(row: Row, column: int, rows: Sequence[Row]) -> bool:
+    cell = row.cells[column].strip()
+    return any(other.strip() == cell for other in _column(_others(row, rows), column))
+
+
+def _others(row: Row, rows: Sequence[Row]) -> list[Row]:
+    """Joined files repeat their header, which does not make it data."""
+    is_names = _are_names(row)
+    return [other for other in rows if other is not row and not (is_names and other.cells == row.cells)]
 
 
 def _are_names(row: Row) -> bool:
@@ -123,7 +146,3 @@ def _usual_filled(rows: Sequence[Row]) -> int:
 
 def _column(rows: Sequence[Row], column: int) -> list[str]:
     return [row.cells[column] for row in rows if column < len(row.cells) and row.cells[column].strip()]
-
-
-def _rows_with(rows: Sequence[Row], column: int, cell: str) -> list[Row]:
-    return [row for row in rows if column < len(row.cells) and row.cells[column].strip() == cell.strip()]

@@ -69,6 +69,13 @@ def _load(
         )
     preset = _preset(source, data, task)
     selections = _select_all(source, preset, data, task, slots, remarks)
+    if task.hub and not preset and task.hub.values != task.labels:
+        train = selections["train"]
+        if (train.columns.get("text"), train.label_column) == (task.hub.text, task.hub.label):
+            remarks.warnings.append(
+                f"{train.table.source}: took the labels as task={task.name}'s own. If this is a copy of "
+                f"{task.hub.id}, whose labels differ, name its folder with data.hub instead."
+            )
     examples, labels = extract(selections, task, remarks)
     remarks.notes.insert(0, _describe(selections["train"], labels))
     shots = data.shots or (PRESET_SHOTS if source.is_hub and task.hub else None)

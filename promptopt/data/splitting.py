@@ -97,7 +97,7 @@ def repeat_warnings(given: Mapping[str, Sequence[Example]]) -> list[str]:
             where = f"The {split} data" if len(given) > 1 else "The data"
             message = (
                 f"{where} has {counted(len(examples) - len(labels), 'duplicate row')}, such as "
-                f"{quoted(' '.join(repeated[0]))}. Duplicates are kept, and stay in one split."
+                f"{quoted(' '.join(repeated[0]))}. Duplicates are kept."
             )
             if clashes := [key for key in repeated if len(set(labels[key])) > 1]:
                 message += (

@@ -1,0 +1,243 @@
+import csv
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from promptopt.data import limits
+from promptopt.errors import UserError
+
+ROWS = [
+    ("Good, very good film", "positive"),
+    ("The café wasn’t open", "negative"),
+    ('"Fine" is what I said', "positive"),
+    ("Never again; too slow", "negative"),
+    ("NA", "positive"),
+    ("<mask> </s> {prompt} ${x}", "negative"),
+    ("007", "positive"),
+    ("first line, then\nsecond line", "negative"),
+]
+SHARED = Path(__file__).parents[2] / ".." / "shared" / "data" / "classification"
+
+
+def saved(rows=ROWS, header=("text", "label"), **options):
+    out = io.StringIO()
+    csv.writer(out, **{"lineterminator": "\n"} | options).writerows([header, *rows] if header else rows)
+    return out.getvalue()
+
+
+CLEAN = saved()
+SAME = {
+    "clean": CLEAN,
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": saved(delimiter="\t").encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
+    "utf-16 big-endian": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "cp1252": CLEAN.encode("cp1252"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.rstrip(),
+    "ctrl-z": CLEAN + "\x1a",
+    "semicolons": saved(delimiter=";"),
+    "tabs": saved(delimiter="\t"),
+    "pipes": saved(delimiter="|"),
+    "excel's hint": "sep=;\n" + saved(delimiter=";"),
+    "all quoted": saved(quoting=csv.QUOTE_ALL),
+    "space after the comma": saved(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "space before the comma": saved(ROWS[:7], quoting=csv.QUOTE_ALL).replace('","', '" ,"')
+    + saved(ROWS[7:], None),
+    "title": "Reviews\n\n" + CLEAN,
+    "title with a comma": "Reviews, March 2024\n" + CLEAN,
+    "padded title": "Reviews,\n,\n" + CLEAN,
+    "title above unfamiliar names": "Export\n" + saved(header=("Meinung", "Urteil")),
+    "export details": "Exported,2024-01-05\nBy,Sam\n\n" + CLEAN,
+    "export details above unfamiliar names": "Exported,2024-01-05\nBy,Sam\n\n"
+    + saved(header=("Meinung", "Urteil")),
+    "group names": "Input,Output\n" + CLEAN,
+    "no header": saved(header=None),
+    "no header, semicolons": saved(header=None, delimiter=";"),
+    "no header, label first": saved([row[::-1] for row in ROWS], None),
+    "pandas' numbered header": saved(header=(0, 1)),
+    "pandas' index": saved([(n, *row) for n, row in enumerate(ROWS)], ("", "text", "label")),
+    "R's row numbers": saved([(n, *row) for n, row in enumerate(ROWS, 1)]),
+    "empty rows": "\n" + saved(ROWS[:3]) + "\n,\n  \n" + saved(ROWS[3:], None) + ",\n\n",
+    "joined files": saved(ROWS[:4]) + "\ufeff" + saved(ROWS[4:]),
+    "joined files, unfamiliar names": saved(ROWS[:4], ("Meinung", "Urteil"))
+    + saved(ROWS[4:], ("Meinung", "Urteil")),
+    "details with a familiar name": "Description,All of March\n\n" + saved(header=("review", "stars")),
+    "trailing separator": saved([(*row, "") for row in ROWS]),
+    "header in another case": saved(header=(" Text ", "LABEL")),
+    "longer names": saved(header=("Review text", "Ticket Category")),
+    "other columns": saved(
+        [(n, "web" if n % 2 else "app", *row) for n, row in enumerate(ROWS)], ("id", "via", "body", "class")
+    ),
+    "code fence": f"```csv\n{CLEAN}```\n",
+    "label spellings": CLEAN.replace("positive", "Positive ", 1).replace("negative", "\u00a0NEGATIVE.", 1),
+}
+
+
+@pytest.mark.parametrize("name", ["data.csv", "data.txt"])
+@pytest.mark.parametrize("form", SAME)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(read, form, name):
+    assert read(SAME[form], name)[0] == ROWS
+
+
+def test_a_clean_file_gives_no_warning(read):
+    assert read(CLEAN)[1] == []
+
+
+def test_text_is_kept_exactly(read):
+    rows = [("  padded  ", "a"), ("emoji 👩‍🔧\u2028and\x0cmore", "b"), ("tab\there", "a"), ("null", "b")]
+    assert read(saved(rows))[0] == rows
+
+
+@pytest.mark.parametrize("separator", ["\t", ","])
+@pytest.mark.parametrize("label_first", [False, True])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Opens and never closes', "plain one", "plain two"],
+        ['"Opens here', 'closes here"', "plain one"],
+        ['"Opens here', "plain one", 'a nail of 5"'],
+        ['"Quoted" at the start', 'inside "it" too', '"'],
+    ],
+)
+def test_stray_quotes_never_merge_rows(read, separator, label_first, texts):
+    rows = [
+        (text, "ab"[n % 2]) for n, text in enumerate([*texts, "more text", "yet more", "and more", "the end"])
+    ]
+    lines = [separator.join(row[::-1] if label_first else row) for row in [("text", "label"), *rows]]
+    found, warnings = read("\n".join(lines), "data.tsv" if separator == "\t" else "data.csv")
+    assert found == rows
+    assert "row 2 has a stray quote" in warnings[0]
+
+
+def test_a_label_named_like_a_column_is_not_a_header(read):
+    rows = [("Where is my parcel?", "question"), ("Nice work, team", "feedback")] * 2
+    assert read(saved(rows, None))[0] == rows
+
+
+def test_a_rare_label_named_like_a_column_drops_no_rows_above_it(read):
+    rows = [(f"This is text {n}", "ab"[n % 2]) for n in range(8)]
+    rows.insert(4, ("Where is it", "question"))
+    assert read(saved(rows, None))[0] == rows
+
+
+def test_an_ambiguous_first_row_asks_for_data_header(read):
+    rows = [("The only one of its kind.", "rare"), *ROWS]
+    with pytest.raises(UserError, match=r"row 1 .*data\.header"):
+        read(saved(rows, None))
+    assert read(saved(rows, None), header=False)[0] == rows
+    assert read(saved(rows, None), header=True)[0] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Очень хорошо", "cp1251"),
+        ("非常好的电影", "gbk"),
+        ("とても良い", "shift_jis"),
+        ("it’s a café", "mac_roman"),
+        ("był mały", "cp1250"),
+    ],
+)
+def test_other_encodings_ask_for_data_encoding(read, text, encoding):
+    content = saved([("plain", "a"), (text, "b")]).encode(encoding)
+    with pytest.raises(UserError, match=r"line 3 .*data\.encoding"):
+        read(content)
+    assert read(content, encoding=encoding)[0][1] == (text, "b")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Größe: süß", "não é opção", "« été » – 5 € ½", "¡Sí! ¿Qué?", "don´t", "CAFÉ…", "„groß“", "so groß“"],
+)
+def test_western_text_reads_as_cp1252_with_a_warning(read, text):
+    expected = [("déjà vu", "a"), (text, "b")]
+    rows, warnings = read(saved(expected).encode("cp1252"))
+    assert rows == expected
+    assert "cp1252" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "message"),
+    [
+        ("", {}, "is empty"),
+        ("text,label\n", {}, "only a header"),
+        (CLEAN + "oh, dear,positive\n", {}, "row 11 has 3 cells"),
+        ("text,label,note\nfine,a,\nbad,b,\noh, dear,a,\n", {}, "row 4 has 4 cells"),
+        ("text,label,\nfine,a,\nbad,b,\noh, dear,a\n", {}, "row 4 has 3 cells"),
+        (CLEAN + "a broken\nline,positive\n", {}, "row 11 has 1 cell "),
+        ("one plain line\nand, another\nand a third\n", {}, "no column of labels"),
+        (CLEAN, {"text": "body"}, r"no column 'body'.*'text', 'label'.*data\.text"),
+        (CLEAN, {"text": "label", "label": "label"}, "both a text and the label"),
+        (
+            saved([(*row, row[1]) for row in ROWS], ("text", "label", "label")),
+            {},
+            r"could be in.*data\.label",
+        ),
+        (saved([(*row, row[1]) for row in ROWS], ("text", "sam", "kim")), {}, r"'sam', 'kim'.*data\.label"),
+        (
+            saved([(row[0], *row) for row in ROWS], ("left", "right", "label")),
+            {},
+            r"'left', 'right'.*data\.text",
+        ),
+        (CLEAN, {"encoding": "klingon"}, "not a known encoding"),
+        (CLEAN, {"encoding": "ascii"}, "line 3 is not valid ascii"),
+        (CLEAN.encode("utf-16")[:-1], {}, "not valid utf-16"),
+        (b"\x1f\x8b\x08", {}, "gzip"),
+        (b"\x80\x04\x95", {}, "pickle"),
+        (bytes(range(1, 9)) * 9, {}, "not a text file"),
+    ],
+)
+def test_mistakes_name_the_cause(read, content, settings, message):
+    with pytest.raises(UserError, match=message):
+        read(content, **settings)
+
+
+def test_columns_can_be_chosen_by_number(read):
+    assert read(saved([("x y z", *row) for row in ROWS], None), text="2", label="3")[0] == ROWS
+
+
+def test_rows_without_a_text_or_a_label_are_named(read):
+    rows, warnings = read(CLEAN + ",positive\nunlabelled,\nbroken formula,#N/A\n")
+    assert rows == ROWS
+    assert "no text in 'text' (row 11)" in warnings[0]
+    assert "no label in 'label' (row 12, 13)" in warnings[1]
+
+
+def test_limits(read, load, write, monkeypatch):
+    assert len(read(saved([("word, " * 50_000, "a")]))[0][0][0]) == 300_000
+    with pytest.raises(UserError, match="line 2 is longer than the limit"):
+        read(saved([("x" * limits.MAX_ROW_CHARS, "a")]))
+    with pytest.raises(UserError, match=r"201 different labels.*data\.label"):
+        read(saved([(f"text {n}", n) for n in range(201)]))
+    path = write(CLEAN)
+    with path.open("r+b") as file:
+        file.truncate(limits.MAX_FILE_BYTES + 1)
+    with pytest.raises(UserError, match="over the limit of 250 MB"):
+        load(train=path)
+    monkeypatch.setattr(limits, "MAX_ROWS", 5)
+    with pytest.raises(UserError, match="more rows than the limit"):
+        read(CLEAN)
+
+
+def test_reading_a_csv_imports_no_heavy_library(write):
+    code = (
+        "import sys, promptopt.data.loading, promptopt.data.inputs as inputs;"
+        "list(inputs.open_inputs(sys.argv[1], ['text'], {}, inputs.DataSettings()).rows);"
+        "assert not {'datasets', 'pyarrow', 'openpyxl', 'pandas', 'torch'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, write(CLEAN)], check=True)
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="the benchmark data is not in ../shared")
+def test_the_benchmark_files_read_as_the_csv_module_reads_them(load):
+    for path in {path.read_bytes(): path for path in sorted(SHARED.glob("*/*/*.tsv"))}.values():
+        with path.open(newline="", encoding="utf-8") as file:
+            expected = list(csv.reader(file, delimiter="\t"))[1:]
+        examples = load(test=path, test_only=True).splits.test
+        assert [[example.fields["text"], example.label] for example in examples] == expected, path
