@@ -1,1 +1,23 @@
-"""Learn a short text prompt for a frozen language model."""
+"""Learn a short text prompt for a frozen language model. The names in `__all__` are the whole public API."""
+
+from typing import TYPE_CHECKING
+
+from promptopt.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from promptopt.app.api import Classifier, load, optimize
+
+__all__ = ["Classifier", "RunError", "UserError", "load", "optimize"]
+
+
+def __getattr__(name: str) -> object:
+    # The API needs torch, which takes seconds to import, and `promptopt --help` does not.
+    if name not in __all__:
+        raise AttributeError(f"module 'promptopt' has no attribute {name!r}")
+    from promptopt.app import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -2,13 +2,15 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoTokenizer
-from transformers.utils import cached_file
+from transformers.utils import cached_file, logging
 
 from promptopt.errors import UserError
 
@@ -29,14 +31,15 @@ class Pretrained:
 
     def load(self, auto_class: Any, device: torch.device) -> Any:
         try:
-            model, report = auto_class.from_pretrained(
-                self.name,
-                revision=self.hub_revision,
-                dtype=torch.float32,
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
+            with _quiet():
+                model, report = auto_class.from_pretrained(
+                    self.name,
+                    revision=self.hub_revision,
+                    dtype=torch.float32,
+                    use_safetensors=True,
+                    trust_remote_code=False,
+                    output_loading_info=True,
+                )
         except (OSError, ValueError) as error:
             raise UserError(
                 f"Could not load the weights of {self.name}, which must be safetensors: {_gist(error)}"
@@ -97,6 +100,21 @@ def _folder_revision(folder: Path) -> str:
 
 
 _READ_WHOLE, _STRIDE, _SAMPLE = 2**30, 2**18, 2**12
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide transformers' loading report and bar. The hub's download bars stay."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(
+        lambda factory, args, options: factory(*args, **{**options, "disable": True})
+    )
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
 
 
 def _gist(error: Exception) -> str:

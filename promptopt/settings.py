@@ -5,7 +5,15 @@ Runs store these settings, so a key that is added later needs a default here.
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Words = str | list[str]
@@ -84,6 +92,7 @@ class LearnerSettings(Section):
     lr: PositiveFloat
     clip: PositiveFloat
     reward_scale: PositiveFloat
+    final_reward_scale: PositiveFloat | None = None
     target_rate: Annotated[float, Field(gt=0, le=1)]
     replay: NonNegativeInt
     updates: PositiveInt

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from promptopt.errors import RunError
-from promptopt.learners.losses import z_scores
 from promptopt.policy.policy import Policy, Rollout
 from promptopt.settings import LearnerSettings
 
@@ -21,8 +20,13 @@ class Learner:
         self.settings = settings
         self.optimizer = torch.optim.Adam(policy.adaptor.parameters(), lr=settings.lr)
 
-    def update(self, rollout: Rollout, rewards: Tensor, generator: torch.Generator) -> float | None:
-        """Learn from one raw reward for each prompt of the rollout, and return the loss."""
+    def update(
+        self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator
+    ) -> float | None:
+        """Learn from one raw reward for each prompt of the rollout, and return the loss.
+
+        `progress` is the fraction of the budget that has been used.
+        """
         return None
 
     def state(self) -> dict[str, Tensor]:
@@ -36,8 +40,9 @@ class Learner:
         moments = dict(enumerate(numbered("optimizer", tensors)))
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
 
-    def _shape(self, rewards: Tensor) -> Tensor:
-        return self.settings.reward_scale * z_scores(rewards.to(self.policy.backbone.device))
+    def _scale(self, progress: float) -> float:
+        first = self.settings.reward_scale
+        return first + progress * ((self.settings.final_reward_scale or first) - first)
 
     def _descend(self, loss: Tensor) -> float:
         self.optimizer.zero_grad()
@@ -54,7 +59,9 @@ def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]
 
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")}
+    return {
+        name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")
+    }
 
 
 def numbered(prefix: str, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:

@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from promptopt.learners.base import Learner
-from promptopt.learners.losses import reinforce_loss
+from promptopt.learners.losses import reinforce_loss, z_scores
 from promptopt.policy.policy import Rollout
 
 
 class Reinforce(Learner):
     trains = True
 
-    def update(self, rollout: Rollout, rewards: Tensor, generator: torch.Generator) -> float:
+    def update(self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator) -> float:
         logits = self.policy.logits(rollout)
-        return self._descend(reinforce_loss(logits, rollout.actions, self._shape(rewards), self.settings.entropy_bonus))
+        shaped = self._scale(progress) * z_scores(rewards.to(logits.device))
+        return self._descend(reinforce_loss(logits, rollout.actions, shaped, self.settings.entropy_bonus))

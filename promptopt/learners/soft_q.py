@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from promptopt.learners.base import Learner, numbered, under, with_prefix
-from promptopt.learners.losses import soft_q_loss
+from promptopt.learners.losses import soft_q_loss, z_scores
 from promptopt.policy.policy import Policy, Rollout
 from promptopt.settings import LearnerSettings
 
@@ -23,22 +23,30 @@ class SoftQ(Learner):
         self.target = copy.deepcopy(policy.adaptor).requires_grad_(False)
         self.memory: deque[tuple[Rollout, Tensor]] = deque(maxlen=REPLAY_STEPS if settings.replay else 0)
 
-    def update(self, rollout: Rollout, rewards: Tensor, generator: torch.Generator) -> float:
-        newest = (rollout, self._shape(rewards))
+    def update(self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator) -> float:
+        newest = (rollout, z_scores(rewards.to(rollout.actions.device)))
         losses = []
         for _ in range(self.settings.updates):
             drawn = torch.randperm(len(self.memory), generator=generator)[: self.settings.replay].tolist()
-            rollouts, shaped = zip(newest, *(self.memory[i] for i in drawn), strict=True)
-            losses.append(self._descend(self._loss(Rollout.stack(rollouts), torch.stack(shaped))))
+            rollouts, scores = zip(newest, *(self.memory[i] for i in drawn), strict=True)
+            losses.append(
+                self._descend(
+                    self._loss(Rollout.stack(rollouts), self._scale(progress) * torch.stack(scores))
+                )
+            )
             with torch.no_grad():
-                for target, trained in zip(self.target.parameters(), self.policy.adaptor.parameters(), strict=True):
+                for target, trained in zip(
+                    self.target.parameters(), self.policy.adaptor.parameters(), strict=True
+                ):
                     target.lerp_(trained, self.settings.target_rate)
         self.memory.append(newest)
         return sum(losses) / len(losses)
 
     def _loss(self, batch: Rollout, rewards: Tensor) -> Tensor:
         logits, target_logits = self.policy.logits(batch), self.policy.logits(batch, self.target)
-        return soft_q_loss(logits, target_logits, batch.actions, rewards, batch.prior, self.settings.replay > 0)
+        return soft_q_loss(
+            logits, target_logits, batch.actions, rewards, batch.prior, self.settings.replay > 0
+        )
 
     def state(self) -> dict[str, Tensor]:
         tensors = super().state() | with_prefix("target", self.target.state_dict())

@@ -39,7 +39,9 @@ class Dense:
     def __call__(self, x: Tensor) -> Tensor:
         if self._packed is None or torch.is_autocast_enabled("cpu"):
             return self._activate(functional.linear(x, self.weight, self.bias))
-        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self.bias, self._post_op, [], self._algorithm)
+        return torch.ops.mkldnn._linear_pointwise(
+            x, self._packed, self.bias, self._post_op, [], self._algorithm
+        )
 
     def added_to(self, residual: Tensor, x: Tensor) -> Tensor:
         """`residual + self(x)`."""

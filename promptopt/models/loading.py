@@ -1,5 +1,6 @@
 """From settings to a task LM, in two stages, so that mistakes surface before the weights load."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -24,23 +25,29 @@ BATCH_TOKENS = {"cpu": 1536, "mps": 4096, "cuda": 32768}
 class ModelPlan:
     source: Pretrained
     encoder: Encoder
-    max_length: int
 
-    def load(self, device: torch.device, batch_tokens: int | None, prefix_cache_mb: int) -> LocalLM:
+    def input_limit(self, max_length: int, words: Iterable[str]) -> int:
+        """At most `max_length` tokens, and few enough to leave the model room for the longest label word."""
+        config = self.source.config
+        positions = getattr(config, "max_position_embeddings", None) or self.source.tokenizer.model_max_length
+        if "roberta" in config.model_type or config.model_type in {"camembert", "mpnet"}:
+            positions -= 2  # their positions start at 2
+        return min(
+            max_length, positions + 1 - max((len(self.encoder.word(word)) for word in words), default=1)
+        )
+
+    def load(
+        self, device: torch.device, max_length: int, batch_tokens: int | None, prefix_cache_mb: int
+    ) -> LocalLM:
         auto_class = AutoModelForMaskedLM if self.encoder.kind == "masked" else AutoModelForCausalLM
         model = self.source.load(auto_class, device)
         batch_tokens = batch_tokens or BATCH_TOKENS[device.type]
-        return LocalLM(model, self.encoder, self.max_length, batch_tokens, prefix_cache_mb * 2**20)
+        return LocalLM(model, self.encoder, max_length, batch_tokens, prefix_cache_mb * 2**20)
 
 
-def plan_model(name: str, revision: str | None, max_length: int) -> ModelPlan:
+def plan_model(name: str, revision: str | None) -> ModelPlan:
     source = find(name, revision, "task_lm.name")
-    kind = _kind(source)
-    positions = getattr(source.config, "max_position_embeddings", None) or max_length
-    if "roberta" in source.config.model_type or source.config.model_type in {"camembert", "mpnet"}:
-        positions -= 2  # their positions start at 2
-    limit = min(max_length, positions, source.tokenizer.model_max_length)
-    return ModelPlan(source, Encoder(source.tokenizer, kind), limit)
+    return ModelPlan(source, Encoder(source.tokenizer, _kind(source)))
 
 
 def _kind(source: Pretrained) -> Kind:

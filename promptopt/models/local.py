@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from promptopt.errors import RunError
-from promptopt.models.encoding import Encoder, Row, Tokens
+from promptopt.models.encoding import MAX_WORD_TOKENS, Encoder, Row, Tokens
 from promptopt.models.interface import Input, Precision, Segment
 from promptopt.models.readers import choose_reader
 
@@ -26,21 +26,25 @@ class LocalLM:
     def __init__(
         self, model: Any, encoder: Encoder, max_length: int, batch_tokens: int, prefix_cache_bytes: int
     ) -> None:
-        """`max_length` bounds an input together with its longest label word."""
+        """`max_length` bounds an input with a one-token answer. Longer label words add to it."""
         self.model = model
         self.encoder = encoder
         self.kind = encoder.kind
         self.max_length = max_length
         self.batch_tokens = batch_tokens
         probes = encoder.encode(_PROBES, max_length)
-        self.reader = choose_reader(model, self.kind, max_length, prefix_cache_bytes, probes)
+        self.reader = choose_reader(
+            model, self.kind, max_length + MAX_WORD_TOKENS, prefix_cache_bytes, probes
+        )
         self._tokenize = lru_cache(maxsize=4096)(encoder.word)
         self._precision: Precision = "fp32"
 
     def whole_words(self) -> list[str]:
         return self.encoder.whole_words
 
-    def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision = "fp32") -> np.ndarray:
+    def score(
+        self, inputs: Sequence[Input], words: Sequence[str], precision: Precision = "fp32"
+    ) -> np.ndarray:
         phrases = [self._tokenize(word) for word in words]
         scores = [
             self._score(inputs[start : start + WINDOW], phrases, precision)
@@ -55,7 +59,7 @@ class LocalLM:
 
     def _score(self, inputs: Sequence[Input], phrases: list[Tokens], precision: Precision) -> np.ndarray:
         longest = max(map(len, phrases))
-        rows = self.encoder.encode(inputs, self.max_length - longest + 1)
+        rows = self.encoder.encode(inputs, self.max_length)
         # A start that only one input has is not worth a pass of its own.
         uses = Counter(row.ids[: row.shared] for row in rows)
         rows = [row if uses[row.ids[: row.shared]] > 1 else replace(row, shared=0) for row in rows]
@@ -68,7 +72,9 @@ class LocalLM:
             reads += len(stem) + 1
         columns = {token: i for i, token in enumerate(dict.fromkeys(t for phrase in phrases for t in phrase))}
         # One-token words share a normaliser, which then cancels: the head needs their rows only.
-        found = self._read([_extend(row, s) for row in rows for s in starts], list(columns), longest > 1, precision)
+        found = self._read(
+            [_extend(row, s) for row in rows for s in starts], list(columns), longest > 1, precision
+        )
         found = found.reshape(len(rows), reads, len(columns))
         return np.stack(
             [

@@ -8,7 +8,12 @@ from torch import Tensor, nn
 
 class Adaptor(nn.Module):
     def __init__(
-        self, inputs: int, hidden: int, outputs: int, init: Literal["zero", "paper"], generator: torch.Generator
+        self,
+        inputs: int,
+        hidden: int,
+        outputs: int,
+        init: Literal["zero", "paper"],
+        generator: torch.Generator,
     ) -> None:
         """With `zero`, the output starts at exactly 0, so that the policy starts as its prior."""
         super().__init__()

@@ -1,6 +1,7 @@
 """A run's folder: where each file lies, and who may write to it."""
 
 import json
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,17 +16,22 @@ from promptopt.runs.records import Export, Manifest, Prediction, Result, StepLog
 from promptopt.runs.storage import Stored, read_record, to_json, write_atomically, writing
 
 LOCK = ".lock"
+DATA = "run-data.json"
+LEFTOVERS = (LOCK, DATA, f".{DATA}.partial", ".run.json.partial", ".sweep.json.partial")
 
 
 def fresh_path(name: str) -> Path:
+    name = re.sub(r"\W+", "_", name)[:40]
     return Path("runs") / f"{datetime.now():%Y%m%d-%H%M%S}-{name}-{secrets.token_hex(3)}"
 
 
-def is_unused(path: Path) -> bool:
-    """Whether nothing would be lost at `path`. A process killed while starting leaves only these files."""
-    if not path.is_dir():
-        return not path.exists()
-    return all(entry.name == LOCK or entry.name.endswith(".partial") for entry in path.iterdir())
+def check_unused(path: Path) -> None:
+    """Refuse a folder in which something would be lost. A process killed while starting leaves nothing such."""
+    if path.exists() and not (path.is_dir() and all(entry.name in LEFTOVERS for entry in path.iterdir())):
+        raise UserError(
+            f"{path} already exists, and a run never overwrites anything. "
+            f"Choose another folder, or if it holds a run, go on with: promptopt resume {path}"
+        )
 
 
 @contextmanager
@@ -36,7 +42,9 @@ def locked(path: Path) -> Iterator[None]:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout as error:
-        raise UserError(f"Another promptopt is running in {path}. Wait for it, or use another folder.") from error
+        raise UserError(
+            f"Another promptopt is running in {path}. Wait for it, or use another folder."
+        ) from error
     except OSError as error:
         raise UserError(f"Cannot use the folder {path}: {error.strerror}.") from error
     try:
@@ -50,11 +58,12 @@ class RunFolder:
         self.path = path
         self.manifest_file = path / "run.json"
         self.result_file = path / "result.json"
+        self.previous_result_file = path / "previous-result.json"
         self.export_file = path / "prompt.json"
         self.prompt_file = path / "prompt.txt"
         self.steps_file = path / "metrics.jsonl"
         self.predictions_file = path / "predictions.jsonl"
-        self.data_file = path / "data.json"
+        self.data_file = path / DATA
         self.checkpoints = path / "checkpoints"
 
     def manifest(self) -> Manifest:
@@ -65,6 +74,10 @@ class RunFolder:
 
     def result(self) -> Result:
         return self._outcome(self.result_file, Result)
+
+    def finished_result(self) -> Result | None:
+        result = self.result() if self.result_file.is_file() else None
+        return result if result and result.stop_reason != "interrupted" else None
 
     def export(self) -> Export:
         return self._outcome(self.export_file, Export)
@@ -97,6 +110,15 @@ class RunFolder:
         write_atomically(self.steps_file, "".join(_line(log) for log in self.steps() if log.step <= step))
 
 
+class RunInterrupted(KeyboardInterrupt):
+    """A run was interrupted, and its folder holds the best prompt so far."""
+
+    def __init__(self, folder: RunFolder, cause: KeyboardInterrupt) -> None:
+        super().__init__(f"The best prompt so far is in {folder.path}")
+        self.folder = folder
+        self.exit_code = getattr(cause, "exit_code", 130)
+
+
 def _line(record: BaseModel) -> str:
     return json.dumps(record.model_dump(), ensure_ascii=False) + "\n"
 
@@ -107,4 +129,6 @@ def _read_lines(file: Path, kind: type[Stored]) -> list[Stored]:
     try:
         return [kind.model_validate_json(line) for line in lines]
     except ValidationError as error:
-        raise UserError(f"{file} is damaged. Move it away; the prompt and its scores do not need it.") from error
+        raise UserError(
+            f"{file} is damaged. Move it away; the prompt and its scores do not need it."
+        ) from error

@@ -1,5 +1,6 @@
 """How prompts, scores and tables are written for people to read."""
 
+import re
 import unicodedata
 from collections.abc import Container, Sequence
 
@@ -22,6 +23,12 @@ def visible(text: str) -> str:
 def quoted(prompt: str) -> str:
     """A prompt as a string literal, so that spaces at its ends show."""
     return '"' + visible(prompt.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+
+
+def spreadsheet_text(cell: str) -> str:
+    """Keep a spreadsheet from running a cell as a formula. A signed number is harmless, and stays one."""
+    is_number = re.fullmatch(r"[+-]\d+(\.\d*)?([eE][+-]?\d+)?", cell)
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) and not is_number else cell
 
 
 def percent(share: float | None) -> str:

@@ -27,6 +27,9 @@ class Candidate(Record):
     reward: float
     examples: int
     dev: Metrics | None = None
+    # Where they differ from the best prompt's.
+    words: dict[str, list[str]] | None = None
+    offsets: dict[str, float] | None = None
 
 
 class Result(Record):
@@ -128,3 +131,11 @@ class Sweep(Record):
     cwd: str
     overrides: list[str]
     jobs: list[Job]
+
+
+class StoredData(Record):
+    """run-data.json: the rows that the run used, so that it outlives any change to the user's files."""
+
+    format: Literal[1] = 1
+    # By split: each row's fields and label.
+    splits: dict[str, list[tuple[dict[str, str], str]]]

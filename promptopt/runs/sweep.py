@@ -2,11 +2,10 @@
 
 import csv
 import io
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from promptopt.runs.formatting import MISSING, aligned, percent, visible
+from promptopt.runs.formatting import MISSING, aligned, percent, spreadsheet_text, visible
 from promptopt.runs.pooling import Outcome, Pool, Spread, pool_outcomes, read_outcome
 from promptopt.runs.records import Job, Sweep
 from promptopt.runs.storage import read_record
@@ -104,7 +103,4 @@ def _assignments(overrides: Mapping[str, str]) -> str:
 
 
 def _as_text(cell: str) -> str:
-    """Keep a spreadsheet from running a cell as a formula. A signed number is harmless, and stays one."""
-    cell = visible(cell)
-    is_number = re.fullmatch(r"[+-]\d+(\.\d*)?([eE][+-]?\d+)?", cell)
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) and not is_number else cell
+    return spreadsheet_text(visible(cell))

@@ -1,0 +1,96 @@
+# promptopt train KEY=VALUE ...
+# Every key is explained in docs/configuration.md.
+defaults:
+  - _self_
+  - task: sample
+  - task_lm: distilroberta
+  - learner: sql
+  - tracker: none
+  - experiment: null
+
+task:
+  name: classify
+  template: null
+  masked_template: null
+  manual: null
+  labels: null
+  words: null
+  word_space: true
+  calibrate: false
+  folder: null
+  hub: null
+
+data:
+  dir: null
+  train: null
+  dev: null
+  test: null
+  hub: null
+  root: null
+  split: null
+  text: null
+  label: null
+  header: null
+  encoding: null
+  shots: null
+  seed: 0
+  max_test: 2500
+
+task_lm:
+  revision: null
+  max_length: 512
+  precision: auto
+  batch_tokens: null
+  prefix_cache_mb: 512
+
+policy_lm:
+  name: distilbert/distilgpt2
+  revision: null
+  hidden: 256
+  init: zero
+  top_k: null
+
+prompt:
+  length: 4
+  tokens: words
+  fluent: false
+  strip: true
+
+learner:
+  lr: 1.5e-4
+  clip: 5.0
+  reward_scale: 1.0
+  final_reward_scale: null
+  target_rate: 0.001
+  replay: 0
+  updates: 1
+  entropy_bonus: 0.0
+
+search:
+  prompts: 16
+  examples: auto
+  propose: true
+  words: 48
+  race: 0.25
+  validate_every: 10
+
+budget:
+  queries: auto
+  minutes: null
+  steps: null
+  patience: null
+
+cache:
+  enabled: true
+  dir: null
+  max_mb: 256
+
+run:
+  dir: null
+  checkpoint_seconds: 15
+
+tracker:
+  project: promptopt
+
+seed: 0
+device: auto

@@ -1,0 +1,7 @@
+# promptopt train learner=sql
+# Soft Q-learning, with a target adaptor and replay.
+name: sql
+reward_scale: 4.0
+final_reward_scale: 12.0
+replay: 5
+updates: 3

@@ -1,0 +1,3 @@
+# promptopt train tracker=none
+# The run folder's metrics.jsonl alone.
+name: none

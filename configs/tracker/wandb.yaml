@@ -1,0 +1,3 @@
+# promptopt train tracker=wandb
+# Weights & Biases.
+name: wandb

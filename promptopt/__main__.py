@@ -1,0 +1,5 @@
+import sys
+
+from promptopt.app.cli import main
+
+sys.exit(main())

@@ -1,0 +1,145 @@
+"""`promptopt eval`: prompts on a whole test split."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from promptopt.app.building import plan_task
+from promptopt.app.config import amend, compose
+from promptopt.app.exports import top_exports
+from promptopt.app.overrides import DATA_SOURCES, Overrides
+from promptopt.app.splits import read_test, stored_splits
+from promptopt.app.training import pinned
+from promptopt.data.examples import Example, Splits
+from promptopt.errors import UserError
+from promptopt.runs.folder import RunFolder
+from promptopt.runs.records import Export, Metrics
+from promptopt.search.answers import Answer, fit_offsets
+from promptopt.search.evaluation import measure, probabilities
+from promptopt.search.progress import RowProgress
+from promptopt.search.sampling import balanced
+from promptopt.settings import Settings
+from promptopt.tasks.classification import Classification, LabelWords
+from promptopt.tasks.label_words import given_words
+
+log = logging.getLogger(__name__)
+
+CALIBRATION_EXAMPLES = 512
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    prompt: str
+    split: str
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """Without `answer`, the prompt is read with the task's words, and calibrated afresh if the task is."""
+
+    prompt: str
+    answer: Answer | None = None
+
+
+def evaluate_prompts(overrides: Overrides, prompts: Sequence[str] | None) -> Iterator[Evaluation]:
+    """Without prompts, the empty and manual ones."""
+    settings = compose(overrides)
+    if settings.task.words == "auto":
+        raise UserError("task.words=auto needs training. Train first, then run `promptopt eval RUN`.")
+    if prompts is None:
+        prompts = [""] if settings.task.manual is None else ["", settings.task.manual]
+    trials = [_Trial(prompt) for prompt in prompts]
+    return _evaluate(settings, read_test(settings).splits, trials, None, settings.task.calibrate is True)
+
+
+def evaluate_run(
+    path: Path, overrides: Overrides, prompts: Sequence[str] | None, top: int
+) -> Iterator[Evaluation]:
+    folder = RunFolder(path)
+    exports = top_exports(folder, top)
+    manifest = folder.manifest()
+    stored = pinned(manifest.settings, manifest.revisions)
+    settings = amend(stored, _resets(overrides) | overrides)
+    new_task = any(key in ("task", "task.labels", "task.words", "task.word_space") for key in overrides)
+    if not new_task:
+        settings = settings.model_copy(
+            update={"task": settings.task.model_copy(update={"labels": manifest.labels})}
+        )
+    splits = _splits(
+        folder,
+        settings,
+        reread=settings.data != stored.data or "task" in overrides or "task.labels" in overrides,
+    )
+
+    # A prompt's own offsets hold only for the model and template that they were fitted with.
+    new_model = settings.task_lm.name != stored.task_lm.name
+    as_trained = not (new_task or new_model or "task.template" in overrides or "task.calibrate" in overrides)
+    own = {export.prompt: _Trial(export.prompt, _answer(export)) for export in exports if as_trained}
+    if prompts is None:
+        prompts = [export.prompt for export in exports] + [""] * new_model
+    calibrate = settings.task.calibrate is True or (
+        settings.task.calibrate == "auto" and exports[0].offsets is not None
+    )
+    trials = [own.get(prompt, _Trial(prompt)) for prompt in prompts]
+    return _evaluate(settings, splits, trials, None if new_task else exports[0].words, calibrate)
+
+
+def _answer(export: Export) -> Answer:
+    return Answer(export.words, export.offsets)
+
+
+def _resets(overrides: Overrides) -> Overrides:
+    """New data replaces all of the run's sources, and a new model its revision."""
+    keys = []
+    if "task" in overrides or any(key in overrides for key in DATA_SOURCES):
+        keys += DATA_SOURCES
+    if "task_lm" in overrides or "task_lm.name" in overrides:
+        keys.append("task_lm.revision")
+    return dict.fromkeys(keys, "null")
+
+
+def _splits(folder: RunFolder, settings: Settings, reread: bool) -> Splits:
+    kept = stored_splits(folder)
+    whole = folder.manifest().data_rows["test"]
+    if not reread and len(kept.test) < whole:
+        reread = settings.task.hub is not None or any(getattr(settings.data, key[5:]) for key in DATA_SOURCES)
+        if not reread:
+            log.warning(
+                "The run kept only %d of its %d test rows. Set data.test to use all.", len(kept.test), whole
+            )
+    if not reread:
+        return kept
+    read = read_test(settings).splits
+    return (
+        read if read.train or read.labels != kept.labels else Splits(kept.train, [], read.test, read.labels)
+    )
+
+
+def _evaluate(
+    settings: Settings, splits: Splits, trials: Sequence[_Trial], words: LabelWords | None, calibrate: bool
+) -> Iterator[Evaluation]:
+    split, examples = ("test", splits.test) if splits.test else ("dev", splits.dev)
+    if not splits.test:
+        log.warning("There is no test split, so these scores are on dev.")
+    if calibrate and not splits.train:
+        raise UserError("Calibration needs training data. Set data.train, or task.calibrate=false.")
+    plan = plan_task(settings, splits.labels, words or given_words(settings.task, splits.labels))
+    for trial in trials:
+        plan.check_room(trial.prompt, examples[0])
+    train = balanced(splits.train, settings.seed)[:CALIBRATION_EXAMPLES] if calibrate else []
+    with plan.load() as task:
+        for trial in trials:
+            answer = trial.answer or _fit(task, trial.prompt, train)
+            with closing(RowProgress("Evaluating", True, len(examples))) as progress:
+                found = probabilities(task, trial.prompt, answer, examples, progress.advance)
+            yield Evaluation(trial.prompt, split, measure(found.argmax(1), task.truth(examples)))
+
+
+def _fit(task: Classification, prompt: str, train: Sequence[Example]) -> Answer:
+    if not train:
+        return Answer(task.words)
+    scores = task.score([(prompt, example) for example in train])
+    return Answer(task.words, fit_offsets(task.words, scores, task.truth(train)))

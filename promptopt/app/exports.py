@@ -1,0 +1,71 @@
+"""A run's prompts, in the forms that `export` prints."""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from promptopt.data.template import Template
+from promptopt.errors import UserError
+from promptopt.runs.folder import RunFolder
+from promptopt.runs.records import Export
+from promptopt.runs.storage import read_record
+from promptopt.runs.sweep import is_sweep, job_name, read_sweep
+
+log = logging.getLogger(__name__)
+
+
+def read_export(path: Path) -> Export:
+    """From a run's folder or an exported file."""
+    if is_sweep(path):
+        raise UserError(f"{path} is a sweep. Name one of its jobs, such as {path / '0'}.")
+    export = read_record(path, Export) if path.is_file() else RunFolder(path).export()
+    for name, entries in (("words", export.words), ("offsets", export.offsets or export.words)):
+        if set(entries) != set(export.labels) or not all(export.words.values()):
+            raise UserError(f"{path} needs `{name}` for each of its labels, {export.labels}.")
+    if Template.parse(export.source_template).text(export.prompt) != export.template:
+        raise UserError(
+            f"In {path}, `template` is not `source_template` with `prompt` filled in. Edit them together."
+        )
+    return export
+
+
+def top_exports(folder: RunFolder, count: int) -> list[Export]:
+    best = read_export(folder.path)
+    template = Template.parse(best.source_template)
+    return [best] + [
+        best.model_copy(
+            update={
+                "prompt": each.prompt,
+                "template": template.text(each.prompt),
+                "words": each.words or best.words,
+                "offsets": each.offsets,
+            }
+        )
+        for each in (folder.result().candidates[1:count] if count > 1 else [])
+    ]
+
+
+def export_lines(path: Path, count: int, form: str) -> Iterator[str]:
+    if not is_sweep(path):
+        yield from (_line(export, form, None) for export in top_exports(RunFolder(path), count))
+        return
+    jobs = read_sweep(path).jobs
+    failures = 0
+    for job in jobs:
+        try:
+            exports = top_exports(RunFolder(path / job.folder), count)
+        except UserError as error:
+            log.warning("Job %s has no prompt: %s", job_name(job), job.error or error)
+            failures += 1
+        else:
+            yield from (_line(export, form, job_name(job)) for export in exports)
+    if failures == len(jobs):
+        raise UserError(f"No job in {path} has a prompt.")
+
+
+def _line(export: Export, form: str, job: str | None) -> str:
+    if form == "json":
+        content = export.model_dump(exclude={"offsets"} if export.offsets is None else None)
+        return json.dumps(content | ({"job": job} if job else {}), ensure_ascii=False)
+    return (f"{job}\t" if job else "") + (export.template if form == "template" else export.prompt)

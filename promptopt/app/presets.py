@@ -1,0 +1,16 @@
+"""The presets in configs/. Each file opens with its command, then a line that describes it."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel holds configs/ inside the package. A checkout holds it beside.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def presets(group: str) -> dict[str, str]:
+    """Each preset's name and description."""
+    found = {}
+    for path in sorted((CONFIGS / group).glob("*.yaml")):
+        lines = [line for line in path.read_text(encoding="utf-8").splitlines() if "@package" not in line]
+        found[path.stem] = lines[1].removeprefix("# ")
+    return found

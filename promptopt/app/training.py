@@ -1,0 +1,192 @@
+"""Starting a run, and taking one up again."""
+
+import logging
+import platform
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+from promptopt.app.building import TaskPlan, plan_task
+from promptopt.app.config import amend
+from promptopt.app.overrides import DATA_PATHS, Overrides
+from promptopt.app.splits import by_split, store_splits, stored_splits
+from promptopt.data.examples import Splits, fingerprint
+from promptopt.data.loading import Loaded
+from promptopt.errors import RunError, UserError
+from promptopt.interrupts import catching_signals
+from promptopt.policy.backbone import Backbone, find_backbone
+from promptopt.pretrained import Pretrained, hub_revision
+from promptopt.runs.folder import RunFolder, check_unused, fresh_path, locked
+from promptopt.runs.records import Export, Manifest, Result
+from promptopt.runs.storage import to_json, write_atomically, writing
+from promptopt.runs.trackers import check_tracker
+from promptopt.search.budget import Budget
+from promptopt.search.problem import Problem
+from promptopt.search.sampling import capped
+from promptopt.search.training import Training
+from promptopt.settings import Settings
+
+log = logging.getLogger(__name__)
+
+RESUMABLE = (
+    "budget",
+    "cache",
+    "tracker",
+    "device",
+    "run.checkpoint_seconds",
+    "task_lm.batch_tokens",
+    "task_lm.prefix_cache_mb",
+)
+PACKAGES = ("promptopt", "torch", "transformers", "tokenizers", "datasets", "hydra-core", "numpy")
+# Choosing label words takes about ten queries a class at the very least.
+QUERIES_TO_CHOOSE_WORDS = 20
+
+
+def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> RunFolder:
+    path = Path(settings.run.dir).expanduser() if settings.run.dir else fresh_path(settings.task.name)
+    settings = _with_absolute_paths(settings)
+    plan, policy = _plan(settings, loaded.splits)
+    warnings, whole = list(loaded.warnings), by_split(loaded.splits)
+    splits = replace(
+        loaded.splits, test=capped(loaded.splits.test, settings.data.max_test, settings.data.seed)
+    )
+    if len(splits.test) < len(whole["test"]):
+        warnings.append(
+            f"Test scores are on a sample of {len(splits.test):,} of the {len(whole['test']):,} rows "
+            "(data.max_test). `promptopt eval` takes them all."
+        )
+        log.warning(warnings[-1])
+    manifest = Manifest(
+        settings=settings,
+        versions={"python": platform.python_version(), **{name: version(name) for name in PACKAGES}},
+        revisions={"task_lm": plan.model.source.revision, "policy_lm": policy.revision},
+        labels=list(splits.labels),
+        columns=loaded.columns,
+        data_hashes={name: fingerprint(examples) for name, examples in whole.items()},
+        data_rows={name: len(examples) for name, examples in whole.items()},
+        warnings=warnings,
+    )
+    folder = RunFolder(path)
+    with locked(path):
+        check_unused(path)
+        store_splits(folder, splits)
+        write_atomically(folder.manifest_file, to_json(manifest))
+        log.info("Saving the run in %s", path)
+        try:
+            _train(folder, plan, policy, splits, show_progress)
+        except UserError:
+            if (
+                not folder.checkpoints.exists()
+            ):  # nothing was learned, so the corrected command may use the folder
+                folder.manifest_file.unlink()
+                folder.data_file.unlink()
+            raise
+    return folder
+
+
+def resume(folder: RunFolder, overrides: Overrides, show_progress: bool = True) -> None:
+    """Finish a run, or with a new budget, go on from before its race."""
+    folder.manifest()
+    check_resumable(overrides)
+    with locked(folder.path):
+        manifest = folder.manifest()
+        settings = amend(manifest.settings, overrides)
+        if result := folder.finished_result():
+            if settings.budget == manifest.settings.budget:
+                log.info(
+                    "%s has already finished. To go on, raise its budget, as in budget.queries=24000.",
+                    folder.path,
+                )
+                return
+            _check_extends(settings, len(manifest.labels), result)
+        splits = stored_splits(folder)
+        plan, policy = _plan(pinned(settings, manifest.revisions), splits)
+        for key, source in (("task_lm", plan.model.source), ("policy_lm", policy)):
+            if source.revision != manifest.revisions[key]:
+                raise UserError(
+                    f"The files in {source.name} have changed since the run began. Put them back."
+                )
+        if folder.result_file.exists():
+            with writing(folder.previous_result_file):
+                folder.result_file.replace(folder.previous_result_file)
+        write_atomically(folder.manifest_file, to_json(manifest.model_copy(update={"settings": settings})))
+        _train(folder, plan, policy, splits, show_progress)
+
+
+def check_resumable(overrides: Overrides) -> None:
+    if fixed := [key for key in overrides if key not in RESUMABLE and key.split(".")[0] not in RESUMABLE]:
+        raise UserError(
+            f"{fixed[0]} cannot change in a run that has begun. These can: {', '.join(RESUMABLE)}."
+        )
+
+
+def pinned(settings: Settings, revisions: Mapping[str, str]) -> Settings:
+    """With the models at the revisions that a run used."""
+    return settings.model_copy(
+        update={
+            key: getattr(settings, key).model_copy(update={"revision": hub_revision(revision)})
+            for key, revision in revisions.items()
+        }
+    )
+
+
+def _plan(settings: Settings, splits: Splits) -> tuple[TaskPlan, Pretrained]:
+    check_tracker(settings.tracker)
+    plan = plan_task(settings, splits.labels)
+    for prompt in (" ".join(["a"] * settings.prompt.length), settings.task.manual or ""):
+        plan.check_room(prompt, splits.train[0])
+    least = QUERIES_TO_CHOOSE_WORDS * len(splits.labels)
+    if not plan.answers.fixed and Budget(settings.budget, len(splits.labels)).max_queries < least:
+        raise UserError(
+            f"Choosing label words and calibration needs budget.queries={least} or more. "
+            "Raise it, or set task.words and task.calibrate=false."
+        )
+    return plan, find_backbone(settings.policy_lm.name, settings.policy_lm.revision)
+
+
+def _train(
+    folder: RunFolder, plan: TaskPlan, policy: Pretrained, splits: Splits, show_progress: bool
+) -> None:
+    source = plan.model.source
+    blank = Export(
+        kind=plan.model.encoder.kind,
+        prompt="",
+        template="",
+        source_template=plan.template.text(),
+        task_lm=source.name,
+        revision=source.hub_revision,
+        max_length=plan.max_length,
+        labels=list(splits.labels),
+        words={},
+        columns=folder.manifest().columns,
+    )
+    try:
+        with catching_signals(), plan.load() as task:
+            problem = Problem(plan.settings, splits, task, plan.answers, Backbone(policy, plan.device))
+            Training(problem, folder, blank, show_progress).run()
+    except (KeyboardInterrupt, RunError):
+        log.warning("The run stopped early. To go on: promptopt resume %s", shlex.quote(str(folder.path)))
+        raise
+
+
+def _check_extends(settings: Settings, classes: int, result: Result) -> None:
+    budget = Budget(settings.budget, classes)
+    steps = settings.budget.steps or result.steps
+    if budget.max_queries < result.queries or budget.max_seconds < result.seconds or steps < result.steps:
+        raise UserError(
+            f"The run has already used {result.queries:,} queries, {result.steps} steps and "
+            f"{result.seconds / 60:.1f} minutes. A new budget counts those, so it must be larger."
+        )
+
+
+def _with_absolute_paths(settings: Settings) -> Settings:
+    """So that the run can be resumed and evaluated from any folder."""
+    content = settings.model_dump()
+    for key in (*DATA_PATHS, "data.hub", "cache.dir", "task_lm.name", "policy_lm.name"):
+        section, name = key.split(".")
+        value = content[section][name]
+        if value and (Path(value).expanduser().exists() or key == "cache.dir"):
+            content[section][name] = str(Path(value).expanduser().absolute())
+    return Settings.model_validate(content)

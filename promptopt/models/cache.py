@@ -1,0 +1,151 @@
+"""Scores kept on disk, so that a repeated run does not pay twice. Any number of runs may share the file."""
+
+import hashlib
+import json
+import logging
+import os
+import sqlite3
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from filelock import FileLock
+
+from promptopt.models.interface import Input, Precision, TaskLM
+
+log = logging.getLogger(__name__)
+
+# The format's version is in the name, so that releases can share a folder.
+FILE_NAME = "scores-v1.sqlite"
+Value = TypeVar("Value")
+
+
+def default_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("PROMPTOPT_CACHE") or Path(base) / "promptopt")
+
+
+class ScoreStore:
+    """A bounded map from keys to float32 vectors. Whatever goes wrong with it, a run goes on."""
+
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self.path = folder / FILE_NAME
+        self.max_bytes = max_bytes
+        self._connection: sqlite3.Connection | None = None
+        self._inode = 0
+        self._usable = True
+
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:
+        def read(connection: sqlite3.Connection) -> dict[bytes, np.ndarray]:
+            found, stale, now = {}, [], int(time.time())
+            for key in keys:
+                for value, check, used in connection.execute(
+                    "SELECT value, crc, used FROM scores WHERE key=?", [key]
+                ):
+                    if not isinstance(value, bytes) or zlib.crc32(key + value) != check:
+                        raise sqlite3.DatabaseError("a stored score fails its checksum")
+                    found[key] = np.frombuffer(value, "<f4")
+                    if used != now:
+                        stale.append((now, key))
+            with connection:
+                connection.executemany("UPDATE scores SET used=? WHERE key=?", stale)
+            return found
+
+        return self._attempt(read) or {}
+
+    def put(self, scores: dict[bytes, np.ndarray]) -> None:
+        def write(connection: sqlite3.Connection) -> None:
+            values = {key: vector.astype("<f4").tobytes() for key, vector in scores.items()}
+            rows = [(key, value, zlib.crc32(key + value), int(time.time())) for key, value in values.items()]
+            with connection:
+                connection.executemany("INSERT OR IGNORE INTO scores VALUES (?, ?, ?, ?)", rows)
+            self._trim(connection)
+
+        self._attempt(write)
+
+    def close(self) -> None:
+        if self._connection is not None:
+            with suppress(sqlite3.Error):
+                self._connection.close()
+            self._connection = None
+
+    def _trim(self, connection: sqlite3.Connection) -> None:
+        """Drop the least recently used quarter until the file fits."""
+        size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        while connection.execute(size).fetchone()[0] > self.max_bytes:
+            with connection:
+                oldest = "SELECT rowid FROM scores ORDER BY used, rowid LIMIT (SELECT count(*) / 4 + 1 FROM scores)"
+                if not connection.execute(f"DELETE FROM scores WHERE rowid IN ({oldest})").rowcount:
+                    return
+            connection.execute("VACUUM")
+
+    def _attempt(self, action: Callable[[sqlite3.Connection], Value]) -> Value | None:
+        if not self._usable:
+            return None
+        try:
+            try:
+                return action(self._connection or self._open())
+            except sqlite3.DatabaseError as error:
+                code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+                if code not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+                    raise
+                self._set_aside(error)
+        except (OSError, sqlite3.Error) as error:
+            log.warning("Cannot use the score cache %s (%s). Going on without it.", self.path, error)
+            self.close()
+            self._usable = False
+        return None
+
+    def _open(self) -> sqlite3.Connection:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{self.path}.lock"):
+            # The default journal, unlike WAL, is safe on the network drives that hold many home folders.
+            connection = self._connection = sqlite3.connect(
+                self.path, timeout=60, isolation_level="IMMEDIATE"
+            )
+            self._inode = self.path.stat().st_ino
+            connection.execute("PRAGMA synchronous=NORMAL")
+            connection.execute(
+                "CREATE TABLE IF NOT EXISTS scores (key BLOB PRIMARY KEY, value BLOB, crc INT, used INT)"
+            )
+        return connection
+
+    def _set_aside(self, error: Exception) -> None:
+        self.close()
+        aside = self.path.with_suffix(".damaged")
+        with FileLock(f"{self.path}.lock"), suppress(FileNotFoundError):
+            if self.path.stat().st_ino == self._inode:  # or another run has already replaced it
+                self.path.replace(aside)
+                Path(f"{self.path}-journal").unlink(missing_ok=True)
+        log.warning("The score cache was damaged (%s). It is set aside as %s, and starts anew.", error, aside)
+
+
+class CachedLM:
+    """A task LM that asks the store first. `identity` names the model, its revision and its length limit."""
+
+    def __init__(self, lm: TaskLM, store: ScoreStore, identity: str) -> None:
+        self.lm = lm
+        self.store = store
+        self.identity = identity
+        self.kind = lm.kind
+        self.fill = lm.fill
+        self.whole_words = lm.whole_words
+
+    def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision) -> np.ndarray:
+        context = hashlib.blake2b(json.dumps([self.identity, precision, list(words)]).encode()).digest()
+        keys = [
+            hashlib.blake2b(json.dumps(each).encode(), digest_size=16, key=context).digest()
+            for each in inputs
+        ]
+        known = self.store.get(keys)
+        if missing := {key: each for key, each in zip(keys, inputs, strict=True) if key not in known}:
+            scores = self.lm.score(list(missing.values()), words, precision)
+            fresh = dict(zip(missing, scores, strict=True))
+            if np.isfinite(scores).all():
+                self.store.put(fresh)
+            known |= fresh
+        return np.array([known[key] for key in keys], np.float32).reshape(len(keys), len(words))

@@ -1,0 +1,117 @@
+"""Proposing a small vocabulary, so that the policy starts among a hundred words rather than fifty thousand."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from promptopt.data.examples import Example
+from promptopt.errors import UserError
+from promptopt.learners.losses import z_scores
+from promptopt.policy.backbone import Backbone
+from promptopt.policy.policy import Vocabulary
+from promptopt.search.scorer import Scorer
+from promptopt.tasks.classification import Classification
+
+CLOZE_EXAMPLES = 128
+# The prior is flattened, since a likely word is not always a useful one.
+PRIOR_WEIGHT = 0.5
+
+SCREENING_SHARE = 0.25
+COMMON_WORDS = 2000
+CONTEXT_TOKENS = 16
+
+
+def by_cloze(
+    task: Classification, examples: Sequence[Example], backbone: Backbone, length: int, width: int
+) -> Vocabulary:
+    """Ask a masked model which words would stand between each text and its true label word."""
+    words = [word for word in task.lm.whole_words() if word in backbone.words]
+    if len(words) < 2:
+        raise UserError("The task LM and the policy share no whole words. Set search.propose=false.")
+    log_probs = task.lm.fill([task.cloze(example, length) for example in examples], words)
+    prior = torch.from_numpy(log_probs.mean(0))  # [positions, words]
+    kept = prior.topk(min(width, len(words))).indices.unique()
+    return Vocabulary([words[i] for i in kept], PRIOR_WEIGHT * prior[:, kept])
+
+
+def by_screening(
+    scorer: Scorer, examples: Sequence[Example], backbone: Backbone, length: int, width: int
+) -> Vocabulary:
+    """Try single words by their reward, which needs nothing of the task LM but scores.
+
+    The last word of a prompt matters most, so words are screened for that place first: the policy LM's
+    suggestions, then the neighbours of the best. Then words are screened in front of the winner.
+    """
+    count = int(SCREENING_SHARE * scorer.budget.nominal / len(examples) / 3)
+    lead_ins, openers = _lead_ins(scorer.task, backbone), _openers(examples, backbone)
+    if count < 4:
+        return Vocabulary(_mix(lead_ins, openers)[: 2 * width])
+    last = _screen(scorer, examples, _mix(lead_ins, openers)[:count], "")
+    fresh = [word for word in _neighbours(list(last)[:8], backbone) if word not in last]
+    last = _screen(scorer, examples, [*last, *fresh[:count]], "")
+    front = last
+    if length > 1:
+        front = _screen(scorer, examples, _mix(list(last), openers)[:count], next(iter(last)))
+    words = _mix(list(last)[:width], list(front)[:width])
+    priors = [torch.tensor([merits.get(word, 0.0) for word in words]) for merits in (front, last)]
+    return Vocabulary(words, torch.stack([priors[0]] * (length - 1) + [priors[1]]))
+
+
+def _screen(scorer: Scorer, examples: Sequence[Example], words: list[str], after: str) -> dict[str, float]:
+    """Words by merit, best first. Merit counts the reward, and the reward once the word's bias is taken out."""
+    budget = scorer.budget
+    scores: list[np.ndarray] = []
+    for start in range(0, len(words), 64):
+        prompts = [(word + after).strip() for word in words[start : start + 64]]
+        if start and scorer.cost(prompts, examples) and budget.seconds > SCREENING_SHARE * budget.max_seconds:
+            break
+        scores += scorer.scores(prompts, examples)
+    tasks = (scorer.task, replace(scorer.task, calibrate=True))
+    rewards = torch.tensor([[task.reward(each, examples) for each in scores] for task in tasks])
+    merits = z_scores(z_scores(rewards).sum(0))
+    return {words[i]: merits[i].item() for i in merits.argsort(descending=True, stable=True)}
+
+
+def _lead_ins(task: Classification, backbone: Backbone) -> list[str]:
+    """Common words, by how well the policy LM thinks that the label words follow them."""
+    words = list(backbone.words)[:COMMON_WORDS]
+    firsts = [backbone.encode(" " + synonyms[0].strip())[0] for synonyms in task.words.values()]
+    start = backbone.encode(".")
+    fit = backbone.next_log_probs([[*start, backbone.words[word]] for word in words], firsts).mean(1)
+    return [words[i] for i in fit.argsort(descending=True, stable=True)]
+
+
+def _openers(examples: Sequence[Example], backbone: Backbone) -> list[str]:
+    """All words, by how likely the policy LM thinks them after the examples' texts."""
+    words, tokens = list(backbone.words), list(backbone.words.values())
+    texts = [backbone.encode(" ".join(example.fields.values()) or ".") for example in examples]
+    fit = torch.cat([backbone.next_log_probs([text[-CONTEXT_TOKENS:]], tokens) for text in texts]).mean(0)
+    return [words[i] for i in fit.argsort(descending=True, stable=True)]
+
+
+def _neighbours(seeds: list[str], backbone: Backbone) -> list[str]:
+    """Words near the seeds in the policy LM's embedding, the seeds taking turns."""
+    words = list(backbone.words)
+    rows = backbone.head[list(backbone.words.values())]
+    rows = torch.nn.functional.normalize(rows - rows.mean(0))
+    nearest = (rows[[words.index(seed) for seed in seeds]] @ rows.T).topk(min(256, len(words))).indices
+    return _mix(*([words[i] for i in row] for row in nearest.tolist()))
+
+
+def _mix(*rankings: Sequence[str]) -> list[str]:
+    """Several rankings as one, taking turns."""
+    places = sorted(
+        (place, which, word) for which, each in enumerate(rankings) for place, word in enumerate(each)
+    )
+    return list(dict.fromkeys(word for _, _, word in places))
+
+
+def likeliest(vocabulary: Vocabulary) -> str:
+    """The prompt that takes the prior's best unused word at each position, from the last to the first."""
+    assert vocabulary.prior is not None
+    chosen: list[int] = []
+    for ranking in vocabulary.prior.argsort(descending=True, stable=True).flip(0).tolist():
+        chosen.insert(0, next((word for word in ranking if word not in chosen), ranking[0]))
+    return "".join(vocabulary.pieces[word] for word in chosen).strip()

@@ -1,0 +1,68 @@
+"""All of a search's state that is not a tensor. It is stored in checkpoints."""
+
+from pydantic import BaseModel
+
+from promptopt.models.interface import Precision
+
+TREND_RATE = 0.15
+
+
+class Setup(BaseModel):
+    """What was settled before the first step."""
+
+    words: dict[str, list[str]]
+    calibrate: bool
+    precision: Precision = "fp32"
+    # The proposed vocabulary, or None for every token that the settings allow.
+    pieces: list[str] | None = None
+    # Prompts that have a place in the race however the search goes.
+    seeded: list[str] = []
+
+
+class Tally(BaseModel):
+    """How a prompt did against the others in its steps, and how those were doing at the time."""
+
+    lead: float = 0.0
+    steps: int = 0
+    level: float = 0.0
+
+    @property
+    def estimate(self) -> float:
+        # One minibatch is largely luck, so a lead is shrunk towards none.
+        return self.level + self.lead / (self.steps + 1)
+
+
+class History(BaseModel):
+    step: int = 0
+    tallies: dict[str, Tally] = {}
+    # The running mean of the steps' rewards.
+    trend: float = 0.0
+    best_trend: float | None = None
+    best_trend_step: int = 0
+    idle_steps: int = 0
+    # Without a race: each greedy prompt's accuracy and reward on dev.
+    validated: dict[str, tuple[float, float]] = {}
+    validated_step: int = 0
+
+    def record(self, prompts: list[str], rewards: list[float], new_pairs: int) -> None:
+        self.step += 1
+        self.idle_steps = 0 if new_pairs else self.idle_steps + 1
+        mean = sum(rewards) / len(rewards)
+        self.trend += max(TREND_RATE, 1 / self.step) * (mean - self.trend)
+        # The first steps' trend is too noisy to be a mark to beat.
+        if self.best_trend is None or self.trend > self.best_trend or self.step * TREND_RATE < 1:
+            self.best_trend, self.best_trend_step = self.trend, self.step
+        for prompt, reward in dict(zip(prompts, rewards, strict=True)).items():
+            tally = self.tallies.setdefault(prompt, Tally())
+            tally.lead, tally.steps, tally.level = tally.lead + reward - mean, tally.steps + 1, self.trend
+
+    def ranking(self) -> list[str]:
+        return sorted(self.tallies, key=lambda prompt: -self.tallies[prompt].estimate)
+
+
+class State(BaseModel):
+    setup: Setup
+    history: History
+    queries: int
+    seconds: float
+    scored_prompts: list[str]
