@@ -39,7 +39,7 @@ def read_delimited(lines: Iterator[Line], source: str, suffix: str, reading: Rea
     if sample and (hint := _EXCEL_HINT.fullmatch(sample[0][1])) and hint[1] not in '" ':
         separators, sample, suffix = hint[1], sample[1:], ".csv"
     trials = [trial for separator in separators if (trial := _try(sample, separator, source, reading))]
-    best = max(trials, key=lambda trial: _rank(trial, suffix), default=None)
+    best = max(trials, key=lambda trial: _rank(trial, suffix, reading), default=None)
     first = next((name_key(text) for _, text in sample if text.strip()), "")
     is_table_file = reading.labelled or suffix in (".csv", ".tsv", ".tab")
     names = known_names(reading.names) if is_table_file else {"text", *map(name_key, reading.names)}
@@ -91,9 +91,12 @@ def _try(sample: Sequence[Line], separator: str, source: str, reading: Reading) 
     return _Trial(replace(dialect, width=width, categories=categories), rows, min(regular, 1), header)
 
 
-def _rank(trial: _Trial, suffix: str) -> tuple[bool, bool, float]:
+def _rank(trial: _Trial, suffix: str, reading: Reading) -> tuple[bool, bool, bool, bool, float]:
+    """Two familiar names settle it. One may be chance, as in the title `Reviews, March`."""
+    header = [] if trial.header is None else trial.rows[trial.header].cells
+    familiar = len(known_names(reading.names).intersection(map(name_key, header)))
     promised = suffix in (".tsv", ".tab") and trial.dialect.separator == "\t" and trial.regular > 0.5
-    return trial.header is not None, promised, trial.regular
+    return familiar > 1, trial.regular > 0.5, familiar > 0, promised, trial.regular
 
 
 def _is_table(trial: _Trial, is_table_file: bool, starts_with_name: bool, reading: Reading) -> bool:
@@ -123,6 +126,6 @@ def _is_table(trial: _Trial, is_table_file: bool, starts_with_name: bool, readin
         return True
     has_numbers = any(all(is_number(row.cells[end]) for row in whole[1:] or whole) for end in (0, -1))
     # Prose puts a space after its commas.
-    is_tight = all(not row.cells[-1].startswith(" ") for row in whole)
+    is_tight = not dialect.spaced and all(not row.cells[-1].startswith(" ") for row in whole)
     has_labels = bool(dialect.categories) and trial.regular == 1 and len(whole) >= 8
     return is_table_file and (has_numbers or is_tight or has_labels)

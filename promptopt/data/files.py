@@ -13,8 +13,8 @@ from typing import BinaryIO
 
 from promptopt.data.decoding import Line, decode_lines
 from promptopt.data.delimited import read_delimited
-from promptopt.data.json_files import JSON_START, read_json
-from promptopt.data.limits import check_size
+from promptopt.data.json_files import read_json, starts_json
+from promptopt.data.limits import check_rows, check_size
 from promptopt.data.parquet import read_parquet
 from promptopt.data.records import PIPE_SAMPLE_ROWS, Reading, Record, Records
 from promptopt.data.workbook import read_workbook
@@ -83,12 +83,30 @@ def _read(stream: io.BufferedReader, source: str, suffix: str, reading: Reading,
         return read_workbook(_seekable(stream, stack), source, reading)
     if head.startswith(b"PAR1\x15") or suffix == ".parquet":
         return read_parquet(_seekable(stream, stack), source, reading)
+    if reading.labelled and suffix != ".json" and stream.seekable():
+        _count_rows(stream, source)
     lines = _unfenced(decode_lines(stream, source, reading))
     first = next((line for line in lines if line[1].strip()), None)
     if first is None:
         return Records(source, [], iter(()), is_json=suffix in _JSON_SUFFIXES)
-    read = read_json if suffix in _JSON_SUFFIXES or JSON_START.match(first[1]) else read_delimited
-    return read(chain([first], lines), source, suffix, reading)
+    start = [first]
+    while start[-1][1].startswith("//") and len(start) < 20 and (line := next(lines, None)):
+        start.append(line)
+    read = read_json if suffix in _JSON_SUFFIXES or starts_json(start[-1][1]) else read_delimited
+    return read(chain(start, lines), source, suffix, reading)
+
+
+def _count_rows(stream: io.BufferedReader, source: str) -> None:
+    """Refuses too many rows without parsing them. Line breaks in quotes and empty rows don't count."""
+    count = quotes = 0
+    while block := stream.read(1 << 20):
+        pieces = block.split(b'"')
+        outside = b"x".join(pieces[quotes % 2 :: 2]).translate(None, b"\r\t\0 ,;")
+        quotes += len(pieces) - 1
+        # Less one for the header, or for the row that the block cuts in two.
+        count += len(outside.split()) - 1
+        check_rows(source, count)
+    stream.seek(0)
 
 
 def _seekable(stream: io.BufferedReader, stack: ExitStack) -> BinaryIO:

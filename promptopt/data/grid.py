@@ -1,5 +1,6 @@
 """Rows of cells, from a delimited file or a sheet, to records under their column names."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -9,6 +10,9 @@ from promptopt.data.quoting import Row
 from promptopt.data.records import Reading, Record, Records, column_names
 from promptopt.data.remarks import listed
 from promptopt.errors import UserError
+
+# The line that Markdown and database shells draw under a header.
+_RULE = re.compile(r"[-:+ ]{6,}")
 
 
 def read_grid(rows: Iterable[Row], source: str, reading: Reading, *, delimited: bool) -> Records:
@@ -20,6 +24,8 @@ def read_grid(rows: Iterable[Row], source: str, reading: Reading, *, delimited: 
     index = find_header(sample, source, reading)
     header = [] if index is None else _trimmed(sample[index].cells)
     body = sample if index is None else sample[index + 1 :]
+    if header and body and _RULE.fullmatch("".join(body[0].cells)):
+        body = body[1:]
     width = max(len(header), _data_width(body, delimited))
     if delimited and index is not None and width > len(sample[index].cells):
         header, width = _short_header(sample[index], body, width)

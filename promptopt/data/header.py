@@ -56,7 +56,9 @@ def looks_like_header(row: Row, below: Sequence[Row]) -> bool | None:
     """Compares a row with the columns under it. None when they do not tell."""
     if [cell.strip() for cell in row.cells] == [str(column) for column in range(max(len(row.cells), 2))]:
         return True  # pandas writes these for columns that have no names
-    stands_out, below = False, _others(row, below)
+    below = _others(row, below)
+    # The columns in which the cell cannot be one of the values, and those in which it is only short.
+    foreign = short = 0
     for column, cell in enumerate(row.cells):
         cells = _column(below, column)
         if not cell.strip() or not cells:
@@ -64,14 +66,19 @@ def looks_like_header(row: Row, below: Sequence[Row]) -> bool | None:
         if sum(map(is_number, cells)) >= 0.9 * len(cells):
             if is_number(cell):
                 return False
-            stands_out = True
+            foreign += 1
         elif cell.strip().casefold() in tally(cells):
             return False
-        elif is_categorical(cells) or mean_words(cells) >= max(2 * word_count(cell), 3):
-            stands_out = True
+        elif is_categorical(cells):
+            foreign += 1
+        elif mean_words(cells) >= max(2 * word_count(cell), 3):
+            short += 1
     if _are_names(row):
-        return True if stands_out else None
-    return None if stands_out else False
+        return True if foreign or short else None
+    # A survey's column names are whole questions.
+    if foreign > 1:
+        return True
+    return None if foreign or short else False
 
 
 def _unnamed_header(rows: Sequence[Row], source: str, reading: Reading) -> int | None:

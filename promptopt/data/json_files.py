@@ -17,9 +17,13 @@ from promptopt.errors import UserError
 
 Numbered = tuple[int, Any]
 
-# Narrow, since a plain line may start with `[urgent]` or `{name}`.
-JSON_START = re.compile(r'\s*(\{\s*("[^"]*"\s*:|$)|\[\s*(\{\s*("|$)|\[\s*["\d]|".*[,\]]\s*$|\]?\s*$))')
+_START = re.compile(r'\s*(\{\s*("[^"]*"\s*:|$)|\[\s*(\{\s*("|$)|\[\s*["\d]|".*[,\]]\s*$|\]?\s*$))')
 _SPACE = re.compile(r"\s*")
+
+
+def starts_json(line: str) -> bool:
+    """A narrow test, since a plain line may start with `[urgent]` or `{name}`."""
+    return _START.match(line) is not None and line.rstrip()[-1] in "{}[],"
 
 
 def read_json(lines: Iterator[Line], source: str, suffix: str, reading: Reading) -> Records:

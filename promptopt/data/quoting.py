@@ -112,8 +112,9 @@ def _are_separate_rows(lines: list[Line], dialect: Dialect, source: str) -> bool
     ]
     if labelled[0] and labelled[-1]:
         return True
-    # Commas are common in text, so they prove nothing. A tab on every line does.
-    if dialect.separator != "\t":
+    # Commas are common in text, so they prove nothing. A tab on every line does, unless doubled quotes
+    # show that the file was written by CSV's rules.
+    if dialect.separator != "\t" or any('""' in text for _, text in lines):
         return sum(labelled) > max(len(rows) / 2, 1)
     if len(rows) > 2 or not dialect.categories:
         return True

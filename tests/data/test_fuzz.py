@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from promptopt.data.inputs import open_inputs
@@ -63,6 +63,8 @@ def read(load, path, content):
     order=st.sampled_from([1, -1]),
 )
 def test_what_the_csv_module_writes_is_read_back(load, folder, rows, separator, quoting, encoding, order):
+    # Such a cell can be told from two rows with stray quotes only by its content.
+    assume(separator != "\t" or not any("\t" in text and "\n" in text for text, _ in rows))
     out = io.StringIO()
     writer = csv.writer(out, delimiter=separator, quoting=quoting)
     writer.writerows(row[::order] for row in [("text", "label"), *rows])

@@ -39,6 +39,7 @@ def texts(opened):
         ["{name} is here", "review"],
         ['["sic"] he said', "more"],
         ["review", "same", "same"],
+        ['{"a": 1} gives an error', "// so does this"],
         ["I read the book, text and all", "text, more text, and then some more", "Fine"],
     ],
 )
@@ -60,6 +61,7 @@ def test_plain_lines_are_one_column(inputs, lines, name):
         "Good, very good\nIt was bad\n",
         '{"text": "Good, very good"}\n{"text": "It was bad"}\n',
         '["Good, very good", "It was bad"]',
+        '// export\n{"text": "Good, very good"}\n{"text": "It was bad"}\n',
     ],
 )
 def test_tables_need_no_label(inputs, content, name):

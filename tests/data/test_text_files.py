@@ -68,6 +68,12 @@ SAME = {
     "joined files, unfamiliar names": saved(ROWS[:4], ("Meinung", "Urteil"))
     + saved(ROWS[4:], ("Meinung", "Urteil")),
     "details with a familiar name": "Description,All of March\n\n" + saved(header=("review", "stars")),
+    "a survey": saved(
+        [(f"2024/01/0{n} 10:00", *row) for n, row in enumerate(ROWS, 1)],
+        ("Timestamp", "What did you think of it?", "Overall"),
+    ),
+    "a rule under the header": saved([("---", "---"), *ROWS]),
+    "title with a comma, semicolons": "Reviews, March\n" + saved(header=("Meinung", "Urteil"), delimiter=";"),
     "trailing separator": saved([(*row, "") for row in ROWS]),
     "header in another case": saved(header=(" Text ", "LABEL")),
     "longer names": saved(header=("Review text", "Ticket Category")),
@@ -220,6 +226,10 @@ def test_limits(read, load, write, monkeypatch):
         file.truncate(limits.MAX_FILE_BYTES + 1)
     with pytest.raises(UserError, match="over the limit of 250 MB"):
         load(train=path)
+    with pytest.raises(UserError, match="more rows than the limit"):
+        read("text,label\n" + '"a",1\n' * (limits.MAX_ROWS + 100))
+    monkeypatch.setattr(limits, "MAX_ROWS", len(ROWS))
+    assert read(CLEAN + ",\n" * 20)[0] == ROWS
     monkeypatch.setattr(limits, "MAX_ROWS", 5)
     with pytest.raises(UserError, match="more rows than the limit"):
         read(CLEAN)
