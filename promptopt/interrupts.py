@@ -24,9 +24,7 @@ _state = _State()
 def catching_signals() -> Iterator[None]:
     """Turn both signals into `Interrupted`. Only the main thread can."""
     in_main = threading.current_thread() is threading.main_thread()
-    before = {
-        number: signal.signal(number, _on_signal) for number in (signal.SIGINT, signal.SIGTERM) if in_main
-    }
+    before = {number: signal.signal(number, _on_signal) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
     try:
         yield
     finally:

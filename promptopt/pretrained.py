@@ -107,9 +107,7 @@ def _quiet() -> Iterator[None]:
     """Hide transformers' loading report and bar. The hub's download bars stay."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(
-        lambda factory, args, options: factory(*args, **{**options, "disable": True})
-    )
+    hook = logging.set_tqdm_hook(lambda factory, args, options: factory(*args, **{**options, "disable": True}))
     try:
         yield
     finally:

@@ -93,6 +93,7 @@ class LearnerSettings(Section):
     clip: PositiveFloat
     reward_scale: PositiveFloat
     final_reward_scale: PositiveFloat | None = None
+    min_entropy: NonNegativeFloat = 0.0
     target_rate: Annotated[float, Field(gt=0, le=1)]
     replay: NonNegativeInt
     updates: PositiveInt

@@ -19,6 +19,7 @@ learner:
   clip: 5.0
   reward_scale: 5.0
   final_reward_scale: null
+  min_entropy: 0.0
   target_rate: 0.001
   replay: 0
   updates: 1

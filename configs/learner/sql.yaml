@@ -3,5 +3,6 @@
 name: sql
 reward_scale: 4.0
 final_reward_scale: 12.0
+min_entropy: 2.0
 replay: 5
 updates: 3

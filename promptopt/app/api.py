@@ -68,9 +68,7 @@ class Classifier:
             raise UserError("Pass a list of texts, even for one: predict([text]).")
         rows = texts.to_dict("records") if hasattr(texts, "columns") and hasattr(texts, "to_dict") else texts
         examples = [self._example(number, row) for number, row in enumerate(rows)]
-        found = probabilities(
-            self._task, self.prompt, Answer(self._task.words, self._export.offsets), examples
-        )
+        found = probabilities(self._task, self.prompt, Answer(self._task.words, self._export.offsets), examples)
         return [dict(zip(self.labels, row, strict=True)) for row in found.tolist()]
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -83,9 +81,7 @@ class Classifier:
         plan = plan_model(export.task_lm, export.revision)
         words = {label: export.words[label] for label in export.labels}
         max_length = plan.input_limit(export.max_length, [word for each in words.values() for word in each])
-        return Classification(
-            plan.load(self._device, max_length, None, prefix_cache_mb=64), self._template, words
-        )
+        return Classification(plan.load(self._device, max_length, None, prefix_cache_mb=64), self._template, words)
 
     def _example(self, number: int, row: object) -> Example:
         slots, columns = self._template.slots, self._export.columns

@@ -43,15 +43,11 @@ class TaskPlan:
     def load(self) -> Iterator[Classification]:
         chosen, cache, source = self.settings.task_lm, self.settings.cache, self.model.source
         log.info("Loading %s (%s) on %s", source.name, self.model.encoder.kind, self.device)
-        lm: TaskLM = self.model.load(
-            self.device, self.max_length, chosen.batch_tokens, chosen.prefix_cache_mb
-        )
+        lm: TaskLM = self.model.load(self.device, self.max_length, chosen.batch_tokens, chosen.prefix_cache_mb)
         folder = Path(cache.dir).expanduser() if cache.dir else default_folder()
         with closing(ScoreStore(folder, int(cache.max_mb * 2**20))) as store:
             if cache.enabled:
-                lm = CachedLM(
-                    lm, store, f"{source.name}@{source.revision} {self.max_length} {self.device.type}"
-                )
+                lm = CachedLM(lm, store, f"{source.name}@{source.revision} {self.max_length} {self.device.type}")
             yield Classification(lm, self.template, self.words)
 
 
@@ -72,9 +68,7 @@ def plan_task(settings: Settings, labels: Sequence[str], words: LabelWords | Non
             raise
         log.info("The labels' names cannot serve as label words. %s", error)
         ready = []
-    answers = AnswerOptions(
-        ready, automatic, (False, True) if task.calibrate == "auto" else (task.calibrate,)
-    )
+    answers = AnswerOptions(ready, automatic, (False, True) if task.calibrate == "auto" else (task.calibrate,))
     scored = [word for each in ready for synonyms in each.values() for word in synonyms]
     return TaskPlan(
         settings,

@@ -95,9 +95,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, function: str, about: str, epilog: str | None = None) -> argparse.ArgumentParser:
         formatter = argparse.RawDescriptionHelpFormatter
-        each = commands.add_parser(
-            name, help=about, description=about, epilog=epilog, formatter_class=formatter
-        )
+        each = commands.add_parser(name, help=about, description=about, epilog=epilog, formatter_class=formatter)
         each.set_defaults(command=function)
         return each
 
@@ -130,13 +128,9 @@ def _parser() -> argparse.ArgumentParser:
 
     export = command("export", "export", "print the best prompts")
     export.add_argument("path", type=Path, metavar="RUN_OR_SWEEP", help="its folder")
-    export.add_argument(
-        "--top", type=_count, default=1, metavar="K", help="the K best, one a line (up to 20)"
-    )
+    export.add_argument("--top", type=_count, default=1, metavar="K", help="the K best, one a line (up to 20)")
     forms = ["text", "template", "json"]
-    export.add_argument(
-        "--format", choices=forms, default="text", help="json has all that is needed to use it"
-    )
+    export.add_argument("--format", choices=forms, default="text", help="json has all that is needed to use it")
 
     report = command("report", "report", "write an HTML page about a run or sweep")
     report.add_argument("path", type=Path, metavar="RUN_OR_SWEEP", help="its folder")

@@ -63,9 +63,7 @@ def evaluate(arguments: Namespace) -> int:
     from promptopt.app.evaluating import evaluate_prompts, evaluate_run
 
     rows = [["prompt", "split", "examples", "accuracy", "macro-F1"]]
-    for each in (
-        evaluate_run(run, given, prompts, arguments.top or 1) if run else evaluate_prompts(given, prompts)
-    ):
+    for each in evaluate_run(run, given, prompts, arguments.top or 1) if run else evaluate_prompts(given, prompts):
         metrics = each.metrics.model_dump()
         examples = metrics.pop("examples")
         if arguments.json:
@@ -96,9 +94,7 @@ def report(arguments: Namespace) -> int:
 
 
 def list_presets(arguments: Namespace) -> int:
-    tables = [
-        [[f"{group}={name}", about] for name, about in presets(group).items()] for group in overrides.GROUPS
-    ]
+    tables = [[[f"{group}={name}", about] for name, about in presets(group).items()] for group in overrides.GROUPS]
     print("\n\n".join(aligned(rows, left=(0, 1)) for rows in tables))
     return 0
 

@@ -97,19 +97,13 @@ def _text_value(key: str, value: str) -> values.Value:
 
 def _check(key: str, value: str) -> None:
     if key.startswith(("hydra.", "hydra/")):
-        raise UserError(
-            f"{key} has no effect here. Use run.dir for a run's folder, and hydra.sweep.dir with -m."
-        )
+        raise UserError(f"{key} has no effect here. Use run.dir for a run's folder, and hydra.sweep.dir with -m.")
     known = [*GROUPS, *known_keys()]
     if key not in known and not key.startswith("task.hub."):
         close = difflib.get_close_matches(key, known, 1) or [k for k in known if k.endswith(f".{key}")]
         hint = f"Did you mean {close[0]}?" if close else "docs/configuration.md lists the keys."
         raise UserError(f"There is no setting {key}. {hint}")
-    if (
-        key not in TEXT_KEYS | LIST_KEYS
-        and len(parts := values.split(value, ",")) > 1
-        and not Path(value).exists()
-    ):
+    if key not in TEXT_KEYS | LIST_KEYS and len(parts := values.split(value, ",")) > 1 and not Path(value).exists():
         raise UserError(f"{key} has {len(parts)} values. To sweep over them, add -m to `promptopt train`.")
     if key in GROUPS and value not in presets(key) and (key, value) != ("experiment", "null"):
         other = " For any other model, set task_lm.name." if key == "task_lm" else ""
@@ -123,9 +117,7 @@ def _validate(content: Mapping[str, Any]) -> Settings:
         # A key that takes several types has one complaint for each.
         problems = error.errors()
         place = problems[0]["loc"][:2]
-        wanted = dict.fromkeys(
-            p["msg"].removeprefix("Input should be ") for p in problems if p["loc"][:2] == place
-        )
+        wanted = dict.fromkeys(p["msg"].removeprefix("Input should be ") for p in problems if p["loc"][:2] == place)
         raise UserError(
             f"{'.'.join(map(str, place))} is {problems[0]['input']!r}. Expected: {', or '.join(wanted)}."
         ) from error

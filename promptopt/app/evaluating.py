@@ -55,9 +55,7 @@ def evaluate_prompts(overrides: Overrides, prompts: Sequence[str] | None) -> Ite
     return _evaluate(settings, read_test(settings).splits, trials, None, settings.task.calibrate is True)
 
 
-def evaluate_run(
-    path: Path, overrides: Overrides, prompts: Sequence[str] | None, top: int
-) -> Iterator[Evaluation]:
+def evaluate_run(path: Path, overrides: Overrides, prompts: Sequence[str] | None, top: int) -> Iterator[Evaluation]:
     folder = RunFolder(path)
     exports = top_exports(folder, top)
     manifest = folder.manifest()
@@ -65,9 +63,7 @@ def evaluate_run(
     settings = amend(stored, _resets(overrides) | overrides)
     new_task = any(key in ("task", "task.labels", "task.words", "task.word_space") for key in overrides)
     if not new_task:
-        settings = settings.model_copy(
-            update={"task": settings.task.model_copy(update={"labels": manifest.labels})}
-        )
+        settings = settings.model_copy(update={"task": settings.task.model_copy(update={"labels": manifest.labels})})
     splits = _splits(
         folder,
         settings,
@@ -107,15 +103,11 @@ def _splits(folder: RunFolder, settings: Settings, reread: bool) -> Splits:
     if not reread and len(kept.test) < whole:
         reread = settings.task.hub is not None or any(getattr(settings.data, key[5:]) for key in DATA_SOURCES)
         if not reread:
-            log.warning(
-                "The run kept only %d of its %d test rows. Set data.test to use all.", len(kept.test), whole
-            )
+            log.warning("The run kept only %d of its %d test rows. Set data.test to use all.", len(kept.test), whole)
     if not reread:
         return kept
     read = read_test(settings).splits
-    return (
-        read if read.train or read.labels != kept.labels else Splits(kept.train, [], read.test, read.labels)
-    )
+    return read if read.train or read.labels != kept.labels else Splits(kept.train, [], read.test, read.labels)
 
 
 def _evaluate(

@@ -24,9 +24,7 @@ def read_export(path: Path) -> Export:
         if set(entries) != set(export.labels) or not all(export.words.values()):
             raise UserError(f"{path} needs `{name}` for each of its labels, {export.labels}.")
     if Template.parse(export.source_template).text(export.prompt) != export.template:
-        raise UserError(
-            f"In {path}, `template` is not `source_template` with `prompt` filled in. Edit them together."
-        )
+        raise UserError(f"In {path}, `template` is not `source_template` with `prompt` filled in. Edit them together.")
     return export
 
 

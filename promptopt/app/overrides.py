@@ -73,16 +73,11 @@ def from_file(path: Path) -> Overrides:
     defaults = content.pop("defaults", None) or []
     for entry in defaults if isinstance(defaults, list) else [defaults]:
         if isinstance(entry, dict):
-            overrides |= {
-                key.removeprefix("override ").lstrip("/"): v for key, v in from_mapping(entry).items()
-            }
+            overrides |= {key.removeprefix("override ").lstrip("/"): v for key, v in from_mapping(entry).items()}
         elif entry not in ("_self_", "config"):
             raise UserError(f"{path}: each entry of `defaults` must name a preset, such as `- task: sst2`.")
     overrides |= from_mapping(content)
     for key in DATA_PATHS:
-        if (
-            overrides.get(key, "null") != "null"
-            and (beside := path.parent / values.unquote(overrides[key])).exists()
-        ):
+        if overrides.get(key, "null") != "null" and (beside := path.parent / values.unquote(overrides[key])).exists():
             overrides[key] = values.render(beside)
     return overrides

@@ -37,9 +37,7 @@ def predict(source: Path, file: str, overrides: Overrides, form: str | None, out
     as_json = inputs.is_json if form is None else form == "jsonl"
     writer = csv.writer(output, lineterminator="\n")
     if not as_json:
-        writer.writerow(
-            map(spreadsheet_text, [*(renamed.get(name, name) for name in inputs.columns), *added])
-        )
+        writer.writerow(map(spreadsheet_text, [*(renamed.get(name, name) for name in inputs.columns), *added]))
     while rows := list(islice(inputs.rows, BATCH_ROWS)):
         for row, found in zip(rows, classifier.predict_proba([row.fields for row in rows]), strict=True):
             label, shares = max(found, key=found.__getitem__), [round(share, 6) for share in found.values()]
@@ -49,9 +47,7 @@ def predict(source: Path, file: str, overrides: Overrides, form: str | None, out
                 print(json.dumps(cells, ensure_ascii=False, default=str), file=output)
                 continue
             if late := set(row.cells) - set(inputs.columns):
-                raise UserError(
-                    f"The column {min(late)!r} first appears far into {file}. Use --format jsonl."
-                )
+                raise UserError(f"The column {min(late)!r} first appears far into {file}. Use --format jsonl.")
             texts = [*(cell_text(row.cells.get(name)) for name in inputs.columns), label]
             writer.writerow([*map(spreadsheet_text, texts), *shares])
         output.flush()

@@ -28,9 +28,7 @@ def by_split(splits: Splits) -> dict[str, list[Example]]:
 
 
 def store_splits(folder: RunFolder, splits: Splits) -> None:
-    rows = {
-        name: [(dict(e.fields), e.label) for e in examples] for name, examples in by_split(splits).items()
-    }
+    rows = {name: [(dict(e.fields), e.label) for e in examples] for name, examples in by_split(splits).items()}
     write_atomically(folder.data_file, StoredData(splits=rows).model_dump_json())
 
 

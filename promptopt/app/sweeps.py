@@ -34,15 +34,10 @@ def plan_sweep(overrides: Overrides) -> Path:
     combinations = list(itertools.islice(itertools.product(*swept.values()), MAX_JOBS + 1))
     if len(combinations) > MAX_JOBS or not all(options.values()):
         raise UserError(f"A sweep must have from 1 to {MAX_JOBS:,} jobs.")
-    jobs = [
-        Job(folder=str(i), overrides=dict(zip(swept, each, strict=True)))
-        for i, each in enumerate(combinations)
-    ]
+    jobs = [Job(folder=str(i), overrides=dict(zip(swept, each, strict=True))) for i, each in enumerate(combinations)]
     for job in jobs:
         template_slots(compose(common | job.overrides))
-    sweep = Sweep(
-        cwd=str(Path.cwd()), overrides=[f"{key}={value}" for key, value in common.items()], jobs=jobs
-    )
+    sweep = Sweep(cwd=str(Path.cwd()), overrides=[f"{key}={value}" for key, value in common.items()], jobs=jobs)
     with locked(path):
         check_unused(path)
         write_atomically(path / SWEEP_FILE, to_json(sweep))

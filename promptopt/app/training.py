@@ -49,9 +49,7 @@ def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> Run
     settings = _with_absolute_paths(settings)
     plan, policy = _plan(settings, loaded.splits)
     warnings, whole = list(loaded.warnings), by_split(loaded.splits)
-    splits = replace(
-        loaded.splits, test=capped(loaded.splits.test, settings.data.max_test, settings.data.seed)
-    )
+    splits = replace(loaded.splits, test=capped(loaded.splits.test, settings.data.max_test, settings.data.seed))
     if len(splits.test) < len(whole["test"]):
         warnings.append(
             f"Test scores are on a sample of {len(splits.test):,} of the {len(whole['test']):,} rows "
@@ -77,9 +75,7 @@ def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> Run
         try:
             _train(folder, plan, policy, splits, show_progress)
         except UserError:
-            if (
-                not folder.checkpoints.exists()
-            ):  # nothing was learned, so the corrected command may use the folder
+            if not folder.checkpoints.exists():  # nothing was learned, so the corrected command may use the folder
                 folder.manifest_file.unlink()
                 folder.data_file.unlink()
             raise
@@ -105,9 +101,7 @@ def resume(folder: RunFolder, overrides: Overrides, show_progress: bool = True) 
         plan, policy = _plan(pinned(settings, manifest.revisions), splits)
         for key, source in (("task_lm", plan.model.source), ("policy_lm", policy)):
             if source.revision != manifest.revisions[key]:
-                raise UserError(
-                    f"The files in {source.name} have changed since the run began. Put them back."
-                )
+                raise UserError(f"The files in {source.name} have changed since the run began. Put them back.")
         if folder.result_file.exists():
             with writing(folder.previous_result_file):
                 folder.result_file.replace(folder.previous_result_file)
@@ -117,9 +111,7 @@ def resume(folder: RunFolder, overrides: Overrides, show_progress: bool = True) 
 
 def check_resumable(overrides: Overrides) -> None:
     if fixed := [key for key in overrides if key not in RESUMABLE and key.split(".")[0] not in RESUMABLE]:
-        raise UserError(
-            f"{fixed[0]} cannot change in a run that has begun. These can: {', '.join(RESUMABLE)}."
-        )
+        raise UserError(f"{fixed[0]} cannot change in a run that has begun. These can: {', '.join(RESUMABLE)}.")
 
 
 def pinned(settings: Settings, revisions: Mapping[str, str]) -> Settings:
@@ -146,9 +138,7 @@ def _plan(settings: Settings, splits: Splits) -> tuple[TaskPlan, Pretrained]:
     return plan, find_backbone(settings.policy_lm.name, settings.policy_lm.revision)
 
 
-def _train(
-    folder: RunFolder, plan: TaskPlan, policy: Pretrained, splits: Splits, show_progress: bool
-) -> None:
+def _train(folder: RunFolder, plan: TaskPlan, policy: Pretrained, splits: Splits, show_progress: bool) -> None:
     source = plan.model.source
     blank = Export(
         kind=plan.model.encoder.kind,

@@ -40,9 +40,7 @@ def parse(text: str) -> Value:
     if not text.startswith(("[", "{")):
         return unquote(text)
     if text[0] + text[-1] not in ("[]", "{}"):
-        raise UserError(
-            f"The brackets in {text} do not match. Write a list as [a,b] and a map as {{a:x,b:y}}."
-        )
+        raise UserError(f"The brackets in {text} do not match. Write a list as [a,b] and a map as {{a:x,b:y}}.")
     items = split(text[1:-1], ",") if text[1:-1].strip() else []
     if text[0] == "[":
         return [parse(item) for item in items]

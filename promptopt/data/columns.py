@@ -133,9 +133,7 @@ def _guess_label(table: Table, free: Sequence[str]) -> str:
             "and data.label."
         )
     problem = f"could be in {listed(candidates)}" if candidates else "are in no obvious column"
-    raise UserError(
-        f"{table.source}: the labels {problem}. {_describe(table)} Set data.label to one of them."
-    )
+    raise UserError(f"{table.source}: the labels {problem}. {_describe(table)} Set data.label to one of them.")
 
 
 def _by_name(columns: Sequence[str], ranks: Sequence[frozenset[str]]) -> list[str]:
@@ -143,9 +141,7 @@ def _by_name(columns: Sequence[str], ranks: Sequence[frozenset[str]]) -> list[st
     for names in ranks:
         if whole := [column for column in columns if name_key(column) in names]:
             return whole
-    return [
-        column for column in columns if any(name_key(column).rpartition(" ")[2] in names for names in ranks)
-    ]
+    return [column for column in columns if any(name_key(column).rpartition(" ")[2] in names for names in ranks)]
 
 
 def _is_id(column: str) -> bool:

@@ -138,11 +138,7 @@ def _usable_rows(selection: Selection, remarks: Remarks) -> list[int]:
 
 def _check_class_count(count: int, selection: Selection, task: TaskSettings) -> None:
     if count > MAX_CLASSES:
-        where = (
-            "task.labels"
-            if task.labels
-            else f"{selection.table.source}: the column {selection.label_column!r}"
-        )
+        where = "task.labels" if task.labels else f"{selection.table.source}: the column {selection.label_column!r}"
         raise UserError(
             f"{where} has {count:,} different labels, over the limit of {MAX_CLASSES} classes. "
             "Set data.label to the column of classes, or merge the rarer ones."

@@ -29,10 +29,8 @@ def read_grid(rows: Iterable[Row], source: str, reading: Reading, *, delimited: 
     width = max(len(header), _data_width(body, delimited))
     if delimited and index is not None and width > len(sample[index].cells):
         header, width = _short_header(sample[index], body, width)
-    if index is None and width == 1:
-        columns = ["text"]
-    else:
-        columns = column_names(header + [""] * (width - len(header)))
+    names = ["text"] if index is None and width == 1 else header
+    columns = column_names(names + [""] * (width - len(names)))
     usual_length = Counter(len(row.cells) for row in body).most_common(1)[0][0] if body else width
 
     def records() -> Iterator[Record]:

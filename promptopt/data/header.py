@@ -37,10 +37,7 @@ def named_header(rows: Sequence[Row], reading: Reading) -> int | None:
     best, best_score = None, 0
     for index, row in enumerate(rows[:_SEARCHED_ROWS]):
         # A label may be a familiar name too, such as `question`, but then it comes again.
-        score = sum(
-            name_key(cell) in known and not _recurs(row, column, rows)
-            for column, cell in enumerate(row.cells)
-        )
+        score = sum(name_key(cell) in known and not _recurs(row, column, rows) for column, cell in enumerate(row.cells))
         if score == 0 or score < best_score:
             continue
         if row.filled < narrowest:
@@ -120,9 +117,7 @@ def _ends_preamble(rows: Sequence[Row], index: int) -> bool:
     if rows[index].number <= last.number + 1 + sum(cell.count("\n") for cell in last.cells):
         return False
     below = rows[index + 1 :]
-    has_data_above = any(
-        _recurs(row, column, below) for row in rows[:index] for column in range(len(row.cells))
-    )
+    has_data_above = any(_recurs(row, column, below) for row in rows[:index] for column in range(len(row.cells)))
     return not has_data_above and looks_like_header(rows[index], below) is True
 
 

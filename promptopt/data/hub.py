@@ -42,9 +42,7 @@ def read_saved(folder: Path, reading: Reading) -> dict[str, Table]:
         try:
             saved = datasets.load_from_disk(str(folder))
         except Exception as error:
-            raise UserError(
-                f"{folder} cannot be read as a saved data set ({error}). Save it again."
-            ) from None
+            raise UserError(f"{folder} cannot be read as a saved data set ({error}). Save it again.") from None
         if not isinstance(saved, Mapping):
             return {"train": table_from(saved, str(folder))}
         names = _split_names(list(saved), str(folder), reading)
@@ -67,13 +65,9 @@ def read_hub(name: str, reading: Reading, pool_seed: int | None) -> dict[str, Ta
     # A local folder gets no lasting cache, which would go stale when its files change.
     with _quiet_datasets() as datasets, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         try:
-            builder = datasets.load_dataset_builder(
-                path, config or None, cache_dir=scratch if folder else None
-            )
+            builder = datasets.load_dataset_builder(path, config or None, cache_dir=scratch if folder else None)
             if builder.info.builder_name not in _BUILDERS:
-                raise UserError(
-                    f"The data set {name} is not stored as Parquet, Arrow, JSON or CSV. {_USE_LOCAL}"
-                )
+                raise UserError(f"The data set {name} is not stored as Parquet, Arrow, JSON or CSV. {_USE_LOCAL}")
             if builder.info.builder_name == "csv":
                 files = {str(split): paths for split, paths in (builder.config.data_files or {}).items()}
                 if folder and all(len(paths) == 1 for paths in files.values()):
@@ -95,9 +89,7 @@ def read_hub(name: str, reading: Reading, pool_seed: int | None) -> dict[str, Ta
             rows, source = splits[key], f"{name} ({key})"
             if split == "train" and pool_seed is not None and len(splits) > 1 and len(rows) > _POOL_ROWS:
                 chosen = sorted(random.Random(pool_seed).sample(range(len(rows)), _POOL_ROWS))
-                reading.remarks.notes.append(
-                    f"Drew from {_POOL_ROWS:,} of the {len(rows):,} rows of {source}"
-                )
+                reading.remarks.notes.append(f"Drew from {_POOL_ROWS:,} of the {len(rows):,} rows of {source}")
                 table = table_from(rows.select(chosen, keep_in_memory=True), source)
                 tables[split] = replace(table, numbers=[chosen[number - 1] + 1 for number in table.numbers])
             else:
@@ -130,8 +122,7 @@ def _check_hub(dataset_id: str) -> None:
     """One quick request, since the library itself retries for a minute or more."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", dataset_id):
         raise UserError(
-            f"data.hub={dataset_id} is neither a folder nor a full hub id, such as fancyzhx/ag_news. "
-            + _USE_LOCAL
+            f"data.hub={dataset_id} is neither a folder nor a full hub id, such as fancyzhx/ag_news. " + _USE_LOCAL
         )
     from huggingface_hub import HfApi, constants
 

@@ -32,9 +32,7 @@ def read_json(lines: Iterator[Line], source: str, suffix: str, reading: Reading)
     start = list(islice(filled, 2))
     if not start:
         return Records(source, [], iter(()), is_json=True)
-    is_lines = (
-        suffix in (".jsonl", ".ndjson") and start[0][1].strip()[0] != "[" and start[0][1].strip() != "{"
-    )
+    is_lines = suffix in (".jsonl", ".ndjson") and start[0][1].strip()[0] != "[" and start[0][1].strip() != "{"
     if len(start) == 2 and (is_lines or _is_value(start[0][1])):
         values = (
             (number, value)
@@ -103,9 +101,7 @@ def _items(document: Any, source: str) -> list[Any]:
         if all(isinstance(row, list) and len(row) == len(names) for row in document["data"]):
             return [dict(zip(names, row, strict=True)) for row in document["data"]]
     tables = [
-        key
-        for key, value in document.items()
-        if isinstance(value, list) and value and isinstance(value[0], dict)
+        key for key, value in document.items() if isinstance(value, list) and value and isinstance(value[0], dict)
     ]
     if tables and not isinstance(document.get("text"), str):
         if len(tables) > 1:
@@ -116,9 +112,7 @@ def _items(document: Any, source: str) -> list[Any]:
         return document[tables[0]]
     if values and all(isinstance(value, list) for value in values):
         if len({len(value) for value in values}) > 1:
-            lengths = ", ".join(
-                f"{quoted(key)} has {len(value)}" for key, value in islice(document.items(), 8)
-            )
+            lengths = ", ".join(f"{quoted(key)} has {len(value)}" for key, value in islice(document.items(), 8))
             raise UserError(f"{source}: the columns differ in length ({lengths}). Give each a value a row.")
         return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
     if values and all(isinstance(value, dict) for value in values):

@@ -60,8 +60,7 @@ def _commonest(counts: Mapping[str, int]) -> dict[str, str]:
         forms[label_key(spelling)][tidy(spelling)] += count
     # Ties go to the plainest form, so that the order of the rows plays no part.
     chosen = {
-        key: max(found, key=lambda form: (found[form], form == key, -len(form), form))
-        for key, found in forms.items()
+        key: max(found, key=lambda form: (found[form], form == key, -len(form), form)) for key, found in forms.items()
     }
     return {spelling: chosen[label_key(spelling)] for spelling in counts}
 

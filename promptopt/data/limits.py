@@ -29,6 +29,4 @@ def check_rows(source: str, count: int) -> None:
 
 def check_length(place: str, length: int) -> None:
     if length > MAX_ROW_CHARS:
-        raise UserError(
-            f"{place} is longer than the limit of {MAX_ROW_CHARS:,} characters. Shorten or remove it."
-        )
+        raise UserError(f"{place} is longer than the limit of {MAX_ROW_CHARS:,} characters. Shorten or remove it.")

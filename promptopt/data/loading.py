@@ -59,9 +59,7 @@ def _reading(data: DataSettings, slots: Sequence[str]) -> Reading:
     return Reading(data.header, data.encoding, [name for name in (data.text, data.label, *slots) if name])
 
 
-def _load(
-    source: Source, data: DataSettings, task: TaskSettings, slots: Sequence[str], remarks: Remarks
-) -> Loaded:
+def _load(source: Source, data: DataSettings, task: TaskSettings, slots: Sequence[str], remarks: Remarks) -> Loaded:
     if "train" not in source.tables:
         raise UserError(
             "There is no training data. Set data.train to a file of texts and labels, or data.dir to a "
@@ -130,11 +128,7 @@ def _select_all(
         table = tables["test"]
         if data.test or not table.rows or names_a_label(table, train.label_column):
             test = _select(table, train, preset, data, task, slots)
-            if (
-                data.test
-                or not set(test.labels) <= {"", "-1"}
-                or "-1" in set(train.labels) & set(test.labels)
-            ):
+            if data.test or not set(test.labels) <= {"", "-1"} or "-1" in set(train.labels) & set(test.labels):
                 selections["test"] = test
         if "test" not in selections:
             remarks.notes.append(f"{table.source} has no labels, so it is not used")

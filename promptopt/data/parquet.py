@@ -51,6 +51,4 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
 
 
 def _unreadable(source: str, error: Exception) -> UserError:
-    return UserError(
-        f"{source} cannot be read as Parquet ({str(error).strip()}). Write or download it again."
-    )
+    return UserError(f"{source} cannot be read as Parquet ({str(error).strip()}). Write or download it again.")

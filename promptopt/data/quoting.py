@@ -56,9 +56,7 @@ def split_rows(lines: Iterable[Line], dialect: Dialect, source: str) -> Iterator
             yield Row(number, [cell.lstrip(" ") for cell in cells] if dialect.spaced else cells)
             continue
         taken = [line]
-        reader = csv.reader(
-            continued(taken), delimiter=dialect.separator, skipinitialspace=dialect.spaced, strict=True
-        )
+        reader = csv.reader(continued(taken), delimiter=dialect.separator, skipinitialspace=dialect.spaced, strict=True)
         try:
             row = Row(number, next(reader))
         except csv.Error:
@@ -81,9 +79,7 @@ def split_rows(lines: Iterable[Line], dialect: Dialect, source: str) -> Iterator
 def _split_line(line: Line, dialect: Dialect) -> Row:
     """One line alone. A cell is unquoted only if its quotes are in order, allowing for spaces around them."""
     separator = re.escape(dialect.separator)
-    pattern = re.compile(
-        rf' *+"((?:[^"]++|"")*+)" *+(?:{separator}|\n)|([^{separator}\n]*+)(?:{separator}|\n)'
-    )
+    pattern = re.compile(rf' *+"((?:[^"]++|"")*+)" *+(?:{separator}|\n)|([^{separator}\n]*+)(?:{separator}|\n)')
     cells, stray = [], False
     for match in pattern.finditer(line[1]):
         inside, bare = match.groups()

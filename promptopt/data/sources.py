@@ -50,9 +50,7 @@ def _folder(data: DataSettings, task: TaskSettings) -> Path | None:
     if data.dir:
         folder = expand(data.dir)
         if os.path.isfile(folder):  # noqa: PTH113 (unlike Path's, it never raises)
-            raise UserError(
-                f"data.dir={data.dir} is a file, not a folder. Set data.train={data.dir} instead."
-            )
+            raise UserError(f"data.dir={data.dir} is a file, not a folder. Set data.train={data.dir} instead.")
         fix = "data.dir"
     elif data.root:
         if not task.folder:
@@ -109,12 +107,8 @@ def _read_folder(folder: Path, overridden: Mapping[str, str], reading: Reading) 
             "data.dir to a folder with train, dev and test files, or data.hub to one in the hub's layout."
         )
     for split in SPLIT_NAMES.keys() - tables.keys() - overridden.keys():
-        if near := [
-            entry.name for entry in entries if any(name in entry.stem.lower() for name in SPLIT_NAMES[split])
-        ]:
-            reading.remarks.warnings.append(
-                f"{folder}: did not read {listed(near)}. To use one, set data.{split}."
-            )
+        if near := [entry.name for entry in entries if any(name in entry.stem.lower() for name in SPLIT_NAMES[split])]:
+            reading.remarks.warnings.append(f"{folder}: did not read {listed(near)}. To use one, set data.{split}.")
     return tables
 
 

@@ -17,9 +17,7 @@ Parts = tuple[list[Example], list[Example], list[Example]]
 
 def text_key(example: Example) -> TextKey:
     """Texts that differ only in case or spacing would leak between splits just as copies do."""
-    return tuple(
-        " ".join(unicodedata.normalize("NFC", text).casefold().split()) for text in example.fields.values()
-    )
+    return tuple(" ".join(unicodedata.normalize("NFC", text).casefold().split()) for text in example.fields.values())
 
 
 def split_by_share(examples: Sequence[Example], seed: int, *, with_test: bool) -> Parts:

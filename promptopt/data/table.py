@@ -87,8 +87,7 @@ def table_from(obj: Any, name: str) -> Table:
         return _from_columns(list(obj.columns), values, name)
     if isinstance(obj, str | bytes) or not isinstance(obj, Iterable):
         raise UserError(
-            f"{name} is a {type(obj).__name__}. "
-            "Pass a DataFrame, a Dataset, a dict of columns or a list of dicts."
+            f"{name} is a {type(obj).__name__}. Pass a DataFrame, a Dataset, a dict of columns or a list of dicts."
         )
     return collect(Records(name, [], (_record(number, row, name) for number, row in enumerate(obj, 1))))
 
@@ -114,17 +113,12 @@ def _from_columns(
         if hasattr(cells, "num_rows"):
             raise UserError(f"{name} holds several splits. Pass one of them, such as {name}[{column!r}].")
         if isinstance(cells, str | bytes | Mapping | set) or not isinstance(cells, Iterable):
-            raise UserError(
-                f"{name}: the column {column!r} is a {type(cells).__name__}. Pass a list of cells."
-            )
+            raise UserError(f"{name}: the column {column!r} is a {type(cells).__name__}. Pass a list of cells.")
     lists = [list(cells) for cells in values]
     if len({len(cells) for cells in lists}) > 1:
-        lengths = ", ".join(
-            f"{column!r} has {len(cells)}" for column, cells in zip(columns, lists, strict=True)
-        )
+        lengths = ", ".join(f"{column!r} has {len(cells)}" for column, cells in zip(columns, lists, strict=True))
         raise UserError(f"{name}: the columns differ in length ({lengths}). Give each a value a row.")
     rows = (
-        Record(number, dict(zip(columns, row, strict=True)))
-        for number, row in enumerate(zip(*lists, strict=True), 1)
+        Record(number, dict(zip(columns, row, strict=True))) for number, row in enumerate(zip(*lists, strict=True), 1)
     )
     return collect(Records(name, columns, rows, class_names=names or {}))

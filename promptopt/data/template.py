@@ -33,9 +33,7 @@ class Template:
     @property
     def slots(self) -> list[str]:
         """The slots that the data fills."""
-        return list(
-            dict.fromkeys(p.text for p in self.parts if p.is_slot and p.text not in ("prompt", "mask"))
-        )
+        return list(dict.fromkeys(p.text for p in self.parts if p.is_slot and p.text not in ("prompt", "mask")))
 
     def for_causal(self) -> "Template":
         """Without the text after the answer, which a causal model never sees."""

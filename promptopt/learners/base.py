@@ -20,9 +20,7 @@ class Learner:
         self.settings = settings
         self.optimizer = torch.optim.Adam(policy.adaptor.parameters(), lr=settings.lr)
 
-    def update(
-        self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator
-    ) -> float | None:
+    def update(self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator) -> float | None:
         """Learn from one raw reward for each prompt of the rollout, and return the loss.
 
         `progress` is the fraction of the budget that has been used.
@@ -59,9 +57,7 @@ def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]
 
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")
-    }
+    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")}
 
 
 def numbered(prefix: str, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:

@@ -82,9 +82,7 @@ def _bert(model: Any, dense: Callable[..., Dense], max_length: int) -> Network:
     ]
 
     def embed(ids: Tensor, positions: Tensor) -> Tensor:
-        return embeddings(
-            input_ids=ids[None], token_type_ids=0 * ids[None], position_ids=positions[None] + first
-        )[0]
+        return embeddings(input_ids=ids[None], token_type_ids=0 * ids[None], position_ids=positions[None] + first)[0]
 
     return Network(embed, blocks, head, head_dim, norm_first=False)
 

@@ -43,9 +43,7 @@ class ScoreStore:
         def read(connection: sqlite3.Connection) -> dict[bytes, np.ndarray]:
             found, stale, now = {}, [], int(time.time())
             for key in keys:
-                for value, check, used in connection.execute(
-                    "SELECT value, crc, used FROM scores WHERE key=?", [key]
-                ):
+                for value, check, used in connection.execute("SELECT value, crc, used FROM scores WHERE key=?", [key]):
                     if not isinstance(value, bytes) or zlib.crc32(key + value) != check:
                         raise sqlite3.DatabaseError("a stored score fails its checksum")
                     found[key] = np.frombuffer(value, "<f4")
@@ -104,9 +102,7 @@ class ScoreStore:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{self.path}.lock"):
             # The default journal, unlike WAL, is safe on the network drives that hold many home folders.
-            connection = self._connection = sqlite3.connect(
-                self.path, timeout=60, isolation_level="IMMEDIATE"
-            )
+            connection = self._connection = sqlite3.connect(self.path, timeout=60, isolation_level="IMMEDIATE")
             self._inode = self.path.stat().st_ino
             connection.execute("PRAGMA synchronous=NORMAL")
             connection.execute(
@@ -137,10 +133,7 @@ class CachedLM:
 
     def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision) -> np.ndarray:
         context = hashlib.blake2b(json.dumps([self.identity, precision, list(words)]).encode()).digest()
-        keys = [
-            hashlib.blake2b(json.dumps(each).encode(), digest_size=16, key=context).digest()
-            for each in inputs
-        ]
+        keys = [hashlib.blake2b(json.dumps(each).encode(), digest_size=16, key=context).digest() for each in inputs]
         known = self.store.get(keys)
         if missing := {key: each for key, each in zip(keys, inputs, strict=True) if key not in known}:
             scores = self.lm.score(list(missing.values()), words, precision)

@@ -1,5 +1,6 @@
 """A frozen linear layer, with the activation or residual that follows it fused in where the CPU allows."""
 
+import os
 import platform
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +20,9 @@ ACTIVATIONS: dict[str | None, tuple[Callable[[Tensor], Tensor], str, str]] = {
 
 # Prepacked weights are a second copy, which only small models can spare.
 MAX_PREPACKED_PARAMETERS = 500_000_000
+# oneDNN and torch's wrapper each keep a compiled kernel for 1,024 batch sizes, which comes to about 400 MB.
+for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, "96")
 
 
 def can_prepack(model: torch.nn.Module) -> bool:
@@ -37,12 +41,13 @@ class Dense:
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024) if prepack else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._packed is None or torch.is_autocast_enabled("cpu"):
-            return self._activate(functional.linear(x, self.weight, self.bias))
-        return torch.ops.mkldnn._linear_pointwise(
-            x, self._packed, self.bias, self._post_op, [], self._algorithm
-        )
+        return self.multiply(x, None)
 
-    def added_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        """`residual + self(x)`."""
-        return self(x).to(residual.dtype).add_(residual)
+    def multiply(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        """The layer's output, plus `residual` if there is one. A layer with a residual has no activation."""
+        if self._packed is None or torch.is_autocast_enabled("cpu"):
+            output = self._activate(functional.linear(x, self.weight, self.bias))
+            return output if residual is None else residual + output
+        if residual is None:
+            return torch.ops.mkldnn._linear_pointwise(x, self._packed, self.bias, self._post_op, [], self._algorithm)
+        return torch.ops.mkldnn._linear_pointwise.binary(x, residual, self._packed, self.bias, "add")

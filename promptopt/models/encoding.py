@@ -35,9 +35,7 @@ class Encoder:
         self.kind = kind
         self.mask_id: int = tokenizer.mask_token_id
         self._mask: str = tokenizer.mask_token
-        self._unknown_id = (
-            tokenizer.unk_token_id if tokenizer.unk_token_id != tokenizer.eos_token_id else None
-        )
+        self._unknown_id = tokenizer.unk_token_id if tokenizer.unk_token_id != tokenizer.eos_token_id else None
         self._start_id = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
 
         # Control tokens are switched off, so that `</s>` in a user's text stays text. The template
@@ -66,9 +64,7 @@ class Encoder:
         """The tokens of a label word where it follows other text."""
         (tokens,) = self.words([word])
         if not tokens or self._unknown_id in tokens:
-            raise UserError(
-                f"The task LM has no tokens for the label word {word!r}. Change it in task.words."
-            )
+            raise UserError(f"The task LM has no tokens for the label word {word!r}. Change it in task.words.")
         if len(tokens) > MAX_WORD_TOKENS:
             raise UserError(
                 f"The label word {word!r} has over {MAX_WORD_TOKENS} tokens. Give a shorter one in task.words."
@@ -79,18 +75,14 @@ class Encoder:
         # SentencePiece adds a space to the start of a string, so a spaced word is read after an anchor.
         texts = ["a", *("a" + word if word[:1] == " " else word for word in words)]
         anchor, *found = (e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False))
-        return [
-            tuple(ids[len(anchor) :] if w[:1] == " " else ids) for w, ids in zip(words, found, strict=True)
-        ]
+        return [tuple(ids[len(anchor) :] if w[:1] == " " else ids) for w, ids in zip(words, found, strict=True)]
 
     @cached_property
     def whole_words(self) -> list[str]:
         ids = [i for i in range(self._backend.get_vocab_size(False)) if i not in self._control_ids]
         words = [" " + text.strip() for text in self._backend.decode_batch([[i] for i in ids])]
         return [
-            w
-            for i, w, found in zip(ids, words, self.words(words), strict=True)
-            if found == (i,) and w[1:].isalpha()
+            w for i, w, found in zip(ids, words, self.words(words), strict=True) if found == (i,) and w[1:].isalpha()
         ]
 
     def _pieces(self, segments: Input) -> list[str]:

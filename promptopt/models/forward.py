@@ -16,9 +16,7 @@ Item = TypeVar("Item")
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
-def run(
-    network: Network, ids: Sequence[int], positions: Sequence[int], reads: Sequence[int], attend: Attend
-) -> Tensor:
+def run(network: Network, ids: Sequence[int], positions: Sequence[int], reads: Sequence[int], attend: Attend) -> Tensor:
     """[reads, width]: the last block's output at the tokens that are read."""
     device = network.blocks[0].query.weight.device
     # Until the first attention, a token's state depends on its id and position alone, and an example's
@@ -60,11 +58,11 @@ def _rotate(network: Network, x: Tensor, positions: Tensor) -> Tensor:
 
 
 def _finish(network: Network, block: Block, x: Tensor, attended: Tensor) -> Tensor:
-    x = block.attention_output.added_to(x, attended)
+    x = block.attention_output.multiply(attended, x)
     x = x if network.norm_first else block.attention_norm(x)
     normed = block.feed_forward_norm(x) if network.norm_first else x
     inner = block.up(normed) if block.gate is None else block.up(normed).mul_(block.gate(normed))
-    x = block.down.added_to(x, inner)
+    x = block.down.multiply(inner, x)
     return x if network.norm_first else block.feed_forward_norm(x)
 
 

@@ -32,13 +32,9 @@ class ModelPlan:
         positions = getattr(config, "max_position_embeddings", None) or self.source.tokenizer.model_max_length
         if "roberta" in config.model_type or config.model_type in {"camembert", "mpnet"}:
             positions -= 2  # their positions start at 2
-        return min(
-            max_length, positions + 1 - max((len(self.encoder.word(word)) for word in words), default=1)
-        )
+        return min(max_length, positions + 1 - max((len(self.encoder.word(word)) for word in words), default=1))
 
-    def load(
-        self, device: torch.device, max_length: int, batch_tokens: int | None, prefix_cache_mb: int
-    ) -> LocalLM:
+    def load(self, device: torch.device, max_length: int, batch_tokens: int | None, prefix_cache_mb: int) -> LocalLM:
         auto_class = AutoModelForMaskedLM if self.encoder.kind == "masked" else AutoModelForCausalLM
         model = self.source.load(auto_class, device)
         batch_tokens = batch_tokens or BATCH_TOKENS[device.type]

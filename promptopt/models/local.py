@@ -33,22 +33,17 @@ class LocalLM:
         self.max_length = max_length
         self.batch_tokens = batch_tokens
         probes = encoder.encode(_PROBES, max_length)
-        self.reader = choose_reader(
-            model, self.kind, max_length + MAX_WORD_TOKENS, prefix_cache_bytes, probes
-        )
+        self.reader = choose_reader(model, self.kind, max_length + MAX_WORD_TOKENS, prefix_cache_bytes, probes)
         self._tokenize = lru_cache(maxsize=4096)(encoder.word)
         self._precision: Precision = "fp32"
 
     def whole_words(self) -> list[str]:
         return self.encoder.whole_words
 
-    def score(
-        self, inputs: Sequence[Input], words: Sequence[str], precision: Precision = "fp32"
-    ) -> np.ndarray:
+    def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision = "fp32") -> np.ndarray:
         phrases = [self._tokenize(word) for word in words]
         scores = [
-            self._score(inputs[start : start + WINDOW], phrases, precision)
-            for start in range(0, len(inputs), WINDOW)
+            self._score(inputs[start : start + WINDOW], phrases, precision) for start in range(0, len(inputs), WINDOW)
         ]
         return np.concatenate(scores) if scores else np.empty((0, len(words)), np.float32)
 
@@ -72,9 +67,7 @@ class LocalLM:
             reads += len(stem) + 1
         columns = {token: i for i, token in enumerate(dict.fromkeys(t for phrase in phrases for t in phrase))}
         # One-token words share a normaliser, which then cancels: the head needs their rows only.
-        found = self._read(
-            [_extend(row, s) for row in rows for s in starts], list(columns), longest > 1, precision
-        )
+        found = self._read([_extend(row, s) for row in rows for s in starts], list(columns), longest > 1, precision)
         found = found.reshape(len(rows), reads, len(columns))
         return np.stack(
             [

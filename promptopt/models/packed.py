@@ -45,9 +45,7 @@ class PackedRows:
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             query_counts = read_counts if layer == len(self.network.blocks) - 1 else token_counts
-            groups = zip(
-                queries.split(query_counts), keys.split(token_counts), values.split(token_counts), strict=True
-            )
+            groups = zip(queries.split(query_counts), keys.split(token_counts), values.split(token_counts), strict=True)
             outputs = [
                 scaled_dot_product_attention(
                     *(part.unflatten(0, (count, -1)).transpose(1, 2) for part in group),

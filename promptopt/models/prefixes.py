@@ -68,9 +68,7 @@ class PrefixTries:
         """The last block's outputs, and for each read of each row in turn, its index among them."""
         outputs, places, total = [], {}, 0
         # A batch holds its prefixes in memory too, so a share of their tokens counts.
-        for batch in by_tokens(
-            _tries(rows), lambda trie: len(trie.ids) + len(trie.prefix) // 8, batch_tokens
-        ):
+        for batch in by_tokens(_tries(rows), lambda trie: len(trie.ids) + len(trie.prefix) // 8, batch_tokens):
             outputs.append(self._run(batch, [self._past(trie.prefix) for trie in batch]))
             for trie in batch:
                 places |= {row: [total + place for place in reads] for row, reads in trie.row_reads.items()}
@@ -106,9 +104,7 @@ class PrefixTries:
             reads += (len(ids) + node for node in trie.reads)
             ids += trie.ids
         masks = [trie.mask() for trie in tries]
-        read_masks = [
-            torch.as_tensor(m[list(t.reads)], device=device) for t, m in zip(tries, masks, strict=True)
-        ]
+        read_masks = [torch.as_tensor(m[list(t.reads)], device=device) for t, m in zip(tries, masks, strict=True)]
         token_masks = [torch.as_tensor(mask, device=device) for mask in masks]
         counts = [len(trie.ids) for trie in tries]
 
@@ -132,9 +128,7 @@ class PrefixTries:
                 outputs.append(output[0].transpose(0, 1))
             return torch.cat(outputs)
 
-        return run(
-            self.network, ids, [position for trie in tries for position in trie.positions], reads, attend
-        )
+        return run(self.network, ids, [position for trie in tries for position in trie.positions], reads, attend)
 
 
 def _tries(rows: Sequence[Row]) -> Iterator[Trie]:

@@ -69,9 +69,7 @@ class FastReader:
             if not normalize:
                 bias = None if self.bias is None else self.bias[tokens]
                 return functional.linear(features, self.weight[tokens], bias)[places]
-            chunks = (
-                functional.linear(chunk, self.weight, self.bias) for chunk in features.split(LOGIT_ROWS)
-            )
+            chunks = (functional.linear(chunk, self.weight, self.bias) for chunk in features.split(LOGIT_ROWS))
             return torch.cat([logits.log_softmax(-1)[:, tokens] for logits in chunks])[places]
 
     def release(self) -> None:
@@ -86,9 +84,7 @@ def choose_reader(model: Any, kind: Kind, max_length: int, cache_bytes: int, pro
     try:
         network = describe(model, max_length)
         if network is None:
-            log.info(
-                "There is no fast path for this %s model, so scoring is slower.", model.config.model_type
-            )
+            log.info("There is no fast path for this %s model, so scoring is slower.", model.config.model_type)
             return plain
         engine = PackedRows(network) if kind == "masked" else PrefixTries(network, cache_bytes)
         fast = FastReader(engine, output_embedding)

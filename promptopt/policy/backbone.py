@@ -16,9 +16,7 @@ from promptopt.pretrained import Pretrained, find
 def find_backbone(name: str, revision: str | None) -> Pretrained:
     source = find(name, revision, "policy_lm.name")
     if source.config.model_type != "gpt2":
-        raise UserError(
-            f"policy_lm.name must be a GPT-2 model, but {name} is a {source.config.model_type} model."
-        )
+        raise UserError(f"policy_lm.name must be a GPT-2 model, but {name} is a {source.config.model_type} model.")
     return source
 
 

@@ -45,9 +45,7 @@ class Rollout:
     @staticmethod
     def stack(rollouts: Sequence["Rollout"], dim: int = 0) -> "Rollout":
         names = rollouts[0].tensors()
-        return Rollout(
-            **{name: torch.stack([getattr(each, name) for each in rollouts], dim) for name in names}
-        )
+        return Rollout(**{name: torch.stack([getattr(each, name) for each in rollouts], dim) for name in names})
 
 
 class Policy:
@@ -63,13 +61,9 @@ class Policy:
         self.vocabulary = vocabulary
         self.settings = settings
         self.prompt = prompt
-        self.tokens = torch.tensor(
-            [backbone.pieces[piece] for piece in vocabulary.pieces], device=backbone.device
-        )
+        self.tokens = torch.tensor([backbone.pieces[piece] for piece in vocabulary.pieces], device=backbone.device)
         self.rows = backbone.head[self.tokens]  # [vocabulary, width]
-        self._prior = (
-            None if vocabulary.prior is None else vocabulary.prior.log_softmax(-1).to(backbone.device)
-        )
+        self._prior = None if vocabulary.prior is None else vocabulary.prior.log_softmax(-1).to(backbone.device)
         self._choice_count = min(FLUENT_CHOICES, len(self.tokens)) if prompt.fluent else len(self.tokens)
         self._paper = settings.init == "paper"
         width = self.rows.shape[1]

@@ -42,9 +42,7 @@ def locked(path: Path) -> Iterator[None]:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout as error:
-        raise UserError(
-            f"Another promptopt is running in {path}. Wait for it, or use another folder."
-        ) from error
+        raise UserError(f"Another promptopt is running in {path}. Wait for it, or use another folder.") from error
     except OSError as error:
         raise UserError(f"Cannot use the folder {path}: {error.strerror}.") from error
     try:
@@ -129,6 +127,4 @@ def _read_lines(file: Path, kind: type[Stored]) -> list[Stored]:
     try:
         return [kind.model_validate_json(line) for line in lines]
     except ValidationError as error:
-        raise UserError(
-            f"{file} is damaged. Move it away; the prompt and its scores do not need it."
-        ) from error
+        raise UserError(f"{file} is damaged. Move it away; the prompt and its scores do not need it.") from error

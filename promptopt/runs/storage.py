@@ -63,6 +63,4 @@ def read_record(path: Path, kind: type[Stored]) -> Stored:
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
-        raise UserError(
-            f"{path} is not a promptopt {kind.__name__.lower()}: {field}: {first['msg']}."
-        ) from error
+        raise UserError(f"{path} is not a promptopt {kind.__name__.lower()}: {field}: {first['msg']}.") from error

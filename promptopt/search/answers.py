@@ -62,9 +62,7 @@ class AnswerChooser:
             offsets = fit_offsets(words, scores[: len(self.train)], train_truth)
             for calibrate in self.options.calibrate:
                 answer = Answer(words, offsets if calibrate else None)
-                tried.append(
-                    (answer, macro_f1(answer.adjust(scores[len(self.train) :]).argmax(1), dev_truth))
-                )
+                tried.append((answer, macro_f1(answer.adjust(scores[len(self.train) :]).argmax(1), dev_truth)))
         return max(tried, key=lambda pair: pair[1])
 
 

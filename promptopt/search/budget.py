@@ -6,7 +6,7 @@ import time
 from promptopt.settings import BudgetSettings
 
 TWO_CLASS_QUERIES = 12_000
-QUERIES_FOR_ANOTHER_CLASS = 1_000
+QUERIES_FOR_ANOTHER_CLASS = 500
 
 
 class Budget:

@@ -33,9 +33,7 @@ def probabilities(
 
 
 def measure(predicted: np.ndarray, truth: np.ndarray) -> Metrics:
-    return Metrics(
-        accuracy=accuracy(predicted, truth), macro_f1=macro_f1(predicted, truth), examples=len(truth)
-    )
+    return Metrics(accuracy=accuracy(predicted, truth), macro_f1=macro_f1(predicted, truth), examples=len(truth))
 
 
 class Closing:
@@ -50,12 +48,9 @@ class Closing:
 
     def evaluate(self, prompt: str, answer: Answer) -> tuple[BySplit, list[Prediction]]:
         found = {
-            split: probabilities(self.task, prompt, answer, rows, self.advance)
-            for split, rows in self.rows.items()
+            split: probabilities(self.task, prompt, answer, rows, self.advance) for split, rows in self.rows.items()
         }
-        metrics = {
-            split: measure(p.argmax(1), self.task.truth(self.rows[split])) for split, p in found.items()
-        }
+        metrics = {split: measure(p.argmax(1), self.task.truth(self.rows[split])) for split, p in found.items()}
         labels = list(answer.words)
         return metrics, [
             Prediction(
@@ -89,17 +84,14 @@ class Closing:
     def row_count(self) -> int:
         """The rows that `evaluate` on the winner and `baselines` will score."""
         answers = self.problem.answers
-        prompts = (
-            2 + (self.problem.settings.task.manual is not None) + bool(answers.words and not answers.fixed)
-        )
+        prompts = 2 + (self.problem.settings.task.manual is not None) + bool(answers.words and not answers.fixed)
         return prompts * sum(map(len, self.rows.values()))
 
     def _majority(self) -> BySplit:
         counts = Counter(example.label for example in self.problem.splits.train)
         commonest = int(np.argmax([counts[label] for label in self.task.words]))
         return {
-            split: measure(np.full(len(rows), commonest), self.task.truth(rows))
-            for split, rows in self.rows.items()
+            split: measure(np.full(len(rows), commonest), self.task.truth(rows)) for split, rows in self.rows.items()
         }
 
 

@@ -89,9 +89,8 @@ class Search:
         ranking = self.history.ranking()
         entrants = list(dict.fromkeys([*ranking[:1], self._greedy(), *self.setup.seeded, *ranking, *fresh]))
         first = 2 * min(self.problem.minibatches.size, 24)
-        for self._raced in race(
-            entrants, self.problem.train, self.problem.dev, self.scorer, int(queries), first
-        ):
+        for standings in race(entrants, self.problem.train, self.problem.dev, self.scorer, int(queries), first):
+            self._raced = standings
             yield
 
     def standings(self, count: int) -> list[Standing]:

@@ -20,9 +20,7 @@ def first_faithful(
     """The first of `precisions` whose rewards for these prompts keep fp32's order, or else fp32."""
 
     def ranks(precision: Precision) -> np.ndarray:
-        scores = replace(task, precision=precision).score(
-            [(p, example) for p in prompts for example in examples]
-        )
+        scores = replace(task, precision=precision).score([(p, example) for p in prompts for example in examples])
         rewards = [task.reward(each, examples) for each in np.split(scores, len(prompts))]
         return np.argsort(np.argsort(rewards))
 

@@ -58,9 +58,7 @@ class Problem:
         settings = self.settings
         allowed = self.backbone.words if settings.prompt.tokens == "words" else self.backbone.pieces
         vocabulary = Vocabulary(setup.pieces or list(allowed), prior)
-        return Policy(
-            self.backbone, vocabulary, settings.policy_lm, settings.prompt, generator(settings.seed, "init")
-        )
+        return Policy(self.backbone, vocabulary, settings.policy_lm, settings.prompt, generator(settings.seed, "init"))
 
     def set_up(self, budget: Budget) -> tuple[Setup, Tensor | None, Scorer]:
         """Choose the label words, the precision and the vocabulary. The tensor is the vocabulary's prior."""
@@ -82,9 +80,7 @@ class Problem:
         return proposal.by_cloze(scorer.task, examples, *shape)
 
     def _choose_words(self, budget: Budget) -> Setup:
-        setup = Setup(
-            words={k: list(v) for k, v in self.task.words.items()}, calibrate=all(self.answers.calibrate)
-        )
+        setup = Setup(words={k: list(v) for k, v in self.task.words.items()}, calibrate=all(self.answers.calibrate))
         if not self.answers.automatic and len(self.answers.calibrate) == 1:
             return setup
         # Good words depend on the prompt, and there is none yet: try none, and the likeliest for the given words.
@@ -104,9 +100,7 @@ class Problem:
             return asked
         if self.backbone.device.type != "cuda" or 10 * PROBE_PROMPTS * len(examples) > budget.max_queries:
             return "fp32"
-        prompts, _ = self.policy(setup, None).sample(
-            PROBE_PROMPTS, generator(self.settings.seed, "precision")
-        )
+        prompts, _ = self.policy(setup, None).sample(PROBE_PROMPTS, generator(self.settings.seed, "precision"))
         prompts = list(dict.fromkeys(prompts))
         budget.spend(len(prompts) * len(examples))
         lower: list[Precision] = ["bf16", "tf32"] if torch.cuda.is_bf16_supported(False) else []

@@ -102,9 +102,7 @@ def _neighbours(seeds: list[str], backbone: Backbone) -> list[str]:
 
 def _mix(*rankings: Sequence[str]) -> list[str]:
     """Several rankings as one, taking turns."""
-    places = sorted(
-        (place, which, word) for which, each in enumerate(rankings) for place, word in enumerate(each)
-    )
+    places = sorted((place, which, word) for which, each in enumerate(rankings) for place, word in enumerate(each))
     return list(dict.fromkeys(word for _, _, word in places))
 
 

@@ -52,9 +52,7 @@ def race(
         yield standings
 
 
-def _affordable(
-    prompts: Sequence[str], examples: Sequence[Example], scorer: Scorer, queries: float
-) -> list[str]:
+def _affordable(prompts: Sequence[str], examples: Sequence[Example], scorer: Scorer, queries: float) -> list[str]:
     for count, prompt in enumerate(prompts):
         queries -= scorer.cost([prompt], examples)
         if queries < 0:

@@ -55,9 +55,7 @@ class Scorer:
         return list(self._known), {
             "ends": torch.tensor([0, *(len(ids) for ids, _ in entries)]).cumsum(0),
             "examples": torch.tensor([i for ids, _ in entries for i in ids], dtype=torch.int32),
-            "scores": torch.from_numpy(
-                np.concatenate([scores for _, scores in entries] or [self.known("")[1]])
-            ),
+            "scores": torch.from_numpy(np.concatenate([scores for _, scores in entries] or [self.known("")[1]])),
         }
 
     def restore(self, prompts: Sequence[str], tensors: Mapping[str, Tensor]) -> None:

@@ -75,9 +75,7 @@ class Training:
                     for step in steps:
                         self.folder.append_step(step)
                         tracker.log_step(step, tensors)
-                        progress.show(
-                            self._fraction(), f"reward {step.reward:.1f}, best {step.best_prompt!r}"
-                        )
+                        progress.show(self._fraction(), f"reward {step.reward:.1f}, best {step.best_prompt!r}")
                         if time.monotonic() - self._saved_at >= self.settings.run.checkpoint_seconds:
                             self._save()
             except KeyboardInterrupt:

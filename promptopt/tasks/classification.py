@@ -42,9 +42,7 @@ class Classification:
             )
         column = {word: index for index, word in enumerate(words)}
         return [
-            np.stack(
-                [np.logaddexp.reduce(scores[:, [column[w] for w in each]], 1) for each in option.values()], 1
-            )
+            np.stack([np.logaddexp.reduce(scores[:, [column[w] for w in each]], 1) for each in option.values()], 1)
             for option in options
         ]
 
@@ -67,9 +65,7 @@ class Classification:
     def cloze(self, example: Example, blanks: int) -> Input:
         """The example with its true label word as the answer, and blanks where the prompt goes."""
         word = Segment("prompt", self.words[example.label][0].strip())
-        return _segments(
-            self.template.parts, example, {"prompt": [Segment("answer")] * blanks, "mask": [word]}
-        )
+        return _segments(self.template.parts, example, {"prompt": [Segment("answer")] * blanks, "mask": [word]})
 
 
 def fill_in(template: Template, prompt: str, example: Example) -> Input:

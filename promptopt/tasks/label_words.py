@@ -15,9 +15,7 @@ def given_words(task: TaskSettings, labels: Sequence[str]) -> LabelWords:
     """The words in `task.words`, or else the labels' names."""
     typed = task.words if isinstance(task.words, list | dict) else list(labels)
     if len(typed) != len(labels) or (isinstance(typed, dict) and set(typed) != set(labels)):
-        raise UserError(
-            f"task.words needs one entry for each of the labels {list(labels)}, but it is {typed}."
-        )
+        raise UserError(f"task.words needs one entry for each of the labels {list(labels)}, but it is {typed}.")
     entries = [typed[label] for label in labels] if isinstance(typed, dict) else typed
     words = {}
     for label, entry in zip(labels, entries, strict=True):
@@ -25,9 +23,7 @@ def given_words(task: TaskSettings, labels: Sequence[str]) -> LabelWords:
         if not synonyms or not all(synonyms):
             raise UserError(f"task.words has an empty entry for the label {label!r}.")
         if any(word[0] in "Ġ▁" for word in synonyms):
-            raise UserError(
-                "Type task.words as plain words, without Ġ or ▁. The leading space is added for you."
-            )
+            raise UserError("Type task.words as plain words, without Ġ or ▁. The leading space is added for you.")
         words[label] = [" " * task.word_space + word for word in dict.fromkeys(synonyms)]
     return words
 

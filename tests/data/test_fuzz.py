@@ -49,9 +49,7 @@ def folder(tmp_path_factory):
 
 def read(load, path, content):
     path.write_bytes(content)
-    return [
-        (example.fields["text"], example.label) for example in load(test=path, test_only=True).splits.test
-    ]
+    return [(example.fields["text"], example.label) for example in load(test=path, test_only=True).splits.test]
 
 
 @quick
@@ -73,9 +71,7 @@ def test_what_the_csv_module_writes_is_read_back(load, folder, rows, separator, 
 
 @quick
 @given(
-    lines=st.lists(
-        st.text('"a, ', min_size=1, max_size=6).filter(lambda text: "a" in text), min_size=4, max_size=10
-    ),
+    lines=st.lists(st.text('"a, ', min_size=1, max_size=6).filter(lambda text: "a" in text), min_size=4, max_size=10),
     order=st.sampled_from([1, -1]),
 )
 def test_an_unquoted_tsv_keeps_every_row(load, folder, lines, order):

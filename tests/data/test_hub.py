@@ -26,9 +26,7 @@ def offline(monkeypatch, tmp_path):
 
 
 def dataset(tag, size, hidden=False):
-    features = datasets.Features(
-        sentence=datasets.Value("string"), label=datasets.ClassLabel(names=["neg", "pos"])
-    )
+    features = datasets.Features(sentence=datasets.Value("string"), label=datasets.ClassLabel(names=["neg", "pos"]))
     columns = {
         "sentence": [f"{tag} {n} raw {n % 2}" for n in range(size)],
         "label": [-1 if hidden else n % 2 for n in range(size)],

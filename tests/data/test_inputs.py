@@ -68,9 +68,7 @@ def test_tables_need_no_label(inputs, content, name):
     assert texts(inputs(content, name)) == ["Good, very good", "It was bad"]
 
 
-@pytest.mark.parametrize(
-    "lines", [["Great", "It was very bad indeed"], ["good", "bad"], ["Good, very", "Bad, very"]]
-)
+@pytest.mark.parametrize("lines", [["Great", "It was very bad indeed"], ["good", "bad"], ["Good, very", "Bad, very"]])
 def test_one_column_without_a_header_loses_no_row(inputs, lines):
     assert texts(inputs("\n".join(lines), "new.csv")) == lines
 

@@ -25,9 +25,7 @@ JSON_FORMS = {
     "wrapped": json.dumps({"version": 1, "labels": [0, 1], "data": RECORDS}),
     "columns": json.dumps(FRAME.to_dict("list")),
     "arrays": json.dumps([["text", "label"], *ROWS]),
-    **{
-        f"pandas {way}": FRAME.to_json(orient=way) for way in ("columns", "index", "split", "table", "values")
-    },
+    **{f"pandas {way}": FRAME.to_json(orient=way) for way in ("columns", "index", "split", "table", "values")},
 }
 
 

@@ -47,15 +47,13 @@ SAME = {
     "excel's hint": "sep=;\n" + saved(delimiter=";"),
     "all quoted": saved(quoting=csv.QUOTE_ALL),
     "space after the comma": saved(quoting=csv.QUOTE_ALL).replace('","', '", "'),
-    "space before the comma": saved(ROWS[:7], quoting=csv.QUOTE_ALL).replace('","', '" ,"')
-    + saved(ROWS[7:], None),
+    "space before the comma": saved(ROWS[:7], quoting=csv.QUOTE_ALL).replace('","', '" ,"') + saved(ROWS[7:], None),
     "title": "Reviews\n\n" + CLEAN,
     "title with a comma": "Reviews, March 2024\n" + CLEAN,
     "padded title": "Reviews,\n,\n" + CLEAN,
     "title above unfamiliar names": "Export\n" + saved(header=("Meinung", "Urteil")),
     "export details": "Exported,2024-01-05\nBy,Sam\n\n" + CLEAN,
-    "export details above unfamiliar names": "Exported,2024-01-05\nBy,Sam\n\n"
-    + saved(header=("Meinung", "Urteil")),
+    "export details above unfamiliar names": "Exported,2024-01-05\nBy,Sam\n\n" + saved(header=("Meinung", "Urteil")),
     "group names": "Input,Output\n" + CLEAN,
     "no header": saved(header=None),
     "no header, semicolons": saved(header=None, delimiter=";"),
@@ -65,8 +63,7 @@ SAME = {
     "R's row numbers": saved([(n, *row) for n, row in enumerate(ROWS, 1)]),
     "empty rows": "\n" + saved(ROWS[:3]) + "\n,\n  \n" + saved(ROWS[3:], None) + ",\n\n",
     "joined files": saved(ROWS[:4]) + "\ufeff" + saved(ROWS[4:]),
-    "joined files, unfamiliar names": saved(ROWS[:4], ("Meinung", "Urteil"))
-    + saved(ROWS[4:], ("Meinung", "Urteil")),
+    "joined files, unfamiliar names": saved(ROWS[:4], ("Meinung", "Urteil")) + saved(ROWS[4:], ("Meinung", "Urteil")),
     "details with a familiar name": "Description,All of March\n\n" + saved(header=("review", "stars")),
     "a survey": saved(
         [(f"2024/01/0{n} 10:00", *row) for n, row in enumerate(ROWS, 1)],
@@ -112,9 +109,7 @@ def test_text_is_kept_exactly(read):
     ],
 )
 def test_stray_quotes_never_merge_rows(read, separator, label_first, texts):
-    rows = [
-        (text, "ab"[n % 2]) for n, text in enumerate([*texts, "more text", "yet more", "and more", "the end"])
-    ]
+    rows = [(text, "ab"[n % 2]) for n, text in enumerate([*texts, "more text", "yet more", "and more", "the end"])]
     lines = [separator.join(row[::-1] if label_first else row) for row in [("text", "label"), *rows]]
     found, warnings = read("\n".join(lines), "data.tsv" if separator == "\t" else "data.csv")
     assert found == rows

@@ -165,9 +165,7 @@ def test_a_sweep_has_its_settings_its_prompts_and_a_csv(tmp_path):
     output = tmp_path / "new" / "all.html"
     assert write_report(sweep, output) == write_report(sweep, output) == output
     page = Page(output)
-    assert page.tables["test"][1:] == [
-        ["task=sst2 1 failed", "82.0 ± 2.8", "80.0 ± 2.8", "52.2", "82.2", "2"]
-    ]
+    assert page.tables["test"][1:] == [["task=sst2 1 failed", "82.0 ± 2.8", "80.0 ± 2.8", "52.2", "82.2", "2"]]
     assert page.tables["dev"][1:] == [["task=mine", "90.0", "88.0", "50.0", "75.0", "1"]]
     assert page.tables["unscored"][1:] == [["task=trec", "0", "1"]]
     assert page.tables["jobs"][2:4] == [

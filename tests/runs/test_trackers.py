@@ -106,9 +106,7 @@ def test_a_tracker_that_cannot_open_warns_once(tmp_path, caplog):
     assert "tensorboard tracker failed" in record.message and "FileExistsError" in record.message
 
 
-@pytest.mark.parametrize(
-    ("method", "steps"), [("start", 0), ("log_step", 1), ("log_result", 2), ("close", 2)]
-)
+@pytest.mark.parametrize(("method", "steps"), [("start", 0), ("log_step", 1), ("log_result", 2), ("close", 2)])
 def test_a_failure_warns_once_without_the_key_and_switches_off(monkeypatch, caplog, method, steps):
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     backend = MagicMock()
@@ -168,9 +166,7 @@ def test_wandb_offline_keeps_one_run_across_a_resume(tmp_path):
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
-    records = [
-        record for file in sorted(folder.glob("wandb/offline-*/*.wandb")) for record in read_wandb(file)
-    ]
+    records = [record for file in sorted(folder.glob("wandb/offline-*/*.wandb")) for record in read_wandb(file)]
     runs = [record.run for record in records if record.HasField("run")]
     run_id = (folder / "wandb" / "run-id").read_text()
     assert [(run.run_id, run.project) for run in runs] == [(run_id, "trials")] * 2

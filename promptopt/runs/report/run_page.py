@@ -97,6 +97,4 @@ def _key_settings(settings: Mapping[str, object]) -> dict[str, str]:
             shown |= {f"{name}.{key}": value for key, value in section.items() if key in keys}
         else:
             shown[name] = section
-    return {
-        key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in shown.items()
-    }
+    return {key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in shown.items()}

@@ -1,0 +1,107 @@
+from pathlib import Path
+
+import hydra
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from promptopt.app import values
+from promptopt.app.config import amend, choices, compose, known_keys
+from promptopt.app.overrides import GROUPS, from_arguments, from_file
+from promptopt.app.presets import presets
+from promptopt.errors import UserError
+from tests.tiny import ROOT
+
+
+def settings(*arguments):
+    return compose(from_arguments(arguments))
+
+
+@pytest.mark.parametrize("preset", [f"{group}={name}" for group in GROUPS for name in presets(group)])
+def test_every_preset_composes(preset):
+    task = settings(preset).task
+    assert task.hub is None or len(task.labels) == len(task.words) == len(task.hub.values)
+
+
+def test_the_papers_settings():
+    paper = settings("+experiment=paper")
+    assert paper.task_lm.name == "FacebookAI/roberta-large"
+    assert (paper.budget.queries, paper.budget.steps, paper.search.race) == (None, 12000, 0)
+    assert (paper.learner.lr, paper.learner.replay, paper.learner.final_reward_scale) == (5e-5, 0, None)
+    assert settings("experiment=paper", "task_lm=gpt2").task_lm.name == "openai-community/gpt2"
+
+
+@pytest.mark.parametrize("text", ["{text} {prompt}", "café", "it's", "${x}", "???", "a, b", "007", "x=y", " padded "])
+def test_text_stays_text(text):
+    assert settings(f"task.manual={text}").task.manual == text
+    assert settings(f"task.manual={values.render(text)}").task.manual == text
+
+
+@pytest.mark.parametrize("path", ["~/d.csv", "a(1).csv", "my file's.csv", "données.csv", "C:\\data\\new.csv", "2024"])
+def test_any_file_name_works_and_implies_the_classify_task(path):
+    found = settings(f"data.train={path}")
+    assert (found.data.train, found.task.name) == (path, "classify")
+
+
+def test_labels_keep_their_spelling_and_maps_replace_the_presets():
+    found = settings("task=sst2", "task.labels=[true,null,1e3]", "task.words={true:it's fine,null:[a b,'c,d']}")
+    assert found.task.labels == ["true", "null", "1e3"]
+    assert found.task.words == {"true": "it's fine", "null": ["a b", "c,d"]}
+
+
+def test_paths_may_interpolate():
+    assert settings("run.dir=out/${seed}", "seed=7").run.dir == "out/7"
+
+
+@given(st.recursive(st.text(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=6))
+def test_any_value_survives_being_written_and_read(value):
+    assert values.parse(values.render(value)) == value
+
+
+@given(st.text("[]{}:,'\"\\ a", max_size=12))
+def test_any_text_is_read_or_refused(text):
+    try:
+        assert isinstance(values.parse(text), str | list | dict)
+    except UserError as error:
+        assert "bracket" in str(error) or "colon" in str(error)
+
+
+def test_sweep_values():
+    assert choices("seed", "range(3)") == ["0", "1", "2"]
+    assert choices("task.words", "[a,b],[c,d]") == ["[a,b]", "[c,d]"]
+    assert choices("task.manual", "it's,'a, b'") == ["it's", "'a, b'"]
+    assert choices("task", "glob(sst*)") == ["sst2", "sst5"]
+
+
+def test_a_users_file(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "d.csv").touch()
+    path = tmp_path / "mine" / "config.yaml"  # the packaged config's own name
+    path.write_text(
+        "defaults: [_self_, {override /learner: reinforce}]\ntask_lm: gpt2\nbudget: {queries: ~, steps: 5}\n"
+        "task: {labels: [yes, no], manual: '${x}', words: {yes: [on, 1.0], no: off}}\ndata: {train: d.csv}\n"
+    )
+    found = compose(from_file(path) | {"budget.steps": "6"})
+    assert (found.learner.name, found.task_lm.name) == ("reinforce", "openai-community/gpt2")
+    assert (found.task.labels, found.task.manual) == (["yes", "no"], "${x}")
+    assert found.task.words == {"yes": ["on", "1.0"], "no": "off"}
+    assert (found.budget.queries, found.budget.steps) == (None, 6)
+    assert Path(found.data.train) == tmp_path / "mine" / "d.csv"
+
+
+def test_amending_changes_only_what_is_named():
+    before = settings("seed=4", "budget.steps=3")
+    after = amend(before, {"budget.queries": "99", "tracker": "wandb"})
+    assert (after.seed, after.budget.steps, after.budget.queries, after.tracker.name) == (4, 3, 99, "wandb")
+
+
+def test_a_callers_own_hydra_is_left_alone(tmp_path):
+    (tmp_path / "theirs.yaml").write_text("x: 1")
+    with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):
+        assert settings("seed=2").seed == 2
+        assert hydra.compose("theirs") == {"x": 1}
+
+
+def test_every_key_is_documented():
+    page = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
+    assert [key for key in known_keys() if f"`{key}`" not in page] == []

@@ -1,0 +1,83 @@
+from dataclasses import dataclass
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+from promptopt.app.cli import main
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("PROMPTOPT_CACHE", str(tmp_path / "score-cache"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model of a family."""
+    from tests.tiny import save_model
+
+    return cache(lambda family, layers=2: save_model(family, tmp_path_factory.mktemp(family), layers))
+
+
+@pytest.fixture(scope="session")
+def quick(tiny, tmp_path_factory):
+    """Overrides for a run that takes about a second."""
+    from tests.tiny import ROWS, write_csv
+
+    data = write_csv(tmp_path_factory.mktemp("data") / "opinions.csv", ROWS[:60])
+    return [
+        f"data.train={data}",
+        f"task_lm.name={tiny('roberta')}",
+        f"policy_lm.name={tiny('gpt2')}",
+        "task.words=[terrible,great]",
+        "task.calibrate=false",
+        "policy_lm.hidden=32",
+        "budget.queries=1500",
+        "device=cpu",
+    ]
+
+
+@pytest.fixture
+def problem(quick):
+    """Build a search problem from the quick overrides and any others."""
+    from promptopt.app.building import plan_task
+    from promptopt.app.config import compose
+    from promptopt.app.overrides import from_arguments
+    from promptopt.app.splits import read_splits
+    from promptopt.policy.backbone import Backbone, find_backbone
+    from promptopt.search.problem import Problem
+
+    def build(*more):
+        settings = compose(from_arguments([*quick, "cache.enabled=false", *more]))
+        splits = read_splits(settings).splits
+        plan = plan_task(settings, splits.labels)
+        backbone = Backbone(find_backbone(settings.policy_lm.name, None), plan.device)
+        with plan.load() as task:
+            return Problem(settings, splits, task, plan.answers, backbone)
+
+    return build
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process, and check its exit code."""
+
+    def run(*arguments, code=0):
+        capsys.readouterr()
+        finished = Finished(main([str(argument) for argument in arguments]), *capsys.readouterr())
+        assert finished.code == code, finished.err
+        return finished
+
+    return run

@@ -1,0 +1,104 @@
+"""The commands and snippets in the README and the guide run as written."""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+from io import BufferedReader, BytesIO, TextIOWrapper
+from pathlib import Path
+
+import pytest
+
+import promptopt
+from promptopt.app import config
+from tests.tiny import ROOT, ROWS, write_csv
+
+GUIDE = "docs/your-own-data.md"
+AWKWARD = ["", "<mask> </s> [MASK] {mask} ${x} 😀", "Fine, really.", " ".join(text for text, _ in ROWS[:80])]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.fixture
+def tiny_defaults(tiny, tmp_path, monkeypatch):
+    """The same presets, with tiny models and a small budget."""
+    configs = shutil.copytree(config.CONFIGS, tmp_path / "configs")
+    for path in configs.rglob("*.yaml"):
+        text = path.read_text().replace("distilbert/distilroberta-base", tiny("roberta"))
+        text = text.replace("distilbert/distilgpt2", tiny("gpt2"))
+        path.write_text(re.sub(r"queries: (auto|\d+)", "queries: 600", text))
+    monkeypatch.setattr(config, "CONFIGS", configs)
+
+
+def run_commands(page, cli, monkeypatch):
+    outputs = []
+    for line in "".join(blocks(page, "console")).splitlines():
+        words = shlex.split(line, comments=True)
+        if words[0] == "echo":
+            monkeypatch.setattr(sys, "stdin", TextIOWrapper(BufferedReader(BytesIO(words[1].encode()))))
+            words = words[3:]
+        words, redirect = (words[:-2], words[-1]) if ">" in words else (words, None)
+        assert words[0] == "promptopt"
+        outputs.append(cli(*words[1:]).out)
+        if redirect:
+            Path(redirect).write_text(outputs[-1], encoding="utf-8")
+    return outputs
+
+
+def test_the_readme(cli, tiny_defaults, monkeypatch):
+    shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
+    outputs = run_commands("README.md", cli, monkeypatch)
+    assert len(outputs) >= 5 and all(outputs) and "learned prompt" in outputs[0]
+    names = {}
+    exec("".join(blocks("README.md", "python")), names)
+    assert promptopt.load("tickets.json").prompt == names["classifier"].prompt
+
+
+def test_the_guide(cli, tiny_defaults, monkeypatch):
+    shutil.copytree(ROOT / "docs" / "examples", ".", dirs_exist_ok=True)
+    outputs = run_commands(GUIDE, cli, monkeypatch)
+    assert len(Path("labelled.csv").read_text(encoding="utf-8").splitlines()) == 301
+    assert "This is about" in outputs[-1]
+
+
+def assert_snippet_matches_predict(cli, texts):
+    Path("prompt.json").write_text(cli("export", "run", "--format", "json").out, encoding="utf-8")
+    names = {}
+    exec(blocks(GUIDE, "python")[-1], names)
+    write_csv(Path("new.csv"), enumerate(texts), ["id", "text"])
+    rows = [json.loads(line) for line in cli("predict", "run", "new.csv", "--format", "jsonl").out.splitlines()]
+    assert len(rows) == len(texts)
+    for row in rows:
+        found = names["classify"](row["text"])
+        assert found == pytest.approx({label: row[f"p_{label}"] for label in found}, abs=2e-4)
+    return names["classify"]
+
+
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [
+        ("roberta", []),
+        ("roberta", ["task.words=auto", "task.calibrate=true", "task.template={mask} {prompt} {text}"]),
+        ("bert", ["task.words=[[bad,so terrible],really quite good]"]),
+        ("gpt2", ["task.words=[[bad,so terrible],really quite good]", "task.calibrate=true"]),
+        ("llama", ["task.template={prompt} {text} Verdict: {mask}"]),
+    ],
+)
+def test_plain_transformers_matches_predict(cli, quick, tiny, family, more):
+    cli("train", *quick, f"task_lm.name={tiny(family)}", *more, "budget.queries=400", "run.dir=run")
+    assert_snippet_matches_predict(cli, AWKWARD)
+
+
+@pytest.mark.real_models
+@pytest.mark.parametrize("model", ["distilroberta", "distilgpt2"])
+def test_real_models_on_the_sample(cli, caplog, model):
+    cli("train", f"task_lm={model}", "budget.queries=500", "data.max_test=40", "run.dir=run")
+    assert "plain path" not in caplog.text and "no fast path" not in caplog.text
+    classify = assert_snippet_matches_predict(cli, AWKWARD)
+    rows = [json.loads(line) for line in Path("run/predictions.jsonl").read_text(encoding="utf-8").splitlines()]
+    found = [classify(row["fields"]["text"]) for row in rows]
+    right = sum(max(each, key=each.get) == row["label"] for each, row in zip(found, rows, strict=True))
+    assert right / 40 == json.loads(Path("run/result.json").read_text())["metrics"]["test"]["accuracy"]

@@ -1,0 +1,161 @@
+"""No run is ever lost."""
+
+import errno
+import json
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file
+
+from promptopt.models.local import LocalLM
+from tests.e2e.signalled import exit_code, start
+
+STEP = "promptopt.runs.folder.RunFolder.append_step"
+SCORE = "promptopt.models.local.LocalLM.score"
+UPDATE = "torch.optim.Adam.step"
+EVALUATE = "promptopt.search.evaluation.Closing.baselines"
+
+
+@pytest.fixture
+def train(quick):
+    return ["train", *quick, "run.checkpoint_seconds=0", "cache.enabled=false"]
+
+
+def outcome(folder):
+    """All that a run leaves, but for its timings."""
+    folder = Path(folder)
+    lines = [(folder / "result.json").read_text(), *(folder / "metrics.jsonl").read_text().splitlines()]
+    tensors = load_file(max((folder / "checkpoints").glob("*.safetensors")))
+    bits = {name: tensor.numpy().tobytes() for name, tensor in tensors.items() if name != "state"}
+    return [json.loads(line) | {"seconds": 0} for line in lines], bits, (folder / "prompt.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("target", "call", "more"),
+    [
+        ("promptopt.models.local.LocalLM.fill", 1, []),  # before any checkpoint
+        (UPDATE, 8, []),
+        (STEP, 4, ["run.checkpoint_seconds=1000"]),
+        ("os.fsync", 7, []),  # halfway through writing a checkpoint
+        (SCORE, 10, []),  # in the race
+        (EVALUATE, 1, []),
+        (STEP, 3, ["learner=reinforce", "task.words=auto", "task.calibrate=auto"]),
+        (STEP, 12, ["experiment=paper", "budget.queries=null", "budget.steps=14"]),
+        (STEP, 3, ["causal", "cache.enabled=true", "cache.dir=cache-${run.dir}"]),
+    ],
+)
+def test_after_kill_9_resume_ends_as_an_unbroken_run(cli, train, tiny, target, call, more):
+    train += [f"task_lm.name={tiny('gpt2')}" if each == "causal" else each for each in more]
+    assert exit_code(start([*train, "run.dir=killed"], target, call, signal.SIGKILL)) == -signal.SIGKILL
+    assert not Path("killed/result.json").exists()
+    cli("resume", "killed")
+    cli(*train, "run.dir=whole")
+    assert outcome("killed") == outcome("whole")
+
+
+@pytest.mark.parametrize(
+    ("number", "target", "call"),
+    [(signal.SIGINT, UPDATE, 8), (signal.SIGTERM, SCORE, 4), (signal.SIGINT, SCORE, 10), (signal.SIGTERM, EVALUATE, 1)],
+)
+def test_a_signal_leaves_the_best_prompt_so_far(cli, train, number, target, call):
+    train.append("run.checkpoint_seconds=1000")
+    assert exit_code(start([*train, "run.dir=stopped"], target, call, number)) == 128 + number
+    result = json.loads(Path("stopped/result.json").read_text())
+    assert result["stop_reason"] == "interrupted" and result["steps"] >= 3
+    assert cli("export", "stopped").out == result["prompt"] + "\n"
+    cli("resume", "stopped")
+    cli(*train, "run.dir=whole")
+    assert outcome("stopped") == outcome("whole")
+
+
+def test_an_interrupted_sweep_is_finished(cli, train, monkeypatch):
+    assert exit_code(start([*train, "-m", "seed=0,1,2", "hydra.sweep.dir=s"], STEP, 11, signal.SIGKILL)) == -9
+    done = Path("s/0/result.json").read_text()
+    cli(*train, "seed=1", "run.dir=whole")
+    monkeypatch.chdir("whole")
+    assert cli("resume", "../s").out.splitlines()[1].split()[-3:] == ["3", "0", "0"]
+    assert Path("../s/0/result.json").read_text() == done and outcome("../s/1") == outcome(".")
+
+
+def test_a_finished_run_can_be_extended_without_its_data_file(cli, train, quick):
+    Path("mine.csv").write_bytes(Path(quick[0].removeprefix("data.train=")).read_bytes())
+    cli(*train, "data.train=mine.csv", "run.dir=run")
+    Path("mine.csv").unlink()
+    (first, *first_steps), *_ = before = outcome("run")
+    assert "already finished" in cli("resume", "run").err and outcome("run") == before
+    assert "cannot change" in cli("resume", "run", "seed=1", code=2).err
+    assert "must be larger" in cli("resume", "run", "budget.queries=500", code=2).err
+    cli("resume", "run", "budget.queries=3000")
+    (second, *steps), *_ = outcome("run")
+    assert 2500 < second["queries"] <= 3000 and steps[: len(first_steps)] == first_steps != steps
+    assert json.loads(Path("run/previous-result.json").read_text())["prompt"] == first["prompt"]
+
+
+def fail_at(monkeypatch, owner, name, call, failure):
+    original, calls = getattr(owner, name), []
+
+    def failing(*arguments):
+        calls.append(None)
+        return failure(original, arguments) if len(calls) >= call else original(*arguments)
+
+    monkeypatch.setattr(owner, name, failing)
+
+
+def disk_full(original, arguments):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "failure", "message"),
+    [
+        (os, "fsync", disk_full, "No space left on device"),
+        (LocalLM, "score", lambda original, arguments: original(*arguments) * np.nan, "NaN"),
+    ],
+)
+def test_a_failure_keeps_the_last_good_state(cli, train, monkeypatch, owner, name, failure, message):
+    with monkeypatch.context() as patch:
+        fail_at(patch, owner, name, 6, failure)
+        failed = cli(*train, "run.dir=failed", code=1)
+    assert message in failed.err and "promptopt resume failed" in failed.err and "Traceback" not in failed.err
+    assert [path.suffix for path in Path("failed/checkpoints").iterdir()] == [".safetensors"] * 2
+    cli("resume", "failed")
+    cli(*train, "run.dir=whole")
+    assert outcome("failed") == outcome("whole")
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:]])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(cli, train, damage):
+    cli(*train, "run.dir=run")
+    expected = outcome("run")
+    for spoiled, message, code in ((slice(1, 2), "is damaged", 0), (slice(2), "Every checkpoint", 1)):
+        Path("run/result.json").unlink()
+        for path in sorted(Path("run/checkpoints").glob("*.safetensors"))[spoiled]:
+            path.write_bytes(damage(path.read_bytes()))
+        assert message in cli("resume", "run", code=code).err
+        cli("resume", "run")
+        assert outcome("run") == expected
+
+
+def test_checkpoints_hold_no_frozen_weights(cli, train):
+    cli(*train, "run.dir=run")
+    groups = {name.split(".")[0] for name in outcome("run")[1]}
+    assert groups == {"adaptor", "target", "optimizer", "replay", "throttle", "scorer", "prior"}
+
+
+def test_a_run_never_overwrites_another(cli, train):
+    rivals = [start([*train, "run.dir=shared", f"seed={seed}"]) for seed in (0, 1)]
+    assert sorted(map(exit_code, rivals)) == [0, 2]
+    before = outcome("shared")
+    assert "already exists" in cli(*train, "run.dir=shared", code=2).err
+    assert outcome("shared") == before
+    assert [exit_code(each) for each in [start(train), start(train)]] == [0, 0]
+    assert len(list(Path("runs").glob("*/result.json"))) == 2
+
+
+def test_tracking_changes_nothing(cli, train):
+    cli(*train, "run.dir=tracked", "tracker=tensorboard")
+    cli(*train, "run.dir=whole")
+    assert list(Path("tracked/tensorboard").iterdir()) and outcome("tracked") == outcome("whole")

@@ -1,0 +1,96 @@
+import json
+import math
+
+import pytest
+import torch
+
+from promptopt.learners import LEARNERS, losses
+from promptopt.policy.policy import Policy, Vocabulary
+from promptopt.search.sampling import generator
+from tests.tiny import SHARED
+
+
+def test_soft_q_matches_the_papers_implementation():
+    if not (SHARED / "soft_q_case.json").exists():
+        pytest.skip("../shared/data/soft_q_case.json is absent")
+    case = json.loads((SHARED / "soft_q_case.json").read_text())
+    logits, target, actions, rewards = (
+        torch.tensor(case[k]) for k in ("logits", "target_logits", "actions", "rewards")
+    )
+    parts = (losses.taken(logits.log_softmax(-1), actions), target.logsumexp(-1), rewards)
+    found = {
+        "one_step": losses.one_step_residuals(*parts).square().sum(-1).mean().item(),
+        "multi_step": losses.multi_step_residuals(*parts).square().sum(-1).mean().item(),
+        "both": losses.soft_q_loss(logits, target, actions, rewards).item(),
+    }
+    assert found == pytest.approx(case["loss"], rel=1e-5)
+
+
+def test_soft_q_worked_example():
+    # Two even choices twice: A = -ln 2 and W = ln 2. With R = 1 the residuals are (-ln 2, -1) and (-ln 2 - 1, -1).
+    logits, ln2 = torch.zeros(1, 2, 2), math.log(2)
+    loss = losses.soft_q_loss(logits, logits, torch.zeros(1, 2, dtype=torch.long), torch.ones(1))
+    assert loss.item() == pytest.approx((ln2**2 + 1 + (ln2 + 1) ** 2 + 1) / 2)
+
+
+def test_soft_q_is_content_with_prior_times_exp_reward():
+    prior, rewards = torch.tensor([0.9, 0.1]).log().expand(2, 1, 2), torch.tensor([0.0, 3.0])
+    actions, best = torch.tensor([[0], [1]]), prior + rewards
+    assert losses.soft_q_loss(best, best, actions, rewards, prior) == pytest.approx(0, abs=1e-9)
+    assert losses.soft_q_loss(best, best, actions, rewards + 7, prior) == pytest.approx(49)
+    assert losses.soft_q_loss(best, best, actions, rewards + 7, prior, centre=True) == pytest.approx(0, abs=1e-9)
+
+
+def test_reinforce_has_a_baseline_and_an_entropy_bonus():
+    logits, actions = torch.tensor([0.8, 0.2]).log().expand(2, 1, 2), torch.tensor([[0], [1]])
+    entropy = -(0.8 * math.log(0.8) + 0.2 * math.log(0.2))
+    loss = losses.reinforce_loss(logits, actions, torch.tensor([101.0, 99.0]), entropy_bonus=0.5)
+    assert loss.item() == pytest.approx(-(math.log(0.8) - math.log(0.2)) / 2 - 0.5 * entropy)
+
+
+def test_z_scores_use_the_population_deviation_and_survive_ties():
+    found = losses.z_scores(torch.tensor([[1.0, 3.0], [5.0, 5.0]]))
+    assert found.flatten().tolist() == pytest.approx([-1 / 1.0001, 1 / 1.0001, 0, 0])
+
+
+def train_on_a_planted_prompt(problem, *overrides):
+    """The greedy prompt after training, and the planted one, which is one of 20**4."""
+    built = problem("policy_lm.hidden=128", *overrides)
+    settings, words = built.settings, list(built.backbone.words)[:20]
+    policy = Policy(built.backbone, Vocabulary(words), settings.policy_lm, settings.prompt, generator(0))
+    learner = LEARNERS[settings.learner.name](policy, settings.learner)
+    planted = [words[i].strip() for i in (11, 3, 17, 6)]
+    for step in range(200):
+        texts, rollout = policy.sample(16, generator(0, step))
+        rewards = [sum(a == b for a, b in zip(text.split(), planted, strict=True)) for text in texts]
+        learner.update(rollout, torch.tensor(rewards, dtype=torch.float32), step / 200, generator(1, step))
+    return policy.sample(1, None)[0][0].split(), planted
+
+
+@pytest.mark.parametrize(
+    "learner",
+    [
+        ["learner=sql"],
+        ["learner=reinforce"],
+        ["experiment=paper", "prompt.length=4", "learner.lr=3e-3", "learner.target_rate=0.05"],
+    ],
+)
+def test_each_learner_finds_a_planted_prompt(problem, learner):
+    # The tiny backbone is 48 times narrower than GPT-2, so it needs larger steps.
+    found, planted = train_on_a_planted_prompt(problem, "learner.lr=2e-3", *learner)
+    assert found == planted
+
+
+def test_the_random_control_does_not(problem):
+    found, planted = train_on_a_planted_prompt(problem, "learner=random")
+    assert found != planted
+
+
+def test_the_target_follows_the_adaptor_slowly(problem):
+    from promptopt.search.loop import Search
+
+    search = Search(problem("learner.updates=1", "learner.target_rate=0.25"))
+    next(search.steps())
+    trained = search.policy.adaptor.last.weight
+    assert trained.abs().max() > 0
+    torch.testing.assert_close(search.learner.target.last.weight, 0.25 * trained, atol=0, rtol=1e-5)

@@ -1,0 +1,83 @@
+import pytest
+import torch
+
+from promptopt.policy.words import is_plain_word
+from promptopt.search.loop import Search
+from promptopt.search.sampling import generator
+
+MODES = [
+    [],
+    ["search.propose=false"],
+    ["prompt.fluent=true"],
+    ["experiment=paper"],
+    ["experiment=paper", "prompt.fluent=true"],
+]
+
+
+def sampled(problem, *overrides, count=8):
+    policy = Search(problem(*overrides)).policy
+    texts, rollout = policy.sample(count, generator(0))
+    choices = (
+        rollout.allowed.gather(-1, rollout.actions[..., None])[..., 0] if policy.prompt.fluent else rollout.actions
+    )
+    return policy, texts, rollout, policy.tokens[choices]
+
+
+def whole_forward(policy, tokens):
+    ids = torch.cat([torch.full((len(tokens), 1), policy.backbone.tokenizer.eos_token_id), tokens[:, :-1]], 1)
+    return policy.backbone.model(ids, output_hidden_states=True)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_rollout_is_enough_to_recompute_its_log_probs(problem, mode):
+    policy, texts, rollout, tokens = sampled(problem, *mode)
+    again = policy.logits(rollout).log_softmax(-1).gather(-1, rollout.actions[..., None])[..., 0]
+    torch.testing.assert_close(again, rollout.log_probs)
+    decoded = policy.backbone.tokenizer.batch_decode(tokens)
+    assert texts == (decoded if "experiment=paper" in mode else [text.strip() for text in decoded])
+
+
+def test_incremental_decoding_matches_a_whole_forward(problem):
+    policy, _, rollout, tokens = sampled(problem, "experiment=paper")
+    torch.testing.assert_close(rollout.features, whole_forward(policy, tokens).hidden_states[-1], atol=1e-4, rtol=0)
+
+
+def test_each_token_passes_through_the_backbone_once(problem):
+    search = Search(problem("prompt.length=5"))
+    shapes = []
+    search.policy.backbone.model.base_model.wte.register_forward_hook(lambda m, i, o: shapes.append(i[0].shape))
+    next(search.steps())
+    assert shapes == [(16, 1)] * 5
+
+
+def test_the_policy_starts_as_its_prior_and_samples_it(problem):
+    policy, _, rollout, _ = sampled(problem, "search.words=2", "prompt.length=2", count=4000)
+    prior = policy.vocabulary.prior.softmax(-1)
+    torch.testing.assert_close(policy.logits(rollout)[0].softmax(-1), prior)
+    shares = torch.nn.functional.one_hot(rollout.actions, prior.shape[1]).float().mean(0)
+    torch.testing.assert_close(shares, prior, atol=0.03, rtol=0)
+
+
+def test_top_k_limits_sampling_but_not_the_distribution(problem):
+    policy, _, rollout, _ = sampled(problem, "policy_lm.top_k=2", count=200)
+    assert all(len(actions.unique()) == 2 for actions in rollout.actions.T)
+    assert policy.logits(rollout).isfinite().all()
+
+
+def test_fluent_mode_keeps_to_the_twenty_likeliest(problem):
+    policy, _, _, tokens = sampled(problem, "prompt.fluent=true", count=64)
+    logits = whole_forward(policy, tokens).logits
+    better = (logits[..., policy.tokens] > logits.gather(-1, tokens[..., None])).sum(-1)
+    assert 10 < better.max() < 20
+
+
+def test_special_and_broken_tokens_are_never_offered(problem):
+    backbone = problem().backbone
+    assert backbone.tokenizer.eos_token_id not in backbone.pieces.values()
+    assert 400 < len(backbone.pieces) < len(backbone.tokenizer) - 128
+    assert all(backbone.encode(text) == [token] for text, token in backbone.pieces.items())
+
+
+def test_plain_words():
+    assert all(map(is_plain_word, [" Great", " a", " classic", " assess", " grape", " café"]))
+    assert not any(map(is_plain_word, ["ing", " 12", " ${", " x", " Fucking", " ass"]))

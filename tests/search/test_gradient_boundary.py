@@ -1,0 +1,90 @@
+"""The proof behind docs/gradients.md, on real searches."""
+
+import pytest
+import torch
+
+from promptopt.search.loop import Search
+
+
+@pytest.fixture(params=["roberta", "gpt2", "neox"])
+def family(request):
+    return request.param
+
+
+@pytest.fixture(params=[["learner=sql"], ["learner=reinforce"], ["experiment=paper"], ["prompt.fluent=true"]], ids=str)
+def built(request, problem, tiny, family):
+    built = problem(*request.param, f"task_lm.name={tiny(family)}", "budget.steps=3", "budget.queries=3000")
+    # Thawed on purpose: the boundary must not rest on requires_grad alone.
+    built.task.lm.model.requires_grad_(True)
+    return built
+
+
+def run(built):
+    search = Search(built)
+    before = {name: tensor.clone() for name, tensor in search.policy.adaptor.state_dict().items()}
+    assert len(list(search.steps())) == 3
+    list(search.select())
+    return search, before
+
+
+def test_the_task_lm_runs_with_grad_off_and_saves_nothing_for_backward(built, monkeypatch):
+    lm, grad_modes, saved = built.task.lm, [], {"task": 0, "elsewhere": 0}
+    read, where = lm.reader.read, ["elsewhere"]
+
+    def watched(*arguments):
+        where[0] = "task"
+        output = read(*arguments)
+        where[0] = "elsewhere"
+        assert output.grad_fn is None
+        return output
+
+    def pack(tensor):
+        saved[where[0]] += 1
+        return tensor
+
+    monkeypatch.setattr(lm.reader, "read", watched)
+    for module in lm.model.modules():
+        module.register_forward_hook(lambda *_: grad_modes.append(torch.is_grad_enabled()))
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        run(built)
+    assert grad_modes and not any(grad_modes)
+    assert saved["task"] == 0 < saved["elsewhere"]
+
+
+def test_rewards_and_rollouts_carry_no_graph(built, monkeypatch):
+    search, given = Search(built), []
+    update = search.learner.update
+    monkeypatch.setattr(search.learner, "update", lambda *arguments: given.append(arguments) or update(*arguments))
+    list(search.steps())
+    tensors = [tensor for rollout, rewards, *_ in given for tensor in (rewards, *rollout.tensors().values())]
+    assert len(given) == 3
+    assert not any(tensor.requires_grad or tensor.grad_fn for tensor in tensors)
+
+
+def leaves(node):
+    if hasattr(node, "variable"):
+        return {id(node.variable)}
+    return {leaf for parent, _ in node.next_functions if parent is not None for leaf in leaves(parent)}
+
+
+def test_the_losss_leaves_are_exactly_the_adaptors_parameters(built, monkeypatch):
+    found, backward = [], torch.Tensor.backward
+    monkeypatch.setattr(torch.Tensor, "backward", lambda loss: found.append(leaves(loss.grad_fn)) or backward(loss))
+    search, _ = run(built)
+    expected = {id(parameter) for parameter in search.policy.adaptor.parameters()}
+    assert len(expected) == 4 and len(found) >= 3
+    assert all(each == expected for each in found)
+
+
+def test_both_lms_stay_bit_identical_and_every_adaptor_tensor_changes(built):
+    models = (built.task.lm.model, built.backbone.model)
+
+    def bits():
+        return [{name: t.numpy().tobytes() for name, t in model.state_dict().items()} for model in models]
+
+    frozen = bits()
+    search, before = run(built)
+    assert bits() == frozen
+    assert all(parameter.grad is None for model in models for parameter in model.parameters())
+    changed = [name for name, tensor in search.policy.adaptor.state_dict().items() if not tensor.equal(before[name])]
+    assert changed == ["first.weight", "first.bias", "last.weight", "last.bias"]

@@ -1,0 +1,176 @@
+import itertools
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from promptopt.app.config import compose
+from promptopt.data.examples import Example
+from promptopt.data.template import Template
+from promptopt.search import budget as budget_module
+from promptopt.search.answers import AnswerChooser, AnswerOptions
+from promptopt.search.budget import Budget
+from promptopt.search.loop import Search
+from promptopt.search.precision import first_faithful
+from promptopt.search.race import race
+from promptopt.search.sampling import Minibatches, balanced
+from promptopt.search.scorer import Scorer
+from promptopt.tasks.classification import Classification
+
+TEMPLATE = Template.parse("{text} {prompt} {mask}")
+WORDS = {"0": [" no"], "1": [" yes"]}
+
+
+def examples(count, start=0):
+    return [Example({"text": str(i)}, str(i % 2)) for i in range(start, start + count)]
+
+
+class Planted:
+    """The prompt "q" favours the right class by q / 100, under noise that is fixed for each pair."""
+
+    def __init__(self, noise=0.05, bias=0.0, rough=None):
+        self.noise, self.bias, self.rough = noise, bias, rough or {}
+
+    def score(self, inputs, words, precision):
+        rows = []
+        for segments in inputs:
+            text, prompt = int(segments[0].text), int(segments[2].text)
+            noise = np.random.default_rng([text, prompt]).normal(size=2) @ [self.noise, self.rough.get(precision, 0)]
+            lean = prompt / 100 * (1 if text % 2 else -1) + noise + self.bias
+            rows.append([lean if word == " yes" else 0.0 for word in words])
+        return np.array(rows)
+
+
+def finish(search):
+    steps = list(search.steps())
+    list(search.select())
+    return steps
+
+
+@pytest.mark.parametrize("family", ["roberta", "gpt2"])
+@pytest.mark.parametrize("mode", [[], ["experiment=paper"], ["prompt.length=1", "search.words=3"]])
+@pytest.mark.parametrize("queries", [1, 150, 2000])
+def test_no_pair_is_scored_twice_and_every_query_is_counted(problem, tiny, monkeypatch, family, mode, queries):
+    built = problem(*mode, f"task_lm.name={tiny(family)}", f"budget.queries={queries}")
+    lm, asked = built.task.lm, []
+    for name in ("score", "fill"):
+        method = getattr(lm, name)
+        monkeypatch.setattr(lm, name, lambda inputs, *rest, m=method: asked.extend(inputs) or m(inputs, *rest))
+    search = Search(built)
+    finish(search)
+    assert len(asked) == len(set(asked)) == search.budget.queries <= queries
+    assert search.standings(1)[0].prompt
+    if not mode and queries == 2000:
+        assert search.budget.queries > 0.95 * queries
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason"),
+    [
+        (["budget.steps=2"], "steps"),
+        ([], "queries"),
+        (["budget.patience=2", "budget.queries=null", "learner=random"], "patience"),
+        (["prompt.length=1", "search.words=2"], "exhausted"),
+    ],
+)
+def test_the_first_limit_ends_the_search(problem, overrides, reason):
+    search = Search(problem(*overrides))
+    steps = finish(search)
+    assert search.stop_reason == reason
+    assert reason != "steps" or len(steps) == 2
+    assert search.standings(1)[0].examples > 8
+
+
+def test_the_race_fits_inside_a_budget_of_minutes(problem, monkeypatch):
+    built, clock = problem("budget.minutes=1", "budget.queries=null"), [0.0]
+    score = built.task.lm.score
+
+    def slowly(inputs, *rest):
+        clock[0] += len(inputs) / 30
+        return score(inputs, *rest)
+
+    monkeypatch.setattr(built.task.lm, "score", slowly)
+    monkeypatch.setattr(budget_module.time, "monotonic", lambda: clock[0])
+    search = Search(built)
+    steps = finish(search)
+    assert search.stop_reason == "minutes"
+    assert 45 <= steps[-1].seconds < 55 < search.budget.seconds <= 60
+
+
+def test_the_same_seed_gives_the_same_run(problem):
+    def trace(seed):
+        search = Search(problem(f"seed={seed}"))
+        return [(step.reward, step.loss) for step in finish(search)], search.standings(20)
+
+    assert trace(3) == trace(3) != trace(4)
+
+
+def test_the_papers_recipe(problem):
+    search = Search(problem("experiment=paper", "budget.steps=21", "budget.queries=null"))
+    assert search.budget.queries == 0 and search.policy.vocabulary.prior is None
+    steps = finish(search)
+    assert steps[0].queries == steps[0].distinct * len(search.problem.splits.train)
+    assert 1 <= len(search.history.validated) <= 3
+    assert search.standings(1)[0].prompt == max(search.history.validated, key=search.history.validated.get)
+
+
+def test_the_default_budget_grows_with_the_classes():
+    settings = compose({"task": "classify"}).budget
+    assert [Budget(settings, classes).max_queries for classes in (2, 6)] == [12_000, 14_000]
+
+
+def scorer(lm, rows):
+    return Scorer(Classification(lm, TEMPLATE, WORDS), rows, Budget(compose({"task": "sst2"}).budget, 2))
+
+
+def test_the_race_finds_the_best_and_reaches_dev():
+    train, dev = examples(32), examples(32, 32)
+    judge = scorer(Planted(), train + dev)
+    *_, standings = race([str(q) for q in range(1, 200, 3)], train, dev, judge, 3000, 16)
+    assert (standings[0].prompt, standings[0].examples) == ("199", 64)
+    assert len(judge.known("1")[0]) == 16
+
+
+@given(st.integers(0, 900), st.integers(1, 300), st.integers(1, 300), st.integers(1, 40))
+def test_the_race_never_overspends(queries, train_size, dev_size, entrants):
+    train, dev = examples(train_size), examples(dev_size, 300)
+    judge = scorer(Planted(), train + dev)
+    list(race([str(q) for q in range(entrants)], train, dev, judge, queries, 16))
+    assert judge.budget.queries <= queries
+
+
+def test_minibatches_are_balanced_and_reach_every_example():
+    rows = [Example({"text": str(i)}, label) for i, label in enumerate("a" * 30 + "b" * 9 + "c")]
+    batches = Minibatches(rows, "auto", seed=0)
+    assert all(Counter(e.label for e in batches[step]) == {"a": 3, "b": 3, "c": 3} for step in range(10))
+    assert len({e.fields["text"] for step in range(10) for e in batches[step]}) == 40
+    assert {example.label for example in balanced(rows, 0)[:3]} == set("abc")
+
+
+@pytest.mark.parametrize(
+    ("rough", "expected"), [({"bf16": 1e-4}, "bf16"), ({"bf16": 1}, "tf32"), ({"bf16": 1, "tf32": 1}, "fp32")]
+)
+def test_lower_precision_must_keep_the_ranking(rough, expected):
+    task = Classification(Planted(rough=rough), TEMPLATE, WORDS)
+    assert first_faithful(task, ["bf16", "tf32"], [str(q) for q in range(32)], examples(8)) == expected
+
+
+def test_dev_macro_f1_chooses_the_words_and_calibration():
+    useless = {"0": [" this"], "1": [" that"]}
+    options = AnswerOptions([useless, WORDS], automatic=False, calibrate=(False, True))
+    for bias in (0.0, 5.0):
+        task = Classification(Planted(bias=bias), TEMPLATE, WORDS)
+        answer, score = AnswerChooser(task, options, examples(16), examples(16, 16)).choose("90")
+        assert (answer.words, answer.offsets is not None, score) == (WORDS, bias > 0, 1.0)
+
+
+def test_test_rows_have_no_say_in_the_search(problem):
+    built = problem()
+    flipped = replace(built, splits=replace(built.splits, test=list(itertools.repeat(built.splits.train[0], 5))))
+    searches = [Search(built), Search(flipped)]
+    for search in searches:
+        finish(search)
+    assert searches[0].standings(20) == searches[1].standings(20)

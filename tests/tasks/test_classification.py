@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+from promptopt.app.config import compose
+from promptopt.data.examples import Example
+from promptopt.data.template import Template
+from promptopt.errors import UserError
+from promptopt.tasks import metrics
+from promptopt.tasks.classification import Classification
+from promptopt.tasks.label_words import automatic_words, check_distinct, given_words
+
+
+def test_the_gap_reward():
+    scores = np.log([[0.7, 0.2, 0.1], [0.7, 0.2, 0.1]])
+    assert metrics.gap_rewards(scores, np.array([0, 2])) == pytest.approx([200 * 0.5, 180 * -0.6])
+
+
+def test_macro_f1_counts_each_class_alike():
+    predicted, truth = np.array([0, 0, 0, 0]), np.array([0, 0, 0, 1])
+    assert metrics.accuracy(predicted, truth) == 0.75
+    assert metrics.macro_f1(predicted, truth) == pytest.approx((6 / 7 + 0) / 2)
+
+
+def test_calibration_removes_a_bias_whatever_the_class_sizes():
+    truth = np.array([0] * 9 + [1])
+    scores = np.eye(2)[truth] + [0, 6]
+    assert metrics.calibration_offsets(scores, truth) == pytest.approx([3, -3])
+
+
+class Fixed:
+    def score(self, inputs, words, precision):
+        return np.log([[{"a": 0.1, "b": 0.3, "c": 0.6}[word] for word in words]] * len(inputs))
+
+
+def test_synonyms_add_up_and_rare_classes_weigh_as_much():
+    task = Classification(Fixed(), Template.parse("{text}{prompt}{mask}"), {"x": ["a", "b"], "y": ["c"]})
+    examples = [Example({"text": ""}, label) for label in "xxxy"]
+    scores = task.score([("", example) for example in examples])
+    assert np.exp(scores[0]) == pytest.approx([0.4, 0.6])
+    assert task.reward(scores, examples) == pytest.approx((180 * -0.2 + 200 * 0.2) / 2)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({}, {"no": [" no"], "yes": [" yes"]}),
+        ({"task.words": "[[bad, not good],fine]"}, {"no": [" bad", " not good"], "yes": [" fine"]}),
+        ({"task.words": "{yes:A,no:B}", "task.word_space": "false"}, {"no": ["B"], "yes": ["A"]}),
+    ],
+)
+def test_words_are_typed_plainly(overrides, expected):
+    assert given_words(compose({"task": "classify", **overrides}).task, ["no", "yes"]) == expected
+
+
+@pytest.mark.parametrize("words", ["[a]", "{no:a,maybe:b}", "[a,'']", "[Ġa,b]"])
+def test_bad_words_are_refused(words):
+    with pytest.raises(UserError, match=r"task\.words"):
+        given_words(compose({"task.words": words}).task, ["no", "yes"])
+
+
+def test_labels_may_not_share_a_word():
+    with pytest.raises(UserError, match="'x' and 'y' have the same label word"):
+        check_distinct({"x": [" Good"], "y": [" bad", " good"]}, str.lower)
+
+
+def test_automatic_words_find_the_telling_ones():
+    truth = np.arange(30) % 3
+    log_probs = np.random.default_rng(0).normal(size=(30, 200))
+    log_probs[:, [7, 8, 9]] += 4 * np.eye(3)[truth]
+    log_probs[:, 0] += 20  # likely, but the same for every class
+    words = automatic_words(log_probs, truth, "abc", [str(i) for i in range(200)])
+    assert [each[0] for each in words.values()] == ["7", "8", "9"]
+    check_distinct(words, str)

@@ -1,0 +1,102 @@
+"""Tiny random models with real tokenizers, saved as folders in the hub's layout."""
+
+import csv
+from collections import Counter
+from pathlib import Path
+
+import torch
+import transformers as hf
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+import promptopt
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared" / "data"
+with (Path(promptopt.__file__).parent / "data" / "sample.csv").open(encoding="utf-8") as file:
+    ROWS = [(row["text"], row["label"]) for row in csv.DictReader(file)]
+CORPUS = [text for text, _ in ROWS] + ["so terrible great bad good positive negative It was"] * 50
+POSITIONS = 96
+MASKED = ["roberta", "bert", "distilbert"]
+CAUSAL = ["gpt2", "llama", "qwen2"]
+# These have no fast path.
+OTHERS = ["albert", "neox"]
+
+
+def _byte_level(specials):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=700, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(CORPUS, trainer)
+    return backend
+
+
+def _tokenizer(family):
+    if family in ("bert", "distilbert", "albert"):
+        words = Counter(word for text in CORPUS for word in text.lower().split() if word.isalpha())
+        letters = [chr(code) for code in range(33, 127) if not chr(code).isupper()]
+        pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
+        pieces = dict.fromkeys([*pieces, *(word for word, _ in words.most_common(300))])
+        backend = Tokenizer(models.WordPiece({piece: i for i, piece in enumerate(pieces)}, unk_token="[UNK]"))
+        backend.normalizer = normalizers.BertNormalizer()
+        backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        backend.decoder = decoders.WordPiece()
+        backend.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+        names = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+        names["mask_token"] = "[MASK]"
+    elif family == "roberta":
+        mask = AddedToken("<mask>", lstrip=True, special=True)
+        backend = _byte_level(["<s>", "<pad>", "</s>", mask])
+        backend.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0), add_prefix_space=False)
+        names = {"cls_token": "<s>", "pad_token": "<pad>", "sep_token": "</s>", "mask_token": mask}
+    else:
+        backend = _byte_level(["<|endoftext|>"])
+        if family == "llama":
+            backend.post_processor = processors.TemplateProcessing("<|endoftext|> $A", None, [("<|endoftext|>", 0)])
+        names = {"bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>"}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, **names)
+
+
+def _model(family, vocabulary, layers):
+    # Large weights make every token matter, so that a wrong mask or position shows.
+    common = {"vocab_size": vocabulary, "initializer_range": 0.3, "bos_token_id": 0, "eos_token_id": 0}
+    common |= {"hidden_size": 16, "num_hidden_layers": layers, "num_attention_heads": 4}
+    sizes = {**common, "intermediate_size": 32, "max_position_embeddings": POSITIONS}
+    match family:
+        case "roberta":
+            return hf.RobertaForMaskedLM(hf.RobertaConfig(**sizes | {"max_position_embeddings": POSITIONS + 2}))
+        case "bert":
+            return hf.BertForMaskedLM(hf.BertConfig(**sizes))
+        case "distilbert":
+            return hf.DistilBertForMaskedLM(hf.DistilBertConfig(**sizes, hidden_dim=32))
+        case "albert":
+            return hf.AlbertForMaskedLM(hf.AlbertConfig(**sizes, embedding_size=8))
+        case "gpt2":
+            return hf.GPT2LMHeadModel(hf.GPT2Config(**common, n_positions=POSITIONS))
+        case "llama":
+            return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_key_value_heads=2))
+        case "qwen2":
+            return hf.Qwen2ForCausalLM(hf.Qwen2Config(**sizes, num_key_value_heads=2))
+        case "neox":
+            return hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**sizes, rotary_pct=0.5))
+
+
+def save_model(family, folder, layers=2):
+    tokenizer = _tokenizer(family)
+    torch.manual_seed(0)
+    model = _model(family, len(tokenizer), layers)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def write_csv(path, rows, header=("text", "label")):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *rows])
+    return path
