@@ -27,9 +27,9 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def quick(tiny, tmp_path_factory):
     """Overrides for a run that takes about a second."""
-    from tests.tiny import ROWS, write_csv
+    from tests.tiny import SHORT_ROWS, write_csv
 
-    data = write_csv(tmp_path_factory.mktemp("data") / "opinions.csv", ROWS[:60])
+    data = write_csv(tmp_path_factory.mktemp("data") / "opinions.csv", SHORT_ROWS)
     return [
         f"data.train={data}",
         f"task_lm.name={tiny('roberta')}",

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
 with (Path(promptopt.__file__).parent / "data" / "sample.csv").open(encoding="utf-8") as file:
     ROWS = [(row["text"], row["label"]) for row in csv.DictReader(file)]
+SHORT_ROWS = [(" ".join(text.split()[:4]), label) for text, label in ROWS[:60]]
 CORPUS = [text for text, _ in ROWS] + ["so terrible great bad good positive negative It was"] * 50
 POSITIONS = 96
 MASKED = ["roberta", "bert", "distilbert"]

@@ -84,7 +84,9 @@ def operations(step: Callable[[], Any]) -> int:
 @torch.no_grad()
 def run_case(root: str, name: str, repeats: int) -> str:
     task_name, count = CASES[name]
-    settings = compose({"task": task_name, "task_lm": name, "data.root": root, "cache.enabled": "false", "device": "cpu"})
+    settings = compose(
+        {"task": task_name, "task_lm": name, "data.root": root, "cache.enabled": "false", "device": "cpu"}
+    )
     splits = read_splits(settings).splits
     plan = plan_task(settings, splits.labels)
     with plan.load() as task:
@@ -115,7 +117,9 @@ def run_case(root: str, name: str, repeats: int) -> str:
 
     times, rates, logits = defaultdict(list), defaultdict(list), {}
     for _ in range(repeats):
-        for label, work in ({k: lambda score=score: score(texts) for k, score in others.items()} | {"ours": ours}).items():
+        for label, work in (
+            {k: lambda score=score: score(texts) for k, score in others.items()} | {"ours": ours}
+        ).items():
             taken, logits[label] = seconds(work)
             times[label].append(taken)
         for library, rate in product_rates(can_prepack(lm.model)).items():

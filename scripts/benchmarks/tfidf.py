@@ -1,6 +1,6 @@
 """TF-IDF with logistic regression, on the very splits that a run used. Dev chooses its settings.
 
-    python scripts/benchmarks/tfidf.py RUN
+python scripts/benchmarks/tfidf.py RUN
 """
 
 import sys

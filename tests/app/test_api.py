@@ -7,14 +7,14 @@ import pandas as pd
 import pytest
 
 import promptopt
-from tests.tiny import ROWS
+from tests.tiny import SHORT_ROWS
 
-TEXTS, LABELS = map(list, zip(*ROWS[:60], strict=True))
+TEXTS, LABELS = map(list, zip(*SHORT_ROWS, strict=True))
 
 
 @pytest.fixture
 def settings(tiny):
-    return {"task_lm.name": tiny("roberta"), "policy_lm": {"name": tiny("gpt2")}, "budget.queries": 700}
+    return {"task_lm.name": tiny("roberta"), "policy_lm": {"name": tiny("gpt2")}, "budget.queries": 300}
 
 
 def test_the_public_names_and_signatures():

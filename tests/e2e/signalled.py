@@ -9,7 +9,14 @@ import torch
 
 # Importing torch takes seconds, so one server does it for all.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["promptopt.app.api", "transformers.models.gpt2.modeling_gpt2", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(
+    [
+        "promptopt.app.api",
+        "transformers.models.gpt2.modeling_gpt2",
+        "transformers.models.roberta.modeling_roberta",
+        "torch._dynamo",
+    ]
+)
 
 
 def _run(arguments, cwd, threads, target, call, number):
@@ -33,7 +40,6 @@ def _run(arguments, cwd, threads, target, call, number):
 
 
 def start(arguments, target=None, call=0, number=0):
-    arguments = [*arguments, "cache.enabled=false"] if "cache.dir" not in str(arguments) else arguments
     cwd = os.getcwd()  # noqa: PTH109
     process = CONTEXT.Process(target=_run, args=(arguments, cwd, torch.get_num_threads(), target, call, number))
     process.start()

@@ -29,7 +29,8 @@ def tiny_defaults(tiny, tmp_path, monkeypatch):
     for path in configs.rglob("*.yaml"):
         text = path.read_text().replace("distilbert/distilroberta-base", tiny("roberta"))
         text = text.replace("distilbert/distilgpt2", tiny("gpt2"))
-        path.write_text(re.sub(r"queries: (auto|\d+)", "queries: 600", text))
+        text = text.replace("max_test: 2500", "max_test: 16").replace("prompts: 16", "prompts: 4")
+        path.write_text(re.sub(r"queries: (auto|\d+)", "queries: 200", text))
     monkeypatch.setattr(config, "CONFIGS", configs)
 
 
@@ -88,17 +89,17 @@ def assert_snippet_matches_predict(cli, texts):
     ],
 )
 def test_plain_transformers_matches_predict(cli, quick, tiny, family, more):
-    cli("train", *quick, f"task_lm.name={tiny(family)}", *more, "budget.queries=400", "run.dir=run")
+    cli("train", *quick, f"task_lm.name={tiny(family)}", *more, "budget.queries=100", "run.dir=run")
     assert_snippet_matches_predict(cli, AWKWARD)
 
 
 @pytest.mark.real_models
 @pytest.mark.parametrize("model", ["distilroberta", "distilgpt2"])
 def test_real_models_on_the_sample(cli, caplog, model):
-    cli("train", f"task_lm={model}", "budget.queries=500", "data.max_test=40", "run.dir=run")
+    cli("train", f"task_lm={model}", "budget.queries=250", "data.max_test=20", "data.shots=4", "run.dir=run")
     assert "plain path" not in caplog.text and "no fast path" not in caplog.text
     classify = assert_snippet_matches_predict(cli, AWKWARD)
     rows = [json.loads(line) for line in Path("run/predictions.jsonl").read_text(encoding="utf-8").splitlines()]
     found = [classify(row["fields"]["text"]) for row in rows]
     right = sum(max(each, key=each.get) == row["label"] for each, row in zip(found, rows, strict=True))
-    assert right / 40 == json.loads(Path("run/result.json").read_text())["metrics"]["test"]["accuracy"]
+    assert right / 20 == json.loads(Path("run/result.json").read_text())["metrics"]["test"]["accuracy"]

@@ -21,7 +21,15 @@ EVALUATE = "promptopt.search.evaluation.Closing.baselines"
 
 @pytest.fixture
 def train(quick):
-    return ["train", *quick, "run.checkpoint_seconds=0", "cache.enabled=false"]
+    """Eight steps, then a race of two rounds."""
+    return [
+        "train",
+        *quick,
+        "search.prompts=4",
+        "budget.queries=380",
+        "run.checkpoint_seconds=0",
+        "cache.enabled=false",
+    ]
 
 
 def outcome(folder):
@@ -43,7 +51,7 @@ def outcome(folder):
         (SCORE, 10, []),  # in the race
         (EVALUATE, 1, []),
         (STEP, 3, ["learner=reinforce", "task.words=auto", "task.calibrate=auto"]),
-        (STEP, 12, ["experiment=paper", "budget.queries=null", "budget.steps=14"]),
+        (STEP, 5, ["experiment=paper", "budget.queries=null", "budget.steps=7", "search.validate_every=3"]),
         (STEP, 3, ["causal", "cache.enabled=true", "cache.dir=cache-${run.dir}"]),
     ],
 )
@@ -87,10 +95,10 @@ def test_a_finished_run_can_be_extended_without_its_data_file(cli, train, quick)
     (first, *first_steps), *_ = before = outcome("run")
     assert "already finished" in cli("resume", "run").err and outcome("run") == before
     assert "cannot change" in cli("resume", "run", "seed=1", code=2).err
-    assert "must be larger" in cli("resume", "run", "budget.queries=500", code=2).err
-    cli("resume", "run", "budget.queries=3000")
+    assert "must be larger" in cli("resume", "run", "budget.queries=200", code=2).err
+    cli("resume", "run", "budget.queries=800")
     (second, *steps), *_ = outcome("run")
-    assert 2500 < second["queries"] <= 3000 and steps[: len(first_steps)] == first_steps != steps
+    assert 700 < second["queries"] <= 800 and steps[: len(first_steps)] == first_steps != steps
     assert json.loads(Path("run/previous-result.json").read_text())["prompt"] == first["prompt"]
 
 

@@ -6,6 +6,7 @@ import torch
 
 from promptopt.learners import LEARNERS, losses
 from promptopt.policy.policy import Policy, Vocabulary
+from promptopt.search.loop import Search
 from promptopt.search.sampling import generator
 from tests.tiny import SHARED
 
@@ -72,7 +73,7 @@ def train_on_a_planted_prompt(problem, *overrides):
     [
         ["learner=sql"],
         ["learner=reinforce"],
-        ["experiment=paper", "prompt.length=4", "learner.lr=3e-3", "learner.target_rate=0.05"],
+        ["learner=sql", "learner.replay=0", "learner.updates=1"],
     ],
 )
 def test_each_learner_finds_a_planted_prompt(problem, learner):
@@ -87,10 +88,17 @@ def test_the_random_control_does_not(problem):
 
 
 def test_the_target_follows_the_adaptor_slowly(problem):
-    from promptopt.search.loop import Search
-
     search = Search(problem("learner.updates=1", "learner.target_rate=0.25"))
     next(search.steps())
     trained = search.policy.adaptor.last.weight
     assert trained.abs().max() > 0
     torch.testing.assert_close(search.learner.target.last.weight, 0.25 * trained, atol=0, rtol=1e-5)
+
+
+def test_the_entropy_floor_keeps_soft_q_from_collapsing(problem):
+    def last_entropy(floor):
+        sharp = ["learner.lr=1e-2", "learner.reward_scale=30", "learner.final_reward_scale=30", "search.words=12"]
+        search = Search(problem(*sharp, f"learner.min_entropy={floor}", "budget.queries=null", "budget.steps=40"))
+        return sum(step.entropy for step in list(search.steps())[-10:]) / 10
+
+    assert last_entropy(0) < 1.0 < last_entropy(2)

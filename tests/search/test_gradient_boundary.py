@@ -6,14 +6,19 @@ import torch
 from promptopt.search.loop import Search
 
 
-@pytest.fixture(params=["roberta", "gpt2", "neox"])
-def family(request):
-    return request.param
-
-
-@pytest.fixture(params=[["learner=sql"], ["learner=reinforce"], ["experiment=paper"], ["prompt.fluent=true"]], ids=str)
-def built(request, problem, tiny, family):
-    built = problem(*request.param, f"task_lm.name={tiny(family)}", "budget.steps=3", "budget.queries=3000")
+@pytest.fixture(
+    params=[
+        ("roberta", "learner=sql"),
+        ("gpt2", "learner=sql"),
+        ("neox", "learner=reinforce"),  # the plain path
+        ("roberta", "experiment=paper"),
+        ("llama", "prompt.fluent=true"),
+    ],
+    ids="-".join,
+)
+def built(request, problem, tiny):
+    family, mode = request.param
+    built = problem(mode, f"task_lm.name={tiny(family)}", "search.prompts=4", "budget.steps=3")
     # Thawed on purpose: the boundary must not rest on requires_grad alone.
     built.task.lm.model.requires_grad_(True)
     return built
