@@ -58,8 +58,10 @@ def known_keys(section: type[BaseModel] = Settings, prefix: str = "") -> list[st
     keys = []
     for name, field in section.model_fields.items():
         kind = field.annotation
-        nested = isinstance(kind, type) and issubclass(kind, BaseModel)
-        keys += known_keys(kind, f"{prefix}{name}.") if kind and nested else [prefix + name]
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            keys += known_keys(kind, f"{prefix}{name}.")
+        else:
+            keys.append(prefix + name)
     return keys
 
 

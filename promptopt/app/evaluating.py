@@ -89,7 +89,7 @@ def _answer(export: Export) -> Answer:
 
 def _resets(overrides: Overrides) -> Overrides:
     """New data replaces all of the run's sources, and a new model its revision."""
-    keys = []
+    keys: list[str] = []
     if "task" in overrides or any(key in overrides for key in DATA_SOURCES):
         keys += DATA_SOURCES
     if "task_lm" in overrides or "task_lm.name" in overrides:

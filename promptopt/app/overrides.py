@@ -23,7 +23,7 @@ NAME_KEYS |= {"task_lm.revision", "policy_lm.revision", "task.name", "tracker.pr
 
 
 def from_arguments(arguments: Sequence[str]) -> Overrides:
-    overrides = {}
+    overrides: Overrides = {}
     for argument in arguments:
         key, equals, value = argument.partition("=")
         if not equals or not key:
@@ -35,7 +35,7 @@ def from_arguments(arguments: Sequence[str]) -> Overrides:
 
 def from_mapping(mapping: Mapping[str, object], prefix: str = "") -> Overrides:
     """Keys may be dotted or nested."""
-    overrides = {}
+    overrides: Overrides = {}
     for name, value in mapping.items():
         key = f"{prefix}{name}"
         if isinstance(value, Mapping) and key not in LIST_KEYS | TEXT_KEYS:
@@ -69,7 +69,7 @@ def from_file(path: Path) -> Overrides:
         raise UserError(f"{path} is not valid YAML (a template needs quotes around it): {error}") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold keys and values, such as `task: classify`.")
-    overrides = {}
+    overrides: Overrides = {}
     defaults = content.pop("defaults", None) or []
     for entry in defaults if isinstance(defaults, list) else [defaults]:
         if isinstance(entry, dict):

@@ -66,7 +66,8 @@ class PrefixTries:
 
     def states(self, rows: Sequence[Row], batch_tokens: int) -> tuple[Tensor, list[int]]:
         """The last block's outputs, and for each read of each row in turn, its index among them."""
-        outputs, places, total = [], {}, 0
+        outputs, total = [], 0
+        places: dict[int, list[int]] = {}
         # A batch holds its prefixes in memory too, so a share of their tokens counts.
         for batch in by_tokens(_tries(rows), lambda trie: len(trie.ids) + len(trie.prefix) // 8, batch_tokens):
             outputs.append(self._run(batch, [self._past(trie.prefix) for trie in batch]))
@@ -119,12 +120,9 @@ class PrefixTries:
             ):
                 if past is not None:
                     key, value = torch.cat([past[layer, 0], key]), torch.cat([past[layer, 1], value])
-                output = scaled_dot_product_attention(
-                    *(part.transpose(0, 1)[None] for part in (query, key, value)),
-                    attn_mask=mask,
-                    scale=self.network.blocks[layer].scale,
-                    enable_gqa=query.shape[1] != key.shape[1],
-                )
+                q, k, v = (part.transpose(0, 1)[None] for part in (query, key, value))
+                scale, grouped = self.network.blocks[layer].scale, query.shape[1] != key.shape[1]
+                output = scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale, enable_gqa=grouped)
                 outputs.append(output[0].transpose(0, 1))
             return torch.cat(outputs)
 
