@@ -1,7 +1,7 @@
 """A frozen linear layer, with the activation or residual that follows it fused in where the CPU allows."""
 
+import math
 import os
-import platform
 from collections.abc import Callable
 from functools import partial
 
@@ -9,13 +9,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# By the names in transformers' configs: the function, and oneDNN's post-op and algorithm for it.
+
+def _tanh_gelu_(x: Tensor) -> Tensor:
+    """GPT-2's activation, in place. On a CPU, writing its tanh as a sigmoid halves the time."""
+    if x.device.type != "cpu" or x.dtype != torch.float32:
+        return functional.gelu(x, approximate="tanh")
+    slope = torch.tensor(2 * math.sqrt(2 / math.pi))
+    for part in x.split(256):  # small enough to stay in the cache
+        part.mul_(torch.addcmul(slope, part, part, value=0.044715 * slope.item()).mul_(part).sigmoid_())
+    return x
+
+
+# By the names in transformers' configs: the function, which may work in place, and oneDNN's post-op and algorithm.
 ACTIVATIONS: dict[str | None, tuple[Callable[[Tensor], Tensor], str, str]] = {
     None: (lambda x: x, "none", ""),
-    "gelu": (functional.gelu, "gelu", "none"),
-    "gelu_new": (partial(functional.gelu, approximate="tanh"), "gelu", "tanh"),
-    "relu": (functional.relu, "relu", ""),
-    "silu": (functional.silu, "swish", ""),
+    "gelu": (torch.ops.aten.gelu_, "gelu", "none"),
+    "gelu_new": (_tanh_gelu_, "gelu", "tanh"),
+    "relu": (torch.relu_, "relu", ""),
+    "silu": (partial(functional.silu, inplace=True), "swish", ""),
 }
 
 # Prepacked weights are a second copy, which only small models can spare.
@@ -26,9 +37,13 @@ for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 
 
 def can_prepack(model: torch.nn.Module) -> bool:
+    """Prepacking gained 12% on a Xeon with AVX-512, and lost 20% on an EPYC without.
+
+    Timing both on load would make the last bits of a score, and so a whole run, depend on the machine's load.
+    """
     return (
         next(model.parameters()).device.type == "cpu"
-        and platform.machine().lower() in {"x86_64", "amd64"}
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and torch.backends.mkldnn.is_available()
         and sum(parameter.numel() for parameter in model.parameters()) <= MAX_PREPACKED_PARAMETERS
     )
@@ -47,7 +62,9 @@ class Dense:
         """The layer's output, plus `residual` if there is one. A layer with a residual has no activation."""
         if self._packed is None or torch.is_autocast_enabled("cpu"):
             output = self._activate(functional.linear(x, self.weight, self.bias))
-            return output if residual is None else residual + output
+            if residual is None:
+                return output
+            return output.add_(residual) if output.dtype == residual.dtype else residual + output
         if residual is None:
             return torch.ops.mkldnn._linear_pointwise(x, self._packed, self.bias, self._post_op, [], self._algorithm)
         return torch.ops.mkldnn._linear_pointwise.binary(x, residual, self._packed, self.bias, "add")

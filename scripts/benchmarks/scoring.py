@@ -6,6 +6,7 @@ DATA_ROOT holds sst-2/16-100 and agnews/16-100. It needs the `bench` extra, and 
 """
 
 import argparse
+import platform
 import random
 import statistics
 import time
@@ -22,7 +23,7 @@ from promptopt.app.building import plan_task
 from promptopt.app.config import compose
 from promptopt.app.splits import read_splits
 from promptopt.models import packed, prefixes
-from promptopt.models.dense import Dense, can_prepack
+from promptopt.models.dense import Dense
 
 # The task LM, the task and the number of prompts.
 CASES = {
@@ -41,10 +42,10 @@ def seconds(work: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - started, output
 
 
-def product_rates(prepack: bool) -> dict[str, float]:
+def product_rates() -> dict[str, float]:
     """Operations a second on a large matrix product, for each library."""
     x, weight, repeats = torch.randn(2048, 768), torch.randn(3072, 768), 10
-    output, dense = torch.empty(2048, 3072), Dense(weight, None, None, prepack)
+    output, dense = torch.empty(2048, 3072), Dense(weight, None, None, platform.machine() == "x86_64")
     products = {
         "torch": lambda: torch.mm(x, weight.T, out=output),
         "oneDNN": lambda: dense(x),
@@ -122,7 +123,7 @@ def run_case(root: str, name: str, repeats: int) -> str:
         ).items():
             taken, logits[label] = seconds(work)
             times[label].append(taken)
-        for library, rate in product_rates(can_prepack(lm.model)).items():
+        for library, rate in product_rates().items():
             rates[library].append(rate)
     median = {label: statistics.median(each) for label, each in times.items()}
     for label in others:

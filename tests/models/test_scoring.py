@@ -1,6 +1,7 @@
 """The scorer against the model's own forward, written out here the slow and obvious way."""
 
 import logging
+import platform
 from dataclasses import replace
 from functools import cache
 
@@ -67,10 +68,13 @@ def test_a_model_of_one_layer_has_the_fast_path(tiny, family):
     assert isinstance(load(tiny(family, layers=1))[0].reader, readers.FastReader)
 
 
-@pytest.mark.parametrize("family", ["roberta", "gpt2"])
-def test_the_fast_path_works_without_prepacked_weights(tiny, family, monkeypatch):
+@pytest.mark.parametrize("family", ["roberta", "gpt2", "llama"])
+@pytest.mark.parametrize("prepack", [False, True])
+def test_the_fast_path_works_with_and_without_prepacked_weights(tiny, family, prepack, monkeypatch):
+    if prepack and platform.machine().lower() not in ("x86_64", "amd64"):
+        pytest.skip("prepacking is for x86")
     expected = loaded(tiny(family))[0].score(inputs(TEMPLATE), [" bad", " good"])
-    monkeypatch.setattr(architectures, "can_prepack", lambda model: False)
+    monkeypatch.setattr(architectures, "can_prepack", lambda model: prepack)
     lm, _ = load(tiny(family))
     assert isinstance(lm.reader, readers.FastReader)
     np.testing.assert_allclose(lm.score(inputs(TEMPLATE), [" bad", " good"]), expected, atol=1e-4)
