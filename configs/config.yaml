@@ -49,15 +49,21 @@ policy_lm:
   hidden: 256
   init: zero
   top_k: null
+  context: null
 
 prompt:
   length: 4
   tokens: words
   fluent: false
   strip: true
+  init: null
+  banned: null
+  required: null
 
 learner:
   lr: 1.5e-4
+  schedule: constant
+  plateau_steps: 10
   clip: 5.0
   reward_scale: 1.0
   final_reward_scale: null
@@ -66,6 +72,13 @@ learner:
   replay: 0
   updates: 1
   entropy_bonus: 0.0
+  epochs: 4
+  minibatch: 8
+  clip_range: 0.2
+  value_weight: 0.5
+  gae_lambda: 0.95
+  kl_weight: 0.1
+  kl_target: null
 
 search:
   prompts: 16
@@ -74,6 +87,7 @@ search:
   words: 48
   race: 0.25
   validate_every: 10
+  layouts: false
 
 budget:
   queries: auto

@@ -17,6 +17,8 @@ from pydantic import (
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Words = str | list[str]
+Phrase = Annotated[str, Field(pattern=r"\S")]
+MAX_PROMPT_TOKENS = 64
 
 
 class Section(BaseModel):
@@ -78,18 +80,24 @@ class PolicySettings(Section):
     hidden: PositiveInt
     init: Literal["zero", "paper"]
     top_k: PositiveInt | None
+    context: str | None = None
 
 
 class PromptSettings(Section):
-    length: Annotated[int, Field(ge=1, le=64)]
+    length: Annotated[int, Field(ge=1, le=MAX_PROMPT_TOKENS)]
     tokens: Literal["words", "all"]
     fluent: bool
     strip: bool
+    init: str | None = None
+    banned: list[Phrase] | None = None
+    required: list[Phrase] | None = None
 
 
 class LearnerSettings(Section):
-    name: Literal["sql", "reinforce", "random"]
+    name: Literal["sql", "reinforce", "ppo", "random"]
     lr: PositiveFloat
+    schedule: Literal["constant", "linear", "cosine", "plateau"] = "constant"
+    plateau_steps: PositiveInt = 10
     clip: PositiveFloat
     reward_scale: PositiveFloat
     final_reward_scale: PositiveFloat | None = None
@@ -98,6 +106,13 @@ class LearnerSettings(Section):
     replay: NonNegativeInt
     updates: PositiveInt
     entropy_bonus: NonNegativeFloat
+    epochs: PositiveInt = 4
+    minibatch: PositiveInt = 8
+    clip_range: PositiveFloat = 0.2
+    value_weight: NonNegativeFloat = 0.5
+    gae_lambda: Annotated[float, Field(ge=0, le=1)] = 0.95
+    kl_weight: NonNegativeFloat = 0.1
+    kl_target: PositiveFloat | None = None
 
 
 class SearchSettings(Section):
@@ -107,6 +122,7 @@ class SearchSettings(Section):
     words: PositiveInt
     race: Annotated[float, Field(ge=0, lt=1)]
     validate_every: PositiveInt
+    layouts: bool = False
 
 
 class BudgetSettings(Section):

@@ -50,13 +50,14 @@ def problem(quick):
     from promptopt.app.overrides import from_arguments
     from promptopt.app.splits import read_splits
     from promptopt.policy.backbone import Backbone, find_backbone
+    from promptopt.policy.wording import Wording
     from promptopt.search.problem import Problem
 
     def build(*more):
         settings = compose(from_arguments([*quick, "cache.enabled=false", *more]))
         splits = read_splits(settings).splits
         plan = plan_task(settings, splits.labels)
-        backbone = Backbone(find_backbone(settings.policy_lm.name, None), plan.device)
+        backbone = Backbone(find_backbone(settings.policy_lm.name, None), plan.device, Wording(settings.prompt).bans)
         with plan.load() as task:
             return Problem(settings, splits, task, plan.answers, backbone)
 

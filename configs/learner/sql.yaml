@@ -2,7 +2,7 @@
 # Soft Q-learning, with a target adaptor and replay.
 name: sql
 reward_scale: 4.0
-final_reward_scale: 12.0
+final_reward_scale: 10.0
 min_entropy: 2.0
 replay: 5
 updates: 3

@@ -94,7 +94,8 @@ def _compose(overrides: Overrides) -> dict[str, Any]:
 def _text_value(key: str, value: str) -> values.Value:
     if key in TEXT_KEYS:
         return values.unquote(value)
-    return values.parse(f"[{value}]" if len(values.split(value, ",")) > 1 else value)
+    parsed = values.parse(f"[{value}]" if len(values.split(value, ",")) > 1 else value)
+    return [parsed] if key.startswith("prompt.") and isinstance(parsed, str) else parsed
 
 
 def _check(key: str, value: str) -> None:
@@ -126,6 +127,11 @@ def _validate(content: Mapping[str, Any]) -> Settings:
     budget = settings.budget
     if not (budget.queries or budget.minutes or budget.steps or budget.patience):
         raise UserError("The run would never end. Set budget.queries, budget.minutes or budget.steps.")
+    if settings.learner.schedule in ("linear", "cosine") and not (budget.queries or budget.minutes or budget.steps):
+        raise UserError(
+            f"learner.schedule={settings.learner.schedule} needs to know when the run ends. "
+            "Set budget.queries, budget.minutes or budget.steps."
+        )
     return settings
 
 

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from promptopt.app import values
 from promptopt.app.building import plan_task
 from promptopt.app.config import amend, compose
 from promptopt.app.exports import top_exports
@@ -60,6 +61,8 @@ def evaluate_run(path: Path, overrides: Overrides, prompts: Sequence[str] | None
     exports = top_exports(folder, top)
     manifest = folder.manifest()
     stored = pinned(manifest.settings, manifest.revisions)
+    if stored.search.layouts:
+        stored = amend(stored, {"task.template": values.render(exports[0].source_template)})
     settings = amend(stored, _resets(overrides) | overrides)
     new_task = any(key in ("task", "task.labels", "task.words", "task.word_space") for key in overrides)
     if not new_task:

@@ -14,7 +14,8 @@ Overrides = dict[str, str]
 GROUPS = ("task", "task_lm", "learner", "experiment", "tracker")
 # These never reach Hydra.
 TEXT_KEYS = {"task.template", "task.masked_template", "task.manual", "data.text", "data.label"}
-LIST_KEYS = {"task.labels", "task.words"}
+TEXT_KEYS |= {"prompt.init", "policy_lm.context"}
+LIST_KEYS = {"task.labels", "task.words", "prompt.banned", "prompt.required"}
 DATA_PATHS = ("data.dir", "data.train", "data.dev", "data.test", "data.root")
 DATA_SOURCES = (*DATA_PATHS, "data.hub")
 # These reach Hydra in quotes, so that any file name works, and `${seed}` does too.

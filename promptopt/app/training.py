@@ -8,20 +8,21 @@ from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
-from promptopt.app.building import TaskPlan, plan_task
+from promptopt.app.building import TaskPlan
 from promptopt.app.config import amend
 from promptopt.app.overrides import DATA_PATHS, Overrides
+from promptopt.app.planning import plan_run
 from promptopt.app.splits import by_split, store_splits, stored_splits
 from promptopt.data.examples import Splits, fingerprint
 from promptopt.data.loading import Loaded
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import catching_signals
-from promptopt.policy.backbone import Backbone, find_backbone
+from promptopt.policy.backbone import Backbone
+from promptopt.policy.wording import Wording
 from promptopt.pretrained import Pretrained, hub_revision
 from promptopt.runs.folder import RunFolder, check_unused, fresh_path, locked
 from promptopt.runs.records import Export, Manifest, Result
 from promptopt.runs.storage import to_json, write_atomically, writing
-from promptopt.runs.trackers import check_tracker
 from promptopt.search.budget import Budget
 from promptopt.search.problem import Problem
 from promptopt.search.sampling import capped
@@ -40,14 +41,12 @@ RESUMABLE = (
     "task_lm.prefix_cache_mb",
 )
 PACKAGES = ("promptopt", "torch", "transformers", "tokenizers", "datasets", "hydra-core", "numpy")
-# Choosing label words takes about ten queries a class at the very least.
-QUERIES_TO_CHOOSE_WORDS = 20
 
 
 def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> RunFolder:
     path = Path(settings.run.dir).expanduser() if settings.run.dir else fresh_path(settings.task.name)
     settings = _with_absolute_paths(settings)
-    plan, policy = _plan(settings, loaded.splits)
+    plan, policy = plan_run(settings, loaded.splits)
     warnings, whole = list(loaded.warnings), by_split(loaded.splits)
     splits = replace(loaded.splits, test=capped(loaded.splits.test, settings.data.max_test, settings.data.seed))
     if len(splits.test) < len(whole["test"]):
@@ -98,7 +97,7 @@ def resume(folder: RunFolder, overrides: Overrides, show_progress: bool = True) 
                 return
             _check_extends(settings, len(manifest.labels), result)
         splits = stored_splits(folder)
-        plan, policy = _plan(pinned(settings, manifest.revisions), splits)
+        plan, policy = plan_run(pinned(settings, manifest.revisions), splits)
         for key, source in (("task_lm", plan.model.source), ("policy_lm", policy)):
             if source.revision != manifest.revisions[key]:
                 raise UserError(f"The files in {source.name} have changed since the run began. Put them back.")
@@ -124,27 +123,13 @@ def pinned(settings: Settings, revisions: Mapping[str, str]) -> Settings:
     )
 
 
-def _plan(settings: Settings, splits: Splits) -> tuple[TaskPlan, Pretrained]:
-    check_tracker(settings.tracker)
-    plan = plan_task(settings, splits.labels)
-    for prompt in (" ".join(["a"] * settings.prompt.length), settings.task.manual or ""):
-        plan.check_room(prompt, splits.train[0])
-    least = QUERIES_TO_CHOOSE_WORDS * len(splits.labels)
-    if not plan.answers.fixed and Budget(settings.budget, len(splits.labels)).max_queries < least:
-        raise UserError(
-            f"Choosing label words and calibration needs budget.queries={least} or more. "
-            "Raise it, or set task.words and task.calibrate=false."
-        )
-    return plan, find_backbone(settings.policy_lm.name, settings.policy_lm.revision)
-
-
 def _train(folder: RunFolder, plan: TaskPlan, policy: Pretrained, splits: Splits, show_progress: bool) -> None:
     source = plan.model.source
     blank = Export(
         kind=plan.model.encoder.kind,
         prompt="",
         template="",
-        source_template=plan.template.text(),
+        source_template="",
         task_lm=source.name,
         revision=source.hub_revision,
         max_length=plan.max_length,
@@ -154,7 +139,8 @@ def _train(folder: RunFolder, plan: TaskPlan, policy: Pretrained, splits: Splits
     )
     try:
         with catching_signals(), plan.load() as task:
-            problem = Problem(plan.settings, splits, task, plan.answers, Backbone(policy, plan.device))
+            backbone = Backbone(policy, plan.device, Wording(plan.settings.prompt).bans)
+            problem = Problem(plan.settings, splits, task, plan.answers, backbone)
             Training(problem, folder, blank, show_progress).run()
     except (KeyboardInterrupt, RunError):
         log.warning("The run stopped early. To go on: promptopt resume %s", shlex.quote(str(folder.path)))

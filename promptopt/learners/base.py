@@ -14,6 +14,7 @@ class Learner:
     """As it stands, this is the `random` control: it never updates, so prompts come from the prior."""
 
     trains = False
+    needs_values = False
 
     def __init__(self, policy: Policy, settings: LearnerSettings) -> None:
         self.policy = policy
@@ -23,9 +24,12 @@ class Learner:
     def update(self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator) -> float | None:
         """Learn from one raw reward for each prompt of the rollout, and return the loss.
 
-        `progress` is the fraction of the budget that has been used.
+        `progress` runs from 0 at the search's first step to 1 at its last.
         """
         return None
+
+    def set_rate(self, rate: float) -> None:
+        self.optimizer.param_groups[0]["lr"] = rate
 
     def state(self) -> dict[str, Tensor]:
         tensors = with_prefix("adaptor", self.policy.adaptor.state_dict())

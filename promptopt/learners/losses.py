@@ -60,3 +60,21 @@ def reinforce_loss(logits: Tensor, actions: Tensor, rewards: Tensor, entropy_bon
     advantages = rewards - rewards.mean(-1, keepdim=True)
     entropy = -(log_probs.exp() * log_probs).sum((-1, -2))
     return -(advantages * taken(log_probs, actions).sum(-1) + entropy_bonus * entropy).mean()
+
+
+def generalized_advantages(rewards: Tensor, values: Tensor, decay: float) -> Tensor:
+    """GAE (Schulman et al. 2016), undiscounted. All are [..., positions], and a value precedes its token."""
+    next_values = torch.cat([values[..., 1:], torch.zeros_like(values[..., :1])], dim=-1)
+    advantages = rewards + next_values - values
+    for position in reversed(range(values.shape[-1] - 1)):
+        advantages[..., position] += decay * advantages[..., position + 1]
+    return advantages
+
+
+def whitened(advantages: Tensor) -> Tensor:
+    return z_scores(advantages.flatten()).view_as(advantages)
+
+
+def clipped_loss(ratios: Tensor, advantages: Tensor, clip_range: float) -> Tensor:
+    """PPO's objective (Schulman et al. 2017): no credit for moving a probability past the clip range."""
+    return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip_range, 1 + clip_range) * advantages).mean()

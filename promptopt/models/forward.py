@@ -1,6 +1,7 @@
 """One forward pass over a flat list of tokens, with no padding and no work whose result is never read."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -16,8 +17,18 @@ Item = TypeVar("Item")
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
-def run(network: Network, ids: Sequence[int], positions: Sequence[int], reads: Sequence[int], attend: Attend) -> Tensor:
-    """[reads, width]: the last block's output at the tokens that are read."""
+def run(
+    network: Network,
+    ids: Sequence[int],
+    positions: Sequence[int],
+    reads: Sequence[int],
+    attend: Attend,
+    fold: bool = False,
+) -> Tensor:
+    """[reads, width]: the last block's output at the tokens that are read.
+
+    `fold` spares the last layer its keys and values. It needs a network without rotary positions.
+    """
     device = network.blocks[0].query.weight.device
     # Until the first attention, a token's state depends on its id and position alone, and an example's
     # tokens recur with every prompt. `spread` maps each token to its distinct state.
@@ -29,6 +40,9 @@ def run(network: Network, ids: Sequence[int], positions: Sequence[int], reads: S
 
     for layer, block in enumerate(network.blocks):
         normed = block.attention_norm(x) if network.norm_first else x
+        if fold and block is network.blocks[-1] and spread is None:
+            attended = _attend_folded(network, block, normed, read, partial(attend, layer))
+            return _finish(network, block, x[read], attended)
         keys = _rotate(network, _heads(network, block.key(normed)), places)
         values = _heads(network, block.value(normed))
         if spread is not None:
@@ -43,6 +57,17 @@ def run(network: Network, ids: Sequence[int], positions: Sequence[int], reads: S
         attended = attend(layer, queries, keys, values)
         x = _finish(network, block, x, attended.flatten(1))
     return x
+
+
+def _attend_folded(network: Network, block: Block, x: Tensor, read: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+    """Attention on the states themselves, with the key and value weights applied on the side of the few queries.
+
+    A key's bias adds the same to all of a query's logits, so it drops out.
+    """
+    to_keys, to_values = (dense.weight.unflatten(0, (-1, network.head_dim)) for dense in (block.key, block.value))
+    queries = torch.einsum("rhd,hdw->rhw", _heads(network, block.query(x[read])), to_keys)
+    attended = torch.einsum("rhw,hdw->rhd", attend(queries, x[:, None], x[:, None]), to_values).flatten(1)
+    return attended if block.value.bias is None else attended + block.value.bias
 
 
 def _heads(network: Network, x: Tensor) -> Tensor:

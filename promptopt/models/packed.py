@@ -46,13 +46,13 @@ class PackedRows:
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             query_counts = read_counts if layer == len(self.network.blocks) - 1 else token_counts
             groups = zip(queries.split(query_counts), keys.split(token_counts), values.split(token_counts), strict=True)
-            outputs = []
+            outputs, scale, grouped = [], self.network.blocks[layer].scale, queries.shape[1] != keys.shape[1]
             for (count, _, _), group in zip(rectangles, groups, strict=True):
                 q, k, v = (part.unflatten(0, (count, -1)).transpose(1, 2) for part in group)
-                outputs.append(scaled_dot_product_attention(q, k, v, scale=self.network.blocks[layer].scale))
+                outputs.append(scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=grouped))
             return torch.cat([output.transpose(1, 2).flatten(0, 1) for output in outputs])
 
-        return run(self.network, ids, positions, reads, attend)
+        return run(self.network, ids, positions, reads, attend, fold=True)
 
 
 def _shape(row: Row) -> tuple[int, int]:

@@ -14,6 +14,7 @@ class Adaptor(nn.Module):
         outputs: int,
         init: Literal["zero", "paper"],
         generator: torch.Generator,
+        value_head: bool = False,
     ) -> None:
         """With `zero`, the output starts at exactly 0, so that the policy starts as its prior."""
         super().__init__()
@@ -24,6 +25,15 @@ class Adaptor(nn.Module):
         for layer, gain in zip((self.first, self.last), gains, strict=True):
             nn.init.xavier_uniform_(layer.weight, gain, generator)
             nn.init.constant_(layer.bias, bias)
+        self.value = nn.utils.skip_init(nn.Linear, hidden, 1) if value_head else None
+        for parameter in self.value.parameters() if self.value else ():
+            nn.init.zeros_(parameter)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.last(self.first(features).relu())
+
+    def values(self, features: Tensor) -> Tensor:
+        """The reward expected from each state on. Without a value head, it is 0."""
+        if self.value is None:
+            return features.new_zeros(features.shape[:-1])
+        return self.value(self.first(features).relu())[..., 0]

@@ -1,6 +1,7 @@
 """The frozen GPT-2 under the adaptor. It is not a torch module, so `train()` and `state_dict()` miss it."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -20,8 +21,15 @@ def find_backbone(name: str, revision: str | None) -> Pretrained:
     return source
 
 
+def prompt_tokens(tokenizer: Any, prompt: str) -> list[int]:
+    """The policy writes a space before the first word too."""
+    text = prompt.strip()
+    return list(tokenizer.backend_tokenizer.encode(" " + text, add_special_tokens=False).ids) if text else []
+
+
 class Backbone:
-    def __init__(self, source: Pretrained, device: torch.device) -> None:
+    def __init__(self, source: Pretrained, device: torch.device, bans: Callable[[str], bool] | None = None) -> None:
+        self._bans = bans or (lambda text: False)
         self.model = source.load(AutoModelForCausalLM, device)
         self.tokenizer = source.tokenizer
         self.device = device
@@ -29,7 +37,7 @@ class Backbone:
 
     @cached_property
     def pieces(self) -> dict[str, int]:
-        """Every token that may be sampled, by its text: not special, printable, and whole after decoding."""
+        """Every token that may be sampled, by its text: not special or banned, printable, and whole after decoding."""
         backend = self.tokenizer.backend_tokenizer
         ids = sorted(set(range(backend.get_vocab_size())) - set(self.tokenizer.all_special_ids))
         texts = backend.decode_batch([[i] for i in ids])
@@ -38,6 +46,7 @@ class Backbone:
             text: i
             for i, text, encoding in zip(ids, texts, again, strict=True)
             if encoding.ids == [i] and text.isprintable() and text.strip() and "\ufffd" not in text
+            if not self._bans(text)
         }
 
     @cached_property
@@ -48,8 +57,15 @@ class Backbone:
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids)
 
-    def decoding(self, count: int) -> "Decoding":
-        return Decoding(self.model, torch.full((count,), self.tokenizer.eos_token_id, device=self.device))
+    def split(self, prompt: str) -> list[str | None]:
+        """A prompt as the pieces that would write it, with None for a token that is never sampled."""
+        texts = self.tokenizer.backend_tokenizer.decode_batch([[i] for i in prompt_tokens(self.tokenizer, prompt)])
+        return [text if text in self.pieces else None for text in texts]
+
+    def decoding(self, context: str) -> "Decoding":
+        """One sequence, ready for its first token."""
+        start = [self.tokenizer.eos_token_id, *prompt_tokens(self.tokenizer, context)]
+        return Decoding(self.model, torch.tensor([start], device=self.device))
 
     @torch.no_grad()
     def next_log_probs(self, contexts: Sequence[Sequence[int]], tokens: Sequence[int]) -> Tensor:
@@ -67,9 +83,19 @@ class Decoding:
     def __init__(self, model: Any, start: Tensor) -> None:
         self._model = model
         self._cache = DynamicCache(config=model.config)
-        self.advance(start)
+        self._read(start)
+
+    def repeated(self, count: int) -> "Decoding":
+        """Copies of one sequence, to go on in different ways."""
+        copies = copy.copy(self)
+        copies._cache, copies.hidden = copy.deepcopy(self._cache), self.hidden.repeat(count, 1)
+        copies._cache.batch_repeat_interleave(count)
+        return copies
+
+    def advance(self, tokens: Tensor) -> None:
+        self._read(tokens[:, None])
 
     @torch.no_grad()
-    def advance(self, tokens: Tensor) -> None:
-        output = self._model.base_model(input_ids=tokens[:, None], cache=self._cache, use_cache=True)
+    def _read(self, tokens: Tensor) -> None:
+        output = self._model.base_model(input_ids=tokens, cache=self._cache, use_cache=True)
         self.hidden: Tensor = output.last_hidden_state[:, -1]  # [sequences, width]

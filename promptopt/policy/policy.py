@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from promptopt.policy.adaptor import Adaptor
 from promptopt.policy.backbone import Backbone
+from promptopt.policy.wording import Wording
 from promptopt.settings import PolicySettings, PromptSettings
 
 FLUENT_CHOICES = 20
@@ -38,9 +39,13 @@ class Rollout:
     actions: Tensor  # indices into the choices
     log_probs: Tensor
     entropies: Tensor
+    values: Tensor  # of the state before each token
 
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def select(self, prompts: Tensor) -> "Rollout":
+        return Rollout(**{name: tensor[prompts] for name, tensor in self.tensors().items()})
 
     @staticmethod
     def stack(rollouts: Sequence["Rollout"], dim: int = 0) -> "Rollout":
@@ -56,11 +61,14 @@ class Policy:
         settings: PolicySettings,
         prompt: PromptSettings,
         generator: torch.Generator,
+        value_head: bool = False,
     ) -> None:
         self.backbone = backbone
         self.vocabulary = vocabulary
         self.settings = settings
         self.prompt = prompt
+        self._wording = Wording(prompt)
+        self._start = backbone.decoding(settings.context or "")
         self.tokens = torch.tensor([backbone.pieces[piece] for piece in vocabulary.pieces], device=backbone.device)
         self.rows = backbone.head[self.tokens]  # [vocabulary, width]
         self._prior = None if vocabulary.prior is None else vocabulary.prior.log_softmax(-1).to(backbone.device)
@@ -68,7 +76,8 @@ class Policy:
         self._paper = settings.init == "paper"
         width = self.rows.shape[1]
         inputs = width if self._paper else width + prompt.length
-        self.adaptor = Adaptor(inputs, settings.hidden, width, settings.init, generator).to(backbone.device)
+        self.adaptor = Adaptor(inputs, settings.hidden, width, settings.init, generator, value_head)
+        self.adaptor.to(backbone.device)
         if not self._paper:
             # GPT-2's states and rows share a few huge directions, which would drown what tells tokens apart.
             self.rows = self.rows - self.rows.mean(0)
@@ -82,7 +91,7 @@ class Policy:
     @torch.no_grad()
     def sample(self, count: int, generator: torch.Generator | None) -> tuple[list[str], Rollout]:
         """Prompts, and how they came about. Without a generator, decoding is greedy."""
-        decoding = self.backbone.decoding(count)
+        decoding = self._start.repeated(count)
         steps, chosen = [], []
         noise = self._noise(count, generator)
         for position in range(self.prompt.length):
@@ -92,12 +101,14 @@ class Policy:
             actions = (_top_k(log_probs, self.settings.top_k) + noise[position]).argmax(-1, keepdim=True)
             entropies = -(log_probs.exp() * log_probs).sum(-1)
             taken = log_probs.gather(-1, actions)
-            steps.append(Rollout(features, prior, allowed, actions[:, 0], taken[:, 0], entropies))
+            values = self.adaptor.values(features)
+            steps.append(Rollout(features, prior, allowed, actions[:, 0], taken[:, 0], entropies, values))
             chosen.append((allowed.gather(-1, actions) if self.prompt.fluent else actions)[:, 0])
             if position + 1 < self.prompt.length:
                 decoding.advance(self.tokens[chosen[-1]])
         texts = ["".join(self.vocabulary.pieces[i] for i in row) for row in torch.stack(chosen, 1).tolist()]
-        return [text.strip() if self.prompt.strip else text for text in texts], Rollout.stack(steps, dim=1)
+        texts = [self._wording.enforce(text.strip() if self.prompt.strip else text) for text in texts]
+        return texts, Rollout.stack(steps, dim=1)
 
     def _logits(self, features: Tensor, prior: Tensor, allowed: Tensor, adaptor: Adaptor) -> Tensor:
         output = adaptor(features)
@@ -132,12 +143,12 @@ class Policy:
         return noise.to(self.backbone.device)
 
     def _typical_states(self, generator: torch.Generator) -> Tensor:
-        decoding = self.backbone.decoding(64)
+        decoding = self._start.repeated(64)
         states = []
         for drawn in torch.randint(len(self.tokens), (self.prompt.length, 64), generator=generator):
             decoding.advance(self.tokens[drawn.to(self.tokens.device)])
             states.append(decoding.hidden)
-        return torch.cat([*states, self.backbone.decoding(1).hidden.expand(64, -1)])
+        return torch.cat([*states, self._start.hidden.expand(64, -1)])
 
 
 def _top_k(log_probs: Tensor, k: int | None) -> Tensor:

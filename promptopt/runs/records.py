@@ -43,10 +43,13 @@ class Result(Record):
     stop_reason: str
     # Keys are train, dev and test. An interrupted run has none.
     metrics: BySplit
-    # Keys are empty, manual, majority and empty_tuned (the empty prompt with the run's label words and
-    # calibration, where the run chose those).
+    # Keys are empty, manual, init, majority and empty_tuned (the empty prompt with the layout, label words
+    # and calibration chosen as for the run's prompt).
     baselines: dict[str, BySplit | None]
     manual_prompt: str | None = None
+    init_prompt: str | None = None
+    # Where the search chose the layout.
+    template: str | None = None
     # Best first; the first is `prompt`.
     candidates: list[Candidate]
     warnings: list[str] = []
@@ -114,6 +117,7 @@ class StepLog(Record):
     entropy: float
     distinct: int
     loss: float | None
+    lr: float | None = None
 
 
 class Job(Record):

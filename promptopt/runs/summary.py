@@ -6,6 +6,7 @@ from promptopt.runs.formatting import MISSING, aligned, counted, duration, perce
 from promptopt.runs.records import BySplit, Result
 
 _BASELINES = {
+    "init": "starting prompt",
     "manual": "manual prompt",
     "empty_tuned": "empty prompt, tuned labels",
     "empty": "empty prompt",
@@ -30,8 +31,9 @@ class Contender:
 
 
 def baselines(result: Result) -> list[Contender]:
+    prompts = {"manual": result.manual_prompt, "init": result.init_prompt}
     return [
-        Contender(name, result.manual_prompt if key == "manual" else None, scores)
+        Contender(name, prompts.get(key), scores)
         for key, name in _BASELINES.items()
         if (scores := result.baselines.get(key))
     ]
@@ -49,7 +51,8 @@ def run_summary(result: Result) -> str:
     )
     if result.reported_split is None:
         return f"Best prompt so far: {quoted(result.prompt)}\n\nNot evaluated.\n{cost}"
-    return f"Prompt: {quoted(result.prompt)}\n\n{_score_table(result)}\n\n{cost}"
+    layout = "" if result.template is None else f"Template: {quoted(result.template)}\n"
+    return f"Prompt: {quoted(result.prompt)}\n{layout}\n{_score_table(result)}\n\n{cost}"
 
 
 def _score_table(result: Result) -> str:

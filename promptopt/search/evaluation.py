@@ -6,14 +6,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from promptopt.data.examples import Example
+from promptopt.data.examples import Example, Splits
 from promptopt.runs.records import BySplit, Metrics, Prediction
-from promptopt.search.answers import Answer, AnswerChooser
+from promptopt.search.answers import Answer
 from promptopt.search.problem import Problem
+from promptopt.search.sampling import capped
+from promptopt.settings import DataSettings
 from promptopt.tasks.classification import Classification
 from promptopt.tasks.metrics import accuracy, macro_f1, softmax
 
 WINDOW = 512
+# Beside the reported split, the closing evaluation takes at most this many rows of the others.
+OTHER_ROWS = 500
 Advance = Callable[[int], object]
 
 
@@ -36,15 +40,24 @@ def measure(predicted: np.ndarray, truth: np.ndarray) -> Metrics:
     return Metrics(accuracy=accuracy(predicted, truth), macro_f1=macro_f1(predicted, truth), examples=len(truth))
 
 
+def closing_rows(splits: Splits, data: DataSettings) -> dict[str, list[Example]]:
+    other = min(OTHER_ROWS, data.max_test or OTHER_ROWS)
+    return {
+        "train": capped(splits.train, other, data.seed),
+        "dev": capped(splits.dev, other if splits.test else data.max_test, data.seed),
+        **({"test": list(splits.test)} if splits.test else {}),
+    }
+
+
 class Closing:
     """The closing evaluation of a run, on the same rows for the learned prompt and every baseline."""
 
-    def __init__(self, problem: Problem, rows: Mapping[str, Sequence[Example]]) -> None:
+    def __init__(self, problem: Problem, advance: Advance) -> None:
         self.problem = problem
         self.task = problem.task
-        self.rows = rows
-        self.advance: Advance = int
-        self.reported = "test" if "test" in rows else "dev"
+        self.rows = closing_rows(problem.splits, problem.settings.data)
+        self.advance = advance
+        self.reported = "test" if "test" in self.rows else "dev"
 
     def evaluate(self, prompt: str, answer: Answer) -> tuple[BySplit, list[Prediction]]:
         found = {
@@ -67,25 +80,24 @@ class Closing:
         rows = self.rows["dev"]
         return measure(probabilities(self.task, prompt, answer, rows).argmax(1), self.task.truth(rows))
 
-    def baselines(self, chooser: AnswerChooser) -> dict[str, BySplit | None]:
-        """`empty` is what the user had without us. The others get the same choice of answer as the winner."""
-        manual, given = self.problem.settings.task.manual, self.problem.answers.words
+    def baselines(self, searched: "Closing", answers: Mapping[str, Answer]) -> dict[str, BySplit | None]:
+        """`empty` is what the user had without us. The others get the same choice of answer as the winner.
 
-        def tuned(prompt: str) -> BySplit:
-            return self.evaluate(prompt, chooser.choose(prompt)[0])[0]
-
+        `searched` has the winner's layout, and `answers` are those that the search has chosen already.
+        """
+        settings, given = self.problem.settings, self.problem.answers.words
+        manual, init = settings.task.manual, settings.prompt.init
         return {
-            "empty": self.evaluate("", Answer(given[0]))[0] if given else tuned(""),
-            "empty_tuned": tuned("") if given and not chooser.options.fixed else None,
-            "manual": None if manual is None else tuned(manual),
+            "empty": self.evaluate("", Answer(given[0]))[0] if given else self._tuned(""),
+            "empty_tuned": searched._tuned("") if _tunes_empty(self.problem) else None,
+            "manual": None if manual is None else self._tuned(manual),
+            "init": None if init is None else self.evaluate(init, answers[init])[0],
             "majority": self._majority(),
         }
 
-    def row_count(self) -> int:
-        """The rows that `evaluate` on the winner and `baselines` will score."""
-        answers = self.problem.answers
-        prompts = 2 + (self.problem.settings.task.manual is not None) + bool(answers.words and not answers.fixed)
-        return prompts * sum(map(len, self.rows.values()))
+    def _tuned(self, prompt: str) -> BySplit:
+        answer, _ = self.problem.chooser(self.problem.budget()).choose(prompt)
+        return self.evaluate(prompt, answer)[0]
 
     def _majority(self) -> BySplit:
         counts = Counter(example.label for example in self.problem.splits.train)
@@ -93,6 +105,18 @@ class Closing:
         return {
             split: measure(np.full(len(rows), commonest), self.task.truth(rows)) for split, rows in self.rows.items()
         }
+
+
+def row_count(problem: Problem) -> int:
+    """The rows that the winner and the baselines are scored on."""
+    settings = problem.settings
+    prompts = 2 + _tunes_empty(problem) + sum(p is not None for p in (settings.task.manual, settings.prompt.init))
+    return prompts * sum(map(len, closing_rows(problem.splits, settings.data).values()))
+
+
+def _tunes_empty(problem: Problem) -> bool:
+    answers = problem.answers
+    return problem.settings.search.layouts or bool(answers.words and not answers.fixed)
 
 
 def shortfalls(metrics: BySplit, baselines: Mapping[str, BySplit | None], split: str) -> list[str]:

@@ -7,12 +7,16 @@ import torch
 from promptopt.interrupts import holding
 from promptopt.learners import LEARNERS
 from promptopt.learners.base import under, with_prefix
+from promptopt.learners.schedules import learning_rate
 from promptopt.runs.checkpoints import Checkpoint
 from promptopt.runs.records import StepLog
+from promptopt.search.answers import Answer
+from promptopt.search.layout import choose_layout
 from promptopt.search.problem import Problem
 from promptopt.search.race import Standing, race
 from promptopt.search.sampling import generator
 from promptopt.search.state import History, State
+from promptopt.search.verdict import Verdict
 from promptopt.tasks.metrics import accuracy
 
 # A policy that brings no new pair for this many steps has nothing left to offer.
@@ -22,23 +26,28 @@ VALIDATION_EXAMPLES = 512
 
 class Search:
     def __init__(self, problem: Problem, checkpoint: Checkpoint | None = None) -> None:
-        self.problem = problem
         self.settings = problem.settings
         self.budget = problem.budget()
         if checkpoint is None:
-            self.setup, prior, self.scorer = problem.set_up(self.budget)
+            template = choose_layout(problem, self.budget) if self.settings.search.layouts else None
+            self.problem = problem.laid_out(template)
+            self.setup, prior, self.scorer = self.problem.set_up(self.budget)
+            self.setup.template = template
             self.history = History()
         else:
             state = State.model_validate_json(checkpoint.state)
             self.setup, self.history, prior = state.setup, state.history, checkpoint.tensors.get("prior")
             self.budget.carry_on_from(state.queries, state.seconds)
-            self.scorer = problem.scorer(self.setup, self.budget)
+            self.problem = problem.laid_out(self.setup.template)
+            self.scorer = self.problem.scorer(self.setup, self.budget)
             self.scorer.restore(state.scored_prompts, under("scorer", checkpoint.tensors))
-        self.policy = problem.policy(self.setup, prior)
+        self.policy = problem.policy(problem.vocabulary(self.setup.pieces, prior))
         self.learner = LEARNERS[self.settings.learner.name](self.policy, self.settings.learner)
         if checkpoint is not None:
             self.learner.restore(checkpoint.tensors)
-        self.chooser = problem.chooser(self.budget)
+        self.verdict = Verdict(self.problem, self.scorer)
+        # The answers that the verdict chose, by prompt.
+        self.answers: dict[str, Answer] = {}
         self.stop_reason = "interrupted"
         self._raced: list[Standing] = []
         self._validation = problem.dev[: min(VALIDATION_EXAMPLES, self.budget.nominal // 4)]
@@ -59,9 +68,11 @@ class Search:
             with holding():
                 # The gradient boundary: text goes out, and plain floats come back.
                 rewards = self.scorer.rewards(prompts, examples).tolist()
-                progress = self.budget.fraction_used(history.step, search.race)
+                progress = min(1.0, self.budget.fraction_used(history.step, search.race) / (1 - search.race))
+                rate = learning_rate(self.settings.learner, progress, history.plateaus)
+                self.learner.set_rate(rate)
                 loss = self.learner.update(rollout, torch.tensor(rewards), progress, random)
-                history.record(prompts, rewards, cost)
+                history.record(prompts, rewards, cost, self.settings.learner.plateau_steps)
                 (best,) = self.standings(1)
                 yield StepLog(
                     step=history.step,
@@ -73,27 +84,22 @@ class Search:
                     entropy=rollout.entropies.mean().item(),
                     distinct=len(set(prompts)),
                     loss=loss,
+                    lr=rate if self.learner.trains else None,
                 )
 
     def select(self) -> Iterator[None]:
-        """Settle the standings, yielding after each round."""
-        share = self.settings.search.race
-        if not share:
+        """Settle the standings and the best prompt's answer, yielding after each round of the race."""
+        if self.settings.search.race:
+            yield from self._race()
+        else:
             self._validate()
-            return
-        queries = self.budget.left() - self.chooser.cost
-        if self.stop_reason not in ("queries", "minutes"):  # a short search gets a race to match
-            queries = min(queries, self.budget.queries * share / (1 - share))
-        # Fresh samples matter when there were few steps or none.
-        fresh, _ = self.policy.sample(self.settings.search.prompts, generator(self.settings.seed, "race"))
-        ranking = self.history.ranking()
-        entrants = list(dict.fromkeys([*ranking[:1], self._greedy(), *self.setup.seeded, *ranking, *fresh]))
-        first = 2 * min(self.problem.minibatches.size, 24)
-        for standings in race(entrants, self.problem.train, self.problem.dev, self.scorer, int(queries), first):
-            self._raced = standings
-            yield
+        standings = self.standings(None)
+        answers = self.verdict.decide(standings[0].prompt)
+        best = next(iter(answers))
+        first = next((each for each in standings if each.prompt == best), Standing(best, 0.0, 0))
+        self._raced, self.answers = [first, *(each for each in standings if each is not first)], answers
 
-    def standings(self, count: int) -> list[Standing]:
+    def standings(self, count: int | None) -> list[Standing]:
         """The best prompts, by the best evidence that there is so far."""
         history = self.history
         if self._raced:
@@ -120,14 +126,25 @@ class Search:
             tensors["prior"] = self.policy.vocabulary.prior
         return Checkpoint(state.model_dump_json(), tensors)
 
+    def _race(self) -> Iterator[None]:
+        share, init = self.settings.search.race, self.settings.prompt.init
+        queries = self.budget.left() - self.verdict.cost
+        if self.stop_reason not in ("queries", "minutes"):  # a short search gets a race to match
+            queries = min(queries, self.budget.queries * share / (1 - share))
+        # Fresh samples matter when there were few steps or none.
+        fresh, _ = self.policy.sample(self.settings.search.prompts, generator(self.settings.seed, "race"))
+        ranking = self.history.ranking()
+        seeded = self.setup.seeded if init is None else [init, *self.setup.seeded]
+        entrants = list(dict.fromkeys([*ranking[:1], self._greedy(), *seeded, *ranking, *fresh]))
+        first = 2 * min(self.problem.minibatches.size, 24)
+        for standings in race(entrants, self.problem.train, self.problem.dev, self.scorer, int(queries), first):
+            self._raced = standings
+            yield
+
     def _reason_to_stop(self, cost: int) -> str | None:
-        limits, history, budget, share = (
-            self.settings.budget,
-            self.history,
-            self.budget,
-            self.settings.search.race,
-        )
-        kept = self.chooser.cost + (0 if share else len(self._validation))
+        limits, share = self.settings.budget, self.settings.search.race
+        history, budget = self.history, self.budget
+        kept = self.verdict.cost + (0 if share else len(self._validation))
         reached = {
             "steps": limits.steps and history.step >= limits.steps,
             "queries": budget.queries + cost + kept > (1 - share) * budget.max_queries,
@@ -143,7 +160,7 @@ class Search:
     def _validate(self) -> None:
         """The paper's selection: the greedy prompt is scored on dev."""
         prompt, examples, task = self._greedy(), self._validation, self.scorer.task
-        room = self.budget.max_queries - self.budget.queries - self.chooser.cost
+        room = self.budget.max_queries - self.budget.queries - self.verdict.cost
         with holding():
             if examples and self.scorer.cost([prompt], examples) <= room:
                 (scores,) = self.scorer.scores([prompt], examples)

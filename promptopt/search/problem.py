@@ -1,5 +1,6 @@
 """What a search is given, and what is settled before its first step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -7,17 +8,21 @@ import torch
 from torch import Tensor
 
 from promptopt.data.examples import Example, Splits
+from promptopt.data.template import Template
+from promptopt.learners import LEARNERS
 from promptopt.models.interface import Precision
-from promptopt.policy.backbone import Backbone
+from promptopt.policy.backbone import Backbone, prompt_tokens
 from promptopt.policy.policy import Policy, Vocabulary
+from promptopt.policy.wording import Wording
 from promptopt.search import proposal
 from promptopt.search.answers import AnswerChooser, AnswerOptions
 from promptopt.search.budget import Budget
 from promptopt.search.precision import PROBE_PROMPTS, first_faithful
 from promptopt.search.sampling import Minibatches, balanced, generator
 from promptopt.search.scorer import Scorer
+from promptopt.search.starting import with_own_words
 from promptopt.search.state import Setup
-from promptopt.settings import Settings
+from promptopt.settings import PromptSettings, Settings
 from promptopt.tasks.classification import Classification
 
 
@@ -42,6 +47,13 @@ class Problem:
     def minibatches(self) -> Minibatches:
         return Minibatches(self.splits.train, self.settings.search.examples, self.settings.seed)
 
+    @cached_property
+    def prompt(self) -> PromptSettings:
+        """The prompt's settings, made long enough for the starting prompt."""
+        prompt = self.settings.prompt
+        needed = len(prompt_tokens(self.backbone.tokenizer, prompt.init or ""))
+        return prompt.model_copy(update={"length": max(prompt.length, needed)})
+
     def budget(self) -> Budget:
         return Budget(self.settings.budget, len(self.splits.labels))
 
@@ -54,25 +66,35 @@ class Problem:
         task = replace(self.task, words=setup.words, calibrate=setup.calibrate, precision=setup.precision)
         return Scorer(task, [*self.splits.train, *self.splits.dev], budget)
 
-    def policy(self, setup: Setup, prior: Tensor | None) -> Policy:
+    def laid_out(self, template: str | None) -> "Problem":
+        return self if template is None else replace(self, task=replace(self.task, template=Template.parse(template)))
+
+    def vocabulary(self, pieces: Sequence[str] | None = None, prior: Tensor | None = None) -> Vocabulary:
+        """Without `pieces`, every token that the settings allow."""
+        allowed = self.backbone.words if self.prompt.tokens == "words" else self.backbone.pieces
+        return Vocabulary(pieces or list(allowed), prior)
+
+    def policy(self, vocabulary: Vocabulary) -> Policy:
         settings = self.settings
-        allowed = self.backbone.words if settings.prompt.tokens == "words" else self.backbone.pieces
-        vocabulary = Vocabulary(setup.pieces or list(allowed), prior)
-        return Policy(self.backbone, vocabulary, settings.policy_lm, settings.prompt, generator(settings.seed, "init"))
+        random, value_head = generator(settings.seed, "init"), LEARNERS[settings.learner.name].needs_values
+        return Policy(self.backbone, vocabulary, settings.policy_lm, self.prompt, random, value_head)
 
     def set_up(self, budget: Budget) -> tuple[Setup, Tensor | None, Scorer]:
         """Choose the label words, the precision and the vocabulary. The tensor is the vocabulary's prior."""
         setup = self._choose_words(budget)
         setup.precision = self._choose_precision(setup, budget)
         scorer = self.scorer(setup, budget)
-        if not self.settings.search.propose or self.settings.prompt.fluent:
+        own_words = self.prompt.init or self.prompt.required
+        if self.prompt.fluent or not (self.settings.search.propose or own_words):
             return setup, None, scorer
-        vocabulary = self._propose(scorer)
+        vocabulary = self._propose(scorer) if self.settings.search.propose else self.vocabulary()
+        if own_words:
+            vocabulary = with_own_words(vocabulary, self.backbone, self.prompt)
         setup.pieces = list(vocabulary.pieces)
         return setup, vocabulary.prior, scorer
 
     def _propose(self, scorer: Scorer) -> Vocabulary:
-        shape = (self.backbone, self.settings.prompt.length, self.settings.search.words)
+        shape = (self.backbone, self.prompt.length, self.settings.search.words)
         if self.task.lm.kind == "causal":
             return proposal.by_screening(scorer, self.train[: min(2 * self.minibatches.size, 24)], *shape)
         examples = self.train[: min(proposal.CLOZE_EXAMPLES, max(1, scorer.budget.nominal // 50))]
@@ -87,7 +109,7 @@ class Problem:
         probes = [""]
         if self.task.lm.kind == "masked":
             vocabulary = self._propose(self.scorer(setup, budget))
-            probes.append(proposal.likeliest(vocabulary))
+            probes.append(Wording(self.prompt).enforce(proposal.likeliest(vocabulary)))
         chooser = self.chooser(budget)
         budget.spend(chooser.cost * len(probes))
         probe, answer, _ = max(((p, *chooser.choose(p)) for p in probes), key=lambda tried: tried[2])
@@ -100,7 +122,7 @@ class Problem:
             return asked
         if self.backbone.device.type != "cuda" or 10 * PROBE_PROMPTS * len(examples) > budget.max_queries:
             return "fp32"
-        prompts, _ = self.policy(setup, None).sample(PROBE_PROMPTS, generator(self.settings.seed, "precision"))
+        prompts, _ = self.policy(self.vocabulary()).sample(PROBE_PROMPTS, generator(self.settings.seed, "precision"))
         prompts = list(dict.fromkeys(prompts))
         budget.spend(len(prompts) * len(examples))
         lower: list[Precision] = ["bf16", "tf32"] if torch.cuda.is_bf16_supported(False) else []

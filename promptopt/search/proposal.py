@@ -36,6 +36,11 @@ def by_cloze(
     return Vocabulary([words[i] for i in kept], PRIOR_WEIGHT * prior[:, kept])
 
 
+def by_suggestion(task: Classification, examples: Sequence[Example], backbone: Backbone, width: int) -> Vocabulary:
+    """The policy LM's own guesses, which cost no query."""
+    return Vocabulary(_mix(_lead_ins(task, backbone), _openers(examples, backbone))[: 2 * width])
+
+
 def by_screening(
     scorer: Scorer, examples: Sequence[Example], backbone: Backbone, length: int, width: int
 ) -> Vocabulary:
@@ -45,9 +50,9 @@ def by_screening(
     suggestions, then the neighbours of the best. Then words are screened in front of the winner.
     """
     count = int(SCREENING_SHARE * scorer.budget.nominal / len(examples) / 3)
-    lead_ins, openers = _lead_ins(scorer.task, backbone), _openers(examples, backbone)
     if count < 4:
-        return Vocabulary(_mix(lead_ins, openers)[: 2 * width])
+        return by_suggestion(scorer.task, examples, backbone, width)
+    lead_ins, openers = _lead_ins(scorer.task, backbone), _openers(examples, backbone)
     last = _screen(scorer, examples, _mix(lead_ins, openers)[:count], "")
     fresh = [word for word in _neighbours(list(last)[:8], backbone) if word not in last]
     last = _screen(scorer, examples, [*last, *fresh[:count]], "")

@@ -17,6 +17,8 @@ class Setup(BaseModel):
     pieces: list[str] | None = None
     # Prompts that have a place in the race however the search goes.
     seeded: list[str] = []
+    # Where the search chose the layout.
+    template: str | None = None
 
 
 class Tally(BaseModel):
@@ -39,12 +41,14 @@ class History(BaseModel):
     trend: float = 0.0
     best_trend: float | None = None
     best_trend_step: int = 0
+    # How often the trend has gone `learner.plateau_steps` steps without a new best.
+    plateaus: int = 0
     idle_steps: int = 0
     # Without a race: each greedy prompt's accuracy and reward on dev.
     validated: dict[str, tuple[float, float]] = {}
     validated_step: int = 0
 
-    def record(self, prompts: list[str], rewards: list[float], new_pairs: int) -> None:
+    def record(self, prompts: list[str], rewards: list[float], new_pairs: int, plateau_steps: int) -> None:
         self.step += 1
         self.idle_steps = 0 if new_pairs else self.idle_steps + 1
         mean = sum(rewards) / len(rewards)
@@ -52,6 +56,8 @@ class History(BaseModel):
         # The first steps' trend is too noisy to be a mark to beat.
         if self.best_trend is None or self.trend > self.best_trend or self.step * TREND_RATE < 1:
             self.best_trend, self.best_trend_step = self.trend, self.step
+        elif (self.step - self.best_trend_step) % plateau_steps == 0:
+            self.plateaus += 1
         for prompt, reward in dict(zip(prompts, rewards, strict=True)).items():
             tally = self.tallies.setdefault(prompt, Tally())
             tally.lead, tally.steps, tally.level = tally.lead + reward - mean, tally.steps + 1, self.trend

@@ -15,18 +15,15 @@ from promptopt.runs.records import Candidate, Export, Result
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.runs.trackers import Tracker, open_tracker
 from promptopt.search.answers import Answer, fit_offsets
-from promptopt.search.evaluation import Closing, shortfalls
+from promptopt.search.evaluation import Closing, row_count, shortfalls
 from promptopt.search.loop import Search
 from promptopt.search.problem import Problem
 from promptopt.search.progress import Progress, RowProgress
-from promptopt.search.sampling import capped
 
 log = logging.getLogger(__name__)
 
 CANDIDATES = 20
 CANDIDATES_ON_DEV = 5
-# Beside the reported split, the closing evaluation takes at most this many rows of the others.
-OTHER_ROWS = 500
 
 
 class Training:
@@ -41,7 +38,6 @@ class Training:
         checkpoint = load_checkpoint(folder.checkpoints)
         self.search = Search(problem, checkpoint)
         self._saved_at = time.monotonic()
-        self._answer: Answer | None = None
         folder.drop_steps_after(self.search.history.step)
         if checkpoint is None:
             self._save()
@@ -87,8 +83,6 @@ class Training:
                 self._warn_of_unchanged(before, tensors)
             for _ in search.select():
                 progress.show(self._fraction(), f"racing, best {search.standings(1)[0].prompt!r}")
-        search.budget.spend(search.chooser.cost)
-        self._answer, _ = search.chooser.choose(search.standings(1)[0].prompt, also=[search.setup.words])
 
     def _fraction(self) -> float:
         return self.search.budget.fraction_used(self.search.history.step, self.settings.search.race)
@@ -121,8 +115,7 @@ class Training:
         """Save the best prompt so far, and return a result that lacks only the closing evaluation."""
         search = self.search
         standings = search.standings(CANDIDATES)
-        answers = [self._searched_answer(standing.prompt) for standing in standings]
-        answers[0] = self._answer or answers[0]
+        answers = [search.answers.get(each.prompt) or self._searched_answer(each.prompt) for each in standings]
         words = [{label: list(synonyms) for label, synonyms in answer.words.items()} for answer in answers]
         candidates = [
             Candidate(**vars(standing), words=None if own == words[0] else own, offsets=answer.offsets)
@@ -130,9 +123,9 @@ class Training:
         ]
         prompt = candidates[0].prompt
         found = {"prompt": prompt, "words": words[0], "offsets": answers[0].offsets}
-        self.folder.write_prompt(
-            self.blank.model_copy(update={**found, "template": self.problem.task.template.text(prompt)})
-        )
+        template = search.problem.task.template
+        layout = {"template": template.text(prompt), "source_template": template.text()}
+        self.folder.write_prompt(self.blank.model_copy(update=found | layout))
         return Result(
             prompt=prompt,
             queries=search.budget.queries,
@@ -142,28 +135,22 @@ class Training:
             metrics={},
             baselines={"empty": None, "manual": None},
             manual_prompt=self.settings.task.manual,
+            init_prompt=self.settings.prompt.init,
+            template=search.setup.template,
             candidates=candidates,
             warnings=self.warnings,
         )
 
     def _evaluate(self, result: Result) -> Result:
-        assert self._answer is not None
-        splits, data = self.problem.splits, self.settings.data
-        other = min(OTHER_ROWS, data.max_test or OTHER_ROWS)
-        rows = {
-            "train": capped(splits.train, other, data.seed),
-            "dev": capped(splits.dev, other if splits.test else data.max_test, data.seed),
-            **({"test": splits.test} if splits.test else {}),
-        }
-        evaluation = Closing(self.problem, rows)
-        with closing(RowProgress("Evaluating", self.show_progress, evaluation.row_count())) as progress:
-            evaluation.advance = progress.advance
-            metrics, predictions = evaluation.evaluate(result.prompt, self._answer)
+        best = self.search.answers[result.prompt]
+        with closing(RowProgress("Evaluating", self.show_progress, row_count(self.problem))) as progress:
+            evaluation = Closing(self.search.problem, progress.advance)
+            metrics, predictions = evaluation.evaluate(result.prompt, best)
             self.folder.write_predictions(predictions)
-            baselines = evaluation.baselines(self.search.chooser)
+            baselines = Closing(self.problem, progress.advance).baselines(evaluation, self.search.answers)
             candidates = list(result.candidates)
             for index, each in enumerate(candidates[:CANDIDATES_ON_DEV]):
-                answer = Answer(each.words or self._answer.words, each.offsets)
+                answer = Answer(each.words or best.words, each.offsets)
                 dev = evaluation.on_dev(each.prompt, answer) if index else metrics["dev"]
                 candidates[index] = each.model_copy(update={"dev": dev})
         for message in shortfalls(metrics, baselines, evaluation.reported):

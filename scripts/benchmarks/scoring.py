@@ -10,6 +10,7 @@ import platform
 import random
 import statistics
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -43,7 +44,7 @@ def seconds(work: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def product_rates() -> dict[str, float]:
-    """Operations a second on a large matrix product, for each library."""
+    """Operations a second on a large matrix product, for each library: the best of several tries."""
     x, weight, repeats = torch.randn(2048, 768), torch.randn(3072, 768), 10
     output, dense = torch.empty(2048, 3072), Dense(weight, None, None, platform.machine() == "x86_64")
     products = {
@@ -53,9 +54,8 @@ def product_rates() -> dict[str, float]:
     }
     rates = {}
     for name, product in products.items():
-        product()
-        taken, _ = seconds(lambda product=product: [product() is None for _ in range(repeats)])
-        rates[name] = repeats * 2 * x.numel() * len(weight) / taken
+        _, tries = seconds(lambda product=product: timeit.repeat(product, number=2, repeat=repeats))
+        rates[name] = 2 * 2 * x.numel() * len(weight) / min(tries)
     return rates
 
 
@@ -129,8 +129,8 @@ def run_case(root: str, name: str, repeats: int) -> str:
     for label in others:
         np.testing.assert_allclose(logits[label], logits["plain"], atol=1e-2, rtol=0, err_msg=label)
 
-    best = max(rates, key=lambda library: statistics.median(rates[library]))
-    rate, own = statistics.median(rates[best]), median["ours"]
+    best = max(rates, key=lambda library: max(rates[library]))
+    rate, own = max(rates[best]), median["ours"]
     cells = [
         f"{name}, {task_name}, {count} prompts",
         *(f"{taken:.2f}" for taken in median.values()),

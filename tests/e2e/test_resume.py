@@ -51,6 +51,8 @@ def outcome(folder):
         (SCORE, 10, []),  # in the race
         (EVALUATE, 1, []),
         (STEP, 3, ["learner=reinforce", "task.words=auto", "task.calibrate=auto"]),
+        (STEP, 3, ["learner=ppo", "learner.schedule=plateau", "learner.plateau_steps=1", "prompt.init=It was"]),
+        (STEP, 2, ["search.layouts=true", "budget.queries=500", "learner.schedule=cosine"]),
         (STEP, 5, ["experiment=paper", "budget.queries=null", "budget.steps=7", "search.validate_every=3"]),
         (STEP, 3, ["causal", "cache.enabled=true", "cache.dir=cache-${run.dir}"]),
     ],

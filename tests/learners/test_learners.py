@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from promptopt.learners import LEARNERS, losses
-from promptopt.policy.policy import Policy, Vocabulary
+from promptopt.policy.policy import Vocabulary
 from promptopt.search.loop import Search
 from promptopt.search.sampling import generator
 from tests.tiny import SHARED
@@ -58,7 +58,7 @@ def train_on_a_planted_prompt(problem, *overrides):
     """The greedy prompt after training, and the planted one, which is one of 20**4."""
     built = problem("policy_lm.hidden=128", *overrides)
     settings, words = built.settings, list(built.backbone.words)[:20]
-    policy = Policy(built.backbone, Vocabulary(words), settings.policy_lm, settings.prompt, generator(0))
+    policy = built.policy(Vocabulary(words))
     learner = LEARNERS[settings.learner.name](policy, settings.learner)
     planted = [words[i].strip() for i in (11, 3, 17, 6)]
     for step in range(200):
@@ -73,6 +73,7 @@ def train_on_a_planted_prompt(problem, *overrides):
     [
         ["learner=sql"],
         ["learner=reinforce"],
+        ["learner=ppo"],
         ["learner=sql", "learner.replay=0", "learner.updates=1"],
     ],
 )

@@ -42,12 +42,22 @@ def test_incremental_decoding_matches_a_whole_forward(problem):
     torch.testing.assert_close(rollout.features, whole_forward(policy, tokens).hidden_states[-1], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("context", ["", "It was so good"])
+def test_the_context_steers_the_states_and_is_no_part_of_the_rollout(problem, context):
+    policy, texts, rollout, tokens = sampled(problem, "experiment=paper", "learner=ppo", f"policy_lm.context={context}")
+    read = torch.tensor(policy.backbone.encode(f" {context}".rstrip()), dtype=torch.long).expand(len(tokens), -1)
+    states = whole_forward(policy, torch.cat([read, tokens], 1)).hidden_states[-1]
+    torch.testing.assert_close(rollout.features, states[:, read.shape[1] :], atol=1e-4, rtol=0)
+    assert {tensor.shape[:2] for tensor in rollout.tensors().values()} == {(8, 5)}
+    assert texts == policy.backbone.tokenizer.batch_decode(tokens)
+
+
 def test_each_token_passes_through_the_backbone_once(problem):
     search = Search(problem("prompt.length=5"))
     shapes = []
     search.policy.backbone.model.base_model.wte.register_forward_hook(lambda m, i, o: shapes.append(i[0].shape))
     next(search.steps())
-    assert shapes == [(16, 1)] * 5
+    assert shapes == [(16, 1)] * 4  # the start was read once for the whole run, and the last token has no successor
 
 
 def test_the_policy_starts_as_its_prior_and_samples_it(problem):

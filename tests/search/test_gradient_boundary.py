@@ -10,6 +10,7 @@ from promptopt.search.loop import Search
     params=[
         ("roberta", "learner=sql"),
         ("gpt2", "learner=sql"),
+        ("bert", "learner=ppo"),
         ("neox", "learner=reinforce"),  # the plain path
         ("roberta", "experiment=paper"),
         ("llama", "prompt.fluent=true"),
@@ -22,6 +23,11 @@ def built(request, problem, tiny):
     # Thawed on purpose: the boundary must not rest on requires_grad alone.
     built.task.lm.model.requires_grad_(True)
     return built
+
+
+def trained_names(built):
+    layers = ["first", "last", "value"] if built.settings.learner.name == "ppo" else ["first", "last"]
+    return [f"{layer}.{tensor}" for layer in layers for tensor in ("weight", "bias")]
 
 
 def run(built):
@@ -77,7 +83,7 @@ def test_the_losss_leaves_are_exactly_the_adaptors_parameters(built, monkeypatch
     monkeypatch.setattr(torch.Tensor, "backward", lambda loss: found.append(leaves(loss.grad_fn)) or backward(loss))
     search, _ = run(built)
     expected = {id(parameter) for parameter in search.policy.adaptor.parameters()}
-    assert len(expected) == 4 and len(found) >= 3
+    assert len(expected) == len(trained_names(built)) and len(found) >= 3
     assert all(each == expected for each in found)
 
 
@@ -92,4 +98,4 @@ def test_both_lms_stay_bit_identical_and_every_adaptor_tensor_changes(built):
     assert bits() == frozen
     assert all(parameter.grad is None for model in models for parameter in model.parameters())
     changed = [name for name, tensor in search.policy.adaptor.state_dict().items() if not tensor.equal(before[name])]
-    assert changed == ["first.weight", "first.bias", "last.weight", "last.bias"]
+    assert changed == trained_names(built)

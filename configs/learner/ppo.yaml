@@ -1,0 +1,5 @@
+# promptopt train learner=ppo
+# PPO, with a value head and an adaptive KL penalty to the starting policy.
+name: ppo
+lr: 5.0e-5
+kl_target: 1.0

@@ -1,0 +1,53 @@
+"""The runs behind docs/accuracy.md, most telling first."""
+
+from dataclasses import dataclass
+
+SPLITS = ("16-100", "16-13", "16-21")
+TASKS = {"sst2": 12_000, "subj": 12_000, "trec": 20_000}
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of a table: a setting, on one split or more."""
+
+    task: str
+    queries: int
+    variant: str = ""  # further overrides, with spaces between
+    model: str = "distilroberta"
+    splits: tuple[str, ...] = SPLITS[:1]
+
+    def overrides(self, split: str) -> list[str]:
+        fixed = [f"task={self.task}", f"task_lm={self.model}", f"budget.queries={self.queries}", f"data.split={split}"]
+        return [*fixed, *self.variant.split()]
+
+
+CURVES = {
+    name: [Row("sst2", queries, variant, "distilgpt2", SPLITS) for queries in (2_500, 10_000, 40_000, 160_000)]
+    for name, variant in (("sql", ""), ("random", "learner=random"))
+}
+TABLES = {
+    "The defaults": [
+        *(Row(task, queries, splits=SPLITS) for task, queries in TASKS.items()),
+        Row("sst2", 40_000, model="distilgpt2", splits=SPLITS),
+        Row("agnews", 13_000),
+        Row("sst5", 13_500),
+        Row("sst2", 12_000, model="roberta-large", splits=SPLITS),
+    ],
+    "Controls: no learning, and the paper's recipe at the same budget": [
+        *(Row(task, queries, "learner=random", splits=SPLITS) for task, queries in TASKS.items()),
+        Row("sst2", 12_000, "experiment=paper"),
+    ],
+    "Each learner": [
+        Row("sst2", 40_000, variant, "distilgpt2", SPLITS)
+        for variant in ("", "learner=reinforce", "learner=ppo", "learner=random")
+    ],
+    "Beyond the paper": [
+        Row("trec", 20_000, variant)
+        for variant in (
+            "task.calibrate=true",
+            "task.words=auto task.calibrate=auto",
+            "task.words=auto task.calibrate=auto search.layouts=true",
+        )
+    ],
+}
+ROWS = list(dict.fromkeys(row for rows in (*TABLES.values(), *CURVES.values()) for row in rows))

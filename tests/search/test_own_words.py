@@ -1,0 +1,119 @@
+"""The starting prompt, and banned and required words."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from promptopt.policy.wording import Wording
+from promptopt.pretrained import Pretrained
+from promptopt.search.loop import Search
+from promptopt.search.sampling import generator
+from promptopt.settings import PromptSettings
+
+
+def wording(**rules):
+    return Wording(PromptSettings(length=4, tokens="words", fluent=False, strip=True, **rules))
+
+
+@pytest.mark.parametrize("more", [[], ["search.propose=false"], ["prompt.length=1"]])
+def test_the_policy_starts_at_the_starting_prompt(problem, more):
+    search = Search(problem("prompt.init=It was, so good:", *more))
+    assert search.policy.sample(1, None)[0] == ["It was, so good:"]
+    texts, _ = search.policy.sample(400, generator(0))
+    assert 160 < sum(text.endswith(":") for text in texts) < 240
+    assert not any(":" in text[:-1] for text in texts)
+
+
+def test_a_short_starting_prompt_takes_the_last_positions(problem):
+    words = Search(problem("prompt.init=It was")).policy.sample(1, None)[0][0].split()
+    assert len(words) == 4 and words[2:] == ["It", "was"]
+
+
+class Overfitting:
+    """Any prompt but "It was" is sure and right on every row but one of dev. "It was" is barely right on all."""
+
+    kind = "masked"
+
+    def __init__(self, splits, flaw):
+        self.labels = {example.fields["text"]: example.label for example in [*splits.train, *splits.dev]}
+        self.flawed = splits.dev[0].fields["text"] if flaw else None
+
+    def score(self, inputs, words, precision):
+        rows = []
+        for text, _, prompt, *_ in inputs:
+            lean = 0.1 if prompt.text == "It was" else -5 if text.text == self.flawed else 5
+            rows.append([0, lean if self.labels[text.text] == "positive" else -lean])
+        return np.array(rows, dtype=np.float32)
+
+
+@pytest.mark.parametrize("race", [0.25, 0])
+@pytest.mark.parametrize("flaw", [True, False])
+def test_the_result_is_never_worse_on_dev_than_the_starting_prompt(problem, race, flaw):
+    more = ["search.propose=false", f"search.race={race}", "budget.queries=600"]
+    built = problem("prompt.init=It was", *more)
+    search = Search(replace(built, task=replace(built.task, lm=Overfitting(built.splits, flaw))))
+    list(search.steps())
+    list(search.select())
+    assert (search.standings(1)[0].prompt == "It was") == flaw
+    assert search.budget.queries <= 600
+
+
+def test_the_starting_prompt_is_a_baseline(cli, quick):
+    out = cli("train", *quick, "prompt.init=It's ${x}", "task.words=null", "task.calibrate=auto", "run.dir=run").out
+    result = json.loads(Path("run/result.json").read_text())
+    assert 'starting prompt "It\'s ${x}"' in out and result["queries"] <= 1500
+    assert all(result["metrics"]["dev"][key] >= score for key, score in result["baselines"]["init"]["dev"].items())
+
+
+@pytest.mark.parametrize("family", ["roberta", "gpt2"])
+def test_banned_and_required_words_hold_for_every_candidate(cli, quick, tiny, family):
+    common = [*quick, f"task_lm.name={tiny(family)}", "budget.queries=700"]
+    cli("train", *common, "run.dir=free")
+    banned = {word.upper() for word in cli("export", "free", "--top", 3).out.split()} - {"GREAT"}
+    rules = [f"prompt.banned=[{','.join(banned)}]", "prompt.required=[great,zebra crossing]"]
+    cli("train", *common, *rules, "run.dir=ruled")
+    prompts = cli("export", "ruled", "--top", 20).out.splitlines()
+    assert len(prompts) > 3
+    for prompt in prompts:
+        assert not banned & set(prompt.upper().split()) and len(prompt.split()) >= 6
+        assert "great" in prompt.lower().split() and "zebra crossing" in prompt
+
+
+PHRASES = st.lists(st.sampled_from(["a", "b", "ab", "C"]), min_size=1, max_size=2).map(" ".join)
+
+
+@given(st.text("abc ,", max_size=14), st.lists(PHRASES, max_size=2), st.lists(PHRASES, max_size=2))
+def test_enforced_text_always_keeps_the_rules(text, banned, required):
+    rules = wording(banned=banned, required=required)
+    if not rules.bans(" ".join(required)):
+        result = rules.enforce(text)
+        assert not rules.bans(result) and rules.enforce(result) == result
+
+
+def test_words_match_whole_and_in_any_case():
+    rules = wording(banned=["bad", "so so"], required=["film"])
+    assert rules.enforce("badly BAD so bad so made") == "film badly made"
+    assert rules.enforce(" this Film") == " this Film"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["prompt.banned=film", "prompt.required=[Film]"], "'Film' is in prompt.required"),
+        (["prompt.banned=bad", "prompt.init=so bad"], "'so' would do"),
+        (["prompt.banned=['']"], "prompt.banned"),
+        (["prompt.init=a\nb"], "line breaks"),
+        (["prompt.init=" + "a " * 65], "limit is 64"),
+        (["prompt.init=a", "budget.queries=20"], "Comparing with prompt.init on 12 dev rows needs budget.queries=48"),
+        (["prompt.init=a", "search.layouts=true"], "one layout"),
+        (["policy_lm.context=" + "a " * 99], "policy_lm.context has 99 tokens"),
+    ],
+)
+def test_mistakes_are_caught_before_weights_load(cli, quick, monkeypatch, overrides, message):
+    monkeypatch.delattr(Pretrained, "load")
+    assert message in cli("train", *quick, *overrides, code=2).err
