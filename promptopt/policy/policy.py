@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
@@ -64,33 +64,53 @@ class Policy:
         value_head: bool = False,
     ) -> None:
         self.backbone = backbone
-        self.vocabulary = vocabulary
         self.settings = settings
         self.prompt = prompt
         self._wording = Wording(prompt)
         self._start = backbone.decoding(settings.context or "")
-        self.tokens = torch.tensor([backbone.pieces[piece] for piece in vocabulary.pieces], device=backbone.device)
-        self.rows = backbone.head[self.tokens]  # [vocabulary, width]
-        self._prior = None if vocabulary.prior is None else vocabulary.prior.log_softmax(-1).to(backbone.device)
-        self._choice_count = min(FLUENT_CHOICES, len(self.tokens)) if prompt.fluent else len(self.tokens)
         self._paper = settings.init == "paper"
-        width = self.rows.shape[1]
+        width = backbone.head.shape[1]
         inputs = width if self._paper else width + prompt.length
         self.adaptor = Adaptor(inputs, settings.hidden, width, settings.init, generator, value_head)
         self.adaptor.to(backbone.device)
+        self._centre = backbone.head.new_zeros(width)
+        self.use(vocabulary)
         if not self._paper:
             # GPT-2's states and rows share a few huge directions, which would drown what tells tokens apart.
-            self.rows = self.rows - self.rows.mean(0)
+            self._centre = self.rows.mean(0)
+            self.rows = self.rows - self._centre
             states = self._typical_states(generator)
             self._mean, self._deviation = states.mean(0), states.std(0) + 1e-3
+
+    def use(self, vocabulary: Vocabulary) -> None:
+        """Take another prior, and perhaps more pieces. What the adaptor has learned carries over by their rows."""
+        backbone = self.backbone
+        self.vocabulary = vocabulary
+        self.tokens = torch.tensor([backbone.pieces[piece] for piece in vocabulary.pieces], device=backbone.device)
+        self.rows = backbone.head[self.tokens] - self._centre  # [vocabulary, width]
+        self._prior = None if vocabulary.prior is None else vocabulary.prior.log_softmax(-1).to(backbone.device)
+        self._choice_count = min(FLUENT_CHOICES, len(self.tokens)) if self.prompt.fluent else len(self.tokens)
+
+    def with_prior(self, rollout: Rollout) -> Rollout:
+        """An older rollout's states and actions, under the prior that is in use now."""
+        assert self._prior is not None
+        return replace(rollout, prior=self._prior.expand(len(rollout.actions), -1, -1))
 
     def logits(self, rollout: Rollout, adaptor: Adaptor | None = None) -> Tensor:
         """[..., choices]: the logits in the states of a rollout, under this adaptor or another."""
         return self._logits(rollout.features, rollout.prior, rollout.allowed, adaptor or self.adaptor)
 
-    @torch.no_grad()
     def sample(self, count: int, generator: torch.Generator | None) -> tuple[list[str], Rollout]:
         """Prompts, and how they came about. Without a generator, decoding is greedy."""
+        pieces, rollout = self._decode(count, generator)
+        texts = map("".join, pieces)
+        return [self._wording.enforce(text.strip() if self.prompt.strip else text) for text in texts], rollout
+
+    def greedy_pieces(self) -> list[str]:
+        return self._decode(1, None)[0][0]
+
+    @torch.no_grad()
+    def _decode(self, count: int, generator: torch.Generator | None) -> tuple[list[list[str]], Rollout]:
         decoding = self._start.repeated(count)
         steps, chosen = [], []
         noise = self._noise(count, generator)
@@ -106,9 +126,8 @@ class Policy:
             chosen.append((allowed.gather(-1, actions) if self.prompt.fluent else actions)[:, 0])
             if position + 1 < self.prompt.length:
                 decoding.advance(self.tokens[chosen[-1]])
-        texts = ["".join(self.vocabulary.pieces[i] for i in row) for row in torch.stack(chosen, 1).tolist()]
-        texts = [self._wording.enforce(text.strip() if self.prompt.strip else text) for text in texts]
-        return texts, Rollout.stack(steps, dim=1)
+        pieces = [[self.vocabulary.pieces[i] for i in row] for row in torch.stack(chosen, 1).tolist()]
+        return pieces, Rollout.stack(steps, dim=1)
 
     def _logits(self, features: Tensor, prior: Tensor, allowed: Tensor, adaptor: Adaptor) -> Tensor:
         output = adaptor(features)

@@ -8,9 +8,11 @@ from promptopt.interrupts import holding
 from promptopt.learners import LEARNERS
 from promptopt.learners.base import under, with_prefix
 from promptopt.learners.schedules import learning_rate
+from promptopt.policy.policy import Vocabulary
 from promptopt.runs.checkpoints import Checkpoint
 from promptopt.runs.records import StepLog
 from promptopt.search.answers import Answer
+from promptopt.search.growth import Growth
 from promptopt.search.layout import choose_layout
 from promptopt.search.problem import Problem
 from promptopt.search.race import Standing, race
@@ -41,7 +43,9 @@ class Search:
             self.problem = problem.laid_out(self.setup.template)
             self.scorer = self.problem.scorer(self.setup, self.budget)
             self.scorer.restore(state.scored_prompts, under("scorer", checkpoint.tensors))
-        self.policy = problem.policy(problem.vocabulary(self.setup.pieces, prior))
+        self.policy = problem.policy(problem.vocabulary(self.setup.pieces))
+        self.policy.use(Vocabulary([*self.policy.vocabulary.pieces, *self.history.grown], prior))
+        self.growth = Growth(self.problem, self.scorer)
         self.learner = LEARNERS[self.settings.learner.name](self.policy, self.settings.learner)
         if checkpoint is not None:
             self.learner.restore(checkpoint.tensors)
@@ -58,6 +62,8 @@ class Search:
         while True:
             if not search.race and history.step >= history.validated_step + search.validate_every:
                 self._validate()
+            if self.growth.due(history.growth_rounds, self._progress()) and not self._reason_to_stop(self.growth.cost):
+                self._grow()
             random = generator(self.settings.seed, "step", history.step)
             prompts, rollout = self.policy.sample(search.prompts, random)
             examples = self.problem.minibatches[history.step]
@@ -68,7 +74,7 @@ class Search:
             with holding():
                 # The gradient boundary: text goes out, and plain floats come back.
                 rewards = self.scorer.rewards(prompts, examples).tolist()
-                progress = min(1.0, self.budget.fraction_used(history.step, search.race) / (1 - search.race))
+                progress = self._progress()
                 rate = learning_rate(self.settings.learner, progress, history.plateaus)
                 self.learner.set_rate(rate)
                 loss = self.learner.update(rollout, torch.tensor(rewards), progress, random)
@@ -140,6 +146,21 @@ class Search:
         for standings in race(entrants, self.problem.train, self.problem.dev, self.scorer, int(queries), first):
             self._raced = standings
             yield
+
+    def _grow(self) -> None:
+        history, old = self.history, self.policy.vocabulary
+        vocabulary = self.growth.grown(self.policy, history.growth_rounds)
+        with holding():
+            history.growth_rounds += 1
+            if vocabulary is not old:
+                history.grown += vocabulary.pieces[len(old.pieces) :]
+                self.policy.use(vocabulary)
+                self.learner.prior_changed()
+
+    def _progress(self) -> float:
+        """From 0 before the first step to 1 after the last."""
+        share = self.settings.search.race
+        return min(1.0, self.budget.fraction_used(self.history.step, share) / (1 - share))
 
     def _reason_to_stop(self, cost: int) -> str | None:
         limits, share = self.settings.budget, self.settings.search.race

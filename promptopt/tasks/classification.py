@@ -62,10 +62,11 @@ class Classification:
     def input(self, prompt: str, example: Example) -> Input:
         return fill_in(self.template, prompt, example)
 
-    def cloze(self, example: Example, blanks: int) -> Input:
-        """The example with its true label word as the answer, and blanks where the prompt goes."""
-        word = Segment("prompt", self.words[example.label][0].strip())
-        return _segments(self.template.parts, example, {"prompt": [Segment("answer")] * blanks, "mask": [word]})
+    def cloze(self, example: Example, label: str, blanks: int, before: str = "", after: str = "") -> Input:
+        """The example with a label's word as the answer, and a prompt of blanks with any text around them."""
+        prompt = [Segment("prompt", before), *[Segment("answer")] * blanks, Segment("prompt", after)]
+        word = Segment("prompt", self.words[label][0].strip())
+        return _segments(self.template.parts, example, {"prompt": prompt, "mask": [word]})
 
 
 def fill_in(template: Template, prompt: str, example: Example) -> Input:
