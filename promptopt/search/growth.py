@@ -4,14 +4,20 @@ By Bayes' rule, p(label | text, word) is proportional to p(word | text, label) p
 of a prompt and writing in each label in turn estimates, for every word at once, the scores with that word in its place.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
+from promptopt.data.examples import Example
+from promptopt.interrupts import holding
+from promptopt.learners.base import Learner
 from promptopt.policy.policy import Policy, Vocabulary
 from promptopt.search.problem import Problem
 from promptopt.search.sampling import Minibatches
 from promptopt.search.scorer import Scorer
 from promptopt.search.starting import OUT_OF_PLACE
+from promptopt.search.state import History
 
 ROUNDS = 12
 # Words that come later than this share of the search would hardly be tried.
@@ -39,32 +45,45 @@ class Growth:
         # The most queries that a round takes.
         self.cost = (classes + 1) * self._batches.size
 
-    def due(self, rounds: int, progress: float) -> bool:
-        return bool(self._words) and rounds < ROUNDS and progress >= LAST_ROUND_AT * rounds / (ROUNDS - 1)
+    def due(self, history: History, progress: float) -> bool:
+        rounds = len(history.growth_steps)
+        on_time = rounds < ROUNDS and progress >= LAST_ROUND_AT * rounds / (ROUNDS - 1)
+        return bool(self._words) and on_time and history.step not in history.growth_steps
 
-    def grown(self, policy: Policy, rounds: int) -> Vocabulary:
-        """The vocabulary with new words for one position of the greedy prompt. Positions take turns, last first."""
-        pieces, old = policy.greedy_pieces(), policy.vocabulary
-        position = -1 - rounds % len(pieces)
+    def grow(self, learner: Learner, history: History) -> None:
+        """Add words for one position of the greedy prompt. Positions take turns, from the last."""
+        policy, task = learner.policy, self._task
+        pieces, examples = policy.greedy_pieces(), self._batches[len(history.growth_steps)]
+        position = (-1 - len(history.growth_steps)) % len(pieces)
         if pieces[position] not in self._words:
-            return old
-        chosen = self._promising(pieces, position % len(pieces), rounds)
-        words = list(dict.fromkeys([*old.pieces, *chosen]))
-        before = torch.zeros(len(pieces), len(old.pieces)) if old.prior is None else old.prior
-        shares = torch.nn.functional.pad(before.softmax(-1), (0, len(words) - len(old.pieces)))
-        shares[position] *= 1 - NEW_SHARE
-        shares[position, [words.index(word) for word in chosen]] += NEW_SHARE / len(chosen)
-        return Vocabulary(words, shares.log().clamp(min=OUT_OF_PLACE))
-
-    def _promising(self, pieces: list[str], position: int, rounds: int) -> list[str]:
-        task, examples = self._task, self._batches[rounds]
+            history.growth_steps.append(history.step)
+            return
         before, after = "".join(pieces[:position]).strip(), "".join(pieces[position + 1 :])
-        (scores,) = self._scorer.scores(["".join(pieces).strip()], examples)
         blanked = [task.cloze(example, label, 1, before, after) for example in examples for label in task.words]
-        self._scorer.budget.spend(len(blanked))
-        log_probs = task.lm.fill(blanked, self._words).reshape(*scores.shape, -1)  # [examples, labels, words]
-        plausibility = log_probs[np.arange(len(examples)), task.truth(examples)].mean(0)
+        log_probs = task.lm.fill(blanked, self._words).reshape(len(examples), len(task.words), -1)
+        with holding():
+            (scores,) = self._scorer.scores(["".join(pieces).strip()], examples)
+            self._scorer.budget.spend(len(blanked))
+            without = scores - log_probs[..., self._words.index(pieces[position])]
+            vocabulary = _with_words(policy, position, self._promising(without, log_probs, examples))
+            history.growth_steps.append(history.step)
+            history.grown += vocabulary.pieces[len(policy.vocabulary.pieces) :]
+            policy.use(vocabulary)
+            learner.prior_changed()
+
+    def _promising(self, without: np.ndarray, log_probs: np.ndarray, examples: Sequence[Example]) -> list[str]:
+        """A word's estimated scores are `without` [examples, labels] plus its `log_probs` [examples, labels, words]."""
+        plausibility = log_probs[np.arange(len(examples)), self._task.truth(examples)].mean(0)
         candidates = np.argsort(-plausibility, kind="stable")[:PLAUSIBLE_WORDS]
-        without = scores - log_probs[..., self._words.index(pieces[position])]
-        rewards = np.array([task.reward(without + log_probs[..., word], examples) for word in candidates])
+        rewards = self._task.rewards(without + np.moveaxis(log_probs[..., candidates], -1, 0), examples)
         return [self._words[word] for word in candidates[np.argsort(-rewards, kind="stable")[:NEW_WORDS]]]
+
+
+def _with_words(policy: Policy, position: int, chosen: list[str]) -> Vocabulary:
+    old = policy.vocabulary
+    assert old.prior is not None
+    words = list(dict.fromkeys([*old.pieces, *chosen]))
+    shares = torch.nn.functional.pad(old.prior.softmax(-1), (0, len(words) - len(old.pieces)))
+    shares[position] *= 1 - NEW_SHARE
+    shares[position, [words.index(word) for word in chosen]] += NEW_SHARE / len(chosen)
+    return Vocabulary(words, shares.log().clamp(min=OUT_OF_PLACE))

@@ -62,8 +62,8 @@ class Search:
         while True:
             if not search.race and history.step >= history.validated_step + search.validate_every:
                 self._validate()
-            if self.growth.due(history.growth_rounds, self._progress()) and not self._reason_to_stop(self.growth.cost):
-                self._grow()
+            if self.growth.due(history, self._progress()) and not self._reason_to_stop(self.growth.cost):
+                self.growth.grow(self.learner, history)
             random = generator(self.settings.seed, "step", history.step)
             prompts, rollout = self.policy.sample(search.prompts, random)
             examples = self.problem.minibatches[history.step]
@@ -146,16 +146,6 @@ class Search:
         for standings in race(entrants, self.problem.train, self.problem.dev, self.scorer, int(queries), first):
             self._raced = standings
             yield
-
-    def _grow(self) -> None:
-        history, old = self.history, self.policy.vocabulary
-        vocabulary = self.growth.grown(self.policy, history.growth_rounds)
-        with holding():
-            history.growth_rounds += 1
-            if vocabulary is not old:
-                history.grown += vocabulary.pieces[len(old.pieces) :]
-                self.policy.use(vocabulary)
-                self.learner.prior_changed()
 
     def _progress(self) -> float:
         """From 0 before the first step to 1 after the last."""

@@ -48,12 +48,16 @@ class Classification:
 
     def reward(self, scores: np.ndarray, examples: Sequence[Example]) -> float:
         """One prompt's gap reward, with every class weighted alike."""
+        return float(self.rewards(scores, examples))
+
+    def rewards(self, scores: np.ndarray, examples: Sequence[Example]) -> np.ndarray:
+        """The same for scores of shape [..., examples, classes]."""
         truth = self.truth(examples)
-        return float(class_weights(truth) @ gap_rewards(self.calibrated(scores, examples), truth))
+        return gap_rewards(self.calibrated(scores, examples), truth) @ class_weights(truth)
 
     def calibrated(self, scores: np.ndarray, examples: Sequence[Example]) -> np.ndarray:
         """While searching, a prompt is calibrated on the very examples that it is judged on."""
-        return scores + calibration_offsets(scores, self.truth(examples)) if self.calibrate else scores
+        return scores + calibration_offsets(scores, self.truth(examples))[..., None, :] if self.calibrate else scores
 
     def truth(self, examples: Sequence[Example]) -> np.ndarray:
         index = {label: i for i, label in enumerate(self.words)}
