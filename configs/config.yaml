@@ -56,6 +56,7 @@ prompt:
   tokens: words
   fluent: false
   strip: true
+  mode: single
   init: null
   banned: null
   required: null

@@ -88,6 +88,7 @@ class PromptSettings(Section):
     tokens: Literal["words", "all"]
     fluent: bool
     strip: bool
+    mode: Literal["single"] = "single"
     init: str | None = None
     banned: list[Phrase] | None = None
     required: list[Phrase] | None = None

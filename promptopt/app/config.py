@@ -16,9 +16,10 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
 from promptopt.app import values
-from promptopt.app.overrides import DATA_SOURCES, GROUPS, LIST_KEYS, NAME_KEYS, TEXT_KEYS, Overrides
+from promptopt.app.overrides import DATA_SOURCES, GROUPS, LIST_KEYS, NAME_KEYS, TEXT_KEYS, WORD_RULES, Overrides
 from promptopt.app.presets import CONFIGS, presets
 from promptopt.errors import UserError
+from promptopt.policy.wording import Wording
 from promptopt.settings import Settings
 
 
@@ -95,7 +96,9 @@ def _text_value(key: str, value: str) -> values.Value:
     if key in TEXT_KEYS:
         return values.unquote(value)
     parsed = values.parse(f"[{value}]" if len(values.split(value, ",")) > 1 else value)
-    return [parsed] if key.startswith("prompt.") and isinstance(parsed, str) else parsed
+    if key in WORD_RULES and isinstance(parsed, str):
+        return [parsed] if parsed else []
+    return parsed
 
 
 def _check(key: str, value: str) -> None:
@@ -124,6 +127,9 @@ def _validate(content: Mapping[str, Any]) -> Settings:
         raise UserError(
             f"{'.'.join(map(str, place))} is {problems[0]['input']!r}. Expected: {', or '.join(wanted)}."
         ) from error
+    Wording(settings.prompt).check()
+    if settings.prompt.init is not None and settings.search.layouts:
+        raise UserError("prompt.init is written for one layout. Unset it, or set search.layouts=false.")
     budget = settings.budget
     if not (budget.queries or budget.minutes or budget.steps or budget.patience):
         raise UserError("The run would never end. Set budget.queries, budget.minutes or budget.steps.")

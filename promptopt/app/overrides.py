@@ -15,7 +15,8 @@ GROUPS = ("task", "task_lm", "learner", "experiment", "tracker")
 # These never reach Hydra.
 TEXT_KEYS = {"task.template", "task.masked_template", "task.manual", "data.text", "data.label"}
 TEXT_KEYS |= {"prompt.init", "policy_lm.context"}
-LIST_KEYS = {"task.labels", "task.words", "prompt.banned", "prompt.required"}
+WORD_RULES = {"prompt.banned", "prompt.required"}
+LIST_KEYS = {"task.labels", "task.words", *WORD_RULES}
 DATA_PATHS = ("data.dir", "data.train", "data.dev", "data.test", "data.root")
 DATA_SOURCES = (*DATA_PATHS, "data.hub")
 # These reach Hydra in quotes, so that any file name works, and `${seed}` does too.
@@ -45,6 +46,8 @@ def from_mapping(mapping: Mapping[str, object], prefix: str = "") -> Overrides:
             raise UserError(f"{key} must be text. In YAML, put it in quotes.")
         elif value is None:
             overrides[key] = "null"
+        elif key in WORD_RULES and isinstance(value, str):
+            overrides[key] = value  # commas part the words, as on the command line
         elif key in TEXT_KEYS | LIST_KEYS | NAME_KEYS or isinstance(value, list | tuple):
             overrides[key] = values.render(value)
         else:

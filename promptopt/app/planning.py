@@ -20,10 +20,10 @@ def plan_run(settings: Settings, splits: Splits) -> tuple[TaskPlan, Pretrained]:
     """The task's plan and the policy LM."""
     prompt, wording = settings.prompt, Wording(settings.prompt)
     check_tracker(settings.tracker)
-    wording.check()
-    if prompt.init is not None and settings.search.layouts:
-        raise UserError("prompt.init is written for one layout. Unset it, or set search.layouts=false.")
     plan = plan_task(settings, splits.labels)
+    for slot in (f"{{{name}}}" for name in ("prompt", "mask", *plan.template.slots)):
+        if any(slot in text for text in (prompt.init or "", *wording.required)):
+            raise UserError(f"prompt.init or prompt.required holds {slot}. Slots belong in task.template.")
     for text in (" ".join(wording.required + ["a"] * prompt.length), settings.task.manual, prompt.init):
         plan.check_room(text or "", splits.train[0])
     _check_budget(settings, splits, plan)

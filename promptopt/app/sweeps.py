@@ -47,7 +47,7 @@ def plan_sweep(overrides: Overrides) -> Path:
 
 def run_sweep(path: Path, changes: Overrides) -> bool:
     """Run or resume whatever is unfinished, and say whether every job succeeded."""
-    from promptopt.app.training import check_resumable
+    from promptopt.app.training import check_resumable, settings_to_resume
 
     check_resumable(changes)
     path = path.absolute()
@@ -55,6 +55,9 @@ def run_sweep(path: Path, changes: Overrides) -> bool:
         sweep = read_sweep(path)
         common = from_arguments(sweep.overrides) | changes
         compose(common | sweep.jobs[0].overrides)
+        for folder in (RunFolder(path / job.folder) for job in sweep.jobs if changes and not job.error):
+            if folder.manifest_file.exists():
+                settings_to_resume(folder, changes)
         jobs = list(sweep.jobs)
         sweep = sweep.model_copy(update={"overrides": [f"{k}={v}" for k, v in common.items()], "jobs": jobs})
         for index, job in enumerate(jobs):

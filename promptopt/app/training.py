@@ -22,12 +22,12 @@ from promptopt.policy.wording import Wording
 from promptopt.pretrained import Pretrained, hub_revision
 from promptopt.runs.folder import RunFolder, check_unused, fresh_path, locked
 from promptopt.runs.records import Export, Manifest, Result
-from promptopt.runs.storage import to_json, write_atomically, writing
+from promptopt.runs.storage import to_json, write_atomically
 from promptopt.search.budget import Budget
 from promptopt.search.problem import Problem
 from promptopt.search.sampling import capped
 from promptopt.search.training import Training
-from promptopt.settings import Settings
+from promptopt.settings import BudgetSettings, Settings
 
 log = logging.getLogger(__name__)
 
@@ -84,28 +84,33 @@ def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> Run
 def resume(folder: RunFolder, overrides: Overrides, show_progress: bool = True) -> None:
     """Finish a run, or with a new budget, go on from before its race."""
     folder.manifest()
-    check_resumable(overrides)
     with locked(folder.path):
-        manifest = folder.manifest()
-        settings = amend(manifest.settings, overrides)
-        if result := folder.finished_result():
-            if settings.budget == manifest.settings.budget:
-                log.info(
-                    "%s has already finished. To go on, raise its budget, as in budget.queries=24000.",
-                    folder.path,
-                )
-                return
-            _check_extends(settings, len(manifest.labels), result)
+        manifest, settings = folder.manifest(), settings_to_resume(folder, overrides)
+        if settings is None:
+            how = "To go on, raise its budget, as in budget.queries=24000."
+            exhausted = folder.result().stop_reason == "exhausted"
+            log.info("%s has already finished. %s", folder.path, "It has nothing new to try." if exhausted else how)
+            return
         splits = stored_splits(folder)
         plan, policy = plan_run(pinned(settings, manifest.revisions), splits)
         for key, source in (("task_lm", plan.model.source), ("policy_lm", policy)):
             if source.revision != manifest.revisions[key]:
                 raise UserError(f"The files in {source.name} have changed since the run began. Put them back.")
-        if folder.result_file.exists():
-            with writing(folder.previous_result_file):
-                folder.result_file.replace(folder.previous_result_file)
+        folder.reopen()
         write_atomically(folder.manifest_file, to_json(manifest.model_copy(update={"settings": settings})))
         _train(folder, plan, policy, splits, show_progress)
+
+
+def settings_to_resume(folder: RunFolder, overrides: Overrides) -> Settings | None:
+    """None if there is nothing left to do. This only reads."""
+    check_resumable(overrides)
+    manifest, result = folder.manifest(), folder.finished_result()
+    settings = amend(manifest.settings, overrides)
+    if result and (settings.budget == manifest.settings.budget or result.stop_reason == "exhausted"):
+        return None
+    if result:
+        _check_extends(manifest.settings.budget, settings.budget, len(manifest.labels), result)
+    return settings
 
 
 def check_resumable(overrides: Overrides) -> None:
@@ -147,14 +152,17 @@ def _train(folder: RunFolder, plan: TaskPlan, policy: Pretrained, splits: Splits
         raise
 
 
-def _check_extends(settings: Settings, classes: int, result: Result) -> None:
-    budget = Budget(settings.budget, classes)
-    steps = settings.budget.steps or result.steps
+def _check_extends(old: BudgetSettings, new: BudgetSettings, classes: int, result: Result) -> None:
+    budget = Budget(new, classes)
+    steps = new.steps or result.steps
     if budget.max_queries < result.queries or budget.max_seconds < result.seconds or steps < result.steps:
         raise UserError(
             f"The run has already used {result.queries:,} queries, {result.steps} steps and "
             f"{result.seconds / 60:.1f} minutes. A new budget counts those, so it must be larger."
         )
+    key = result.stop_reason
+    if getattr(new, key) == getattr(old, key):
+        raise UserError(f"The run stopped at budget.{key}={getattr(old, key)}. Raise that too, or set it to null.")
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:

@@ -28,9 +28,6 @@ class Learner:
         """
         return None
 
-    def prior_changed(self) -> None:
-        """The policy has taken another vocabulary, which starts with the pieces of the last."""
-
     def set_rate(self, rate: float) -> None:
         self.optimizer.param_groups[0]["lr"] = rate
 

@@ -43,15 +43,10 @@ class SoftQ(Learner):
         self.memory.append(newest)
         return sum(losses) / len(losses)
 
-    def prior_changed(self) -> None:
-        # The loss is off-policy, so past steps stay valid.
-        for index in range(len(self.memory)):
-            rollout, rewards = self.memory[index]
-            self.memory[index] = (self.policy.with_prior(rollout), rewards)
-
     def _loss(self, batch: Rollout, rewards: Tensor) -> Tensor:
         logits, target_logits = self.policy.logits(batch), self.policy.logits(batch, self.target)
-        return soft_q_loss(logits, target_logits, batch.actions, rewards, batch.prior, self.settings.replay > 0)
+        prior = self.policy.prior(batch)
+        return soft_q_loss(logits, target_logits, batch.actions, rewards, prior, self.settings.replay > 0)
 
     def state(self) -> dict[str, Tensor]:
         tensors = super().state() | with_prefix("target", self.target.state_dict())

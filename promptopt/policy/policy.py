@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
@@ -34,8 +34,9 @@ class Rollout:
     """
 
     features: Tensor  # [..., adaptor inputs]
-    prior: Tensor  # [..., choices], or [..., 1] where it is flat
-    allowed: Tensor  # [..., choices], indices into the vocabulary; [..., 0] where all are allowed
+    # Only in fluent mode do the choices depend on the state. Otherwise these two are [..., 0].
+    prior: Tensor  # [..., choices]
+    allowed: Tensor  # [..., choices], indices into the vocabulary
     actions: Tensor  # indices into the choices
     log_probs: Tensor
     entropies: Tensor
@@ -83,22 +84,22 @@ class Policy:
             self._mean, self._deviation = states.mean(0), states.std(0) + 1e-3
 
     def use(self, vocabulary: Vocabulary) -> None:
-        """Take another prior, and perhaps more pieces. What the adaptor has learned carries over by their rows."""
+        """Take another prior, and perhaps more pieces at the end. Past rollouts and the adaptor stay valid."""
         backbone = self.backbone
         self.vocabulary = vocabulary
         self.tokens = torch.tensor([backbone.pieces[piece] for piece in vocabulary.pieces], device=backbone.device)
         self.rows = backbone.head[self.tokens] - self._centre  # [vocabulary, width]
-        self._prior = None if vocabulary.prior is None else vocabulary.prior.log_softmax(-1).to(backbone.device)
+        flat = torch.full((self.prompt.length, 1), 0.0 if self._paper else -math.log(len(self.tokens)))
+        self._prior = (flat if vocabulary.prior is None else vocabulary.prior.log_softmax(-1)).to(backbone.device)
         self._choice_count = min(FLUENT_CHOICES, len(self.tokens)) if self.prompt.fluent else len(self.tokens)
 
-    def with_prior(self, rollout: Rollout) -> Rollout:
-        """An older rollout's states and actions, under the prior that is in use now."""
-        assert self._prior is not None
-        return replace(rollout, prior=self._prior.expand(len(rollout.actions), -1, -1))
+    def prior(self, rollout: Rollout) -> Tensor:
+        """The log-prior in a rollout's states, to broadcast against its logits. It is the one in use now."""
+        return rollout.prior if self.prompt.fluent else self._prior
 
     def logits(self, rollout: Rollout, adaptor: Adaptor | None = None) -> Tensor:
         """[..., choices]: the logits in the states of a rollout, under this adaptor or another."""
-        return self._logits(rollout.features, rollout.prior, rollout.allowed, adaptor or self.adaptor)
+        return self._logits(rollout.features, self.prior(rollout), rollout.allowed, adaptor or self.adaptor)
 
     def sample(self, count: int, generator: torch.Generator | None) -> tuple[list[str], Rollout]:
         """Prompts, and how they came about. Without a generator, decoding is greedy."""
@@ -116,13 +117,14 @@ class Policy:
         noise = self._noise(count, generator)
         for position in range(self.prompt.length):
             features = self._features(decoding.hidden, position)
-            prior, allowed = self._choices(decoding.hidden, position)
+            own_prior, allowed = self._choices(decoding.hidden)
+            prior = own_prior if self.prompt.fluent else self._prior[position]
             log_probs = self._logits(features, prior, allowed, self.adaptor).log_softmax(-1)
             actions = (_top_k(log_probs, self.settings.top_k) + noise[position]).argmax(-1, keepdim=True)
             entropies = -(log_probs.exp() * log_probs).sum(-1)
             taken = log_probs.gather(-1, actions)
             values = self.adaptor.values(features)
-            steps.append(Rollout(features, prior, allowed, actions[:, 0], taken[:, 0], entropies, values))
+            steps.append(Rollout(features, own_prior, allowed, actions[:, 0], taken[:, 0], entropies, values))
             chosen.append((allowed.gather(-1, actions) if self.prompt.fluent else actions)[:, 0])
             if position + 1 < self.prompt.length:
                 decoding.advance(self.tokens[chosen[-1]])
@@ -142,17 +144,12 @@ class Policy:
         features[:, hidden.shape[1] + position] = POSITION_WEIGHT
         return features
 
-    def _choices(self, hidden: Tensor, position: int) -> tuple[Tensor, Tensor]:
-        """The prior over the tokens that may come next, and which those are."""
-        flat = hidden.new_zeros(len(hidden), 1)
-        if self.prompt.fluent:
-            likelihood = (hidden @ self.backbone.head.T)[:, self.tokens]
-            prior, allowed = likelihood.topk(self._choice_count)
-            return flat if self._paper else prior.log_softmax(-1), allowed
-        everything = self.tokens.new_empty(len(hidden), 0)
-        if self._prior is not None:
-            return self._prior[position].expand(len(hidden), -1), everything
-        return flat if self._paper else flat - math.log(len(self.tokens)), everything
+    def _choices(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """In fluent mode: the prior over the tokens that may come next, and which those are."""
+        if not self.prompt.fluent:
+            return hidden.new_empty(len(hidden), 0), self.tokens.new_empty(len(hidden), 0)
+        prior, allowed = (hidden @ self.backbone.head.T)[:, self.tokens].topk(self._choice_count)
+        return torch.zeros_like(prior) if self._paper else prior.log_softmax(-1), allowed
 
     def _noise(self, count: int, generator: torch.Generator | None) -> Tensor:
         """Gumbel noise, drawn on the CPU in one go: adding it and taking the maximum samples a softmax."""

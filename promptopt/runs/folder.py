@@ -57,6 +57,7 @@ class RunFolder:
         self.manifest_file = path / "run.json"
         self.result_file = path / "result.json"
         self.previous_result_file = path / "previous-result.json"
+        self.previous_export_file = path / "previous-prompt.json"
         self.export_file = path / "prompt.json"
         self.prompt_file = path / "prompt.txt"
         self.steps_file = path / "metrics.jsonl"
@@ -91,6 +92,15 @@ class RunFolder:
 
     def predictions(self) -> list[Prediction]:
         return _read_lines(self.predictions_file, Prediction)
+
+    def reopen(self) -> None:
+        """Mark the run as unfinished. A finished result is kept beside its export; an interrupted one is not."""
+        if self.finished_result():
+            write_atomically(self.previous_export_file, to_json(self.export()))
+            with writing(self.previous_result_file):
+                self.result_file.replace(self.previous_result_file)
+        with writing(self.result_file):
+            self.result_file.unlink(missing_ok=True)
 
     def write_prompt(self, export: Export) -> None:
         write_atomically(self.export_file, to_json(export))

@@ -4,14 +4,14 @@ By Bayes' rule, p(label | text, word) is proportional to p(word | text, label) p
 of a prompt and writing in each label in turn estimates, for every word at once, the scores with that word in its place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from promptopt.data.examples import Example
 from promptopt.interrupts import holding
-from promptopt.learners.base import Learner
+from promptopt.models.interface import Input
 from promptopt.policy.policy import Policy, Vocabulary
 from promptopt.search.problem import Problem
 from promptopt.search.sampling import Minibatches
@@ -42,41 +42,44 @@ class Growth:
         applies = applies and search.propose and not problem.prompt.fluent and size >= FEWEST_EXAMPLES
         self._words = [word for word in task.lm.whole_words() if word in problem.backbone.words] if applies else []
         self._batches = Minibatches(problem.splits.train, max(size, 1), problem.settings.seed)
-        # The most queries that a round takes.
-        self.cost = (classes + 1) * self._batches.size
 
     def due(self, history: History, progress: float) -> bool:
         rounds = len(history.growth_steps)
         on_time = rounds < ROUNDS and progress >= LAST_ROUND_AT * rounds / (ROUNDS - 1)
         return bool(self._words) and on_time and history.step not in history.growth_steps
 
-    def grow(self, learner: Learner, history: History) -> None:
+    def grow(self, policy: Policy, history: History, too_costly: Callable[[int], object]) -> None:
         """Add words for one position of the greedy prompt. Positions take turns, from the last."""
-        policy, task = learner.policy, self._task
+        task, scorer = self._task, self._scorer
         pieces, examples = policy.greedy_pieces(), self._batches[len(history.growth_steps)]
-        position = (-1 - len(history.growth_steps)) % len(pieces)
-        if pieces[position] not in self._words:
+        prompt, position = "".join(pieces).strip(), (-1 - len(history.growth_steps)) % len(pieces)
+        before, word, after = "".join(pieces[:position]).strip(), pieces[position], "".join(pieces[position + 1 :])
+        blanked = [task.cloze(example, label, 1, before, after) for example in examples for label in task.words]
+        if too_costly(scorer.cost([prompt], examples) + len(blanked)):
+            return
+        if word not in self._words:
             history.growth_steps.append(history.step)
             return
-        before, after = "".join(pieces[:position]).strip(), "".join(pieces[position + 1 :])
-        blanked = [task.cloze(example, label, 1, before, after) for example in examples for label in task.words]
-        log_probs = task.lm.fill(blanked, self._words).reshape(len(examples), len(task.words), -1)
+        (scores,) = scorer.scores([prompt], examples)
+        question = ["growth", PLAUSIBLE_WORDS, NEW_WORDS, blanked, word, self._words, task.calibrate]
+        question += [task.truth(examples).tolist(), scores.tolist()]
+        chosen = task.lm.recall(question, lambda: self._promising(blanked, word, scores, examples))
+        vocabulary = _with_words(policy, position, [self._words[int(index)] for index in chosen])
         with holding():
-            (scores,) = self._scorer.scores(["".join(pieces).strip()], examples)
-            self._scorer.budget.spend(len(blanked))
-            without = scores - log_probs[..., self._words.index(pieces[position])]
-            vocabulary = _with_words(policy, position, self._promising(without, log_probs, examples))
+            scorer.budget.spend(len(blanked))
             history.growth_steps.append(history.step)
             history.grown += vocabulary.pieces[len(policy.vocabulary.pieces) :]
             policy.use(vocabulary)
-            learner.prior_changed()
 
-    def _promising(self, without: np.ndarray, log_probs: np.ndarray, examples: Sequence[Example]) -> list[str]:
-        """A word's estimated scores are `without` [examples, labels] plus its `log_probs` [examples, labels, words]."""
-        plausibility = log_probs[np.arange(len(examples)), self._task.truth(examples)].mean(0)
+    def _promising(self, blanked: list[Input], word: str, scores: np.ndarray, examples: list[Example]) -> np.ndarray:
+        """The indices of the best replacements for `word`, with which the prompt had these scores."""
+        task = self._task
+        log_probs = task.lm.fill(blanked, self._words).reshape(*scores.shape, -1)  # [examples, labels, words]
+        plausibility = log_probs[np.arange(len(examples)), task.truth(examples)].mean(0)
         candidates = np.argsort(-plausibility, kind="stable")[:PLAUSIBLE_WORDS]
-        rewards = self._task.rewards(without + np.moveaxis(log_probs[..., candidates], -1, 0), examples)
-        return [self._words[word] for word in candidates[np.argsort(-rewards, kind="stable")[:NEW_WORDS]]]
+        without = scores - log_probs[..., self._words.index(word)]
+        rewards = task.rewards(without + np.moveaxis(log_probs[..., candidates], -1, 0), examples)
+        return candidates[np.argsort(-rewards, kind="stable")[:NEW_WORDS]]
 
 
 def _with_words(policy: Policy, position: int, chosen: list[str]) -> Vocabulary:

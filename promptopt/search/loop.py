@@ -62,8 +62,8 @@ class Search:
         while True:
             if not search.race and history.step >= history.validated_step + search.validate_every:
                 self._validate()
-            if self.growth.due(history, self._progress()) and not self._reason_to_stop(self.growth.cost):
-                self.growth.grow(self.learner, history)
+            if self.growth.due(history, self._progress()):
+                self.growth.grow(self.policy, history, self._reason_to_stop)
             random = generator(self.settings.seed, "step", history.step)
             prompts, rollout = self.policy.sample(search.prompts, random)
             examples = self.problem.minibatches[history.step]

@@ -125,6 +125,23 @@ def test_without_a_test_split_dev_is_reported_as_dev(cli, quick):
     assert json.loads(cli("eval", "run", "--json").out)["split"] == "dev"
 
 
+def test_eval_never_passes_training_rows_off_as_test(cli, quick):
+    write_csv(Path("mine.csv"), ROWS[:40])
+    cli("train", *quick, "data.train=mine.csv", "data.max_test=5", "budget.queries=100", "run.dir=run")
+    write_csv(Path("mine.csv"), ROWS[:70])
+    changed = cli("eval", "run", "--json")
+    assert json.loads(changed.out)["examples"] == 5 and "the data has changed" in changed.err
+    assert "28 of these 70 test rows were in the run's train or dev" in cli("eval", "run", "data.test=mine.csv").err
+
+
+def test_eval_of_a_run_refuses_what_it_cannot_honour(cli, quick):
+    cli("train", *quick, "task.words=auto", "budget.queries=200", "run.dir=run")
+    assert cli("eval", "run", "task.words=auto", "task.word_space=true").out == cli("eval", "run").out
+    assert "needs training" in cli("eval", "run", "task.word_space=false", code=2).err
+    assert "title" in cli("eval", "run", "task.template={title} {text} {prompt} {mask}", code=2).err
+    assert "recipe for training" in cli("eval", "run", "experiment=paper", code=2).err
+
+
 def test_eval_on_new_data_and_on_another_model(cli, quick, tiny):
     cli("train", *quick, "run.dir=run")
     write_csv(Path("new.csv"), [row for row in ROWS[100:130] if row[1] == "positive"][:7])

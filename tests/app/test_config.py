@@ -89,6 +89,12 @@ def test_a_users_file(tmp_path):
     assert Path(found.data.train) == tmp_path / "mine" / "d.csv"
 
 
+def test_commas_part_banned_words_in_a_file_too(tmp_path):
+    (tmp_path / "task.yaml").write_text("prompt:\n  banned: first, last week\n  required: ['well, yes']\n")
+    found = compose(from_file(tmp_path / "task.yaml")).prompt
+    assert (found.banned, found.required) == (["first", "last week"], ["well, yes"])
+
+
 def test_amending_changes_only_what_is_named():
     before = settings("seed=4", "budget.steps=3")
     after = amend(before, {"budget.queries": "99", "tracker": "wandb"})

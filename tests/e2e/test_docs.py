@@ -15,7 +15,13 @@ from promptopt.app import config
 from tests.tiny import ROOT, ROWS, write_csv
 
 GUIDE = "docs/your-own-data.md"
-AWKWARD = ["", "<mask> </s> [MASK] {mask} ${x} 😀", "Fine, really.", " ".join(text for text, _ in ROWS[:80])]
+AWKWARD = [
+    "",
+    "<mask> </s> [MASK] {mask} ${x} 😀",
+    "Fine, really.",
+    " spaced  ",
+    " ".join(text for text, _ in ROWS[:80]),
+]
 
 
 def blocks(page, language):
@@ -82,6 +88,7 @@ def assert_snippet_matches_predict(cli, texts):
     ("family", "more"),
     [
         ("roberta", []),
+        ("roberta", ["task.template={prompt} {text} {mask} ."]),
         ("roberta", ["task.words=auto", "task.calibrate=true", "task.template={mask} {prompt} {text}"]),
         ("bert", ["task.words=[[bad,so terrible],really quite good]"]),
         ("gpt2", ["task.words=[[bad,so terrible],really quite good]", "task.calibrate=true"]),

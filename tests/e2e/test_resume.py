@@ -88,6 +88,9 @@ def test_an_interrupted_sweep_is_finished(cli, train, monkeypatch):
     monkeypatch.chdir("whole")
     assert cli("resume", "../s").out.splitlines()[1].split()[-3:] == ["3", "0", "0"]
     assert Path("../s/0/result.json").read_text() == done and outcome("../s/1") == outcome(".")
+    listed = Path("../s/sweep.json").read_text()
+    assert "must be larger" in cli("resume", "../s", "budget.queries=100", code=2).err
+    assert Path("../s/sweep.json").read_text() == listed
 
 
 def test_a_finished_run_can_be_extended_without_its_data_file(cli, train, quick):
@@ -98,10 +101,13 @@ def test_a_finished_run_can_be_extended_without_its_data_file(cli, train, quick)
     assert "already finished" in cli("resume", "run").err and outcome("run") == before
     assert "cannot change" in cli("resume", "run", "seed=1", code=2).err
     assert "must be larger" in cli("resume", "run", "budget.queries=200", code=2).err
-    cli("resume", "run", "budget.queries=800")
+    assert "stopped at budget.queries=380" in cli("resume", "run", "budget.minutes=5", code=2).err
+    assert exit_code(start(["resume", "run", "budget.queries=800"], STEP, 1, signal.SIGINT)) == 130
+    cli("resume", "run")
     (second, *steps), *_ = outcome("run")
     assert 700 < second["queries"] <= 800 and steps[: len(first_steps)] == first_steps != steps
-    assert json.loads(Path("run/previous-result.json").read_text())["prompt"] == first["prompt"]
+    assert json.loads(Path("run/previous-result.json").read_text()) | {"seconds": 0} == first
+    assert Path("run/previous-prompt.json").read_text() == before[2]
 
 
 def fail_at(monkeypatch, owner, name, call, failure):

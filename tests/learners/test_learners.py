@@ -73,8 +73,8 @@ def train_on_a_planted_prompt(problem, *overrides):
     [
         ["learner=sql"],
         ["learner=reinforce"],
-        ["learner=ppo"],
-        ["learner=sql", "learner.replay=0", "learner.updates=1"],
+        ["learner=ppo", "learner.lr=2e-4"],
+        ["learner=sql", "learner.replay=0", "learner.updates=3"],
     ],
 )
 def test_each_learner_finds_a_planted_prompt(problem, learner):

@@ -29,6 +29,13 @@ def test_the_policy_starts_at_the_starting_prompt(problem, more):
     assert not any(":" in text[:-1] for text in texts)
 
 
+def test_replay_does_not_store_the_prior_again_at_every_step(problem):
+    search = Search(problem("prompt.init=It was", "search.propose=false", "budget.steps=2"))
+    list(search.steps())
+    width = len(search.policy.vocabulary.pieces)
+    assert [name for name, tensor in search.checkpoint().tensors.items() if width in tensor.shape] == ["prior"]
+
+
 def test_a_short_starting_prompt_takes_the_last_positions(problem):
     words = Search(problem("prompt.init=It was")).policy.sample(1, None)[0][0].split()
     assert len(words) == 4 and words[2:] == ["It", "was"]
@@ -108,6 +115,8 @@ def test_words_match_whole_and_in_any_case():
         (["prompt.banned=bad", "prompt.init=so bad"], "'so' would do"),
         (["prompt.banned=['']"], "prompt.banned"),
         (["prompt.init=a\nb"], "line breaks"),
+        (["prompt.init=Read {text}"], "holds {text}"),
+        (["-m", "seed=0,1", "prompt.banned=a", "prompt.required=a"], "'a' is in prompt.required"),
         (["prompt.init=" + "a " * 65], "limit is 64"),
         (["prompt.init=a", "budget.queries=20"], "Comparing with prompt.init on 12 dev rows needs budget.queries=48"),
         (["prompt.init=a", "search.layouts=true"], "one layout"),

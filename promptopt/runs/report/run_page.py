@@ -19,10 +19,10 @@ _KEY_SETTINGS = {
     "task": {"name", "calibrate"},
     "data": {"dir", "train", "dev", "test", "hub", "root", "split", "shots", "seed", "max_test"},
     "task_lm": {"name", "max_length", "precision"},
-    "policy_lm": {"name"},
-    "prompt": {"length", "tokens", "fluent"},
-    "learner": {"name", "lr"},
-    "search": {"prompts", "examples", "propose", "race"},
+    "policy_lm": {"name", "context"},
+    "prompt": {"length", "tokens", "fluent", "init", "banned", "required"},
+    "learner": {"name", "lr", "schedule"},
+    "search": {"prompts", "examples", "propose", "growth", "layouts", "race"},
     "budget": {"queries", "minutes", "steps", "patience"},
 }
 
