@@ -86,7 +86,6 @@ search:
   examples: auto
   propose: true
   words: 48
-  growth: 0.2
   race: 0.25
   validate_every: 10
   layouts: false

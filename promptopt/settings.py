@@ -123,7 +123,6 @@ class SearchSettings(Section):
     words: PositiveInt
     race: Annotated[float, Field(ge=0, lt=1)]
     validate_every: PositiveInt
-    growth: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     layouts: bool = False
 
 

@@ -142,10 +142,3 @@ class CachedLM:
                 self.store.put(fresh)
             known |= fresh
         return np.array([known[key] for key in keys], np.float32).reshape(len(keys), len(words))
-
-    def recall(self, question: object, answer: Callable[[], np.ndarray]) -> np.ndarray:
-        key = hashlib.blake2b(json.dumps([self.identity, question]).encode(), digest_size=16).digest()
-        if key not in (known := self.store.get([key])):
-            known[key] = answer()
-            self.store.put(known)
-        return known[key]

@@ -1,6 +1,6 @@
 """What a task LM is given, and what it gives back: text in, plain numbers out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -30,9 +30,6 @@ class TaskLM(Protocol):
 
     def fill(self, inputs: Sequence[Input], words: Sequence[str]) -> np.ndarray:
         """[inputs, answer slots, words]: the log-probability of one-token words at every answer slot."""
-
-    def recall(self, question: object, answer: Callable[[], np.ndarray]) -> np.ndarray:
-        """The vector `answer()`, which only this model and `question` (as JSON) decide, so a cache may keep it."""
 
     def whole_words(self) -> list[str]:
         """The words, each with its leading space, that are one token long."""

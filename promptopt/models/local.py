@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
@@ -51,9 +51,6 @@ class LocalLM:
         rows = [replace(row, shared=0) for row in self.encoder.encode(inputs, self.max_length)]
         tokens = [token for (token,) in self.encoder.words(words)]
         return self._read(rows, tokens, True, "fp32").reshape(len(inputs), -1, len(words))
-
-    def recall(self, question: object, answer: Callable[[], np.ndarray]) -> np.ndarray:
-        return answer()
 
     def _score(self, inputs: Sequence[Input], phrases: list[Tokens], precision: Precision) -> np.ndarray:
         longest = max(map(len, phrases))

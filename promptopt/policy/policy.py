@@ -65,53 +65,38 @@ class Policy:
         value_head: bool = False,
     ) -> None:
         self.backbone = backbone
+        self.vocabulary = vocabulary
         self.settings = settings
         self.prompt = prompt
+        self.tokens = torch.tensor([backbone.pieces[piece] for piece in vocabulary.pieces], device=backbone.device)
+        self.rows = backbone.head[self.tokens]  # [vocabulary, width]
         self._wording = Wording(prompt)
         self._start = backbone.decoding(settings.context or "")
         self._paper = settings.init == "paper"
-        width = backbone.head.shape[1]
+        flat = torch.full((prompt.length, 1), 0.0 if self._paper else -math.log(len(self.tokens)))
+        self._prior = (flat if vocabulary.prior is None else vocabulary.prior.log_softmax(-1)).to(backbone.device)
+        self._choice_count = min(FLUENT_CHOICES, len(self.tokens)) if prompt.fluent else len(self.tokens)
+        width = self.rows.shape[1]
         inputs = width if self._paper else width + prompt.length
         self.adaptor = Adaptor(inputs, settings.hidden, width, settings.init, generator, value_head)
         self.adaptor.to(backbone.device)
-        self._centre = backbone.head.new_zeros(width)
-        self.use(vocabulary)
         if not self._paper:
             # GPT-2's states and rows share a few huge directions, which would drown what tells tokens apart.
-            self._centre = self.rows.mean(0)
-            self.rows = self.rows - self._centre
+            self.rows = self.rows - self.rows.mean(0)
             states = self._typical_states(generator)
             self._mean, self._deviation = states.mean(0), states.std(0) + 1e-3
 
-    def use(self, vocabulary: Vocabulary) -> None:
-        """Take another prior, and perhaps more pieces at the end. Past rollouts and the adaptor stay valid."""
-        backbone = self.backbone
-        self.vocabulary = vocabulary
-        self.tokens = torch.tensor([backbone.pieces[piece] for piece in vocabulary.pieces], device=backbone.device)
-        self.rows = backbone.head[self.tokens] - self._centre  # [vocabulary, width]
-        flat = torch.full((self.prompt.length, 1), 0.0 if self._paper else -math.log(len(self.tokens)))
-        self._prior = (flat if vocabulary.prior is None else vocabulary.prior.log_softmax(-1)).to(backbone.device)
-        self._choice_count = min(FLUENT_CHOICES, len(self.tokens)) if self.prompt.fluent else len(self.tokens)
-
     def prior(self, rollout: Rollout) -> Tensor:
-        """The log-prior in a rollout's states, to broadcast against its logits. It is the one in use now."""
+        """The log-prior in a rollout's states, to broadcast against its logits."""
         return rollout.prior if self.prompt.fluent else self._prior
 
     def logits(self, rollout: Rollout, adaptor: Adaptor | None = None) -> Tensor:
         """[..., choices]: the logits in the states of a rollout, under this adaptor or another."""
         return self._logits(rollout.features, self.prior(rollout), rollout.allowed, adaptor or self.adaptor)
 
+    @torch.no_grad()
     def sample(self, count: int, generator: torch.Generator | None) -> tuple[list[str], Rollout]:
         """Prompts, and how they came about. Without a generator, decoding is greedy."""
-        pieces, rollout = self._decode(count, generator)
-        texts = map("".join, pieces)
-        return [self._wording.enforce(text.strip() if self.prompt.strip else text) for text in texts], rollout
-
-    def greedy_pieces(self) -> list[str]:
-        return self._decode(1, None)[0][0]
-
-    @torch.no_grad()
-    def _decode(self, count: int, generator: torch.Generator | None) -> tuple[list[list[str]], Rollout]:
         decoding = self._start.repeated(count)
         steps, chosen = [], []
         noise = self._noise(count, generator)
@@ -128,8 +113,9 @@ class Policy:
             chosen.append((allowed.gather(-1, actions) if self.prompt.fluent else actions)[:, 0])
             if position + 1 < self.prompt.length:
                 decoding.advance(self.tokens[chosen[-1]])
-        pieces = [[self.vocabulary.pieces[i] for i in row] for row in torch.stack(chosen, 1).tolist()]
-        return pieces, Rollout.stack(steps, dim=1)
+        texts = ["".join(self.vocabulary.pieces[i] for i in row) for row in torch.stack(chosen, 1).tolist()]
+        texts = [self._wording.enforce(text.strip() if self.prompt.strip else text) for text in texts]
+        return texts, Rollout.stack(steps, dim=1)
 
     def _logits(self, features: Tensor, prior: Tensor, allowed: Tensor, adaptor: Adaptor) -> Tensor:
         output = adaptor(features)

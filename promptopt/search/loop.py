@@ -8,11 +8,9 @@ from promptopt.interrupts import holding
 from promptopt.learners import LEARNERS
 from promptopt.learners.base import under, with_prefix
 from promptopt.learners.schedules import learning_rate
-from promptopt.policy.policy import Vocabulary
 from promptopt.runs.checkpoints import Checkpoint
 from promptopt.runs.records import StepLog
 from promptopt.search.answers import Answer
-from promptopt.search.growth import Growth
 from promptopt.search.layout import choose_layout
 from promptopt.search.problem import Problem
 from promptopt.search.race import Standing, race
@@ -43,9 +41,7 @@ class Search:
             self.problem = problem.laid_out(self.setup.template)
             self.scorer = self.problem.scorer(self.setup, self.budget)
             self.scorer.restore(state.scored_prompts, under("scorer", checkpoint.tensors))
-        self.policy = problem.policy(problem.vocabulary(self.setup.pieces))
-        self.policy.use(Vocabulary([*self.policy.vocabulary.pieces, *self.history.grown], prior))
-        self.growth = Growth(self.problem, self.scorer)
+        self.policy = problem.policy(problem.vocabulary(self.setup.pieces, prior))
         self.learner = LEARNERS[self.settings.learner.name](self.policy, self.settings.learner)
         if checkpoint is not None:
             self.learner.restore(checkpoint.tensors)
@@ -62,8 +58,6 @@ class Search:
         while True:
             if not search.race and history.step >= history.validated_step + search.validate_every:
                 self._validate()
-            if self.growth.due(history, self._progress()):
-                self.growth.grow(self.policy, history, self._reason_to_stop)
             random = generator(self.settings.seed, "step", history.step)
             prompts, rollout = self.policy.sample(search.prompts, random)
             examples = self.problem.minibatches[history.step]
@@ -74,7 +68,7 @@ class Search:
             with holding():
                 # The gradient boundary: text goes out, and plain floats come back.
                 rewards = self.scorer.rewards(prompts, examples).tolist()
-                progress = self._progress()
+                progress = min(1.0, self.budget.fraction_used(history.step, search.race) / (1 - search.race))
                 rate = learning_rate(self.settings.learner, progress, history.plateaus)
                 self.learner.set_rate(rate)
                 loss = self.learner.update(rollout, torch.tensor(rewards), progress, random)
@@ -146,11 +140,6 @@ class Search:
         for standings in race(entrants, self.problem.train, self.problem.dev, self.scorer, int(queries), first):
             self._raced = standings
             yield
-
-    def _progress(self) -> float:
-        """From 0 before the first step to 1 after the last."""
-        share = self.settings.search.race
-        return min(1.0, self.budget.fraction_used(self.history.step, share) / (1 - share))
 
     def _reason_to_stop(self, cost: int) -> str | None:
         limits, share = self.settings.budget, self.settings.search.race

@@ -30,7 +30,7 @@ def by_cloze(
     words = [word for word in task.lm.whole_words() if word in backbone.words]
     if len(words) < 2:
         raise UserError("The task LM and the policy share no whole words. Set search.propose=false.")
-    log_probs = task.lm.fill([task.cloze(example, example.label, length) for example in examples], words)
+    log_probs = task.lm.fill([task.cloze(example, length) for example in examples], words)
     prior = torch.from_numpy(log_probs.mean(0))  # [positions, words]
     kept = prior.topk(min(width, len(words))).indices.unique()
     return Vocabulary([words[i] for i in kept], PRIOR_WEIGHT * prior[:, kept])

@@ -44,9 +44,6 @@ class History(BaseModel):
     # How often the trend has gone `learner.plateau_steps` steps without a new best.
     plateaus: int = 0
     idle_steps: int = 0
-    # The steps before which the vocabulary grew, and the pieces that it gained.
-    growth_steps: list[int] = []
-    grown: list[str] = []
     # Without a race: each greedy prompt's accuracy and reward on dev.
     validated: dict[str, tuple[float, float]] = {}
     validated_step: int = 0

@@ -48,16 +48,12 @@ class Classification:
 
     def reward(self, scores: np.ndarray, examples: Sequence[Example]) -> float:
         """One prompt's gap reward, with every class weighted alike."""
-        return float(self.rewards(scores, examples))
-
-    def rewards(self, scores: np.ndarray, examples: Sequence[Example]) -> np.ndarray:
-        """The same for scores of shape [..., examples, classes]."""
         truth = self.truth(examples)
-        return gap_rewards(self.calibrated(scores, examples), truth) @ class_weights(truth)
+        return float(class_weights(truth) @ gap_rewards(self.calibrated(scores, examples), truth))
 
     def calibrated(self, scores: np.ndarray, examples: Sequence[Example]) -> np.ndarray:
         """While searching, a prompt is calibrated on the very examples that it is judged on."""
-        return scores + calibration_offsets(scores, self.truth(examples))[..., None, :] if self.calibrate else scores
+        return scores + calibration_offsets(scores, self.truth(examples)) if self.calibrate else scores
 
     def truth(self, examples: Sequence[Example]) -> np.ndarray:
         index = {label: i for i, label in enumerate(self.words)}
@@ -66,11 +62,10 @@ class Classification:
     def input(self, prompt: str, example: Example) -> Input:
         return fill_in(self.template, prompt, example)
 
-    def cloze(self, example: Example, label: str, blanks: int, before: str = "", after: str = "") -> Input:
-        """The example with a label's word as the answer, and a prompt of blanks with any text around them."""
-        prompt = [Segment("prompt", before), *[Segment("answer")] * blanks, Segment("prompt", after)]
-        word = Segment("prompt", self.words[label][0].strip())
-        return _segments(self.template.parts, example, {"prompt": prompt, "mask": [word]})
+    def cloze(self, example: Example, blanks: int) -> Input:
+        """The example with its true label word as the answer, and blanks where the prompt goes."""
+        word = Segment("prompt", self.words[example.label][0].strip())
+        return _segments(self.template.parts, example, {"prompt": [Segment("answer")] * blanks, "mask": [word]})
 
 
 def fill_in(template: Template, prompt: str, example: Example) -> Input:

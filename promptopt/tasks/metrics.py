@@ -1,4 +1,4 @@
-"""Classification metrics and rewards, as pure functions of class scores [..., examples, classes]."""
+"""Classification metrics and rewards, as pure functions of class scores [examples, classes]."""
 
 import numpy as np
 
@@ -27,7 +27,7 @@ def class_weights(truth: np.ndarray) -> np.ndarray:
 def calibration_offsets(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """What to add to each class's score so that, on balanced data, none is favoured on average."""
     mean = class_weights(truth) @ scores
-    return mean.mean(-1, keepdims=True) - mean
+    return mean.mean() - mean
 
 
 def accuracy(predicted: np.ndarray, truth: np.ndarray) -> float:

@@ -22,7 +22,7 @@ _KEY_SETTINGS = {
     "policy_lm": {"name", "context"},
     "prompt": {"length", "tokens", "fluent", "init", "banned", "required"},
     "learner": {"name", "lr", "schedule"},
-    "search": {"prompts", "examples", "propose", "growth", "layouts", "race"},
+    "search": {"prompts", "examples", "propose", "layouts", "race"},
     "budget": {"queries", "minutes", "steps", "patience"},
 }
 

@@ -1,0 +1,46 @@
+"""Whatever a release stored still opens. make.py wrote the folders here."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import promptopt
+from promptopt.pretrained import find
+from tests.formats.make import cached_score
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("v*")), ids=lambda path: path.name)
+def stored(request, tiny):
+    """A copy in the working folder, beside tiny models that stand in for the original ones."""
+    shutil.copytree(request.param, ".", dirs_exist_ok=True)
+    models = {"task_lm": "roberta", "policy_lm": "gpt2"}
+    revisions = {key: find(shutil.copytree(tiny(name), name), None, key).revision for key, name in models.items()}
+    for path in Path("sweep").glob("*/run.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"revisions": revisions}))
+
+
+@pytest.mark.parametrize("run", ["sweep/0", "sweep/1"])
+def test_a_stored_run_exports_predicts_and_goes_on(stored, cli, run):
+    result, steps = json.loads(Path(run, "result.json").read_text()), Path(run, "metrics.jsonl").read_text()
+    classifier = promptopt.load(f"{run}/prompt.json")
+    assert classifier.prompt == result["prompt"] and classifier.predict(["Fine."])[0] in classifier.labels
+    assert cli("export", run, "--top", 20).out.splitlines() == [each["prompt"] for each in result["candidates"]]
+    assert json.loads(cli("eval", run, "--json").out)["examples"] == result["metrics"]["test"]["examples"]
+    assert "damaged" not in cli("resume", run, "budget.steps=4").err
+    now = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+    assert len(now) == 4 and [each["seconds"] for each in now[:2]] == [
+        json.loads(s)["seconds"] for s in steps.splitlines()
+    ]
+
+
+def test_a_stored_sweep_reports(stored, cli):
+    cli("report", "sweep")
+    cli("report", "sweep/0")
+    assert "learner=ppo" in Path("sweep/report.html").read_text(encoding="utf-8")
+    assert Path("sweep/0/prompt.txt").read_text().strip() in Path("sweep/0/report.html").read_text(encoding="utf-8")
+
+
+def test_a_stored_cache_answers(stored):
+    assert cached_score(Path("cache"), otherwise=9) == 0.25
