@@ -68,7 +68,7 @@ learner:
   clip: 5.0
   reward_scale: 1.0
   final_reward_scale: null
-  min_entropy: 0.0
+  min_entropy: 2.0
   target_rate: 0.001
   replay: 0
   updates: 1
@@ -78,7 +78,7 @@ learner:
   clip_range: 0.2
   value_weight: 0.5
   gae_lambda: 0.95
-  kl_weight: 0.1
+  kl_weight: 0.25
   kl_target: null
 
 search:

@@ -112,7 +112,7 @@ class LearnerSettings(Section):
     clip_range: PositiveFloat = 0.2
     value_weight: NonNegativeFloat = 0.5
     gae_lambda: Annotated[float, Field(ge=0, le=1)] = 0.95
-    kl_weight: NonNegativeFloat = 0.1
+    kl_weight: NonNegativeFloat = 0.25
     kl_target: PositiveFloat | None = None
 
 

@@ -1,4 +1,4 @@
 # promptopt train learner=reinforce
 # REINFORCE, with a baseline and an entropy bonus.
 name: reinforce
-entropy_bonus: 0.15
+entropy_bonus: 0.18

@@ -3,6 +3,5 @@
 name: sql
 reward_scale: 4.0
 final_reward_scale: 10.0
-min_entropy: 2.0
 replay: 5
 updates: 3

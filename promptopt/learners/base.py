@@ -9,6 +9,9 @@ from promptopt.errors import RunError
 from promptopt.policy.policy import Policy, Rollout
 from promptopt.settings import LearnerSettings
 
+# The share of the reward scale that is kept, and regained, at a step below and above the entropy floor.
+BRAKE, RELEASE = 0.9, 1.05
+
 
 class Learner:
     """As it stands, this is the `random` control: it never updates, so prompts come from the prior."""
@@ -20,6 +23,7 @@ class Learner:
         self.policy = policy
         self.settings = settings
         self.optimizer = torch.optim.Adam(policy.adaptor.parameters(), lr=settings.lr)
+        self.throttle = torch.tensor(1.0)
 
     def update(self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator) -> float | None:
         """Learn from one raw reward for each prompt of the rollout, and return the loss.
@@ -32,19 +36,23 @@ class Learner:
         self.optimizer.param_groups[0]["lr"] = rate
 
     def state(self) -> dict[str, Tensor]:
-        tensors = with_prefix("adaptor", self.policy.adaptor.state_dict())
+        tensors = with_prefix("adaptor", self.policy.adaptor.state_dict()) | {"throttle": self.throttle}
         for index, moments in self.optimizer.state_dict()["state"].items():
             tensors |= with_prefix(f"optimizer.{index}", moments)
         return tensors
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         self.policy.adaptor.load_state_dict(under("adaptor", tensors))
+        self.throttle = tensors["throttle"]
         moments = dict(enumerate(numbered("optimizer", tensors)))
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
 
-    def _scale(self, progress: float) -> float:
+    def _scale(self, rollout: Rollout, progress: float) -> float:
+        """This step's reward scale. It is an inverse temperature, so lowering it widens a narrow policy."""
+        narrow = rollout.entropies.mean() < self.settings.min_entropy
+        self.throttle = (self.throttle * (BRAKE if narrow else RELEASE)).clamp(0.05, 1.0)
         first = self.settings.reward_scale
-        return first + progress * ((self.settings.final_reward_scale or first) - first)
+        return (first + progress * ((self.settings.final_reward_scale or first) - first)) * self.throttle.item()
 
     def _descend(self, loss: Tensor) -> float:
         self.optimizer.zero_grad()

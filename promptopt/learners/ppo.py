@@ -36,7 +36,7 @@ class PPO(Learner):
         start_log_probs = taken(self.policy.logits(rollout, self.start).log_softmax(-1), rollout.actions)
         drift = rollout.log_probs - start_log_probs  # its mean estimates the KL divergence a token
         token_rewards = -self.kl_weight.item() * drift
-        token_rewards[:, -1] += self._scale(progress) * z_scores(rewards.to(drift.device))
+        token_rewards[:, -1] += self._scale(rollout, progress) * z_scores(rewards.to(drift.device))
         advantages = generalized_advantages(token_rewards, rollout.values, self.settings.gae_lambda)
         # Whitening the whole batch, rather than each minibatch, lets a minibatch be a single prompt.
         targets = Targets(whitened(advantages), advantages + rollout.values)

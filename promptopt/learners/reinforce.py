@@ -13,5 +13,5 @@ class Reinforce(Learner):
 
     def update(self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator) -> float:
         logits = self.policy.logits(rollout)
-        shaped = self._scale(progress) * z_scores(rewards.to(logits.device))
+        shaped = self._scale(rollout, progress) * z_scores(rewards.to(logits.device))
         return self._descend(reinforce_loss(logits, rollout.actions, shaped, self.settings.entropy_bonus))

@@ -13,8 +13,6 @@ from promptopt.policy.policy import Policy, Rollout
 from promptopt.settings import LearnerSettings
 
 REPLAY_STEPS = 64
-# The share of the reward scale that is kept, and regained, at a step below and above the entropy floor.
-BRAKE, RELEASE = 0.9, 1.05
 
 
 class SoftQ(Learner):
@@ -23,15 +21,11 @@ class SoftQ(Learner):
     def __init__(self, policy: Policy, settings: LearnerSettings) -> None:
         super().__init__(policy, settings)
         self.target = copy.deepcopy(policy.adaptor).requires_grad_(False)
-        self.throttle = torch.tensor(1.0)
         self.memory: deque[tuple[Rollout, Tensor]] = deque(maxlen=REPLAY_STEPS if settings.replay else 0)
 
     def update(self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator) -> float:
         newest = (rollout, z_scores(rewards.to(rollout.actions.device)))
-        # The reward's scale is an inverse temperature, so lowering it widens a policy that has grown narrow.
-        narrow = rollout.entropies.mean() < self.settings.min_entropy
-        self.throttle = (self.throttle * (BRAKE if narrow else RELEASE)).clamp(0.05, 1.0)
-        scale = self._scale(progress) * self.throttle.item()
+        scale = self._scale(rollout, progress)
         losses = []
         for _ in range(self.settings.updates):
             drawn = torch.randperm(len(self.memory), generator=generator)[: self.settings.replay].tolist()
@@ -50,7 +44,6 @@ class SoftQ(Learner):
 
     def state(self) -> dict[str, Tensor]:
         tensors = super().state() | with_prefix("target", self.target.state_dict())
-        tensors["throttle"] = self.throttle
         for index, (rollout, rewards) in enumerate(self.memory):
             tensors |= with_prefix(f"replay.{index}", {**rollout.tensors(), "rewards": rewards})
         return tensors
@@ -58,7 +51,6 @@ class SoftQ(Learner):
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         super().restore(tensors)
         self.target.load_state_dict(under("target", tensors))
-        self.throttle = tensors["throttle"]
         self.memory.clear()
         for group in numbered("replay", tensors):
             saved = {name: tensor.to(self.policy.backbone.device) for name, tensor in group.items()}
