@@ -10,6 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 
+def _gelu_(x: Tensor) -> Tensor:
+    """In place. A transposed view keeps torch from oneDNN, whose kernel for each batch size fragments the heap."""
+    torch.ops.aten.gelu_(x.T)
+    return x
+
+
 def _tanh_gelu_(x: Tensor) -> Tensor:
     """GPT-2's activation, in place. On a CPU, writing its tanh as a sigmoid halves the time."""
     if x.device.type != "cpu" or x.dtype != torch.float32:
@@ -23,7 +29,7 @@ def _tanh_gelu_(x: Tensor) -> Tensor:
 # By the names in transformers' configs: the function, which may work in place, and oneDNN's post-op and algorithm.
 ACTIVATIONS: dict[str | None, tuple[Callable[[Tensor], Tensor], str, str]] = {
     None: (lambda x: x, "none", ""),
-    "gelu": (torch.ops.aten.gelu_, "gelu", "none"),
+    "gelu": (_gelu_, "gelu", "none"),
     "gelu_new": (_tanh_gelu_, "gelu", "tanh"),
     "relu": (torch.relu_, "relu", ""),
     "silu": (partial(functional.silu, inplace=True), "swish", ""),
