@@ -71,7 +71,7 @@ def _plot(runs: Runs) -> bool:
         means = [(fmean(e.queries for e in point), fmean(100 * e.test for e in point)) for point in points]
         (line,) = axes.plot([x for x, _ in means], [y for _, y in means], marker="o", label=f"learner={name}")
         singles = [each for point in points for each in point]
-        axes.scatter([e.queries for e in singles], [100 * e.test for e in singles], 8, line.get_color(), alpha=0.5)
+        axes.plot([e.queries for e in singles], [100 * e.test for e in singles], ".", color=line.get_color(), alpha=0.5)
     axes.set(xscale="log", xlabel="Queries", ylabel="Test accuracy (%)", title="SST-2, distilgpt2: means and splits")
     axes.legend()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "promptopt"}):
