@@ -2,10 +2,11 @@
 # Every key is explained in docs/configuration.md.
 defaults:
   - _self_
-  - task: sample
   - task_lm: distilroberta
   - learner: sql
   - tracker: none
+  - workers: none
+  - task: sample
   - experiment: null
 
 task:
@@ -19,6 +20,23 @@ task:
   calibrate: false
   folder: null
   hub: null
+  kind: classify
+  samples: 1
+  groups: 1
+  top_k: 1
+  stop: null
+  max_new_tokens: null
+  lowercase: false
+  target: null
+  source: null
+  judge: null
+  judge_label: null
+  content_model: distilbert/distilroberta-base
+  fluency_model: null
+  fluency_label: null
+  perplexity_model: distilbert/distilgpt2
+  metric: token_f1
+  reward: null
 
 data:
   dir: null
@@ -30,6 +48,7 @@ data:
   split: null
   text: null
   label: null
+  reference: null
   header: null
   encoding: null
   shots: null
@@ -42,6 +61,12 @@ task_lm:
   precision: auto
   batch_tokens: null
   prefix_cache_mb: 512
+  chat: auto
+  url: null
+  logprobs: auto
+  concurrency: 8
+  timeout: 60
+  retries: 6
 
 policy_lm:
   name: distilbert/distilgpt2
@@ -50,6 +75,7 @@ policy_lm:
   init: zero
   top_k: null
   context: null
+  logit_bias: 0.0
 
 prompt:
   length: 4
@@ -68,6 +94,7 @@ learner:
   clip: 5.0
   reward_scale: 1.0
   final_reward_scale: null
+  reward_shift: 0.0
   min_entropy: 2.0
   target_rate: 0.001
   replay: 0
@@ -89,12 +116,14 @@ search:
   race: 0.25
   validate_every: 10
   layouts: false
+  shared: true
 
 budget:
   queries: auto
   minutes: null
   steps: null
   patience: null
+  tokens: null
 
 cache:
   enabled: true
@@ -107,6 +136,11 @@ run:
 
 tracker:
   project: promptopt
+
+workers:
+  count: null
+  threads: null
+  address: null
 
 seed: 0
 device: auto

@@ -46,6 +46,26 @@ class TaskSettings(Section):
     calibrate: bool | Literal["auto"]
     folder: str | None
     hub: HubSource | None
+    kind: Literal["classify", "style", "generate", "custom"] = "classify"
+    # Decoding.
+    samples: Annotated[int, Field(ge=1, le=1024)] = 1
+    groups: Annotated[int, Field(ge=1, le=64)] = 1
+    top_k: PositiveInt = 1
+    stop: str | None = None
+    max_new_tokens: PositiveInt | None = None
+    lowercase: bool = False
+    # Style transfer.
+    target: str | None = None
+    source: str | None = None
+    judge: str | None = None
+    judge_label: str | None = None
+    content_model: str = "distilbert/distilroberta-base"
+    fluency_model: str | None = None
+    fluency_label: str | None = None
+    perplexity_model: str = "distilbert/distilgpt2"
+    # The rewards of `generate` and `custom`.
+    metric: Literal["exact_match", "token_f1", "chrf", "rouge_l"] = "token_f1"
+    reward: str | None = None
 
 
 class DataSettings(Section):
@@ -58,6 +78,7 @@ class DataSettings(Section):
     split: str | None = None
     text: str | None = None
     label: str | None = None
+    reference: str | None = None
     header: bool | None = None
     encoding: str | None = None
     shots: PositiveInt | None = None
@@ -72,6 +93,13 @@ class TaskLMSettings(Section):
     precision: Literal["auto", "fp32", "tf32", "bf16"]
     batch_tokens: PositiveInt | None
     prefix_cache_mb: NonNegativeInt
+    chat: bool | Literal["auto"] = "auto"
+    # An endpoint.
+    url: str | None = None
+    logprobs: NonNegativeInt | Literal["auto"] = "auto"
+    concurrency: Annotated[int, Field(ge=1, le=512)] = 8
+    timeout: PositiveFloat = 60.0
+    retries: NonNegativeInt = 6
 
 
 class PolicySettings(Section):
@@ -81,6 +109,7 @@ class PolicySettings(Section):
     init: Literal["zero", "paper"]
     top_k: PositiveInt | None
     context: str | None = None
+    logit_bias: float = 0.0
 
 
 class PromptSettings(Section):
@@ -88,7 +117,7 @@ class PromptSettings(Section):
     tokens: Literal["words", "all"]
     fluent: bool
     strip: bool
-    mode: Literal["single"] = "single"
+    mode: Literal["single", "per_input"] = "single"
     init: str | None = None
     banned: list[Phrase] | None = None
     required: list[Phrase] | None = None
@@ -102,6 +131,7 @@ class LearnerSettings(Section):
     clip: PositiveFloat
     reward_scale: PositiveFloat
     final_reward_scale: PositiveFloat | None = None
+    reward_shift: float = 0.0
     min_entropy: NonNegativeFloat = 0.0
     target_rate: Annotated[float, Field(gt=0, le=1)]
     replay: NonNegativeInt
@@ -124,6 +154,7 @@ class SearchSettings(Section):
     race: Annotated[float, Field(ge=0, lt=1)]
     validate_every: PositiveInt
     layouts: bool = False
+    shared: bool = True
 
 
 class BudgetSettings(Section):
@@ -131,6 +162,7 @@ class BudgetSettings(Section):
     minutes: PositiveFloat | None
     steps: PositiveInt | None
     patience: PositiveInt | None
+    tokens: PositiveInt | None = None
 
 
 class CacheSettings(Section):
@@ -149,6 +181,13 @@ class TrackerSettings(Section):
     project: str
 
 
+class WorkerSettings(Section):
+    name: Literal["none", "ray"] = "none"
+    count: PositiveInt | None = None
+    threads: PositiveInt | None = None
+    address: str | None = None
+
+
 class Settings(Section):
     task: TaskSettings
     data: DataSettings
@@ -161,5 +200,6 @@ class Settings(Section):
     cache: CacheSettings
     run: RunSettings
     tracker: TrackerSettings
+    workers: WorkerSettings = WorkerSettings()
     seed: Seed
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]

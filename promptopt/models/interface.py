@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-Kind = Literal["masked", "causal"]
+Kind = Literal["masked", "causal", "seq2seq", "endpoint"]
 Precision = Literal["fp32", "tf32", "bf16"]
 
 
@@ -19,6 +19,23 @@ class Segment(NamedTuple):
 Input = tuple[Segment, ...]
 
 
+class Request(NamedTuple):
+    """`samples` continuations of one input. They depend on `seed`, and not on what else is in the batch."""
+
+    input: Input
+    samples: int
+    seed: int
+
+
+class Decoding(NamedTuple):
+    # 1 is greedy.
+    top_k: int
+    stop: str
+    # None allows max(1.5 n, n + 10) tokens for a text of n.
+    max_new_tokens: int | None
+    first_sentence: bool
+
+
 class TaskLM(Protocol):
     kind: Kind
 
@@ -30,6 +47,9 @@ class TaskLM(Protocol):
 
     def fill(self, inputs: Sequence[Input], words: Sequence[str]) -> np.ndarray:
         """[inputs, answer slots, words]: the log-probability of one-token words at every answer slot."""
+
+    def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
+        """For each request, its samples: what the model writes at the answer, stripped, and without the stop."""
 
     def whole_words(self) -> list[str]:
         """The words, each with its leading space, that are one token long."""
