@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from promptopt.errors import RunError, UserError
 
 if TYPE_CHECKING:
-    from promptopt.app.api import Classifier, load, optimize
+    from promptopt.app.api import Classifier, Generator, load, optimize
 
-__all__ = ["Classifier", "RunError", "UserError", "load", "optimize"]
+__all__ = ["Classifier", "Generator", "RunError", "UserError", "load", "optimize"]
 
 
 def __getattr__(name: str) -> object:

@@ -7,3 +7,7 @@ class UserError(ValueError):
 
 class RunError(RuntimeError):
     """A failure that is not the user's mistake, such as a full disk or a NaN score."""
+
+
+class ServerDown(RunError):
+    """An endpoint has failed more often than `task_lm.retries` allows."""

@@ -29,7 +29,15 @@ class Pretrained:
     def hub_revision(self) -> str | None:
         return hub_revision(self.revision)
 
-    def load(self, auto_class: Any, device: torch.device) -> Any:
+    @property
+    def positions(self) -> int:
+        """The longest sequence that the model takes."""
+        config = self.config
+        positions = getattr(config, "max_position_embeddings", None) or self.tokenizer.model_max_length
+        # These families' positions start at 2.
+        return int(positions) - 2 * ("roberta" in config.model_type or config.model_type in {"camembert", "mpnet"})
+
+    def load(self, auto_class: Any, device: torch.device, **options: object) -> Any:
         try:
             with _quiet():
                 model, report = auto_class.from_pretrained(
@@ -39,15 +47,17 @@ class Pretrained:
                     use_safetensors=True,
                     trust_remote_code=False,
                     output_loading_info=True,
+                    **options,
                 )
         except (OSError, ValueError) as error:
             raise UserError(
                 f"Could not load the weights of {self.name}, which must be safetensors: {_gist(error)}"
             ) from error
-        if report["missing_keys"]:
+        # A pooler serves only classifiers, whose own head is then missing too.
+        if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
             raise UserError(
-                f"{self.name} is not a whole language model: it has no weights for "
-                f"{min(report['missing_keys'])}. Use a checkpoint that has its language-modelling head."
+                f"{self.name} is not a whole {type(model).__name__}: it has no weights for {min(missing)}. "
+                "Use a checkpoint that has the head for this use."
             )
         return model.to(device).eval().requires_grad_(False)
 

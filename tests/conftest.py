@@ -51,7 +51,7 @@ def problem(quick):
     from promptopt.app.splits import read_splits
     from promptopt.policy.backbone import Backbone, find_backbone
     from promptopt.policy.wording import Wording
-    from promptopt.search.problem import Problem
+    from promptopt.search.classification.problem import ClassificationProblem
 
     def build(*more):
         settings = compose(from_arguments([*quick, "cache.enabled=false", *more]))
@@ -59,7 +59,7 @@ def problem(quick):
         plan = plan_task(settings, splits.labels)
         backbone = Backbone(find_backbone(settings.policy_lm.name, None), plan.device, Wording(settings.prompt).bans)
         with plan.load() as task:
-            return Problem(settings, splits, task, plan.answers, backbone)
+            return ClassificationProblem(settings, splits, backbone, task, plan.answers)
 
     return build
 

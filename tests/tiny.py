@@ -21,6 +21,10 @@ MASKED = ["roberta", "bert", "distilbert"]
 CAUSAL = ["gpt2", "llama", "qwen2"]
 # These have no fast path.
 OTHERS = ["albert", "neox"]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|endoftext|>{{ m.role }}\n{{ m.content }}<|endoftext|>\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant\n{% endif %}"
+)
 
 
 def _byte_level(specials):
@@ -36,7 +40,7 @@ def _byte_level(specials):
 
 
 def _tokenizer(family):
-    if family in ("bert", "distilbert", "albert"):
+    if family in ("bert", "distilbert", "albert", "judge"):
         words = Counter(word for text in CORPUS for word in text.lower().split() if word.isalpha())
         letters = [chr(code) for code in range(33, 127) if not chr(code).isupper()]
         pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
@@ -48,6 +52,20 @@ def _tokenizer(family):
         backend.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
         names = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
         names["mask_token"] = "[MASK]"
+    elif family == "t5":
+        backend = Tokenizer(models.Unigram())
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        specials = ["<pad>", "</s>", "<unk>"]
+        trainer = trainers.UnigramTrainer(
+            vocab_size=400,
+            special_tokens=specials,
+            unk_token="<unk>",
+            initial_alphabet=list("</>"),
+            show_progress=False,
+        )
+        backend.train_from_iterator(CORPUS, trainer)
+        backend.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", 1)])
+        names = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>", "model_max_length": POSITIONS}
     elif family == "roberta":
         mask = AddedToken("<mask>", lstrip=True, special=True)
         backend = _byte_level(["<s>", "<pad>", "</s>", mask])
@@ -58,6 +76,7 @@ def _tokenizer(family):
         if family == "llama":
             backend.post_processor = processors.TemplateProcessing("<|endoftext|> $A", None, [("<|endoftext|>", 0)])
         names = {"bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>"}
+        names["chat_template"] = CHAT_TEMPLATE if family == "chat" else None
     return hf.PreTrainedTokenizerFast(tokenizer_object=backend, **names)
 
 
@@ -77,10 +96,16 @@ def _model(family, vocabulary, layers):
             return hf.AlbertForMaskedLM(hf.AlbertConfig(**sizes, embedding_size=8))
         case "gpt2":
             return hf.GPT2LMHeadModel(hf.GPT2Config(**common, n_positions=POSITIONS))
-        case "llama":
+        case "llama" | "chat":
             return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_key_value_heads=2))
         case "qwen2":
             return hf.Qwen2ForCausalLM(hf.Qwen2Config(**sizes, num_key_value_heads=2))
+        case "t5":
+            shape = {"d_model": 16, "d_kv": 4, "d_ff": 32, "num_layers": layers, "num_heads": 4}
+            return hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=vocabulary, decoder_start_token_id=0, **shape))
+        case "judge":
+            labels = {"id2label": dict(enumerate(["NEGATIVE", "NEUTRAL", "POSITIVE"]))}
+            return hf.BertForSequenceClassification(hf.BertConfig(**sizes, **labels))
         case "neox":
             return hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**sizes, rotary_pct=0.5))
 

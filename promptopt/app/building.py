@@ -1,23 +1,23 @@
-"""From settings to a task. Everything that can be checked without weights is checked first."""
+"""From settings to a classification task. Everything that can be checked without weights is checked first."""
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from promptopt.app.task_lms import LMPlan, plan_lm
 from promptopt.data.examples import Example
 from promptopt.data.template import Template
 from promptopt.errors import UserError
-from promptopt.models.cache import CachedLM, ScoreStore, default_folder
-from promptopt.models.interface import Kind, TaskLM
-from promptopt.models.loading import ModelPlan, plan_model
-from promptopt.pretrained import pick_device
-from promptopt.search.answers import AnswerOptions
+from promptopt.models.interface import Kind
+from promptopt.search.classification.answers import AnswerOptions
 from promptopt.settings import Settings, TaskSettings
-from promptopt.tasks.classification import Classification, LabelWords, fill_in
+from promptopt.tasks.classification import Classification, LabelWords
+from promptopt.tasks.interface import fill_in
 from promptopt.tasks.label_words import check_distinct, given_words
 
 log = logging.getLogger(__name__)
@@ -28,57 +28,60 @@ DEFAULT_TEMPLATE = "{text} {prompt} {mask} ."
 @dataclass(frozen=True)
 class TaskPlan:
     settings: Settings
-    model: ModelPlan
     device: torch.device
+    lm: LMPlan
     template: Template
     words: LabelWords
     answers: AnswerOptions
     max_length: int
 
+    @property
+    def revisions(self) -> dict[str, str]:
+        return {"task_lm": self.lm.revision}
+
     def check_room(self, prompt: str, example: Example) -> None:
-        segments = fill_in(self.template, prompt, example)
-        self.model.encoder.encode([segments], self.max_length)
+        self.lm.check_room(fill_in(self.template, prompt, example), self.max_length)
+
+    def exported(self) -> dict[str, Any]:
+        """The export's fields, but for what the search finds."""
+        return self.lm.exported() | {"max_length": self.max_length, "labels": list(self.words), "source_template": ""}
 
     @contextmanager
-    def load(self) -> Iterator[Classification]:
-        chosen, cache, source = self.settings.task_lm, self.settings.cache, self.model.source
-        log.info("Loading %s (%s) on %s", source.name, self.model.encoder.kind, self.device)
-        lm: TaskLM = self.model.load(self.device, self.max_length, chosen.batch_tokens, chosen.prefix_cache_mb)
-        folder = Path(cache.dir).expanduser() if cache.dir else default_folder()
-        with closing(ScoreStore(folder, int(cache.max_mb * 2**20))) as store:
-            if cache.enabled:
-                lm = CachedLM(lm, store, f"{source.name}@{source.revision} {self.max_length} {self.device.type}")
+    def load(self, journal: Path | None = None) -> Iterator[Classification]:
+        with self.lm.load(self.max_length, journal) as lm:
             yield Classification(lm, self.template, self.words)
 
 
 def plan_task(settings: Settings, labels: Sequence[str], words: LabelWords | None = None) -> TaskPlan:
     """`words`, from a finished run, replaces those in the settings."""
     task = settings.task
-    device = pick_device(settings.device)
-    given = words or given_words(task, labels)
-    model = plan_model(settings.task_lm.name, settings.task_lm.revision)
-    template = template_for(task, model.encoder.kind)
-    automatic = words is None and task.words in (None, "auto")
+    typed = words or given_words(task, labels)
+    lm = plan_lm(settings)
+    template = template_for(task, lm.kind)
+    given = words or (_opening_a_reply(typed) if lm.chat else typed)
+    automatic = words is None and task.words in (None, "auto") and lm.kind != "endpoint"
     ready = [] if automatic and task.words == "auto" else [given]
     try:
         for each in ready:
-            check_distinct(each, model.encoder.word)
+            check_distinct(each, lm.word_key)
     except UserError as error:
         if not automatic:
             raise
         log.info("The labels' names cannot serve as label words. %s", error)
         ready = []
     answers = AnswerOptions(ready, automatic, (False, True) if task.calibrate == "auto" else (task.calibrate,))
-    scored = [word for each in ready for synonyms in each.values() for word in synonyms]
-    return TaskPlan(
-        settings,
-        model,
-        device,
-        template,
-        given,
-        answers,
-        model.input_limit(settings.task_lm.max_length, scored),
-    )
+    longest = max((lm.token_count(word) for each in ready for own in each.values() for word in own), default=1)
+    return TaskPlan(settings, lm.device, lm, template, given, answers, lm.input_limit(longest))
+
+
+def _opening_a_reply(words: LabelWords) -> LabelWords:
+    """A chat model's reply starts without a space, and often with a capital."""
+    bare = {label: [word.strip() for word in own] for label, own in words.items()}
+    taken = {word for own in bare.values() for word in own}
+    return {
+        label: [*own, *dict.fromkeys(c for word in own if (c := word[0].upper() + word[1:]) not in taken)]
+        for label, own in bare.items()
+    }
 
 
 def template_for(task: TaskSettings, kind: Kind) -> Template:

@@ -13,11 +13,15 @@ from promptopt.errors import RunError, UserError
 TRAIN_HELP = """examples:
   promptopt train                                      the bundled sample
   promptopt train task=classify data.train=reviews.csv
+  promptopt train task=style data.train=texts.csv task.target=formal
+  promptopt train task=generate data.train=questions.csv
+  promptopt train task=custom task.reward=file.py:function
+  promptopt train task_lm=endpoint task_lm.url=URL task_lm.name=MODEL
   promptopt train task=sst2 task_lm=roberta-large budget.minutes=30
   promptopt train -m task=sst2,trec seed=0,1           a sweep of four runs
 
 common keys (docs/configuration.md has them all, and `promptopt list` the presets):
-  task=, task_lm=, learner=, experiment=, tracker=     presets
+  task=, task_lm=, learner=, experiment=, workers=     presets
   data.train, data.dev, data.test, data.dir, data.hub  where the data is
   data.text, data.label                                its columns
   task.template, task.words, task.manual               '{text} {prompt} {mask} .', [bad,good], 'It was'
@@ -117,13 +121,15 @@ def _parser() -> argparse.ArgumentParser:
     which.add_argument("--top", type=_count, metavar="K", help="the run's K best prompts")
     which.add_argument("--prompt", action="append", metavar="TEXT", help="this prompt; may be repeated")
     which.add_argument("--prompt-file", type=Path, metavar="FILE", help="one prompt a line")
+    which.add_argument("--outputs", type=Path, metavar="FILE", help="score ready-made outputs, one a line")
+    evaluate.add_argument("--save", type=Path, metavar="FILE", help="where generated outputs go, as JSON Lines")
     evaluate.add_argument("--config", type=Path, metavar="FILE", help="your own YAML file of settings")
     evaluate.add_argument("--json", action="store_true", help="print one JSON line a prompt")
 
-    predict = command("predict", "predict", "label the rows of a file")
+    predict = command("predict", "predict", "label, rewrite or answer the rows of a file")
     predict.add_argument("path", type=Path, metavar="RUN", help="a run's folder or an exported JSON file")
     predict.add_argument("file", metavar="FILE", help="a table or lines of text; - reads standard input")
-    overrides(predict, "data.text, data.header, data.encoding or device")
+    overrides(predict, "data.text, data.header, data.encoding, device or task_lm.url")
     predict.add_argument("--format", choices=["csv", "jsonl"], help="default: jsonl for JSON input, else csv")
 
     export = command("export", "export", "print the best prompts")
@@ -136,5 +142,5 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("path", type=Path, metavar="RUN_OR_SWEEP", help="its folder")
     report.add_argument("--output", type=Path, metavar="FILE", help="default: report.html in that folder")
 
-    command("list", "list_presets", "show the tasks, models, learners, experiments and trackers")
+    command("list", "list_presets", "show the tasks, models, learners and other presets")
     return parser

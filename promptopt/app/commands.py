@@ -17,8 +17,8 @@ from promptopt.app.splits import read_splits
 from promptopt.app.sweeps import plan_sweep, run_sweep
 from promptopt.errors import UserError
 from promptopt.runs.folder import RunFolder, RunInterrupted, check_unused
-from promptopt.runs.formatting import aligned, percent, quoted
-from promptopt.runs.summary import run_summary
+from promptopt.runs.formatting import aligned, quoted, score_name, score_text
+from promptopt.runs.summary import judge_lines, run_summary
 from promptopt.runs.sweep import is_sweep, sweep_table
 
 
@@ -58,20 +58,28 @@ def evaluate(arguments: Namespace) -> int:
     given, prompts = _overrides(arguments), _prompts(arguments)
     if run is None and arguments.top:
         raise UserError("--top needs a run: promptopt eval RUN --top K")
-    compose(given)
+    if run is None:
+        compose(given)
 
     from promptopt.app.evaluating import evaluate_prompts, evaluate_run
 
-    rows = [["prompt", "split", "examples", "accuracy", "macro-F1"]]
-    for each in evaluate_run(run, given, prompts, arguments.top or 1) if run else evaluate_prompts(given, prompts):
-        metrics = each.metrics.model_dump()
-        examples = metrics.pop("examples")
+    files = (arguments.outputs, arguments.save)
+    found = (
+        evaluate_run(run, given, prompts, arguments.top or 1, *files)
+        if run
+        else evaluate_prompts(given, prompts, *files)
+    )
+    rows = []
+    for each in found:
+        scores, examples = each.metrics.scores, each.metrics.examples
         if arguments.json:
-            line = {"prompt": each.prompt, "split": each.split, "examples": examples, "metrics": metrics}
-            print(json.dumps(line, ensure_ascii=False), flush=True)
-        rows.append([quoted(each.prompt), each.split, str(examples), *map(percent, metrics.values())])
+            line = {"prompt": each.prompt, "split": each.split, "examples": examples, "metrics": scores}
+            print(json.dumps(line | ({"judges": each.judges} if each.judges else {}), ensure_ascii=False), flush=True)
+        name = quoted(each.prompt) if each.prompt is not None else str(arguments.outputs or "(one for each input)")
+        rows.append([name, each.split, str(examples), *(score_text(*item) for item in scores.items())])
     if not arguments.json:
-        print(aligned(rows, left=(0, 1)))
+        print(aligned([["prompt", "split", "examples", *map(score_name, scores)], *rows], left=(0, 1)))
+        print("".join(f"\n{line}" for line in judge_lines(each.judges or {})), end="\n" * bool(each.judges))
     return 0
 
 

@@ -16,10 +16,10 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
 from promptopt.app import values
+from promptopt.app.checks import check_together
 from promptopt.app.overrides import DATA_SOURCES, GROUPS, LIST_KEYS, NAME_KEYS, TEXT_KEYS, WORD_RULES, Overrides
 from promptopt.app.presets import CONFIGS, presets
 from promptopt.errors import UserError
-from promptopt.policy.wording import Wording
 from promptopt.settings import Settings
 
 
@@ -75,6 +75,8 @@ def _compose(overrides: Overrides) -> dict[str, Any]:
     overrides = {_canonical(override): override[1] for override in overrides.items()}
     if any(key in overrides for key in DATA_SOURCES):
         overrides = {"task": "classify", **overrides}
+    if overrides.get("task_lm.url", "null") != "null":
+        overrides = {"task_lm": "endpoint", **overrides}
     arguments, texts = [], {}
     for key, value in overrides.items():
         _check(key, value)
@@ -86,6 +88,10 @@ def _compose(overrides: Overrides) -> dict[str, Any]:
             arguments.append(f"{key}={value}")
     with _hydra():
         content: Any = OmegaConf.to_container(hydra.compose("config", arguments), resolve=True)
+    if overrides.get("experiment") == "paper" and (kind := content["task"]["kind"]) != "classify":
+        if kind != "style":
+            raise UserError(f"The paper has no recipe for task={kind}. Leave out experiment=paper.")
+        return _compose(overrides | {"experiment": "paper_style"})
     for key, text in texts.items():
         section, name = key.split(".")
         content[section][name] = text
@@ -127,17 +133,9 @@ def _validate(content: Mapping[str, Any]) -> Settings:
         raise UserError(
             f"{'.'.join(map(str, place))} is {problems[0]['input']!r}. Expected: {', or '.join(wanted)}."
         ) from error
-    Wording(settings.prompt).check()
-    if settings.prompt.init is not None and settings.search.layouts:
-        raise UserError("prompt.init is written for one layout. Unset it, or set search.layouts=false.")
-    budget = settings.budget
-    if not (budget.queries or budget.minutes or budget.steps or budget.patience):
-        raise UserError("The run would never end. Set budget.queries, budget.minutes or budget.steps.")
-    if settings.learner.schedule in ("linear", "cosine") and not (budget.queries or budget.minutes or budget.steps):
-        raise UserError(
-            f"learner.schedule={settings.learner.schedule} needs to know when the run ends. "
-            "Set budget.queries, budget.minutes or budget.steps."
-        )
+    if settings.prompt.mode == "per_input":
+        settings = settings.model_copy(update={"search": settings.search.model_copy(update={"shared": False})})
+    check_together(settings)
     return settings
 
 

@@ -1,6 +1,9 @@
 """All that can be checked about a run before any weights load."""
 
+from collections.abc import Mapping
+
 from promptopt.app.building import TaskPlan, plan_task
+from promptopt.app.generating import GenerationPlan, plan_generation
 from promptopt.data.examples import Splits
 from promptopt.errors import UserError
 from promptopt.policy.backbone import find_backbone, prompt_tokens
@@ -8,19 +11,22 @@ from promptopt.policy.wording import Wording
 from promptopt.pretrained import Pretrained
 from promptopt.runs.trackers import check_tracker
 from promptopt.search.budget import Budget
-from promptopt.search.evaluation import closing_rows
+from promptopt.search.classification.evaluation import closing_rows
+from promptopt.search.generation.evaluation import dev_rows
 from promptopt.settings import MAX_PROMPT_TOKENS, Settings
 
 # The least that these stages can work with, in queries a class.
 QUERIES_TO_CHOOSE_WORDS = 20
 QUERIES_TO_CHOOSE_A_LAYOUT = 200
+Plan = TaskPlan | GenerationPlan
 
 
-def plan_run(settings: Settings, splits: Splits) -> tuple[TaskPlan, Pretrained]:
-    """The task's plan and the policy LM."""
+def plan_run(settings: Settings, splits: Splits, revisions: Mapping[str, str]) -> tuple[Plan, Pretrained]:
+    """The task's plan and the policy LM. `revisions` are those of a run that has begun."""
     prompt, wording = settings.prompt, Wording(settings.prompt)
     check_tracker(settings.tracker)
-    plan = plan_task(settings, splits.labels)
+    classifying = settings.task.kind == "classify"
+    plan = plan_task(settings, splits.labels) if classifying else plan_generation(settings, splits, revisions)
     for slot in (f"{{{name}}}" for name in ("prompt", "mask", *plan.template.slots)):
         if any(slot in text for text in (prompt.init or "", *wording.required)):
             raise UserError(f"prompt.init or prompt.required holds {slot}. Slots belong in task.template.")
@@ -32,15 +38,15 @@ def plan_run(settings: Settings, splits: Splits) -> tuple[TaskPlan, Pretrained]:
     return plan, policy
 
 
-def _check_budget(settings: Settings, splits: Splits, plan: TaskPlan) -> None:
+def _check_budget(settings: Settings, splits: Splits, plan: Plan) -> None:
     classes, needs = len(splits.labels), []
-    if not plan.answers.fixed:
+    if isinstance(plan, TaskPlan) and not plan.answers.fixed:
         other = "set task.words and task.calibrate=false"
         needs.append(("choosing label words and calibration", QUERIES_TO_CHOOSE_WORDS * classes, other))
     if settings.search.layouts:
         needs.append(("choosing a layout", QUERIES_TO_CHOOSE_A_LAYOUT * classes, "set search.layouts=false"))
     if settings.prompt.init is not None:
-        rows = len(closing_rows(splits, settings.data)["dev"])
+        rows = len(closing_rows(splits, settings.data)["dev"] if classes else dev_rows(splits, settings.data))
         needs.append((f"comparing with prompt.init on {rows:,} dev rows", 4 * rows, "use fewer dev rows"))
     least = sum(queries for _, queries, _ in needs)
     if Budget(settings.budget, classes).max_queries < least:

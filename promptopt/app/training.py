@@ -4,19 +4,22 @@ import logging
 import platform
 import shlex
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
 from promptopt.app.building import TaskPlan
 from promptopt.app.config import amend
-from promptopt.app.overrides import DATA_PATHS, Overrides
-from promptopt.app.planning import plan_run
+from promptopt.app.overrides import DATA_PATHS, JUDGE_MODELS, Overrides
+from promptopt.app.planning import Plan, plan_run
 from promptopt.app.splits import by_split, store_splits, stored_splits
+from promptopt.app.task_lms import probed
 from promptopt.data.examples import Splits, fingerprint
 from promptopt.data.loading import Loaded
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import catching_signals
+from promptopt.models.interface import Usage
 from promptopt.policy.backbone import Backbone
 from promptopt.policy.wording import Wording
 from promptopt.pretrained import Pretrained, hub_revision
@@ -24,7 +27,8 @@ from promptopt.runs.folder import RunFolder, check_unused, fresh_path, locked
 from promptopt.runs.records import Export, Manifest, Result
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.search.budget import Budget
-from promptopt.search.problem import Problem
+from promptopt.search.classification.problem import ClassificationProblem
+from promptopt.search.generation.problem import GenerationProblem
 from promptopt.search.sampling import capped
 from promptopt.search.training import Training
 from promptopt.settings import BudgetSettings, Settings
@@ -39,14 +43,18 @@ RESUMABLE = (
     "run.checkpoint_seconds",
     "task_lm.batch_tokens",
     "task_lm.prefix_cache_mb",
+    "task_lm.url",
+    "task_lm.concurrency",
+    "task_lm.timeout",
+    "task_lm.retries",
 )
 PACKAGES = ("promptopt", "torch", "transformers", "tokenizers", "datasets", "hydra-core", "numpy")
 
 
 def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> RunFolder:
     path = Path(settings.run.dir).expanduser() if settings.run.dir else fresh_path(settings.task.name)
-    settings = _with_absolute_paths(settings)
-    plan, policy = plan_run(settings, loaded.splits)
+    settings = probed(_with_absolute_paths(settings))
+    plan, policy = plan_run(settings, loaded.splits, {})
     warnings, whole = list(loaded.warnings), by_split(loaded.splits)
     splits = replace(loaded.splits, test=capped(loaded.splits.test, settings.data.max_test, settings.data.seed))
     if len(splits.test) < len(whole["test"]):
@@ -58,7 +66,7 @@ def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> Run
     manifest = Manifest(
         settings=settings,
         versions={"python": platform.python_version(), **{name: version(name) for name in PACKAGES}},
-        revisions={"task_lm": plan.model.source.revision, "policy_lm": policy.revision},
+        revisions=plan.revisions | {"policy_lm": policy.revision},
         labels=list(splits.labels),
         columns=loaded.columns,
         data_hashes={name: fingerprint(examples) for name, examples in whole.items()},
@@ -92,10 +100,10 @@ def resume(folder: RunFolder, overrides: Overrides, show_progress: bool = True) 
             log.info("%s has already finished. %s", folder.path, "It has nothing new to try." if exhausted else how)
             return
         splits = stored_splits(folder)
-        plan, policy = plan_run(pinned(settings, manifest.revisions), splits)
-        for key, source in (("task_lm", plan.model.source), ("policy_lm", policy)):
-            if source.revision != manifest.revisions[key]:
-                raise UserError(f"The files in {source.name} have changed since the run began. Put them back.")
+        plan, policy = plan_run(pinned(settings, manifest.revisions), splits, manifest.revisions)
+        for key, revision in (plan.revisions | {"policy_lm": policy.revision}).items():
+            if revision != manifest.revisions.get(key):
+                raise UserError(f"The files of the run's {key} have changed since it began. Put them back.")
         folder.reopen()
         write_atomically(folder.manifest_file, to_json(manifest.model_copy(update={"settings": settings})))
         _train(folder, plan, policy, splits, show_progress)
@@ -106,6 +114,8 @@ def settings_to_resume(folder: RunFolder, overrides: Overrides) -> Settings | No
     check_resumable(overrides)
     manifest, result = folder.manifest(), folder.finished_result()
     settings = amend(manifest.settings, overrides)
+    if (settings.task_lm.url is None) != (manifest.settings.task_lm.url is None):
+        raise UserError("A run cannot move between a local model and an endpoint. Leave task_lm.url as it is.")
     if result and (settings.budget == manifest.settings.budget or result.stop_reason == "exhausted"):
         return None
     if result:
@@ -124,38 +134,41 @@ def pinned(settings: Settings, revisions: Mapping[str, str]) -> Settings:
         update={
             key: getattr(settings, key).model_copy(update={"revision": hub_revision(revision)})
             for key, revision in revisions.items()
+            if key in ("task_lm", "policy_lm")
         }
     )
 
 
-def _train(folder: RunFolder, plan: TaskPlan, policy: Pretrained, splits: Splits, show_progress: bool) -> None:
-    source = plan.model.source
-    blank = Export(
-        kind=plan.model.encoder.kind,
-        prompt="",
-        template="",
-        source_template="",
-        task_lm=source.name,
-        revision=source.hub_revision,
-        max_length=plan.max_length,
-        labels=list(splits.labels),
-        words={},
-        columns=folder.manifest().columns,
-    )
+def _train(folder: RunFolder, plan: Plan, policy: Pretrained, splits: Splits, show_progress: bool) -> None:
+    settings, usage = plan.settings, plan.lm.usage if plan.lm else Usage()
     try:
-        with catching_signals(), plan.load() as task:
-            backbone = Backbone(policy, plan.device, Wording(plan.settings.prompt).bans)
-            problem = Problem(plan.settings, splits, task, plan.answers, backbone)
+        with catching_signals(), ExitStack() as stack:
+            backbone = Backbone(policy, plan.device, Wording(settings.prompt).bans)
+            problem: ClassificationProblem | GenerationProblem
+            if isinstance(plan, TaskPlan):
+                labelling, fields = stack.enter_context(plan.load(folder.replies_file)), plan.exported()
+                problem = ClassificationProblem(settings, splits, backbone, labelling, plan.answers, usage=usage)
+            else:
+                task, slots = stack.enter_context(plan.load(folder.replies_file)), plan.template.slots or ["text"]
+                fields = plan.exported(task)
+                problem = GenerationProblem(settings, splits, backbone, task, slots, plan.scorable, usage=usage)
+            blank = Export(prompt="", template="", columns=folder.manifest().columns, **fields)
             Training(problem, folder, blank, show_progress).run()
-    except (KeyboardInterrupt, RunError):
-        log.warning("The run stopped early. To go on: promptopt resume %s", shlex.quote(str(folder.path)))
+    except (KeyboardInterrupt, RunError, UserError) as error:
+        if folder.checkpoints.exists() or not isinstance(error, UserError):
+            log.warning("The run stopped early. To go on: promptopt resume %s", shlex.quote(str(folder.path)))
         raise
 
 
 def _check_extends(old: BudgetSettings, new: BudgetSettings, classes: int, result: Result) -> None:
     budget = Budget(new, classes)
     steps = new.steps or result.steps
-    if budget.max_queries < result.queries or budget.max_seconds < result.seconds or steps < result.steps:
+    if (
+        budget.max_queries < result.queries
+        or budget.max_seconds < result.seconds
+        or steps < result.steps
+        or budget.max_tokens < (result.tokens or 0)
+    ):
         raise UserError(
             f"The run has already used {result.queries:,} queries, {result.steps} steps and "
             f"{result.seconds / 60:.1f} minutes. A new budget counts those, so it must be larger."
@@ -168,7 +181,11 @@ def _check_extends(old: BudgetSettings, new: BudgetSettings, classes: int, resul
 def _with_absolute_paths(settings: Settings) -> Settings:
     """So that the run can be resumed and evaluated from any folder."""
     content = settings.model_dump()
-    for key in (*DATA_PATHS, "data.hub", "cache.dir", "task_lm.name", "policy_lm.name"):
+    local = ["task_lm.name"] * (settings.task_lm.url is None)
+    file, _, function = (settings.task.reward or "").rpartition(":")
+    if file.endswith(".py"):
+        content["task"]["reward"] = f"{Path(file).expanduser().absolute()}:{function}"
+    for key in (*DATA_PATHS, *JUDGE_MODELS, *local, "data.hub", "cache.dir", "policy_lm.name"):
         section, name = key.split(".")
         value = content[section][name]
         if value and (Path(value).expanduser().exists() or key == "cache.dir"):

@@ -1,10 +1,11 @@
-"""Which column fills each slot of the template, and which holds the labels."""
+"""Which column fills each slot of the template, and which holds the labels or the references."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from promptopt.data.cells import is_categorical, mean_words, tally
 from promptopt.data.limits import MAX_CLASSES
-from promptopt.data.names import LABEL_NAMES, TEXT_NAMES, name_key
+from promptopt.data.names import LABEL_NAMES, REFERENCE_NAMES, TEXT_NAMES, name_key
 from promptopt.data.records import SAMPLE_ROWS
 from promptopt.data.remarks import listed, quoted
 from promptopt.data.table import Table
@@ -13,9 +14,13 @@ from promptopt.settings import DataSettings
 
 
 def slot_columns(
-    table: Table, slots: Sequence[str], data: DataSettings, preferred: Mapping[str, str]
+    table: Table,
+    slots: Sequence[str],
+    data: DataSettings,
+    preferred: Mapping[str, str],
+    others: Sequence[str | None] = (),
 ) -> dict[str, str]:
-    """`preferred` holds the columns that another file used. They are tried before any guess."""
+    """`preferred` holds the columns that another file used. They are tried before any guess, which skips `others`."""
     found = {}
     for slot in slots:
         if slot != "text":
@@ -27,7 +32,7 @@ def slot_columns(
                 )
             found[slot] = column
     if "text" in slots:
-        taken = [*found.values(), find_column(table, data.label)]
+        taken = [*found.values(), find_column(table, data.label), *others]
         found["text"] = _text_column(table, data, preferred.get("text"), taken)
     for column in found.values():
         _check_flat(table, column, "one text", "data.text")
@@ -49,6 +54,23 @@ def label_column(table: Table, data: DataSettings, taken: Sequence[str], preferr
         column = _guess_label(table, free)
     _check_flat(table, column, "one label", "data.label")
     return column
+
+
+def reference_column(table: Table, data: DataSettings, slots: Sequence[str], required: bool) -> str | None:
+    """The wanted outputs. Where they are `required`, they stand in for labels, and `data.label` names them too."""
+    free = [column for column in table.columns if column not in map(partial(find_column, table), [*slots, data.text])]
+    if asked := data.reference or (data.label if required else None):
+        found = [_asked_for(table, asked, "data.reference")]
+    elif not required:
+        found = [column for column in free if name_key(column) in ("reference", "rewrite")][:1]
+    elif not (found := _by_name(free, REFERENCE_NAMES)) and len(table.columns) == len(slots) + 1:
+        found = free[-1:]
+    if required and len(found) != 1:
+        problem = f"could be in {listed(found)}" if found else "are in no obvious column"
+        raise UserError(f"{table.source}: the references {problem}. {_describe(table)} Set data.reference to one.")
+    for column in found:
+        _check_flat(table, column, "one text", "data.reference")
+    return found[0] if found else None
 
 
 def names_a_label(table: Table, name: str) -> bool:

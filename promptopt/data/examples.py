@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,11 @@ class Example:
 
     fields: Mapping[str, str]
     label: str
+    # In generation, the output that is wanted, if it is known. The label is then empty.
+    reference: str = ""
+
+    def text(self, slots: Sequence[str]) -> str:
+        return " ".join(self.fields[slot] for slot in slots)
 
 
 @dataclass(frozen=True)
@@ -22,11 +27,13 @@ class Splits:
     dev: Sequence[Example]
     test: Sequence[Example]
     labels: Sequence[str]
+    # For fitting a style judge: `train` and `dev` examples, labelled by style.
+    styles: Mapping[str, Sequence[Example]] = field(default_factory=dict)
 
 
 def fingerprint(examples: Sequence[Example]) -> str:
     """A hash of the texts and labels, whatever file format they came in."""
     digest = hashlib.sha256()
     for example in examples:
-        digest.update(json.dumps([sorted(example.fields.items()), example.label]).encode())
+        digest.update(json.dumps([sorted(example.fields.items()), example.label or example.reference]).encode())
     return digest.hexdigest()

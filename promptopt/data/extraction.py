@@ -68,7 +68,10 @@ def extract(
     selections: Mapping[str, Selection], task: TaskSettings, remarks: Remarks
 ) -> tuple[dict[str, list[Example]], list[str]]:
     """The examples of each split, and the labels. When there is a train split, it has them all."""
-    usable = {split: _usable_rows(selection, remarks) for split, selection in selections.items()}
+    usable = {
+        split: usable_rows(each.table, each.columns, ("label", each.label_column), each.labels, remarks)
+        for split, each in selections.items()
+    }
     counts = Counter(selections[split].labels[index] for split in usable for index in usable[split])
     first = next(iter(selections.values()))
     _check_class_count(len(task.labels or {label_key(label) for label in counts}), first, task)
@@ -97,10 +100,13 @@ def extract(
     return examples, labels
 
 
-def _usable_rows(selection: Selection, remarks: Remarks) -> list[int]:
-    table = selection.table
-    positions = [table.columns.index(column) for column in selection.columns.values()]
-    needed = max([*positions, table.columns.index(selection.label_column)]) + 1
+def usable_rows(
+    table: Table, columns: Mapping[str, str], answer: tuple[str, str | None], answers: Sequence[str], remarks: Remarks
+) -> list[int]:
+    """The rows with a text and an answer. `answer` is its role and its column, which is None if rows need none."""
+    role, answer_column = answer
+    positions = [table.columns.index(column) for column in columns.values()]
+    needed = max([*positions, table.columns.index(answer_column) if answer_column else 0]) + 1
     for index, count in table.short.items():
         if count < needed:
             raise UserError(
@@ -112,19 +118,20 @@ def _usable_rows(selection: Selection, remarks: Remarks) -> list[int]:
     for index, row in enumerate(table.rows):
         if positions and not any(row[position].strip() for position in positions):
             no_text.append(index)
-        elif not selection.labels[index]:
+        elif answer_column and not answers[index].strip():
             no_label.append(index)
         else:
             usable.append(index)
-    texts = listed(list(selection.columns.values()))
+    texts = listed(list(columns.values()))
     if not usable:
+        also = f" and a {role} in {answer_column!r}" if answer_column else ""
         raise UserError(
-            f"{table.source} has no row with a text in {texts} and a label in {selection.label_column!r}. "
-            f"Its columns are {listed(table.columns, 30)}. Fill them in, or set data.text and data.label."
+            f"{table.source} has no row with a text in {texts}{also}. "
+            f"Its columns are {listed(table.columns, 30)}. Fill them in, or set data.text and data.{role}."
         )
     for indices, account in (
         (no_text, f"left out {counted(len(no_text), 'row')} with no text in {texts}"),
-        (no_label, f"left out {counted(len(no_label), 'row')} with no label in {selection.label_column!r}"),
+        (no_label, f"left out {counted(len(no_label), 'row')} with no {role} in {answer_column!r}"),
         (
             list(table.short),
             f"read {counted(len(table.short), 'row')} with too few cells as ending in empty ones",

@@ -77,7 +77,7 @@ def _load(source: Source, data: DataSettings, task: TaskSettings, slots: Sequenc
     examples, labels = extract(selections, task, remarks)
     remarks.notes.insert(0, _describe(selections["train"], labels))
     shots = data.shots or (PRESET_SHOTS if source.is_hub and task.hub else None)
-    splits = _arrange(examples, labels, shots, data.seed, remarks)
+    splits = arrange(examples, labels, shots, data.seed, remarks)
     return Loaded(splits, dict(selections["train"].columns), remarks.notes, remarks.warnings)
 
 
@@ -140,7 +140,7 @@ def _select_all(
     return selections
 
 
-def _arrange(
+def arrange(
     given: Mapping[str, list[Example]], labels: Sequence[str], shots: int | None, seed: int, remarks: Remarks
 ) -> Splits:
     pool, dev, test = given["train"], given.get("dev"), given.get("test")

@@ -1,10 +1,10 @@
-"""The column names that people give to texts and labels."""
+"""The column names that people give to texts, labels and references."""
 
 import re
 import unicodedata
 from collections.abc import Iterable
 
-# Each has two ranks: a name of the first beats any of the second.
+# Each has ranks: a name of the first beats any of the second.
 TEXT_NAMES = (
     frozenset({"text", "texts"}),
     frozenset(
@@ -25,6 +25,11 @@ LABEL_NAMES = (
             "emotion y gold kategorie catégorie categoria categoría etiqueta étiquette klasse classe",
         )
     ),
+)
+REFERENCE_NAMES = (
+    frozenset({"reference", "references"}),
+    frozenset(re.findall(r"\w+", "answer answers output rewrite summary translation response completion expected")),
+    frozenset({"target", "label", "gold"}),
 )
 
 

@@ -20,10 +20,16 @@ class Template:
     parts: tuple[Part, ...]
 
     @staticmethod
-    def parse(source: str) -> "Template":
-        parts = tuple(Part(i % 2 == 1, text) for i, text in enumerate(_SLOT.split(source)) if text)
-        template = Template(parts)
-        if not template.slots or any(parts.count(Part(True, name)) != 1 for name in ("prompt", "mask")):
+    def unchecked(source: str) -> "Template":
+        return Template(tuple(Part(i % 2 == 1, text) for i, text in enumerate(_SLOT.split(source)) if text))
+
+    @staticmethod
+    def parse(source: str, generating: bool = False) -> "Template":
+        """A template for generation may leave out `{mask}`, which then comes last, and may do without data."""
+        template = Template.unchecked(source + "{mask}" * (generating and "{mask}" not in source))
+        if not (template.slots or generating) or any(
+            template.parts.count(Part(True, name)) != 1 for name in ("prompt", "mask")
+        ):
             raise UserError(
                 f"task.template is {source!r}, but it needs one {{prompt}}, one {{mask}} for the answer, and "
                 "{text} or another column's name. For example: '{text} {prompt} {mask} .'"
@@ -34,6 +40,12 @@ class Template:
     def slots(self) -> list[str]:
         """The slots that the data fills."""
         return list(dict.fromkeys(p.text for p in self.parts if p.is_slot and p.text not in ("prompt", "mask")))
+
+    @property
+    def stop(self) -> str:
+        """What ends a generated answer: the text after it, the quote that it opens with, or a line break."""
+        before, _, after = self.text().partition("{mask}")
+        return after.strip(" ") or ('"' if before.endswith('"') and before.count('"') % 2 else "\n")
 
     def for_causal(self) -> "Template":
         """Without the text after the answer, which a causal model never sees."""

@@ -26,7 +26,7 @@ class Learner:
         self.throttle = torch.tensor(1.0)
 
     def update(self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator) -> float | None:
-        """Learn from one raw reward for each prompt of the rollout, and return the loss.
+        """Learn from the rollout's raw rewards, in either shape that `standardised` takes, and return the loss.
 
         `progress` runs from 0 at the search's first step to 1 at its last.
         """

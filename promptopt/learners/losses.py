@@ -13,6 +13,19 @@ def z_scores(rewards: Tensor) -> Tensor:
     return (rewards - rewards.mean(-1, keepdim=True)) / (rewards.std(-1, correction=0, keepdim=True) + 1e-4)
 
 
+def standardised(rewards: Tensor, prompts: int) -> Tensor:
+    """[prompts]: z-scores from rewards [prompts], or for each input from [prompts, inputs, groups of samples].
+
+    An input's mean and deviation are over all its groups. Where each input has prompts of its own, there are
+    `prompts * inputs` of them, in that order.
+    """
+    if rewards.ndim == 1:
+        return z_scores(rewards)
+    by_input = rewards.transpose(0, 1)
+    scores = z_scores(by_input.flatten(1)).view_as(by_input).mean(-1).T
+    return scores.flatten() if scores.numel() == prompts else z_scores(scores.mean(1))
+
+
 def taken(values: Tensor, actions: Tensor) -> Tensor:
     return values.gather(-1, actions[..., None])[..., 0]
 

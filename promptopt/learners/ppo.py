@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from promptopt.learners.base import Learner
-from promptopt.learners.losses import clipped_loss, generalized_advantages, taken, whitened, z_scores
+from promptopt.learners.losses import clipped_loss, generalized_advantages, standardised, taken, whitened
 from promptopt.policy.policy import Policy, Rollout
 from promptopt.settings import LearnerSettings
 
@@ -36,14 +36,14 @@ class PPO(Learner):
         start_log_probs = taken(self.policy.logits(rollout, self.start).log_softmax(-1), rollout.actions)
         drift = rollout.log_probs - start_log_probs  # its mean estimates the KL divergence a token
         token_rewards = -self.kl_weight.item() * drift
-        token_rewards[:, -1] += self._scale(rollout, progress) * z_scores(rewards.to(drift.device))
+        token_rewards[:, -1] += self._scale(rollout, progress) * standardised(rewards.to(drift.device), len(drift))
         advantages = generalized_advantages(token_rewards, rollout.values, self.settings.gae_lambda)
         # Whitening the whole batch, rather than each minibatch, lets a minibatch be a single prompt.
         targets = Targets(whitened(advantages), advantages + rollout.values)
         losses = [
             self._descend(self._loss(rollout, targets, rows.to(drift.device)))
             for _ in range(self.settings.epochs)
-            for rows in torch.randperm(len(rewards), generator=generator).split(self.settings.minibatch)
+            for rows in torch.randperm(len(drift), generator=generator).split(self.settings.minibatch)
         ]
         if self.settings.kl_target is not None:
             excess = drift.mean().item() / self.settings.kl_target - 1

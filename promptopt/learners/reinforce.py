@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from promptopt.learners.base import Learner
-from promptopt.learners.losses import reinforce_loss, z_scores
+from promptopt.learners.losses import reinforce_loss, standardised
 from promptopt.policy.policy import Rollout
 
 
@@ -13,5 +13,5 @@ class Reinforce(Learner):
 
     def update(self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator) -> float:
         logits = self.policy.logits(rollout)
-        shaped = self._scale(rollout, progress) * z_scores(rewards.to(logits.device))
+        shaped = self._scale(rollout, progress) * standardised(rewards.to(logits.device), len(logits))
         return self._descend(reinforce_loss(logits, rollout.actions, shaped, self.settings.entropy_bonus))

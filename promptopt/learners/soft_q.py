@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from promptopt.learners.base import Learner, numbered, under, with_prefix
-from promptopt.learners.losses import soft_q_loss, z_scores
+from promptopt.learners.losses import soft_q_loss, standardised
 from promptopt.policy.policy import Policy, Rollout
 from promptopt.settings import LearnerSettings
 
@@ -24,13 +24,14 @@ class SoftQ(Learner):
         self.memory: deque[tuple[Rollout, Tensor]] = deque(maxlen=REPLAY_STEPS if settings.replay else 0)
 
     def update(self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator) -> float:
-        newest = (rollout, z_scores(rewards.to(rollout.actions.device)))
+        newest = (rollout, standardised(rewards.to(rollout.actions.device), len(rollout.actions)))
         scale = self._scale(rollout, progress)
         losses = []
         for _ in range(self.settings.updates):
             drawn = torch.randperm(len(self.memory), generator=generator)[: self.settings.replay].tolist()
             rollouts, scores = zip(newest, *(self.memory[i] for i in drawn), strict=True)
-            losses.append(self._descend(self._loss(Rollout.stack(rollouts), scale * torch.stack(scores))))
+            shaped = scale * torch.stack(scores) + self.settings.reward_shift
+            losses.append(self._descend(self._loss(Rollout.stack(rollouts), shaped)))
             with torch.no_grad():
                 for target, trained in zip(self.target.parameters(), self.policy.adaptor.parameters(), strict=True):
                     target.lerp_(trained, self.settings.target_rate)

@@ -129,6 +129,7 @@ class CachedLM:
         self.identity = identity
         self.kind = lm.kind
         self.fill = lm.fill
+        self.generate = lm.generate
         self.whole_words = lm.whole_words
 
     def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision) -> np.ndarray:

@@ -15,15 +15,20 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from promptopt.errors import UserError
-from promptopt.models.interface import Input, Kind
+from promptopt.models.interface import Input, Kind, Segment, before_answer
 
 Tokens = tuple[int, ...]
+# What a chat template puts before and after the user's message.
+Chat = tuple[str, str]
 MAX_WORD_TOKENS = 32
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """A sequence to run. Predictions are wanted at `reads`; its first `shared` tokens recur in other rows."""
+    """A sequence to run. Predictions are wanted at `reads`; its first `shared` tokens recur in other rows.
+
+    For a seq2seq model, those are the encoder's input, and the rest are the decoder's.
+    """
 
     ids: Tokens
     reads: tuple[int, ...]
@@ -31,9 +36,13 @@ class Row:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, kind: Kind) -> None:
+    def __init__(self, tokenizer: Any, kind: Kind, chat: Chat | None = None, decoder_start: int = 0) -> None:
         self.kind = kind
+        self.chat = chat
+        self._decoder_start = decoder_start
+        self._decoder = tokenizer.backend_tokenizer
         self.mask_id: int = tokenizer.mask_token_id
+        self.end_id: int | None = tokenizer.eos_token_id
         self._mask: str = tokenizer.mask_token
         self._unknown_id = tokenizer.unk_token_id if tokenizer.unk_token_id != tokenizer.eos_token_id else None
         self._start_id = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
@@ -56,9 +65,22 @@ class Encoder:
 
     def encode(self, inputs: Sequence[Input], max_length: int) -> list[Row]:
         """Rows of at most `max_length` tokens that read each answer slot."""
-        pieces = [self._pieces(segments) for segments in inputs]
-        encodings = self._backend.encode_batch(["".join(piece) for piece in pieces])
+        inputs = [self._visible(segments) for segments in inputs]
+        pieces = [[self._piece(*segment) for segment in segments] for segments in inputs]
+        # A chat template writes its own first token.
+        encodings = self._backend.encode_batch(["".join(piece) for piece in pieces], add_special_tokens=not self.chat)
         return [self._row(*each, max_length) for each in zip(inputs, pieces, encodings, strict=True)]
+
+    def texts(self, texts: Sequence[str], max_length: int) -> list[list[int]]:
+        """Whole texts, with the model's own special tokens around them."""
+        self._backend.enable_truncation(max_length)
+        try:
+            return [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts))]
+        finally:
+            self._backend.no_truncation()
+
+    def decode(self, rows: list[Tokens]) -> list[str]:
+        return list(self._decoder.decode_batch(rows, skip_special_tokens=True))
 
     def word(self, word: str) -> Tokens:
         """The tokens of a label word where it follows other text."""
@@ -85,24 +107,22 @@ class Encoder:
             w for i, w, found in zip(ids, words, self.words(words), strict=True) if found == (i,) and w[1:].isalpha()
         ]
 
-    def _pieces(self, segments: Input) -> list[str]:
-        pieces = []
-        for role, text in segments:
-            if role == "answer" and self.kind == "causal":
-                break
-            if role == "answer":
-                text = self._aliases[self._mask]
-            elif role == "template":
-                text = self._control.sub(lambda match: self._aliases[match[0]], text)
-            pieces.append(text)
-        if self.kind == "causal" and pieces:
-            pieces[-1] = pieces[-1].removesuffix(" ")  # that space belongs to the label word
-        return pieces
+    def _visible(self, segments: Input) -> Input:
+        if self.kind == "masked":
+            return segments
+        if self.chat is None:
+            return before_answer(segments)
+        return (Segment("template", self.chat[0]), *before_answer(segments), Segment("template", self.chat[1]))
+
+    def _piece(self, role: str, text: str) -> str:
+        if role == "answer":
+            return self._aliases[self._mask]
+        return self._control.sub(lambda match: self._aliases[match[0]], text) if role == "template" else text
 
     def _row(self, segments: Input, pieces: list[str], encoding: Any, max_length: int) -> Row:
         ids = [self._real_ids.get(token, token) for token in encoding.ids] or [self._start_id]
         spans, position = [], 0
-        for segment, piece in zip(segments, pieces, strict=False):
+        for segment, piece in zip(segments, pieces, strict=True):
             spans.append((segment.role, position, position + len(piece)))
             position += len(piece)
         ends = [end for _, end in encoding.offsets] if len(ids) > max_length or self.kind == "causal" else []
@@ -111,6 +131,8 @@ class Encoder:
             ids, ends = [ids[i] for i in keep], [ends[i] for i in keep]
         if self.kind == "masked":
             return Row(tuple(ids), tuple(i for i, token in enumerate(ids) if token == self.mask_id))
+        if self.kind == "seq2seq":
+            return Row((*ids, self._decoder_start), (len(ids),), len(ids))
         # What comes first, the text or the prompt, recurs with each of the other.
         varying = [(role, start) for role, start, _ in spans if role != "template"]
         boundary = next((start for role, start in varying if role != varying[0][0]), 0)

@@ -1,6 +1,8 @@
 """What a task LM is given, and what it gives back: text in, plain numbers out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -19,6 +21,12 @@ class Segment(NamedTuple):
 Input = tuple[Segment, ...]
 
 
+def before_answer(segments: Input) -> Input:
+    """All that a model without masks sees. A last space is left out, since it belongs to the answer."""
+    seen = list(takewhile(lambda segment: segment.role != "answer", segments))
+    return (*seen[:-1], *(Segment(role, text.removesuffix(" ")) for role, text in seen[-1:]))
+
+
 class Request(NamedTuple):
     """`samples` continuations of one input. They depend on `seed`, and not on what else is in the batch."""
 
@@ -34,6 +42,25 @@ class Decoding(NamedTuple):
     # None allows max(1.5 n, n + 10) tokens for a text of n.
     max_new_tokens: int | None
     first_sentence: bool
+
+
+@dataclass
+class Usage:
+    """What an endpoint has been asked in this process. A local model leaves it at zero."""
+
+    tokens: int = 0
+    inputs: int = 0
+    # Inputs whose reply had no label word.
+    unanswered: int = 0
+
+    def report(self, warn: Callable[[str], object] = str) -> None:
+        """Warn of any such inputs, and count afresh."""
+        if self.unanswered:
+            warn(
+                f"For {self.unanswered:,} of {self.inputs:,} inputs, the server's reply had no label word. All labels "
+                "tie there, so the first is predicted. Name the labels in task.template, or change task.words."
+            )
+        self.inputs = self.unanswered = 0
 
 
 class TaskLM(Protocol):

@@ -1,22 +1,19 @@
 """From settings to a task LM, in two stages, so that mistakes surface before the weights load."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
+import jinja2
 import torch
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoModelForCausalLM,
-    AutoModelForMaskedLM,
-)
+import transformers
 
 from promptopt.errors import UserError
-from promptopt.models.encoding import Encoder
+from promptopt.models.encoding import Chat, Encoder
 from promptopt.models.interface import Kind
 from promptopt.models.local import LocalLM
 from promptopt.pretrained import Pretrained, find
 
+AUTO_CLASSES = {"masked": "AutoModelForMaskedLM", "causal": "AutoModelForCausalLM", "seq2seq": "AutoModelForSeq2SeqLM"}
 # On a CPU, a batch's activations should stay near the cache. A GPU needs large batches to be busy.
 BATCH_TOKENS = {"cpu": 1536, "mps": 4096, "cuda": 32768}
 
@@ -26,35 +23,50 @@ class ModelPlan:
     source: Pretrained
     encoder: Encoder
 
-    def input_limit(self, max_length: int, words: Iterable[str]) -> int:
-        """At most `max_length` tokens, and few enough to leave the model room for the longest label word."""
-        config = self.source.config
-        positions = getattr(config, "max_position_embeddings", None) or self.source.tokenizer.model_max_length
-        if "roberta" in config.model_type or config.model_type in {"camembert", "mpnet"}:
-            positions -= 2  # their positions start at 2
-        return min(max_length, positions + 1 - max((len(self.encoder.word(word)) for word in words), default=1))
+    def input_limit(self, max_length: int, answer_tokens: int) -> int:
+        """At most `max_length` tokens, and few enough to leave the model room for the answer."""
+        positions = self.source.positions
+        kept = 0 if self.encoder.kind == "seq2seq" else min(answer_tokens, positions // 2) - 1
+        return min(max_length, positions - kept)
 
     def load(self, device: torch.device, max_length: int, batch_tokens: int | None, prefix_cache_mb: int) -> LocalLM:
-        auto_class = AutoModelForMaskedLM if self.encoder.kind == "masked" else AutoModelForCausalLM
-        model = self.source.load(auto_class, device)
+        model = self.source.load(getattr(transformers, AUTO_CLASSES[self.encoder.kind]), device)
         batch_tokens = batch_tokens or BATCH_TOKENS[device.type]
-        return LocalLM(model, self.encoder, max_length, batch_tokens, prefix_cache_mb * 2**20)
+        return LocalLM(model, self.encoder, max_length, self.source.positions, batch_tokens, prefix_cache_mb * 2**20)
 
 
-def plan_model(name: str, revision: str | None) -> ModelPlan:
+def plan_model(name: str, revision: str | None, chat: bool | Literal["auto"] = False) -> ModelPlan:
     source = find(name, revision, "task_lm.name")
-    return ModelPlan(source, Encoder(source.tokenizer, _kind(source)))
+    kind = _kind(source)
+    can_chat = kind == "causal" and bool(source.tokenizer.chat_template)
+    if chat is True and not can_chat:
+        raise UserError(f"task_lm.chat is true, but {name} has no chat template. Set task_lm.chat=auto.")
+    start = getattr(source.config, "decoder_start_token_id", None) or 0
+    return ModelPlan(source, Encoder(source.tokenizer, kind, _chat(source) if chat and can_chat else None, start))
 
 
 def _kind(source: Pretrained) -> Kind:
     config = source.config
-    if not config.is_encoder_decoder:
-        masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-        if masked and source.tokenizer.mask_token is not None:
+    if config.is_encoder_decoder:
+        if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+            return "seq2seq"
+    elif type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        if source.tokenizer.mask_token is not None:
             return "masked"
-        if not masked and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
-            return "causal"
+    elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return "causal"
     raise UserError(
         f"{source.name} is a {config.model_type} model. The task LM must be a masked model with a mask token "
-        "(such as RoBERTa or BERT) or a causal one (such as GPT-2 or Llama). Check task_lm.name."
+        "(such as RoBERTa), a causal one (such as GPT-2) or a seq2seq one (such as T5). Check task_lm.name."
     )
+
+
+def _chat(source: Pretrained) -> Chat:
+    marker = "\ufdd3"
+    try:
+        message = {"role": "user", "content": marker}
+        text = source.tokenizer.apply_chat_template([message], tokenize=False, add_generation_prompt=True)
+        before, after = text.split(marker)
+    except (ValueError, jinja2.TemplateError) as error:
+        raise UserError(f"Cannot use the chat template of {source.name} ({error}). Set task_lm.chat=false.") from error
+    return before, after

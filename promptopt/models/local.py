@@ -1,39 +1,46 @@
-"""A masked or causal task LM that runs in this process."""
+"""A task LM that runs in this process."""
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from promptopt.errors import RunError
-from promptopt.models.encoding import MAX_WORD_TOKENS, Encoder, Row, Tokens
-from promptopt.models.interface import Input, Precision, Segment
+from promptopt.models.encoding import Encoder, Row, Tokens
+from promptopt.models.forward import by_tokens
+from promptopt.models.interface import Decoding, Input, Precision, Request, Segment
+from promptopt.models.outputs import MAX_NEW_TOKENS, sentence_count, source_text, token_limit
 from promptopt.models.readers import choose_reader
+from promptopt.models.sampling import Job, sample
 
 log = logging.getLogger(__name__)
 
 # Inputs are tokenized and read this many at a time, which keeps memory flat.
 WINDOW = 1024
+# A step of generation runs one token a row, so a batch may hold this many times `batch_tokens` when it ends.
+GENERATION_ROOM = 8
+Value = TypeVar("Value")
 
 
 class LocalLM:
     def __init__(
-        self, model: Any, encoder: Encoder, max_length: int, batch_tokens: int, prefix_cache_bytes: int
+        self, model: Any, encoder: Encoder, max_length: int, positions: int, batch_tokens: int, prefix_cache_bytes: int
     ) -> None:
-        """`max_length` bounds an input with a one-token answer. Longer label words add to it."""
+        """`max_length` bounds an input with a one-token answer. Longer answers add to it, up to `positions`."""
         self.model = model
         self.encoder = encoder
         self.kind = encoder.kind
         self.max_length = max_length
+        self.positions = min(positions, max_length + MAX_NEW_TOKENS)
         self.batch_tokens = batch_tokens
         probes = encoder.encode(_PROBES, max_length)
-        self.reader = choose_reader(model, self.kind, max_length + MAX_WORD_TOKENS, prefix_cache_bytes, probes)
+        self.reader = choose_reader(model, self.kind, self.positions, prefix_cache_bytes, probes)
         self._tokenize = lru_cache(maxsize=4096)(encoder.word)
         self._precision: Precision = "fp32"
 
@@ -48,17 +55,40 @@ class LocalLM:
         return np.concatenate(scores) if scores else np.empty((0, len(words)), np.float32)
 
     def fill(self, inputs: Sequence[Input], words: Sequence[str]) -> np.ndarray:
-        rows = [replace(row, shared=0) for row in self.encoder.encode(inputs, self.max_length)]
+        rows = self._encode(inputs)
         tokens = [token for (token,) in self.encoder.words(words)]
         return self._read(rows, tokens, True, "fp32").reshape(len(inputs), -1, len(words))
 
-    def _score(self, inputs: Sequence[Input], phrases: list[Tokens], precision: Precision) -> np.ndarray:
-        longest = max(map(len, phrases))
+    def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
+        texts = [source_text(request.input) for request in requests]
+        rows, jobs = self._encode([request.input for request in requests]), []
+        for request, row, text, tokens in zip(requests, rows, texts, self.encoder.words(texts), strict=True):
+            room = self.positions - (1 if self.kind == "seq2seq" else len(row.ids) - 1)
+            limit = min(token_limit(decoding, len(tokens)), room)
+            jobs.append(Job(row, request.samples, request.seed, limit, sentence_count(text)))
+        ends = self.model.generation_config.eos_token_id
+        end_ids = frozenset(ends if isinstance(ends, list) else [ends]) | {self.encoder.end_id}
+
+        def run() -> list[list[str]]:
+            batches = by_tokens(
+                jobs, lambda job: len(job.row.ids) + job.samples * job.max_tokens, GENERATION_ROOM * self.batch_tokens
+            )
+            found = (sample(self.reader.stepper(), each, decoding, self.encoder.decode, end_ids) for each in batches)
+            return [samples for batch in found for samples in batch]
+
+        return self._compute(run, rows, "fp32")
+
+    def _encode(self, inputs: Sequence[Input]) -> list[Row]:
         rows = self.encoder.encode(inputs, self.max_length)
+        if self.kind != "causal":
+            return rows
         # A start that only one input has is not worth a pass of its own.
         uses = Counter(row.ids[: row.shared] for row in rows)
-        rows = [row if uses[row.ids[: row.shared]] > 1 else replace(row, shared=0) for row in rows]
+        return [row if uses[row.ids[: row.shared]] > 1 else replace(row, shared=0) for row in rows]
 
+    def _score(self, inputs: Sequence[Input], phrases: list[Tokens], precision: Precision) -> np.ndarray:
+        longest = max(map(len, phrases))
+        rows = self._encode(inputs)
         # A phrase of n tokens is read at n masks, or after each of its own first tokens.
         stems = [(self.encoder.mask_id,) * (len(p) - 1) if self.kind == "masked" else p[:-1] for p in phrases]
         starts, reads = {}, 0
@@ -77,16 +107,21 @@ class LocalLM:
             axis=1,
         )
 
-    @torch.no_grad()
     def _read(self, rows: list[Row], tokens: list[int], normalize: bool, precision: Precision) -> np.ndarray:
+        columns = torch.tensor(tokens, device=self.model.device)
+        found = self._compute(lambda: self.reader.read(rows, columns, normalize, self.batch_tokens), rows, precision)
+        return found.cpu().numpy()
+
+    @torch.no_grad()
+    def _compute(self, work: Callable[[], Value], rows: Sequence[Row], precision: Precision) -> Value:
+        """Every use of the model comes through here: without gradients, and in smaller batches if need be."""
         if precision != self._precision:
             self.reader.release()
             self._precision = precision
-        columns = torch.tensor(tokens, device=self.model.device)
         while True:
             try:
                 with _computing_in(precision, self.model.device):
-                    return self.reader.read(rows, columns, normalize, self.batch_tokens).cpu().numpy()
+                    return work()
             except (MemoryError, RuntimeError) as error:
                 if not _is_out_of_memory(error):
                     raise

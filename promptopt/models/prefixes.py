@@ -70,7 +70,7 @@ class PrefixTries:
         places: dict[int, list[int]] = {}
         # A batch holds its prefixes in memory too, so a share of their tokens counts.
         for batch in by_tokens(_tries(rows), lambda trie: len(trie.ids) + len(trie.prefix) // 8, batch_tokens):
-            outputs.append(self._run(batch, [self._past(trie.prefix) for trie in batch]))
+            outputs.append(self._run(batch, [self.past(trie.prefix) for trie in batch]))
             for trie in batch:
                 places |= {row: [total + place for place in reads] for row, reads in trie.row_reads.items()}
                 total += len(trie.reads)
@@ -80,7 +80,8 @@ class PrefixTries:
         self._cache.clear()
         self.cached_bytes = 0
 
-    def _past(self, prefix: Tokens) -> Tensor | None:
+    def past(self, prefix: Tokens) -> Tensor | None:
+        """The keys and values of a start that rows share."""
         if not prefix:
             return None
         if prefix in self._cache:

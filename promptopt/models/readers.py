@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
+from transformers.modeling_outputs import BaseModelOutput
 
 from promptopt.models.architectures import describe
 from promptopt.models.encoding import Row
@@ -15,6 +15,7 @@ from promptopt.models.forward import by_tokens
 from promptopt.models.interface import Kind
 from promptopt.models.packed import PackedRows
 from promptopt.models.prefixes import PrefixTries
+from promptopt.models.steppers import PlainStepper, SharedStepper, Stepper, encode_sources, padded
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,9 @@ LOGIT_ROWS = 256
 class Reader(Protocol):
     def read(self, rows: Sequence[Row], tokens: Tensor, normalize: bool, batch_tokens: int) -> Tensor:
         """[every read of every row, tokens]: logits, or log-probabilities over the whole vocabulary."""
+
+    def stepper(self) -> Stepper:
+        """For one batch of generations."""
 
     def release(self) -> None:
         """Drop whatever is kept between calls."""
@@ -41,24 +45,33 @@ class PlainReader:
         order = sorted(range(len(rows)), key=lambda i: len(rows[i].ids))
         found = {}
         for batch in by_tokens(order, lambda i: len(rows[i].ids), min(batch_tokens, 8 * LOGIT_ROWS)):
-            ids = [torch.tensor(rows[i].ids) for i in batch]
-            padding = getattr(self.model.config, "pad_token_id", None) or 0
-            logits = self.model(
-                input_ids=pad_sequence(ids, True, padding).to(tokens.device),
-                attention_mask=pad_sequence([torch.ones_like(each) for each in ids], True).to(tokens.device),
-            ).logits
-            for i, row_logits in zip(batch, logits, strict=True):
-                wanted = row_logits[list(rows[i].reads)].float()
-                found[i] = (wanted.log_softmax(-1) if normalize else wanted)[:, tokens]
+            for i, logits in zip(batch, self._logits([rows[i] for i in batch]), strict=True):
+                found[i] = (logits.float().log_softmax(-1) if normalize else logits.float())[:, tokens]
         return torch.cat([found[i] for i in range(len(rows))])
+
+    def stepper(self) -> Stepper:
+        return PlainStepper(self.model)
 
     def release(self) -> None:
         pass
+
+    def _logits(self, rows: Sequence[Row]) -> list[Tensor]:
+        if self.model.config.is_encoder_decoder:
+            states, mask = encode_sources(self.model, rows)
+            ids, _ = padded([row.ids[row.shared :] for row in rows], self.model.device)
+            given = {"encoder_outputs": BaseModelOutput(states), "decoder_input_ids": ids, "use_cache": False}
+            logits = self.model(**given, attention_mask=mask).logits
+            return [each[[read - row.shared for read in row.reads]] for row, each in zip(rows, logits, strict=True)]
+        ids, mask = padded([row.ids for row in rows], self.model.device)
+        ids = ids.masked_fill(mask == 0, getattr(self.model.config, "pad_token_id", None) or 0)
+        logits = self.model(input_ids=ids, attention_mask=mask).logits
+        return [each[list(row.reads)] for row, each in zip(rows, logits, strict=True)]
 
 
 class FastReader:
     def __init__(self, engine: PackedRows | PrefixTries, output_embedding: Any) -> None:
         self.engine = engine
+        self.output_embedding = output_embedding
         self.weight, self.bias = output_embedding.weight, output_embedding.bias
 
     def read(self, rows: Sequence[Row], tokens: Tensor, normalize: bool, batch_tokens: int) -> Tensor:
@@ -72,6 +85,10 @@ class FastReader:
             chunks = (functional.linear(chunk, self.weight, self.bias) for chunk in features.split(LOGIT_ROWS))
             return torch.cat([logits.log_softmax(-1)[:, tokens] for logits in chunks])[places]
 
+    def stepper(self) -> Stepper:
+        assert isinstance(self.engine, PrefixTries)
+        return SharedStepper(self.engine, self.output_embedding)
+
     def release(self) -> None:
         self.engine.release()
 
@@ -80,6 +97,8 @@ class FastReader:
 def choose_reader(model: Any, kind: Kind, max_length: int, cache_bytes: int, probes: Sequence[Row]) -> Reader:
     """The fast path, if there is one for this model and it agrees with the model's own forward on `probes`."""
     plain = PlainReader(model)
+    if kind == "seq2seq":
+        return plain
     output_embedding = model.get_output_embeddings()
     try:
         network = describe(model, max_length)

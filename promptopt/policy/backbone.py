@@ -7,11 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from promptopt.errors import UserError
 from promptopt.policy.words import is_plain_word
 from promptopt.pretrained import Pretrained, find
+
+# With a prompt for each input, the policy reads this much of it.
+INPUT_TOKENS = 128
 
 
 def find_backbone(name: str, revision: str | None) -> Pretrained:
@@ -24,7 +29,8 @@ def find_backbone(name: str, revision: str | None) -> Pretrained:
 def prompt_tokens(tokenizer: Any, prompt: str) -> list[int]:
     """The policy writes a space before the first word too."""
     text = prompt.strip()
-    return list(tokenizer.backend_tokenizer.encode(" " + text, add_special_tokens=False).ids) if text else []
+    options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+    return list(tokenizer(" " + text, **options).input_ids) if text else []
 
 
 class Backbone:
@@ -33,6 +39,7 @@ class Backbone:
         self.model = source.load(AutoModelForCausalLM, device)
         self.tokenizer = source.tokenizer
         self.device = device
+        self.revision = source.hub_revision
         self.head: Tensor = self.model.get_output_embeddings().weight  # [vocabulary, width]
 
     @cached_property
@@ -62,10 +69,13 @@ class Backbone:
         texts = self.tokenizer.backend_tokenizer.decode_batch([[i] for i in prompt_tokens(self.tokenizer, prompt)])
         return [text if text in self.pieces else None for text in texts]
 
-    def decoding(self, context: str) -> "Decoding":
-        """One sequence, ready for its first token."""
+    def decoding(self, context: str, texts: Sequence[str] = ("",), room: int = 0) -> "Decoding":
+        """For each text, a sequence that has read the context and the text's start, with `room` for more tokens."""
         start = [self.tokenizer.eos_token_id, *prompt_tokens(self.tokenizer, context)]
-        return Decoding(self.model, torch.tensor([start], device=self.device))
+        limit = min(INPUT_TOKENS, self.model.config.n_positions - len(start) - room)
+        rows = [torch.tensor(start + prompt_tokens(self.tokenizer, text)[:limit]) for text in texts]
+        ids, mask = (pad_sequence(each, True, 0, "left") for each in (rows, [torch.ones_like(row) for row in rows]))
+        return Decoding(self.model, ids.to(self.device), None if mask.all() else mask.to(self.device))
 
     @torch.no_grad()
     def next_log_probs(self, contexts: Sequence[Sequence[int]], tokens: Sequence[int]) -> Tensor:
@@ -80,22 +90,29 @@ class Backbone:
 class Decoding:
     """Sequences that grow one token at a time. Each token passes through the backbone once."""
 
-    def __init__(self, model: Any, start: Tensor) -> None:
-        self._model = model
+    def __init__(self, model: Any, start: Tensor, mask: Tensor | None) -> None:
+        """`mask` is 0 where a shorter sequence is padded on the left."""
+        self._model, self._mask = model, mask
         self._cache = DynamicCache(config=model.config)
         self._read(start)
 
     def repeated(self, count: int) -> "Decoding":
-        """Copies of one sequence, to go on in different ways."""
+        """`count` copies of all the sequences, one after another, to go on in different ways."""
         copies = copy.copy(self)
         copies._cache, copies.hidden = copy.deepcopy(self._cache), self.hidden.repeat(count, 1)
-        copies._cache.batch_repeat_interleave(count)
+        copies._cache.batch_select_indices(torch.arange(len(self.hidden), device=self.hidden.device).repeat(count))
+        copies._mask = None if self._mask is None else self._mask.repeat(count, 1)
         return copies
 
     def advance(self, tokens: Tensor) -> None:
+        self._mask = None if self._mask is None else functional.pad(self._mask, (0, 1), value=1)
         self._read(tokens[:, None])
 
     @torch.no_grad()
     def _read(self, tokens: Tensor) -> None:
-        output = self._model.base_model(input_ids=tokens, cache=self._cache, use_cache=True)
+        mask = self._mask
+        positions = None if mask is None else (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        output = self._model.base_model(
+            input_ids=tokens, attention_mask=mask, position_ids=positions, cache=self._cache, use_cache=True
+        )
         self.hidden: Tensor = output.last_hidden_state[:, -1]  # [sequences, width]

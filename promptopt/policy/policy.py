@@ -1,7 +1,8 @@
 """The distribution over prompts, and the one loop that decodes from it."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
 import torch
@@ -14,6 +15,7 @@ from promptopt.policy.wording import Wording
 from promptopt.settings import PolicySettings, PromptSettings
 
 FLUENT_CHOICES = 20
+WRITING_BATCH = 32
 # How strongly the adaptor is told which position it is at, beside inputs of deviation 1.
 POSITION_WEIGHT = 8.0
 
@@ -95,11 +97,18 @@ class Policy:
         return self._logits(rollout.features, self.prior(rollout), rollout.allowed, adaptor or self.adaptor)
 
     @torch.no_grad()
-    def sample(self, count: int, generator: torch.Generator | None) -> tuple[list[str], Rollout]:
-        """Prompts, and how they came about. Without a generator, decoding is greedy."""
-        decoding = self._start.repeated(count)
+    def sample(
+        self, count: int, generator: torch.Generator | None, inputs: Sequence[str] = ()
+    ) -> tuple[list[str], Rollout]:
+        """Prompts, and how they came about. Without a generator, decoding is greedy.
+
+        With `inputs`, the policy reads each and writes `count` prompts for it, in the order [count, inputs].
+        """
+        context = self.settings.context or ""
+        start = self.backbone.decoding(context, inputs, self.prompt.length) if inputs else self._start
+        decoding = start.repeated(count)
         steps, chosen = [], []
-        noise = self._noise(count, generator)
+        noise = self._noise(len(decoding.hidden), generator)
         for position in range(self.prompt.length):
             features = self._features(decoding.hidden, position)
             own_prior, allowed = self._choices(decoding.hidden)
@@ -117,8 +126,28 @@ class Policy:
         texts = [self._wording.enforce(text.strip() if self.prompt.strip else text) for text in texts]
         return texts, Rollout.stack(steps, dim=1)
 
+    def write(self, inputs: Sequence[str]) -> list[str]:
+        """The greedy prompt for each input."""
+        batches = (inputs[start : start + WRITING_BATCH] for start in range(0, len(inputs), WRITING_BATCH))
+        return [prompt for batch in batches for prompt in self.sample(1, None, batch)[0]]
+
+    def weights(self) -> dict[str, Tensor]:
+        """A copy of all that `with_weights` needs to write as this policy does now."""
+        scaling = {} if self._paper else {"mean": self._mean, "deviation": self._deviation}
+        own = {name: tensor for name, tensor in self.adaptor.state_dict().items() if not name.startswith("value")}
+        return {name: tensor.to("cpu", copy=True) for name, tensor in (own | scaling).items()}
+
+    def with_weights(self, weights: Mapping[str, Tensor]) -> "Policy":
+        other, tensors = copy.copy(self), {name: tensor.to(self.backbone.device) for name, tensor in weights.items()}
+        other.adaptor = copy.deepcopy(self.adaptor)
+        other.adaptor.value = None
+        if not self._paper:
+            other._mean, other._deviation = tensors.pop("mean"), tensors.pop("deviation")
+        other.adaptor.load_state_dict(tensors)
+        return other
+
     def _logits(self, features: Tensor, prior: Tensor, allowed: Tensor, adaptor: Adaptor) -> Tensor:
-        output = adaptor(features)
+        output, prior = adaptor(features), prior + self.settings.logit_bias
         if self.prompt.fluent:
             return prior + (self.rows[allowed] @ output[..., None])[..., 0]
         return prior + output @ self.rows.T

@@ -12,12 +12,13 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from promptopt.errors import UserError
-from promptopt.runs.records import Export, Manifest, Prediction, Result, StepLog
+from promptopt.runs.records import Export, Manifest, Output, Prediction, Result, StepLog
 from promptopt.runs.storage import Stored, read_record, to_json, write_atomically, writing
 
 LOCK = ".lock"
 DATA = "run-data.json"
-LEFTOVERS = (LOCK, DATA, f".{DATA}.partial", ".run.json.partial", ".sweep.json.partial")
+REPLIES = "replies.jsonl"
+LEFTOVERS = (LOCK, DATA, REPLIES, f".{DATA}.partial", ".run.json.partial", ".sweep.json.partial")
 
 
 def fresh_path(name: str) -> Path:
@@ -63,6 +64,7 @@ class RunFolder:
         self.steps_file = path / "metrics.jsonl"
         self.predictions_file = path / "predictions.jsonl"
         self.data_file = path / DATA
+        self.replies_file = path / REPLIES
         self.checkpoints = path / "checkpoints"
 
     def manifest(self) -> Manifest:
@@ -93,6 +95,9 @@ class RunFolder:
     def predictions(self) -> list[Prediction]:
         return _read_lines(self.predictions_file, Prediction)
 
+    def outputs(self) -> list[Output]:
+        return _read_lines(self.predictions_file, Output)
+
     def reopen(self) -> None:
         """Mark the run as unfinished. A finished result is kept beside its export; an interrupted one is not."""
         if self.finished_result():
@@ -106,7 +111,7 @@ class RunFolder:
         write_atomically(self.export_file, to_json(export))
         write_atomically(self.prompt_file, export.prompt + "\n")
 
-    def write_predictions(self, predictions: Iterable[Prediction]) -> None:
+    def write_predictions(self, predictions: Iterable[Prediction | Output]) -> None:
         write_atomically(self.predictions_file, "".join(map(_line, predictions)))
 
     def append_step(self, step: StepLog) -> None:

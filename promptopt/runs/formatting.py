@@ -5,6 +5,10 @@ import unicodedata
 from collections.abc import Container, Sequence
 
 MISSING = "-"
+# These scores are stored from 0 to 1, and shown in per cent.
+SHARES = ("accuracy", "macro_f1")
+_SCORE_NAMES = {"macro_f1": "macro-F1", "token_f1": "token F1", "chrf": "chrF", "rouge_l": "ROUGE-L"}
+_SCORE_NAMES |= {"bleu": "BLEU", "bertscore": "BERTScore"}
 _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 # Emoji and several scripts need these two to be drawn correctly.
 _JOINERS = "\u200c\u200d"
@@ -33,6 +37,17 @@ def spreadsheet_text(cell: str) -> str:
 
 def percent(share: float | None) -> str:
     return MISSING if share is None else f"{100 * share:.1f}"
+
+
+def score_name(name: str) -> str:
+    return _SCORE_NAMES.get(name, name.replace("_", " "))
+
+
+def score_text(name: str, value: float | None) -> str:
+    """A custom reward may have any scale. Every other score reads well with one decimal."""
+    if value is None or name in SHARES:
+        return percent(value)
+    return f"{value:.4g}" if name == "reward" else f"{value:.1f}"
 
 
 def counted(number: int, one: str, many: str | None = None) -> str:

@@ -55,12 +55,12 @@ class Spread:
 
 @dataclass(frozen=True)
 class Pool:
-    """One setting's scores on one split. `empty` and `manual` are those baselines' mean accuracies."""
+    """One setting's scores on one split. `empty` and `manual` are those baselines' means of the first score."""
 
     setting: dict[str, str]
     split: str | None
-    accuracy: Spread
-    macro_f1: Spread
+    # The first two scores, by name. There are none while no job has finished.
+    scores: dict[str, Spread]
     empty: float | None
     manual: float | None
     failed: int
@@ -68,7 +68,11 @@ class Pool:
 
     @property
     def count(self) -> int:
-        return len(self.accuracy.values)
+        return len(self.headline.values)
+
+    @property
+    def headline(self) -> Spread:
+        return next(iter(self.scores.values()), Spread(()))
 
 
 def read_outcome(sweep_path: Path, job: Job) -> Outcome:
@@ -102,12 +106,12 @@ def pool_outcomes(outcomes: Sequence[Outcome]) -> list[Pool]:
 
 def _pool(setting: dict[str, str], split: str | None, scored: list[Outcome], unscored: list[Outcome]) -> Pool:
     metrics = [outcome.metrics for outcome in scored if outcome.metrics]
+    names = list(metrics[0].scores)[:2] if metrics else []
     failed = sum(outcome.error is not None for outcome in unscored)
     return Pool(
         setting=setting,
         split=split,
-        accuracy=Spread(tuple(each.accuracy for each in metrics)),
-        macro_f1=Spread(tuple(each.macro_f1 for each in metrics)),
+        scores={name: Spread(tuple(each.scores[name] for each in metrics)) for name in names},
         empty=_mean_baseline(scored, "empty"),
         manual=_mean_baseline(scored, "manual"),
         failed=failed,
@@ -116,7 +120,7 @@ def _pool(setting: dict[str, str], split: str | None, scored: list[Outcome], uns
 
 
 def _mean_baseline(scored: list[Outcome], name: str) -> float | None:
-    found = tuple(metrics.accuracy for outcome in scored if (metrics := outcome.baseline(name)))
+    found = tuple(metrics.scores[metrics.headline] for outcome in scored if (metrics := outcome.baseline(name)))
     # A mean over only some of the jobs could not be compared with the learned prompts' mean.
     return Spread(found).mean if len(found) == len(scored) else None
 

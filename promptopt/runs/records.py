@@ -1,10 +1,12 @@
 """What the JSON files of a run and a sweep hold. docs/runs.md describes the fields."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from promptopt.settings import Settings
+from promptopt.data.template import Template
+from promptopt.settings import PolicySettings, PromptSettings, Settings
 
 
 class Record(BaseModel):
@@ -12,9 +14,37 @@ class Record(BaseModel):
 
 
 class Metrics(Record):
-    accuracy: float
-    macro_f1: float
+    """The number of examples, and beside it each score by name. The first score is the headline."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, float] = Field(init=False)
     examples: int
+
+    @staticmethod
+    def of(scores: Mapping[str, float], examples: int) -> "Metrics":
+        return Metrics.model_validate({**scores, "examples": examples})
+
+    @property
+    def scores(self) -> dict[str, float]:
+        return self.__pydantic_extra__
+
+    @property
+    def headline(self) -> str:
+        return next(iter(self.scores))
+
+    @model_validator(mode="after")
+    def _has_a_score(self) -> Self:
+        if not self.scores:
+            raise ValueError("there is no score")
+        return self
+
+
+class Interval(Record):
+    """A mean, and its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
 
 
 BySplit = dict[str, Metrics]
@@ -35,17 +65,27 @@ class Candidate(Record):
 class Result(Record):
     format: Literal[1] = 1
     prompt: str
+    # If so, `prompt` and `candidates` are only those that the policy wrote most often on dev.
+    per_input: bool = False
     queries: int
     steps: int
     # Up to the closing evaluation, summed over resumes.
     seconds: float
-    # queries, minutes, steps, patience, exhausted or interrupted.
+    # An endpoint's tokens: those that count towards the budget, and those of the closing evaluation.
+    tokens: int | None = None
+    evaluation_tokens: int | None = None
+    # queries, minutes, tokens, steps, patience, exhausted or interrupted.
     stop_reason: str
     # Keys are train, dev and test. An interrupted run has none.
     metrics: BySplit
-    # Keys are empty, manual, init, majority and empty_tuned (the empty prompt with the layout, label words
-    # and calibration chosen as for the run's prompt).
+    # Keys are empty, manual, init, random, majority and empty_tuned (the empty prompt with the layout,
+    # label words and calibration chosen as for the run's prompt).
     baselines: dict[str, BySplit | None]
+    # In generation, for the headline score on the reported split: `learned` and each baseline, and the learned
+    # prompt's paired gain over each baseline.
+    intervals: dict[str, Interval] = {}
+    gains: dict[str, Interval] = {}
+    judges: dict[str, str | float] = {}
     manual_prompt: str | None = None
     init_prompt: str | None = None
     # Where the search chose the layout.
@@ -60,11 +100,51 @@ class Result(Record):
         return next((split for split in ("test", "dev") if split in self.metrics), None)
 
 
+class StyleExport(Record):
+    """What picks the best of several outputs: a classifier, or the weights of a judge that was fitted."""
+
+    content_model: str
+    content_revision: str | None
+    judge: str | None
+    judge_revision: str | None
+    weights: list[list[float]] | None = None
+    held_out_accuracy: float | None = None
+    # The index of the wanted class.
+    target: NonNegativeInt
+
+
+class GenerationExport(Record):
+    task: Literal["style", "generate", "custom"]
+    samples: PositiveInt
+    top_k: PositiveInt
+    stop: str
+    max_new_tokens: PositiveInt | None
+    lowercase: bool
+    seed: int
+    style: StyleExport | None = None
+
+
+class PolicyExport(Record):
+    """The policy that writes a prompt for each input."""
+
+    policy_lm: PolicySettings
+    prompt: PromptSettings
+    pieces: list[str]
+    # Safetensors, in base64.
+    tensors: str
+
+
+class EndpointExport(Record):
+    url: str
+    # The length of the list that is asked for, or 0 to classify from the generated text.
+    logprobs: NonNegativeInt
+
+
 class Export(Record):
     """Everything needed to use a prompt without promptopt."""
 
     format: Literal[1] = 1
-    kind: Literal["masked", "causal"]
+    kind: Literal["masked", "causal", "seq2seq", "endpoint", "none"]
     prompt: str
     template: str
     # The template with `{prompt}` still a slot, so that braces in a prompt cannot be mistaken for one.
@@ -72,11 +152,20 @@ class Export(Record):
     task_lm: str
     revision: str | None
     max_length: int
-    labels: list[str]
-    words: dict[str, list[str]]
+    # Whether the input is sent as a user's message, through the model's chat template.
+    chat: bool = False
+    labels: list[str] = []
+    words: dict[str, list[str]] = {}
     offsets: dict[str, float] | None = None
     # The column that filled each slot in training, which `predict` looks for first.
     columns: dict[str, str] = {}
+    endpoint: EndpointExport | None = None
+    generation: GenerationExport | None = None
+    policy: PolicyExport | None = None
+
+    def with_prompt(self, prompt: str) -> Self:
+        template = Template.unchecked(self.source_template).text(prompt)
+        return self.model_copy(update={"prompt": prompt, "template": template})
 
 
 class Prediction(Record):
@@ -89,13 +178,24 @@ class Prediction(Record):
     probabilities: dict[str, float]
 
 
+class Output(Record):
+    """The same, in generation."""
+
+    split: str
+    fields: dict[str, str]
+    reference: str | None
+    prompt: str
+    prediction: str
+    scores: dict[str, float]
+
+
 class Manifest(Record):
     """run.json: what was asked for, and with which code, models and data."""
 
     format: Literal[1] = 1
     settings: Settings
     versions: dict[str, str]
-    # Keys are task_lm and policy_lm.
+    # Keys are task_lm, policy_lm and those of any judges, such as task.content_model.
     revisions: dict[str, str]
     labels: list[str]
     columns: dict[str, str]
@@ -143,3 +243,7 @@ class StoredData(Record):
     format: Literal[1] = 1
     # By split: each row's fields and label.
     splits: dict[str, list[tuple[dict[str, str], str]]]
+    # By split: each row's reference, if any has one.
+    references: dict[str, list[str]] = {}
+    # The rows that a style judge is fitted and tested on.
+    styles: dict[str, list[tuple[dict[str, str], str]]] = {}

@@ -1,8 +1,19 @@
 """The text that ends a run: its prompt, and its scores beside the baselines'."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from promptopt.runs.formatting import MISSING, aligned, counted, duration, percent, quoted
+from promptopt.runs.formatting import (
+    SHARES,
+    aligned,
+    counted,
+    duration,
+    percent,
+    quoted,
+    score_name,
+    score_text,
+    visible,
+)
 from promptopt.runs.records import BySplit, Result
 
 _BASELINES = {
@@ -10,11 +21,13 @@ _BASELINES = {
     "manual": "manual prompt",
     "empty_tuned": "empty prompt, tuned labels",
     "empty": "empty prompt",
+    "random": "random prompts",
     "majority": "majority class",
 }
 _STOP_REASONS = {
     "queries": "query budget reached",
     "minutes": "time budget reached",
+    "tokens": "token budget reached",
     "steps": "step budget reached",
     "patience": "no longer improving",
     "exhausted": "nothing new left to score",
@@ -28,12 +41,17 @@ class Contender:
     name: str
     prompt: str | None
     scores: BySplit
+    key: str = "learned"
+
+    @property
+    def title(self) -> str:
+        return self.name if self.prompt is None else f"{self.name} {quoted(self.prompt)}"
 
 
 def baselines(result: Result) -> list[Contender]:
     prompts = {"manual": result.manual_prompt, "init": result.init_prompt}
     return [
-        Contender(name, prompts.get(key), scores)
+        Contender(name, prompts.get(key), scores, key)
         for key, name in _BASELINES.items()
         if (scores := result.baselines.get(key))
     ]
@@ -49,10 +67,41 @@ def run_summary(result: Result) -> str:
         f"{counted(result.queries, 'query', 'queries')}, {counted(result.steps, 'step')}, "
         f"{duration(result.seconds)}. Stopped: {why_stopped(result)}."
     )
+    if result.tokens is not None:
+        cost += f"\n{counted(result.tokens, 'token')}, and {result.evaluation_tokens or 0:,} more for the evaluation."
     if result.reported_split is None:
         return f"Best prompt so far: {quoted(result.prompt)}\n\nNot evaluated.\n{cost}"
     layout = "" if result.template is None else f"Template: {quoted(result.template)}\n"
-    return f"Prompt: {quoted(result.prompt)}\n{layout}\n{_score_table(result)}\n\n{cost}"
+    title = "A prompt for each input, such as" if result.per_input else "Prompt:"
+    classified = "accuracy" in result.metrics[result.reported_split].scores
+    table = _score_table(result) if classified else _output_table(result, result.reported_split)
+    return "\n".join([f"{title} {quoted(result.prompt)}", layout, table, "", *judge_lines(result.judges), cost])
+
+
+def judge_lines(judges: Mapping[str, str | float]) -> list[str]:
+    return [
+        f"That judge's held-out accuracy is {percent(each)}%."
+        if isinstance(each, float)
+        else f"{name.capitalize()} is judged by {visible(each)}."
+        for name, each in judges.items()
+    ]
+
+
+def gain_text(result: Result, key: str) -> str:
+    """The learned prompt's lead over a baseline, with its paired 95% interval."""
+    gain = result.gains.get(key)
+    return f"{gain.mean:+.3g} ({gain.low:+.3g} to {gain.high:+.3g})" if gain else ""
+
+
+def _output_table(result: Result, split: str) -> str:
+    own = result.metrics[split]
+    rows = [[f"{split} ({counted(own.examples, 'row')})", *map(score_name, own.scores)]]
+    rows[0].append(f"lead in {score_name(own.headline)} (95%)" if result.gains else "")
+    for each in [Contender("learned prompt", None, result.metrics), *baselines(result)]:
+        scores = each.scores[split].scores if split in each.scores else {}
+        texts = [score_text(name, scores.get(name)) for name in own.scores]
+        rows.append([each.title, *texts, gain_text(result, each.key)])
+    return aligned(rows)
 
 
 def _score_table(result: Result) -> str:
@@ -60,10 +109,9 @@ def _score_table(result: Result) -> str:
     rows = [[""] + [f"{split} ({counted(result.metrics[split].examples, 'row')})" for split in splits]]
     rows.append(["per cent"] + [_pair("accuracy", "macro-F1")] * len(splits))
     for contender in [Contender("learned prompt", None, result.metrics), *baselines(result)]:
-        row = [contender.name if contender.prompt is None else f"{contender.name} {quoted(contender.prompt)}"]
+        row = [contender.title]
         for metrics in map(contender.scores.get, splits):
-            scores = (percent(metrics.accuracy), percent(metrics.macro_f1)) if metrics else (MISSING, MISSING)
-            row.append(_pair(*scores))
+            row.append(_pair(*(percent(metrics.scores[name] if metrics else None) for name in SHARES)))
         rows.append(row)
     return aligned(rows)
 

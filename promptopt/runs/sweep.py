@@ -2,28 +2,16 @@
 
 import csv
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from promptopt.runs.formatting import MISSING, aligned, percent, spreadsheet_text, visible
+from promptopt.runs.formatting import MISSING, SHARES, aligned, score_name, score_text, spreadsheet_text, visible
 from promptopt.runs.pooling import Outcome, Pool, Spread, pool_outcomes, read_outcome
 from promptopt.runs.records import Job, Sweep
 from promptopt.runs.storage import read_record
 
 SWEEP_FILE = "sweep.json"
-# These follow one column for each key of the setting.
-CSV_COLUMNS = (
-    "split",
-    "runs",
-    "failed",
-    "unfinished",
-    "accuracy_mean",
-    "accuracy_sd",
-    "macro_f1_mean",
-    "macro_f1_sd",
-    "empty_accuracy",
-    "manual_accuracy",
-)
+COUNTS = ("runs", "failed", "unfinished")
 
 
 def is_sweep(path: Path) -> bool:
@@ -46,56 +34,75 @@ def setting_name(pool: Pool) -> str:
     return _assignments(pool.setting) or "all jobs"
 
 
-def mean_and_deviation(spread: Spread) -> str:
-    return percent(spread.mean) + ("" if spread.deviation is None else f" ± {percent(spread.deviation)}")
+def mean_and_deviation(spread: Spread, name: str) -> str:
+    return score_text(name, spread.mean) + (
+        "" if spread.deviation is None else f" ± {score_text(name, spread.deviation)}"
+    )
+
+
+def by_scores(pools: Sequence[Pool]) -> dict[tuple[str, ...], list[Pool]]:
+    """Pools that can share a table. Those without scores join the first."""
+    first = next((tuple(pool.scores) for pool in pools if pool.scores), SHARES)
+    groups: dict[tuple[str, ...], list[Pool]] = {}
+    for pool in pools:
+        groups.setdefault(tuple(pool.scores) or first, []).append(pool)
+    return groups
 
 
 def sweep_table(path: Path) -> str:
     """Several lines, with no newline after the last."""
     outcomes = read_outcomes(path)
-    rows = [["setting", "split", "accuracy", "macro-F1", "empty", "manual", "runs", "failed", "unfinished"]]
-    rows += [
-        [
-            setting_name(pool),
-            pool.split or MISSING,
-            mean_and_deviation(pool.accuracy),
-            mean_and_deviation(pool.macro_f1),
-            percent(pool.empty),
-            percent(pool.manual),
-            *map(str, (pool.count, pool.failed, pool.unfinished)),
-        ]
-        for pool in pool_outcomes(outcomes)
-    ]
-    legend = "Per cent, mean ± sample deviation. empty and manual are those prompts' mean accuracies."
+    groups = by_scores(pool_outcomes(outcomes))
+    legend = "Mean ± sample deviation. empty and manual are those prompts' means of the first score."
+    if list(groups) == [SHARES]:
+        legend = "Per cent, mean ± sample deviation. empty and manual are those prompts' mean accuracies."
     failures = [
         f"Job {job_name(outcome.job)} failed: {visible(' '.join(outcome.error.split()))}"
         for outcome in outcomes
         if outcome.error is not None
     ]
-    return "\n\n".join(filter(None, [aligned(rows, left=range(4)), legend, "\n".join(failures)]))
+    tables = [_table(names, pools) for names, pools in groups.items()]
+    return "\n\n".join(filter(None, [*tables, legend, "\n".join(failures)]))
+
+
+def _table(names: Sequence[str], pools: Sequence[Pool]) -> str:
+    rows = [["setting", "split", *map(score_name, names), "empty", "manual", *COUNTS]]
+    rows += [
+        [
+            setting_name(pool),
+            pool.split or MISSING,
+            *(mean_and_deviation(pool.scores.get(name, Spread(())), name) for name in names),
+            *(score_text(names[0], mean) for mean in (pool.empty, pool.manual)),
+            *map(str, (pool.count, pool.failed, pool.unfinished)),
+        ]
+        for pool in pools
+    ]
+    return aligned(rows, left=range(2 + len(names)))
 
 
 def sweep_csv(path: Path) -> str:
-    """One row a pool, with scores from 0 to 1."""
+    """One row a pool, with scores as they are stored."""
     pools = pool_outcomes(read_outcomes(path))
     keys = list(dict.fromkeys(key for pool in pools for key in pool.setting))
+    columns = list(dict.fromkeys(column for names in by_scores(pools) for column in _score_columns(names)))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*map(_as_text, keys), *CSV_COLUMNS])
+    writer.writerow([*map(_as_text, keys), "split", *COUNTS, *columns])
     for pool in pools:
-        scores = (
-            *(pool.accuracy.mean, pool.accuracy.deviation),
-            *(pool.macro_f1.mean, pool.macro_f1.deviation),
-            *(pool.empty, pool.manual),
-        )
+        numbers = [*(n for each in pool.scores.values() for n in (each.mean, each.deviation)), pool.empty, pool.manual]
+        scores = dict(zip(_score_columns(list(pool.scores)), numbers, strict=True)) if pool.scores else {}
         writer.writerow(
             [
                 *(_as_text(pool.setting.get(key, "")) for key in keys),
                 *(pool.split, pool.count, pool.failed, pool.unfinished),
-                *(None if score is None else round(score, 6) for score in scores),
+                *(None if score is None else round(score, 6) for score in map(scores.get, columns)),
             ]
         )
     return text.getvalue()
+
+
+def _score_columns(names: Sequence[str]) -> list[str]:
+    return [*(f"{name}_{part}" for name in names for part in ("mean", "sd")), f"empty_{names[0]}", f"manual_{names[0]}"]
 
 
 def _assignments(overrides: Mapping[str, str]) -> str:

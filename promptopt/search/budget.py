@@ -1,42 +1,59 @@
-"""The one owner of a run's queries and time."""
+"""The one owner of a run's queries, time and tokens."""
 
 import math
 import time
 
+from promptopt.models.interface import Usage
 from promptopt.settings import BudgetSettings
 
 TWO_CLASS_QUERIES = 12_000
 QUERIES_FOR_ANOTHER_CLASS = 500
+# A query's tokens are known only afterwards, so plans allow for this much more than the mean so far.
+TOKEN_MARGIN = 1.2
 
 
 class Budget:
-    def __init__(self, settings: BudgetSettings, classes: int) -> None:
+    def __init__(self, settings: BudgetSettings, classes: int, usage: Usage | None = None) -> None:
         self.settings = settings
-        automatic = TWO_CLASS_QUERIES + QUERIES_FOR_ANOTHER_CLASS * (classes - 2)
+        automatic = TWO_CLASS_QUERIES + QUERIES_FOR_ANOTHER_CLASS * max(classes - 2, 0)
         self.max_queries: float = automatic if settings.queries == "auto" else settings.queries or math.inf
         # Stages that take a share of the budget need a number even when queries are unlimited.
         self.nominal = int(automatic if math.isinf(self.max_queries) else self.max_queries)
         self.max_seconds = 60 * (settings.minutes or math.inf)
-        self.queries = 0
-        self._started = time.monotonic()
+        self.max_tokens = settings.tokens or math.inf
+        self._usage = usage or Usage()
+        self.carry_on_from(0, 0.0, 0)
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._started
 
-    def carry_on_from(self, queries: int, seconds: float) -> None:
+    @property
+    def tokens(self) -> int:
+        return self._usage.tokens - self._tokens_before
+
+    def carry_on_from(self, queries: int, seconds: float, tokens: int) -> None:
         self.queries = queries
         self._started = time.monotonic() - seconds
+        self._tokens_before = self._usage.tokens - tokens
 
     def spend(self, queries: int) -> None:
         self.queries += queries
 
+    def tokens_for(self, queries: int) -> float:
+        return TOKEN_MARGIN * queries * self.tokens / max(self.queries, 1)
+
     def left(self) -> float:
-        """The queries that still fit, in number and, at the pace so far, in time."""
+        """The queries that still fit: in number and, at the pace so far, in time and in tokens."""
         in_time = (self.max_seconds - self.seconds) * max(self.queries, 1) / self.seconds
-        return max(0.0, min(self.max_queries - self.queries, in_time))
+        in_tokens = (self.max_tokens - self.tokens) / self.tokens_for(1) if self.tokens else math.inf
+        return max(0.0, min(self.max_queries - self.queries, in_time, in_tokens))
+
+    def fraction_paced(self) -> float:
+        """The share used of the limits that cannot be planned for: time and tokens."""
+        return max(self.seconds / self.max_seconds, self.tokens / self.max_tokens)
 
     def fraction_used(self, step: int, race: float) -> float:
         """How far along the run is, by the limit that is nearest."""
         by_steps = (1 - race) * step / (self.settings.steps or math.inf)
-        return min(1.0, max(self.queries / self.max_queries, self.seconds / self.max_seconds, by_steps))
+        return min(1.0, max(self.queries / self.max_queries, self.fraction_paced(), by_steps))

@@ -1,23 +1,24 @@
 """The search: sample prompts, score them, update the adaptor, and in the end pick the best."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
+from itertools import product
 
+import numpy as np
 import torch
 
+from promptopt.data.examples import Example
 from promptopt.interrupts import holding
 from promptopt.learners import LEARNERS
 from promptopt.learners.base import under, with_prefix
 from promptopt.learners.schedules import learning_rate
+from promptopt.policy.policy import Rollout
 from promptopt.runs.checkpoints import Checkpoint
 from promptopt.runs.records import StepLog
-from promptopt.search.answers import Answer
-from promptopt.search.layout import choose_layout
 from promptopt.search.problem import Problem
 from promptopt.search.race import Standing, race
 from promptopt.search.sampling import generator
 from promptopt.search.state import History, State
-from promptopt.search.verdict import Verdict
-from promptopt.tasks.metrics import accuracy
+from promptopt.tasks.interface import Pair
 
 # A policy that brings no new pair for this many steps has nothing left to offer.
 IDLE_STEPS = 25
@@ -29,15 +30,13 @@ class Search:
         self.settings = problem.settings
         self.budget = problem.budget()
         if checkpoint is None:
-            template = choose_layout(problem, self.budget) if self.settings.search.layouts else None
-            self.problem = problem.laid_out(template)
-            self.setup, prior, self.scorer = self.problem.set_up(self.budget)
-            self.setup.template = template
+            self.setup, prior, self.scorer = problem.set_up(self.budget)
+            self.problem = problem.laid_out(self.setup.template)
             self.history = History()
         else:
             state = State.model_validate_json(checkpoint.state)
             self.setup, self.history, prior = state.setup, state.history, checkpoint.tensors.get("prior")
-            self.budget.carry_on_from(state.queries, state.seconds)
+            self.budget.carry_on_from(state.queries, state.seconds, state.tokens)
             self.problem = problem.laid_out(self.setup.template)
             self.scorer = self.problem.scorer(self.setup, self.budget)
             self.scorer.restore(state.scored_prompts, under("scorer", checkpoint.tensors))
@@ -45,9 +44,8 @@ class Search:
         self.learner = LEARNERS[self.settings.learner.name](self.policy, self.settings.learner)
         if checkpoint is not None:
             self.learner.restore(checkpoint.tensors)
-        self.verdict = Verdict(self.problem, self.scorer)
-        # The answers that the verdict chose, by prompt.
-        self.answers: dict[str, Answer] = {}
+        self.selector = self.problem.selector(self.scorer)
+        self.verdict = self.problem.verdict(self.selector)
         self.stop_reason = "interrupted"
         self._raced: list[Standing] = []
         self._validation = problem.dev[: min(VALIDATION_EXAMPLES, self.budget.nominal // 4)]
@@ -59,26 +57,28 @@ class Search:
             if not search.race and history.step >= history.validated_step + search.validate_every:
                 self._validate()
             random = generator(self.settings.seed, "step", history.step)
-            prompts, rollout = self.policy.sample(search.prompts, random)
             examples = self.problem.minibatches[history.step]
-            cost = self.scorer.cost(prompts, examples)
+            prompts, rollout = self._sample(examples, random)
+            pairs = self._pairs(prompts, examples)
+            cost = self.scorer.pair_cost(pairs)
             if reason := self._reason_to_stop(cost):
                 self.stop_reason = reason
                 return
             with holding():
                 # The gradient boundary: text goes out, and plain floats come back.
-                rewards = self.scorer.rewards(prompts, examples).tolist()
+                scores = self.scorer.pair_scores(pairs).reshape(search.prompts, len(examples), -1)
+                rewards = self.problem.step_rewards(self.scorer, scores, examples)
                 progress = min(1.0, self.budget.fraction_used(history.step, search.race) / (1 - search.race))
                 rate = learning_rate(self.settings.learner, progress, history.plateaus)
                 self.learner.set_rate(rate)
-                loss = self.learner.update(rollout, torch.tensor(rewards), progress, random)
-                history.record(prompts, rewards, cost, self.settings.learner.plateau_steps)
-                (best,) = self.standings(1)
+                loss = self.learner.update(rollout, torch.tensor(rewards.tolist()), progress, random)
+                history.record(prompts, self._by_prompt(rewards), cost, self.settings.learner.plateau_steps)
+                (best,) = self._leaders(1)
                 yield StepLog(
                     step=history.step,
                     queries=self.budget.queries,
                     seconds=self.budget.seconds,
-                    reward=sum(rewards) / len(rewards),
+                    reward=float(rewards.mean()),
                     best_reward=best.reward,
                     best_prompt=best.prompt,
                     entropy=rollout.entropies.mean().item(),
@@ -88,22 +88,22 @@ class Search:
                 )
 
     def select(self) -> Iterator[None]:
-        """Settle the standings and the best prompt's answer, yielding after each round of the race."""
+        """Settle the standings, yielding after each round of the race."""
         if self.settings.search.race:
             yield from self._race()
         else:
             self._validate()
         standings = self.standings(None)
-        answers = self.verdict.decide(standings[0].prompt)
-        best = next(iter(answers))
+        best = self.verdict.decide(standings[0].prompt)
         first = next((each for each in standings if each.prompt == best), Standing(best, 0.0, 0))
-        self._raced, self.answers = [first, *(each for each in standings if each is not first)], answers
+        self._raced = [first, *(each for each in standings if each is not first)]
 
     def standings(self, count: int | None) -> list[Standing]:
         """The best prompts, by the best evidence that there is so far."""
+        return self._raced[:count] or self._leaders(count)
+
+    def _leaders(self, count: int | None) -> list[Standing]:
         history = self.history
-        if self._raced:
-            return self._raced[:count]
         if history.validated:
             ranked = sorted(history.validated.items(), key=lambda item: item[1], reverse=True)[:count]
             return [Standing(prompt, reward, len(self._validation)) for prompt, (_, reward) in ranked]
@@ -119,6 +119,7 @@ class Search:
             history=self.history,
             queries=self.budget.queries,
             seconds=self.budget.seconds,
+            tokens=self.budget.tokens,
             scored_prompts=prompts,
         )
         tensors = self.learner.state() | with_prefix("scorer", scores)
@@ -126,18 +127,37 @@ class Search:
             tensors["prior"] = self.policy.vocabulary.prior
         return Checkpoint(state.model_dump_json(), tensors)
 
-    def _race(self) -> Iterator[None]:
-        share, init = self.settings.search.race, self.settings.prompt.init
-        queries = self.budget.left() - self.verdict.cost
-        if self.stop_reason not in ("queries", "minutes"):  # a short search gets a race to match
-            queries = min(queries, self.budget.queries * share / (1 - share))
-        # Fresh samples matter when there were few steps or none.
+    def _sample(self, examples: Sequence[Example], random: torch.Generator) -> tuple[list[str], Rollout]:
+        search = self.settings.search
+        return self.policy.sample(search.prompts * (1 if search.shared else len(examples)), random)
+
+    def _pairs(self, prompts: Sequence[str], examples: Sequence[Example]) -> list[Pair]:
+        """In the order [prompts, examples]. Unless they are shared, each example has prompts of its own."""
+        if self.settings.search.shared:
+            return list(product(prompts, examples))
+        return list(zip(prompts, [*examples] * self.settings.search.prompts, strict=True))
+
+    def _by_prompt(self, rewards: np.ndarray) -> list[float]:
+        """Each prompt's reward, with no credit for meeting an easy input."""
+        if rewards.ndim > 1:
+            means = rewards.mean(-1)
+            rewards = means.mean(1) if self.settings.search.shared else (means - means.mean(0) + means.mean()).ravel()
+        return list(rewards.tolist())
+
+    def _entrants(self) -> list[str]:
+        """Best guess first. Fresh samples matter when there were few steps or none."""
         fresh, _ = self.policy.sample(self.settings.search.prompts, generator(self.settings.seed, "race"))
-        ranking = self.history.ranking()
+        ranking, init = self.history.ranking(), self.settings.prompt.init
         seeded = self.setup.seeded if init is None else [init, *self.setup.seeded]
-        entrants = list(dict.fromkeys([*ranking[:1], self._greedy(), *seeded, *ranking, *fresh]))
-        first = 2 * min(self.problem.minibatches.size, 24)
-        for standings in race(entrants, self.problem.train, self.problem.dev, self.scorer, int(queries), first):
+        return list(dict.fromkeys([*ranking[:1], self._greedy(), *seeded, *ranking, *fresh]))
+
+    def _race(self) -> Iterator[None]:
+        problem, share = self.problem, self.settings.search.race
+        queries = self.budget.left() - self.verdict.cost
+        if self.stop_reason not in ("queries", "minutes", "tokens"):  # a short search gets a race to match
+            queries = min(queries, self.budget.queries * share / (1 - share))
+        first = 2 * min(problem.minibatches.size, 24)
+        for standings in race(self._entrants(), problem.train, problem.dev, self.selector, int(queries), first):
             self._raced = standings
             yield
 
@@ -149,6 +169,7 @@ class Search:
             "steps": limits.steps and history.step >= limits.steps,
             "queries": budget.queries + cost + kept > (1 - share) * budget.max_queries,
             "minutes": budget.seconds > (1 - share) * budget.max_seconds,
+            "tokens": budget.tokens + budget.tokens_for(cost + kept) > (1 - share) * budget.max_tokens,
             "patience": limits.patience and history.step - history.best_trend_step >= limits.patience,
             "exhausted": history.idle_steps >= IDLE_STEPS,
         }
@@ -159,11 +180,11 @@ class Search:
 
     def _validate(self) -> None:
         """The paper's selection: the greedy prompt is scored on dev."""
-        prompt, examples, task = self._greedy(), self._validation, self.scorer.task
+        prompt, examples, selector = self._greedy(), self._validation, self.selector
         room = self.budget.max_queries - self.budget.queries - self.verdict.cost
         with holding():
-            if examples and self.scorer.cost([prompt], examples) <= room:
-                (scores,) = self.scorer.scores([prompt], examples)
-                right = accuracy(task.calibrated(scores, examples).argmax(1), task.truth(examples))
-                self.history.validated[prompt] = (right, task.reward(scores, examples))
+            if examples and prompt not in self.history.validated and selector.cost([prompt], examples) <= room:
+                (scores,) = selector.scores([prompt], examples)
+                merit = self.problem.merit(selector, scores, examples)
+                self.history.validated[prompt] = (merit, selector.task.reward(scores, examples))
             self.history.validated_step = self.history.step

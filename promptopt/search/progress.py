@@ -2,11 +2,14 @@
 
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from tqdm import tqdm
 
 LINE_SECONDS = 15
+# Told of each group of rows as it is done.
+Advance = Callable[[int], object]
 
 
 class Progress:

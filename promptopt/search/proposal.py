@@ -1,7 +1,8 @@
 """Proposing a small vocabulary, so that the policy starts among a hundred words rather than fifty thousand."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from promptopt.policy.backbone import Backbone
 from promptopt.policy.policy import Vocabulary
 from promptopt.search.scorer import Scorer
 from promptopt.tasks.classification import Classification
+from promptopt.tasks.interface import Task
 
 CLOZE_EXAMPLES = 128
 # The prior is flattened, since a likely word is not always a useful one.
@@ -36,50 +38,56 @@ def by_cloze(
     return Vocabulary([words[i] for i in kept], PRIOR_WEIGHT * prior[:, kept])
 
 
-def by_suggestion(task: Classification, examples: Sequence[Example], backbone: Backbone, width: int) -> Vocabulary:
+def by_suggestion(examples: Sequence[Example], backbone: Backbone, width: int, likely: Sequence[str]) -> Vocabulary:
     """The policy LM's own guesses, which cost no query."""
-    return Vocabulary(_mix(_lead_ins(task, backbone), _openers(examples, backbone))[: 2 * width])
+    return Vocabulary(_mix(likely, _openers(examples, backbone))[: 2 * width])
 
 
 def by_screening(
-    scorer: Scorer, examples: Sequence[Example], backbone: Backbone, length: int, width: int
+    scorer: Scorer[Any],
+    examples: Sequence[Example],
+    backbone: Backbone,
+    length: int,
+    width: int,
+    likely: Sequence[str],
+    tasks: Sequence[Task],
 ) -> Vocabulary:
-    """Try single words by their reward, which needs nothing of the task LM but scores.
+    """Try single words by their reward under each of `tasks`, which needs nothing of the task LM but scores.
 
-    The last word of a prompt matters most, so words are screened for that place first: the policy LM's
-    suggestions, then the neighbours of the best. Then words are screened in front of the winner.
+    The last word of a prompt matters most, so words are screened for that place first: `likely` and the policy
+    LM's suggestions, then the neighbours of the best. Then words are screened in front of the winner.
     """
     count = int(SCREENING_SHARE * scorer.budget.nominal / len(examples) / 3)
     if count < 4:
-        return by_suggestion(scorer.task, examples, backbone, width)
-    lead_ins, openers = _lead_ins(scorer.task, backbone), _openers(examples, backbone)
-    last = _screen(scorer, examples, _mix(lead_ins, openers)[:count], "")
+        return by_suggestion(examples, backbone, width, likely)
+    screen, openers = partial(_screen, scorer, examples, tasks), _openers(examples, backbone)
+    last = screen(_mix(likely, openers)[:count], "", 1 / 3)
     fresh = [word for word in _neighbours(list(last)[:8], backbone) if word not in last]
-    last = _screen(scorer, examples, [*last, *fresh[:count]], "")
-    front = last
-    if length > 1:
-        front = _screen(scorer, examples, _mix(list(last), openers)[:count], next(iter(last)))
+    last = screen([*last, *fresh[:count]], "", 2 / 3)
+    front = screen(_mix(list(last), openers)[:count], next(iter(last)), 1) if length > 1 else last
     words = _mix(list(last)[:width], list(front)[:width])
     priors = [torch.tensor([merits.get(word, 0.0) for word in words]) for merits in (front, last)]
     return Vocabulary(words, torch.stack([priors[0]] * (length - 1) + [priors[1]]))
 
 
-def _screen(scorer: Scorer, examples: Sequence[Example], words: list[str], after: str) -> dict[str, float]:
-    """Words by merit, best first. Merit counts the reward, and the reward once the word's bias is taken out."""
+def _screen(
+    scorer: Scorer[Any], examples: Sequence[Example], tasks: Sequence[Task], words: list[str], after: str, until: float
+) -> dict[str, float]:
+    """Words by merit, best first. It stops early at `until` of the screening's share of the time or tokens."""
     budget = scorer.budget
     scores: list[np.ndarray] = []
-    for start in range(0, len(words), 64):
-        prompts = [(word + after).strip() for word in words[start : start + 64]]
-        if start and scorer.cost(prompts, examples) and budget.seconds > SCREENING_SHARE * budget.max_seconds:
+    batch = 2 if budget.settings.tokens else 16 if budget.settings.minutes else 64
+    for start in range(0, len(words), batch):
+        prompts = [(word + after).strip() for word in words[start : start + batch]]
+        if start and scorer.cost(prompts, examples) and budget.fraction_paced() > SCREENING_SHARE * until:
             break
         scores += scorer.scores(prompts, examples)
-    tasks = (scorer.task, replace(scorer.task, calibrate=True))
     rewards = torch.tensor([[task.reward(each, examples) for each in scores] for task in tasks])
     merits = z_scores(z_scores(rewards).sum(0))
     return {words[i]: merits[i].item() for i in merits.argsort(descending=True, stable=True)}
 
 
-def _lead_ins(task: Classification, backbone: Backbone) -> list[str]:
+def lead_ins(task: Classification, backbone: Backbone) -> list[str]:
     """Common words, by how well the policy LM thinks that the label words follow them."""
     words = list(backbone.words)[:COMMON_WORDS]
     firsts = [backbone.encode(" " + synonyms[0].strip())[0] for synonyms in task.words.values()]

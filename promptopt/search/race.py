@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from promptopt.data.examples import Example
 from promptopt.search.scorer import Scorer
@@ -21,7 +22,7 @@ def race(
     entrants: Sequence[str],
     train: Sequence[Example],
     dev: Sequence[Example],
-    scorer: Scorer,
+    scorer: Scorer[Any],
     queries: int,
     first: int,
 ) -> Iterator[list[Standing]]:
@@ -52,7 +53,7 @@ def race(
         yield standings
 
 
-def _affordable(prompts: Sequence[str], examples: Sequence[Example], scorer: Scorer, queries: float) -> list[str]:
+def _affordable(prompts: Sequence[str], examples: Sequence[Example], scorer: Scorer[Any], queries: float) -> list[str]:
     for count, prompt in enumerate(prompts):
         queries -= scorer.cost([prompt], examples)
         if queries < 0:

@@ -10,8 +10,8 @@ TREND_RATE = 0.15
 class Setup(BaseModel):
     """What was settled before the first step."""
 
-    words: dict[str, list[str]]
-    calibrate: bool
+    words: dict[str, list[str]] = {}
+    calibrate: bool = False
     precision: Precision = "fp32"
     # The proposed vocabulary, or None for every token that the settings allow.
     pieces: list[str] | None = None
@@ -44,7 +44,7 @@ class History(BaseModel):
     # How often the trend has gone `learner.plateau_steps` steps without a new best.
     plateaus: int = 0
     idle_steps: int = 0
-    # Without a race: each greedy prompt's accuracy and reward on dev.
+    # Without a race: each greedy prompt's merit (for classification, accuracy) and reward on dev.
     validated: dict[str, tuple[float, float]] = {}
     validated_step: int = 0
 
@@ -71,4 +71,5 @@ class State(BaseModel):
     history: History
     queries: int
     seconds: float
+    tokens: int = 0
     scored_prompts: list[str]

@@ -2,41 +2,60 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from promptopt.errors import ServerDown
 from promptopt.interrupts import holding
 from promptopt.runs.checkpoints import load_checkpoint, save_checkpoint
 from promptopt.runs.folder import RunFolder, RunInterrupted
 from promptopt.runs.records import Candidate, Export, Result
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.runs.trackers import Tracker, open_tracker
-from promptopt.search.answers import Answer, fit_offsets
-from promptopt.search.evaluation import Closing, row_count, shortfalls
+from promptopt.search.classification.ending import ClassificationEnding
+from promptopt.search.classification.problem import ClassificationProblem
+from promptopt.search.generation.ending import GenerationEnding
+from promptopt.search.generation.per_input import PerInputSearch
+from promptopt.search.generation.problem import GenerationProblem
 from promptopt.search.loop import Search
-from promptopt.search.problem import Problem
-from promptopt.search.progress import Progress, RowProgress
+from promptopt.search.progress import Progress
+from promptopt.search.race import Standing
 
 log = logging.getLogger(__name__)
 
 CANDIDATES = 20
-CANDIDATES_ON_DEV = 5
+
+
+class Ending(Protocol):
+    def describe(self, standings: Sequence[Standing], blank: Export) -> tuple[list[Candidate], Export]:
+        """The finalists, and the export of the first. This asks nothing of the task LM."""
+
+    def evaluate(self, result: Result, folder: RunFolder, show_progress: bool) -> tuple[Result, list[str]]:
+        """The result with its scores and baselines, and any warnings."""
 
 
 class Training:
-    def __init__(self, problem: Problem, folder: RunFolder, blank: Export, show_progress: bool) -> None:
+    def __init__(
+        self, problem: ClassificationProblem | GenerationProblem, folder: RunFolder, blank: Export, show_progress: bool
+    ) -> None:
         """`blank` is the export, but for what the search finds."""
-        self.problem = problem
         self.settings = problem.settings
+        self.usage = problem.usage
         self.folder = folder
         self.blank = blank
         self.show_progress = show_progress
         self.warnings = list(folder.manifest().warnings)
         checkpoint = load_checkpoint(folder.checkpoints)
-        self.search = Search(problem, checkpoint)
+        self.search = (PerInputSearch if self.settings.prompt.mode == "per_input" else Search)(problem, checkpoint)
+        self.ending: Ending = (
+            ClassificationEnding(problem, self.search)
+            if isinstance(problem, ClassificationProblem)
+            else GenerationEnding(problem, self.search)
+        )
         self._saved_at = time.monotonic()
         folder.drop_steps_after(self.search.history.step)
         if checkpoint is None:
@@ -74,7 +93,7 @@ class Training:
                         progress.show(self._fraction(), f"reward {step.reward:.1f}, best {step.best_prompt!r}")
                         if time.monotonic() - self._saved_at >= self.settings.run.checkpoint_seconds:
                             self._save()
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, ServerDown):
                 self._save()
                 raise
             # The race changes nothing that is saved, so a run with a larger budget can go on from here.
@@ -103,34 +122,18 @@ class Training:
         self.warnings.append(message)
         log.warning(message)
 
-    def _searched_answer(self, prompt: str) -> Answer:
-        """The answer that a prompt was searched with, from scores that are already known."""
-        task = self.search.scorer.task
-        examples, scores = self.search.scorer.known(prompt)
-        if not task.calibrate or not examples:
-            return Answer(task.words)
-        return Answer(task.words, fit_offsets(task.words, scores, task.truth(examples)))
-
     def _write_prompt(self) -> Result:
         """Save the best prompt so far, and return a result that lacks only the closing evaluation."""
         search = self.search
-        standings = search.standings(CANDIDATES)
-        answers = [search.answers.get(each.prompt) or self._searched_answer(each.prompt) for each in standings]
-        words = [{label: list(synonyms) for label, synonyms in answer.words.items()} for answer in answers]
-        candidates = [
-            Candidate(**vars(standing), words=None if own == words[0] else own, offsets=answer.offsets)
-            for standing, answer, own in zip(standings, answers, words, strict=True)
-        ]
-        prompt = candidates[0].prompt
-        found = {"prompt": prompt, "words": words[0], "offsets": answers[0].offsets}
-        template = search.problem.task.template
-        layout = {"template": template.text(prompt), "source_template": template.text()}
-        self.folder.write_prompt(self.blank.model_copy(update=found | layout))
+        candidates, export = self.ending.describe(search.standings(CANDIDATES), self.blank)
+        self.folder.write_prompt(export)
         return Result(
-            prompt=prompt,
+            prompt=export.prompt,
+            per_input=export.policy is not None,
             queries=search.budget.queries,
             steps=search.history.step,
             seconds=search.budget.seconds,
+            tokens=search.budget.tokens if export.endpoint else None,
             stop_reason=search.stop_reason,
             metrics={},
             baselines={"empty": None, "manual": None},
@@ -142,23 +145,10 @@ class Training:
         )
 
     def _evaluate(self, result: Result) -> Result:
-        best = self.search.answers[result.prompt]
-        with closing(RowProgress("Evaluating", self.show_progress, row_count(self.problem))) as progress:
-            evaluation = Closing(self.search.problem, progress.advance)
-            metrics, predictions = evaluation.evaluate(result.prompt, best)
-            self.folder.write_predictions(predictions)
-            baselines = Closing(self.problem, progress.advance).baselines(evaluation, self.search.answers)
-            candidates = list(result.candidates)
-            for index, each in enumerate(candidates[:CANDIDATES_ON_DEV]):
-                answer = Answer(each.words or best.words, each.offsets)
-                dev = evaluation.on_dev(each.prompt, answer) if index else metrics["dev"]
-                candidates[index] = each.model_copy(update={"dev": dev})
-        for message in shortfalls(metrics, baselines, evaluation.reported):
+        self.usage.report(log.warning)
+        result, warnings = self.ending.evaluate(result, self.folder, self.show_progress)
+        for message in warnings:
             self._warn(message)
-        found = {
-            "metrics": metrics,
-            "baselines": baselines,
-            "candidates": candidates,
-            "warnings": self.warnings,
-        }
-        return result.model_copy(update=found)
+        self.usage.report(self._warn)
+        closing_tokens = None if result.tokens is None else self.search.budget.tokens - result.tokens
+        return result.model_copy(update={"warnings": self.warnings, "evaluation_tokens": closing_tokens})

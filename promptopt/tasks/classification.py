@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from promptopt.data.examples import Example
-from promptopt.data.template import Part, Template
+from promptopt.data.template import Template
 from promptopt.errors import RunError
 from promptopt.models.interface import Input, Precision, Segment, TaskLM
+from promptopt.tasks.interface import Pair, fill_in, segments
 from promptopt.tasks.metrics import calibration_offsets, class_weights, gap_rewards
 
 # For each label, in order, the exact strings that are scored.
 LabelWords = Mapping[str, Sequence[str]]
-Pair = tuple[str, Example]
 
 
 @dataclass(frozen=True)
@@ -65,19 +65,4 @@ class Classification:
     def cloze(self, example: Example, blanks: int) -> Input:
         """The example with its true label word as the answer, and blanks where the prompt goes."""
         word = Segment("prompt", self.words[example.label][0].strip())
-        return _segments(self.template.parts, example, {"prompt": [Segment("answer")] * blanks, "mask": [word]})
-
-
-def fill_in(template: Template, prompt: str, example: Example) -> Input:
-    fills = {"prompt": [Segment("prompt", prompt)], "mask": [Segment("answer")]}
-    return _segments(template.around(prompt), example, fills)
-
-
-def _segments(parts: Sequence[Part], example: Example, fills: Mapping[str, list[Segment]]) -> Input:
-    segments = []
-    for is_slot, text in parts:
-        if is_slot:
-            segments += fills.get(text) or [Segment("text", example.fields[text])]
-        else:
-            segments.append(Segment("template", text))
-    return tuple(segments)
+        return segments(self.template.parts, example, {"prompt": [Segment("answer")] * blanks, "mask": [word]})

@@ -50,7 +50,7 @@ def measure(row: Row, split: str, root: str) -> figures.Figures:
         result.queries,
         round(result.seconds, 1),
         result.stop_reason,
-        *(round(each.metrics.accuracy, 4) for each in (learned, empty, manual)),
+        *(round(each.metrics.scores["accuracy"], 4) for each in (learned, empty, manual)),
         hardware(),
     )
 

@@ -26,7 +26,7 @@ SETTINGS += ["task.words=[terrible,great]", "task.calibrate=true", "cache.enable
 
 
 class Constant:
-    kind, fill, whole_words = "masked", None, None
+    kind, fill, generate, whole_words = "masked", None, None, None
 
     def __init__(self, value):
         self.value = value

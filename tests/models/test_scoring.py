@@ -16,7 +16,7 @@ from promptopt.data.template import Template
 from promptopt.errors import RunError, UserError
 from promptopt.models import architectures, forward, prefixes, readers
 from promptopt.models.loading import plan_model
-from promptopt.tasks.classification import fill_in
+from promptopt.tasks.interface import fill_in
 from tests.tiny import CAUSAL, MASKED, OTHERS, POSITIONS, ROWS
 
 TEXTS = [text for text, _ in ROWS[:6]] + ["Hm.", ROWS[0][0] + " Truly."]
@@ -144,7 +144,7 @@ def test_of_two_texts_the_longer_is_cut(tiny):
 @pytest.mark.parametrize("family", ["roberta", "gpt2"])
 def test_the_longest_input_and_label_word_fit_the_model(tiny, family):
     plan, words = plan_model(tiny(family), None), [" great", " so so bad"]
-    limit = plan.input_limit(512, words)
+    limit = plan.input_limit(512, len(plan.encoder.word(words[1])))
     assert limit == POSITIONS - 2
     scores = load(tiny(family), limit)[0].score(inputs(TEMPLATE, ["It"], ["on " * 500]), words)
     assert np.isfinite(scores).all()
@@ -226,5 +226,5 @@ def test_a_model_without_its_head_is_refused(tiny, tmp_path):
     lm, tokenizer = loaded(tiny("roberta"))
     tokenizer.save_pretrained(tmp_path)
     lm.model.base_model.save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="not a whole language model"):
+    with pytest.raises(UserError, match="has no weights for"):
         load(str(tmp_path))

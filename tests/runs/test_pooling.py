@@ -26,7 +26,7 @@ def test_seeds_and_splits_are_pooled(tmp_path):
         ],
     )
     assert (pool.setting, pool.split, pool.count) == ({"task": "sst2"}, "test", 3)
-    assert (pool.accuracy.mean, pool.accuracy.deviation, pool.empty) == pytest.approx((0.8, 0.1, 0.6))
+    assert (pool.headline.mean, pool.headline.deviation, pool.empty) == pytest.approx((0.8, 0.1, 0.6))
     assert pool.manual is None
 
 
@@ -41,7 +41,7 @@ def test_only_sibling_data_folders_are_pooled(tmp_path, folders, counts):
 
 def test_dev_is_never_pooled_with_test_and_a_failure_counts_once(tmp_path):
     found = pools(tmp_path, [({"seed": "0"}, scored(0.9, "dev")), ({"seed": "1"}, scored(0.7)), ({}, "No.")])
-    assert [(pool.split, pool.accuracy.values, pool.failed) for pool in found] == [
+    assert [(pool.split, pool.headline.values, pool.failed) for pool in found] == [
         ("test", (0.7,), 1),
         ("dev", (0.9,), 0),
     ]
@@ -53,5 +53,5 @@ def test_a_damaged_job_does_not_lose_the_others(tmp_path, damage):
     made_up.write_sweep(tmp_path, [({"seed": str(seed)}, each) for seed, each in enumerate(outcomes)])
     (tmp_path / "1" / "result.json").write_bytes(damage)
     (pool,) = pool_outcomes(read_outcomes(tmp_path))
-    assert (pool.accuracy.values, pool.accuracy.deviation) == ((0.8,), None)
+    assert (pool.headline.values, pool.headline.deviation) == ((0.8,), None)
     assert (pool.failed, pool.unfinished) == (2, 2)

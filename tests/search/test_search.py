@@ -11,10 +11,10 @@ from promptopt.app.config import compose
 from promptopt.data.examples import Example
 from promptopt.data.template import Template
 from promptopt.search import budget as budget_module
-from promptopt.search.answers import AnswerChooser, AnswerOptions
 from promptopt.search.budget import Budget
+from promptopt.search.classification.answers import AnswerChooser, AnswerOptions
+from promptopt.search.classification.precision import first_faithful
 from promptopt.search.loop import Search
-from promptopt.search.precision import first_faithful
 from promptopt.search.race import race
 from promptopt.search.sampling import Minibatches, balanced
 from promptopt.search.scorer import Scorer

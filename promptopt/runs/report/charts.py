@@ -5,12 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from promptopt.runs.formatting import SHARES
+
 MAX_POINTS = 300
 
 
 @dataclass(frozen=True)
 class Axis:
     ticks: tuple[float, ...]
+    # Shares are labelled in per cent.
+    label_scale: int = 1
 
     def at(self, value: float) -> float:
         return round(100 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 2)
@@ -46,7 +50,11 @@ def axis_over(values: Sequence[float], intervals: int = 5) -> Axis:
 def accuracy_axis(shares: Iterable[float]) -> Axis:
     """From 0 to 1 at most. It is ten points wide or more, so that a tiny gap does not look large."""
     values = list(shares) or [0, 1]
-    return axis_over([max(0, min(values) - 0.05), min(1, max(values) + 0.05)], intervals=6)
+    return Axis(axis_over([max(0, min(values) - 0.05), min(1, max(values) + 0.05)], intervals=6).ticks, 100)
+
+
+def score_axis(name: str, values: Iterable[float]) -> Axis:
+    return accuracy_axis(values) if name in SHARES else axis_over(list(values) or [0], intervals=6)
 
 
 def curves(xs: Sequence[float], series: Mapping[str, Sequence[float]]) -> Curves:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from promptopt.runs.records import Metrics, Result
-from promptopt.runs.report.charts import Axis, accuracy_axis
-from promptopt.runs.summary import Contender, baselines
+from promptopt.runs.report.charts import Axis, score_axis
+from promptopt.runs.summary import Contender, baselines, gain_text
 
 MAX_OTHER_FINALISTS = 4
 _Z_95 = 1.959964
@@ -20,12 +20,16 @@ class Row:
     metrics: Metrics
     low: float
     high: float
+    # The learned prompt's lead over it.
+    gain: str
 
 
 @dataclass(frozen=True)
 class Comparison:
     split: str
     examples: int
+    # The names of the scores, the headline first.
+    names: list[str]
     rows: list[Row]
     axis: Axis
 
@@ -53,14 +57,24 @@ def comparisons(result: Result) -> list[Comparison]:
         *(("baseline", baseline) for baseline in baselines(result)),
     ]
     rows = {
-        split: [_row(role, each, each.scores[split]) for role, each in contenders if split in each.scores]
+        split: [_row(result, split, role, each) for role, each in contenders if split in each.scores]
         for split in ("test", "dev")
-        if split in result.metrics
+        # In generation, only the reported split has baselines.
+        if split in result.metrics and (split == result.reported_split or "accuracy" in result.metrics[split].scores)
     }
-    axis = accuracy_axis(end for group in rows.values() for row in group for end in (row.low, row.high))
-    return [Comparison(split, result.metrics[split].examples, group, axis) for split, group in rows.items()]
+    names = list(next(iter(result.metrics.values())).scores if rows else ["accuracy"])
+    axis = score_axis(names[0], (end for group in rows.values() for row in group for end in (row.low, row.high)))
+    return [
+        Comparison(split, result.metrics[split].examples, list(result.metrics[split].scores), group, axis)
+        for split, group in rows.items()
+    ]
 
 
-def _row(role: str, contender: Contender, metrics: Metrics) -> Row:
-    low, high = wilson_interval(metrics.accuracy, metrics.examples)
-    return Row(role, contender.name, contender.prompt, metrics, low, high)
+def _row(result: Result, split: str, role: str, contender: Contender) -> Row:
+    metrics = contender.scores[split]
+    low = high = metrics.scores[metrics.headline]
+    if metrics.headline == "accuracy":
+        low, high = wilson_interval(low, metrics.examples)
+    elif interval := result.intervals.get(contender.key):
+        low, high = interval.low, interval.high
+    return Row(role, contender.name, contender.prompt, metrics, low, high, gain_text(result, contender.key))

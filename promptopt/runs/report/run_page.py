@@ -1,29 +1,30 @@
 """What a run's page shows, gathered from its folder."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from promptopt.errors import UserError
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.records import Manifest, Result, StepLog
+from promptopt.runs.records import Manifest, Output, Result, StepLog
 from promptopt.runs.report.charts import Curves, curves
 from promptopt.runs.report.comparison import Comparison, comparisons
 from promptopt.runs.report.mistakes import Mistakes, find_mistakes
-from promptopt.runs.summary import why_stopped
+from promptopt.runs.summary import judge_lines, why_stopped
 
 Part = TypeVar("Part")
 
+SHOWN_OUTPUTS = 5
 _KEY_SETTINGS = {
-    "task": {"name", "calibrate"},
+    "task": {"name", "calibrate", "target", "reward"},
     "data": {"dir", "train", "dev", "test", "hub", "root", "split", "shots", "seed", "max_test"},
-    "task_lm": {"name", "max_length", "precision"},
+    "task_lm": {"name", "url", "max_length", "precision"},
     "policy_lm": {"name", "context"},
-    "prompt": {"length", "tokens", "fluent", "init", "banned", "required"},
+    "prompt": {"length", "mode", "tokens", "fluent", "init", "banned", "required"},
     "learner": {"name", "lr", "schedule"},
     "search": {"prompts", "examples", "propose", "layouts", "race"},
-    "budget": {"queries", "minutes", "steps", "patience"},
+    "budget": {"queries", "minutes", "steps", "patience", "tokens"},
 }
 
 
@@ -45,6 +46,9 @@ class RunPage:
     reward: Curves | None
     entropy: Curves | None
     mistakes: Mistakes | None
+    # In generation: the best, middling and worst outputs.
+    outputs: dict[str, list[Output]]
+    judges: list[str]
     settings: dict[str, str]
 
 
@@ -65,7 +69,8 @@ def run_page(folder: RunFolder) -> RunPage:
     export = optional(folder.export) if folder.export_file.is_file() else None
     steps = optional(folder.steps) or []
     # A run that was extended and then interrupted still holds its earlier prompt's predictions.
-    predictions = optional(folder.predictions) if evaluated else None
+    predictions = optional(folder.predictions) if evaluated and manifest.labels else None
+    outputs = optional(folder.outputs) if evaluated and not manifest.labels else None
     words = export.words if export else {label: [] for label in manifest.labels}
     template = export.source_template if export else manifest.settings.task.template
     queries = [step.queries for step in steps]
@@ -85,8 +90,20 @@ def run_page(folder: RunFolder) -> RunPage:
         reward=curves(queries, rewards) if steps else None,
         entropy=curves(queries, {"entropy": [step.entropy for step in steps]}) if steps else None,
         mistakes=find_mistakes(predictions, words) if predictions else None,
+        outputs=_extremes(outputs or []),
+        judges=judge_lines(result.judges) if result else [],
         settings=_key_settings(manifest.settings.model_dump(exclude_none=True)),
     )
+
+
+def _extremes(outputs: Sequence[Output]) -> dict[str, list[Output]]:
+    if not any(each.prediction for each in outputs):
+        return {}
+    ranked = sorted(outputs, key=lambda each: -next(iter(each.scores.values()), 0))
+    if len(ranked) < 3 * SHOWN_OUTPUTS:
+        return {"All": ranked}
+    starts = {"Best": 0, "Middling": (len(ranked) - SHOWN_OUTPUTS) // 2, "Worst": len(ranked) - SHOWN_OUTPUTS}
+    return {title: ranked[start : start + SHOWN_OUTPUTS] for title, start in starts.items()}
 
 
 def _key_settings(settings: Mapping[str, object]) -> dict[str, str]:

@@ -4,29 +4,32 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from promptopt.runs.pooling import Outcome, Pool, pool_outcomes
-from promptopt.runs.report.charts import Axis, accuracy_axis
-from promptopt.runs.sweep import read_outcomes, read_sweep
+from promptopt.runs.report.charts import Axis, score_axis
+from promptopt.runs.sweep import by_scores, read_outcomes, read_sweep
+
+
+@dataclass(frozen=True)
+class Section:
+    # None for the settings with no scores yet.
+    split: str | None
+    names: tuple[str, ...]
+    pools: list[Pool]
+    axis: Axis
 
 
 @dataclass(frozen=True)
 class SweepPage:
     name: str
     overrides: list[str]
-    # Test first, then dev, then the settings with no scores yet, under None.
-    pools: dict[str | None, list[Pool]]
-    axis: Axis
+    sections: list[Section]
     outcomes: list[Outcome]
 
 
 def sweep_page(path: Path) -> SweepPage:
-    outcomes = read_outcomes(path)
-    pools = pool_outcomes(outcomes)
-    by_split = {split: [pool for pool in pools if pool.split == split] for split in ("test", "dev", None)}
-    drawn = [share for pool in pools for share in (*pool.accuracy.values, pool.empty, pool.manual)]
-    return SweepPage(
-        name=path.resolve().name,
-        overrides=read_sweep(path).overrides,
-        pools={split: group for split, group in by_split.items() if group},
-        axis=accuracy_axis(share for share in drawn if share is not None),
-        outcomes=outcomes,
-    )
+    outcomes, sections = read_outcomes(path), []
+    for names, pools in by_scores(pool_outcomes(outcomes)).items():
+        drawn = [score for pool in pools for score in (*pool.headline.values, pool.empty, pool.manual)]
+        axis = score_axis(names[0], (score for score in drawn if score is not None))
+        by_split = {split: [pool for pool in pools if pool.split == split] for split in ("test", "dev", None)}
+        sections += [Section(split, names, group, axis) for split, group in by_split.items() if group]
+    return SweepPage(path.resolve().name, read_sweep(path).overrides, sections, outcomes)

@@ -37,7 +37,7 @@ def _check_replaceable(table: Path) -> None:
     if not table.is_file():
         return
     with table.open("rb") as file:
-        if ",".join(sweep.CSV_COLUMNS).encode() not in file.readline(65_536):
+        if ",".join(["split", *sweep.COUNTS]).encode() not in file.readline(65_536):
             raise UserError(f"The report's table would replace {table}. Move it, or rename the report.")
 
 
@@ -53,6 +53,8 @@ def _render(template: str, page: object) -> str:
         counted=formatting.counted,
         duration=formatting.duration,
         percent=formatting.percent,
+        score_name=formatting.score_name,
+        score_text=lambda value, name: formatting.score_text(name, value),
         quoted=formatting.quoted,
         visible=formatting.visible,
         job_name=sweep.job_name,

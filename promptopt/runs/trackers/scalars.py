@@ -9,9 +9,8 @@ def step_scalars(step: StepLog) -> dict[str, float]:
 
 
 def result_scalars(result: Result) -> dict[str, float]:
-    scalars = {}
+    scalars: dict[str, float] = {}
     for name, by_split in {"learned": result.metrics, **result.baselines}.items():
         for split, metrics in (by_split or {}).items():
-            scalars[f"{split}/{name}/accuracy"] = metrics.accuracy
-            scalars[f"{split}/{name}/macro_f1"] = metrics.macro_f1
+            scalars |= {f"{split}/{name}/{score}": value for score, value in metrics.scores.items()}
     return scalars

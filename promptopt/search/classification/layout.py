@@ -1,27 +1,30 @@
 """Choosing where the prompt and the answer stand, by trying a few likely prompts in each layout."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from promptopt.data.layouts import layouts
 from promptopt.search import proposal
-from promptopt.search.answers import AnswerChooser
 from promptopt.search.budget import Budget
-from promptopt.search.problem import Problem
+from promptopt.search.classification.answers import AnswerChooser
 from promptopt.search.sampling import generator
 from promptopt.search.scorer import Scorer
+
+if TYPE_CHECKING:
+    from promptopt.search.classification.problem import ClassificationProblem
 
 PROBES, BEST_PROBES = 8, 3
 
 
-def choose_layout(problem: Problem, budget: Budget) -> str:
+def choose_layout(problem: "ClassificationProblem", budget: Budget) -> str:
     """The best template. Each takes about a twentieth of the budget, and ties go to the user's own."""
-    templates = [each.text() for each in layouts(problem.task.template, problem.task.lm.kind == "causal")]
+    templates = [each.text() for each in layouts(problem.task.template, problem.task.lm.kind != "masked")]
     return max(templates, key=lambda template: _merit(problem.laid_out(template), budget))
 
 
-def _merit(problem: Problem, budget: Budget) -> float:
+def _merit(problem: "ClassificationProblem", budget: Budget) -> float:
     task, settings, classes = problem.task, problem.settings, len(problem.splits.labels)
     size = max(classes, min(budget.nominal // 240, 128))
     train, dev = problem.train[:size], problem.dev[:size]
@@ -29,7 +32,9 @@ def _merit(problem: Problem, budget: Budget) -> float:
         budget.spend(len(train))
         vocabulary = proposal.by_cloze(task, train, problem.backbone, settings.prompt.length, settings.search.words)
     else:
-        vocabulary = proposal.by_suggestion(task, train, problem.backbone, settings.search.words)
+        vocabulary = proposal.by_suggestion(
+            train, problem.backbone, settings.search.words, proposal.lead_ins(task, problem.backbone)
+        )
     probes, _ = problem.policy(vocabulary).sample(PROBES, generator(settings.seed, "layout"))
     chooser = AnswerChooser(task, problem.answers, train, dev)
     budget.spend(chooser.cost)

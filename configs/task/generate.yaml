@@ -1,0 +1,15 @@
+# @package _global_
+# promptopt train task=generate data.train=questions.csv
+# Your own inputs and reference outputs, such as questions and answers.
+defaults:
+  - override /task_lm: flan-t5-small
+
+task:
+  name: generate
+  kind: generate
+data:
+  max_test: 500
+search:
+  words: 24
+budget:
+  queries: 6000

@@ -1,0 +1,1 @@
+"""A task LM behind an OpenAI-compatible server."""

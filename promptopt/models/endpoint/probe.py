@@ -1,0 +1,55 @@
+"""Finding out, once, which route a server answers on and whether it gives log-probabilities."""
+
+import logging
+from contextlib import closing
+
+from promptopt.errors import ServerDown, UserError
+from promptopt.models.endpoint.client import Client, Refused
+from promptopt.models.endpoint.lm import request_body
+from promptopt.settings import TaskLMSettings
+
+log = logging.getLogger(__name__)
+
+# The longest list that the server accepts is used. OpenAI's limits are 20 for chat and 5 for completions.
+LIST_LENGTHS = (200, 20, 5)
+# A mistyped address should fail within seconds.
+PROBE_RETRIES = 3
+
+
+def probe(settings: TaskLMSettings, classifying: bool) -> TaskLMSettings:
+    """The settings, with `chat` and `logprobs` decided. Log-probabilities are preferred, and then chat."""
+    routes = [True, False] if settings.chat == "auto" else [settings.chat]
+    lengths = [0] if not classifying else [*LIST_LENGTHS, 0] if settings.logprobs == "auto" else [settings.logprobs]
+    answering: list[bool] = []
+    refusals: list[UserError] = []
+    with closing(Client(settings)) as client:
+        for chat in routes:
+            for length in lengths:
+                body = request_body(settings.name, "The capital of France is", chat, 1, length)
+                try:
+                    reply = client.ask(body, min(settings.retries, PROBE_RETRIES))
+                except Refused as refusal:
+                    refusals.append(refusal)
+                    if refusal.status in (404, 405):
+                        break
+                    continue
+                except ServerDown as error:
+                    if answering:  # only the second route is broken
+                        break
+                    raise UserError(f"{error} Check that it is running, and task_lm.url and task_lm.name.") from None
+                if len(reply.top) > 1 or lengths == [0]:
+                    return _announce(settings, chat, length, classifying)
+                answering.append(chat)
+                break
+    if not answering:
+        raise refusals[0]
+    if settings.logprobs != "auto":
+        raise UserError(f"The server at {settings.url} gives no log-probabilities. Set task_lm.logprobs=auto.")
+    return _announce(settings, answering[0], 0, classifying)
+
+
+def _announce(settings: TaskLMSettings, chat: bool, length: int, classifying: bool) -> TaskLMSettings:
+    mode = f"the top {length} log-probabilities" if length else "the generated text, with no log-probabilities"
+    route = "chat" if chat else "completions"
+    log.info("Using the %s route of %s%s.", route, settings.url, f", and classifying from {mode}" * classifying)
+    return settings.model_copy(update={"chat": chat, "logprobs": length})

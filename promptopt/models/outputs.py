@@ -1,0 +1,46 @@
+"""Where a generated text ends, for local models and endpoints alike."""
+
+import re
+
+from promptopt.models.interface import Decoding, Input
+
+MAX_NEW_TOKENS = 1024
+
+_TITLES = "mr|mrs|ms|dr|prof|st|jr|sr|mt|vs|etc|inc|ltd|approx|e\\.g|i\\.e|a\\.m|p\\.m|u\\.s|u\\.k"
+# A full stop ends no sentence in a number, in an ellipsis, or after a title or an initial.
+_MARK = re.compile(rf"(?P<false>\b(?i:{_TITLES})\.|\b[A-HJ-Z]\.|\.{{2,}})|[.!?]+['\")\u2019\u201d]*(?=\s)|\S(?=\s*\n)")
+
+
+def source_text(segments: Input) -> str:
+    return " ".join(text for role, text in segments if role == "text")
+
+
+def token_limit(decoding: Decoding, text_tokens: int) -> int:
+    return min(decoding.max_new_tokens or max(int(1.5 * text_tokens), text_tokens + 10), MAX_NEW_TOKENS)
+
+
+def sentence_count(text: str) -> int:
+    return len(_sentence_ends(text.strip())) + 1
+
+
+def cut(raw: str, decoding: Decoding, sentences: int) -> tuple[str, bool]:
+    """The part of an output to keep, and whether more tokens could no longer change it.
+
+    With `first_sentence`, as many sentences are kept as the input had, without any quotes around them.
+    """
+    text, done = raw.lstrip(), False
+    if decoding.stop == '"':
+        text = text.replace("\u201d", '"')
+    if decoding.stop:
+        text, stop, _ = text.partition(decoding.stop)
+        done = bool(stop)
+    if decoding.first_sentence:
+        if len(ends := _sentence_ends(text)) >= sentences:
+            text, done = text[: ends[sentences - 1]], True
+        if text.startswith('"') and '"' not in text.rstrip()[1:-1]:
+            text = text.rstrip().strip('"')
+    return text.strip(), done
+
+
+def _sentence_ends(text: str) -> list[int]:
+    return [mark.end() for mark in _MARK.finditer(text) if not mark["false"]]

@@ -1,0 +1,107 @@
+"""A classification problem, whose set-up also chooses the layout, the label words and the precision."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+
+from promptopt.data.examples import Example
+from promptopt.data.template import Template
+from promptopt.models.interface import Precision
+from promptopt.policy.policy import Vocabulary
+from promptopt.policy.wording import Wording
+from promptopt.search import proposal
+from promptopt.search.budget import Budget
+from promptopt.search.classification.answers import AnswerChooser, AnswerOptions
+from promptopt.search.classification.evaluation import closing_rows
+from promptopt.search.classification.layout import choose_layout
+from promptopt.search.classification.precision import PROBE_PROMPTS, first_faithful
+from promptopt.search.classification.verdict import AnswerVerdict
+from promptopt.search.problem import Problem
+from promptopt.search.sampling import generator
+from promptopt.search.scorer import Scorer
+from promptopt.search.state import Setup
+from promptopt.tasks.classification import Classification
+from promptopt.tasks.metrics import accuracy
+
+
+@dataclass(frozen=True)
+class ClassificationProblem(Problem):
+    # With the words that the user gave or the labels' names, uncalibrated and exact.
+    task: Classification
+    answers: AnswerOptions
+
+    def chooser(self, budget: Budget) -> AnswerChooser:
+        """A run makes up to three choices, which together take at most a seventh of a usual budget."""
+        size = max(len(self.splits.labels), min(budget.nominal // 56, 512))
+        return AnswerChooser(self.task, self.answers, self.train[:size], self.dev[: (size + 1) // 2])
+
+    def scorer(self, setup: Setup, budget: Budget) -> Scorer[Classification]:
+        task = replace(self.task, words=setup.words, calibrate=setup.calibrate, precision=setup.precision)
+        return Scorer(task, [*self.splits.train, *self.splits.dev], budget)
+
+    def laid_out(self, template: str | None) -> Self:
+        return self if template is None else replace(self, task=replace(self.task, template=Template.parse(template)))
+
+    def selector(self, scorer: Scorer[Classification]) -> Scorer[Classification]:
+        return scorer
+
+    def step_rewards(
+        self, scorer: Scorer[Classification], scores: np.ndarray, examples: Sequence[Example]
+    ) -> np.ndarray:
+        return np.array([scorer.task.reward(each, examples) for each in scores])
+
+    def merit(self, scorer: Scorer[Classification], scores: np.ndarray, examples: Sequence[Example]) -> float:
+        return accuracy(scorer.task.calibrated(scores, examples).argmax(1), scorer.task.truth(examples))
+
+    def verdict(self, selector: Scorer[Classification]) -> AnswerVerdict:
+        dev = closing_rows(self.splits, self.settings.data)["dev"]
+        return AnswerVerdict(selector, self.chooser(selector.budget), self.settings.prompt.init, dev)
+
+    def _settle(self, budget: Budget) -> Setup:
+        template = choose_layout(self, budget) if self.settings.search.layouts else None
+        problem = self.laid_out(template)
+        setup = problem._choose_words(budget)
+        setup.precision, setup.template = problem._choose_precision(setup, budget), template
+        return setup
+
+    def _propose(self, scorer: Scorer[Classification]) -> Vocabulary:
+        shape = (self.backbone, self.prompt.length, self.settings.search.words)
+        if self.task.lm.kind != "masked":
+            examples = self.train[: min(2 * self.minibatches.size, 24)]
+            # A word's merit also counts its reward once its bias is taken out.
+            tasks = (scorer.task, replace(scorer.task, calibrate=True))
+            return proposal.by_screening(scorer, examples, *shape, proposal.lead_ins(scorer.task, self.backbone), tasks)
+        examples = self.train[: min(proposal.CLOZE_EXAMPLES, max(1, scorer.budget.nominal // 50))]
+        scorer.budget.spend(len(examples))
+        return proposal.by_cloze(scorer.task, examples, *shape)
+
+    def _choose_words(self, budget: Budget) -> Setup:
+        setup = Setup(words={k: list(v) for k, v in self.task.words.items()}, calibrate=all(self.answers.calibrate))
+        if not self.answers.automatic and len(self.answers.calibrate) == 1:
+            return setup
+        # Good words depend on the prompt, and there is none yet: try none, and the likeliest for the given words.
+        probes = [""]
+        if self.task.lm.kind == "masked":
+            vocabulary = self._propose(self.scorer(setup, budget))
+            probes.append(Wording(self.prompt).enforce(proposal.likeliest(vocabulary)))
+        chooser = self.chooser(budget)
+        budget.spend(chooser.cost * len(probes))
+        probe, answer, _ = max(((p, *chooser.choose(p)) for p in probes), key=lambda tried: tried[2])
+        words = {label: list(synonyms) for label, synonyms in answer.words.items()}
+        return Setup(words=words, calibrate=answer.offsets is not None, seeded=[probe] if probe else [])
+
+    def _choose_precision(self, setup: Setup, budget: Budget) -> Precision:
+        asked, examples = self.settings.task_lm.precision, self.minibatches[0]
+        if asked != "auto":
+            return asked
+        on_gpu = self.backbone.device.type == "cuda" and self.task.lm.kind != "endpoint"
+        if not on_gpu or 10 * PROBE_PROMPTS * len(examples) > budget.max_queries:
+            return "fp32"
+        prompts, _ = self.policy(self.vocabulary()).sample(PROBE_PROMPTS, generator(self.settings.seed, "precision"))
+        prompts = list(dict.fromkeys(prompts))
+        budget.spend(len(prompts) * len(examples))
+        lower: list[Precision] = ["bf16", "tf32"] if torch.cuda.is_bf16_supported(False) else []
+        return first_faithful(self.scorer(setup, budget).task, lower, prompts, examples)

@@ -1,0 +1,92 @@
+"""A problem whose reward comes from generated text, or from the user's function."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from promptopt.data.examples import Example
+from promptopt.policy.policy import Vocabulary
+from promptopt.search import proposal
+from promptopt.search.budget import Budget
+from promptopt.search.generation.evaluation import Measured, dev_rows, measure, produce
+from promptopt.search.generation.likelihood import Likelihood
+from promptopt.search.generation.per_input import ByAdaptor
+from promptopt.search.problem import Problem
+from promptopt.search.progress import Advance
+from promptopt.search.scorer import Scorer
+from promptopt.search.state import Setup
+from promptopt.tasks.generation import Generation
+
+# Words are screened on this many examples. A copy of the input shows a word's worth sooner than an answer does.
+SCREENED_ON = {"style": 2, "generate": 8, "custom": 8}
+
+
+@dataclass(frozen=True)
+class GenerationProblem(Problem):
+    task: Generation
+    # The template's slots for the data.
+    slots: Sequence[str]
+    # The start of a wanted output, as the task LM can score it; or None if it cannot.
+    scorable: Callable[[str], str | None]
+
+    def scorer(self, setup: Setup, budget: Budget) -> Scorer[Generation]:
+        return Scorer(self.task, [*self.splits.train, *self.splits.dev], budget)
+
+    def selector(self, scorer: Scorer[Generation]) -> Scorer[Any]:
+        """It takes fresh draws, so that a lucky sample cannot win."""
+        task = replace(self.task, draw="selection")
+        if self.prompt.mode == "per_input":
+            return Scorer(ByAdaptor(task, self.slots), scorer.examples, scorer.budget)
+        return Scorer(task, scorer.examples, scorer.budget) if task.random else scorer
+
+    def step_rewards(self, scorer: Scorer[Any], scores: np.ndarray, examples: Sequence[Example]) -> np.ndarray:
+        return scores
+
+    def merit(self, scorer: Scorer[Any], scores: np.ndarray, examples: Sequence[Example]) -> float:
+        return self.task.reward(scores, examples)
+
+    def verdict(self, selector: Scorer[Any]) -> "OutputVerdict":
+        return OutputVerdict(self, selector)
+
+    def _settle(self, budget: Budget) -> Setup:
+        return Setup()
+
+    def _propose(self, scorer: Scorer[Any]) -> Vocabulary:
+        """Words are screened by the likelihood of the reference, or for style of the input, if it can be had."""
+        kind, examples = self.settings.task.kind, self.train
+        if self.task.writer and kind != "custom":
+            # Short examples cost least, but the very shortest tell little.
+            pool = sorted(examples[: 8 * SCREENED_ON[kind]], key=lambda each: len(each.text(self.slots)))
+            wanted = ((e, self.scorable(e.fields["text"] if kind == "style" else e.reference)) for e in pool)
+            if targets := [replace(example, reference=target) for example, target in wanted if target]:
+                examples = targets[len(targets) // 4 :] if kind == "style" else targets[::8]
+                scorer = Scorer(Likelihood(self.task.writer), examples, scorer.budget)
+        shape = (self.backbone, self.prompt.length, self.settings.search.words)
+        return proposal.by_screening(
+            scorer, examples[: SCREENED_ON[kind]], *shape, list(self.backbone.words), [scorer.task]
+        )
+
+
+class OutputVerdict:
+    """The winner must match the starting prompt's headline score, on the rows that are reported as dev."""
+
+    def __init__(self, problem: GenerationProblem, selector: Scorer[Any]) -> None:
+        self._task, self._budget, self._init = problem.task, selector.budget, problem.settings.prompt.init
+        self.by_adaptor = selector.task if isinstance(selector.task, ByAdaptor) else ByAdaptor(self._task, [])
+        self.dev = dev_rows(problem.splits, problem.settings.data)
+        self.cost = 0 if self._init is None else 2 * len(self.dev)
+        self._on_dev: dict[str, Measured] = {}
+
+    def decide(self, winner: str) -> str:
+        if self._init in (None, winner):
+            return winner
+        self._budget.spend(self.cost)
+        return max([winner, str(self._init)], key=lambda candidate: self.on_dev(candidate).headline.mean())
+
+    def on_dev(self, candidate: str, advance: Advance = int) -> Measured:
+        if candidate not in self._on_dev:
+            pairs = self.by_adaptor.pairs(candidate, self.dev)
+            self._on_dev[candidate] = measure(self._task.judge, pairs, produce(self._task, pairs, advance))
+        return self._on_dev[candidate]

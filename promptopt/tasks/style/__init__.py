@@ -1,0 +1,1 @@
+"""Style transfer: its reward, and the models that judge it."""
