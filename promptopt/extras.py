@@ -1,0 +1,15 @@
+"""Optional packages."""
+
+from importlib.util import find_spec
+
+from promptopt.errors import UserError
+
+
+def require(package: str, setting: str) -> None:
+    """Refuse a setting whose package, from the extra of the same name, is missing. Nothing is imported."""
+    spec = find_spec(package)
+    # A folder of logs with the package's name is found too, as a package with no origin.
+    if spec is None or spec.origin is None:
+        raise UserError(
+            f'{setting} needs the {package} package. In the promptopt checkout, run: pip install ".[{package}]"'
+        )
