@@ -54,6 +54,11 @@ class Encoder:
         self._real_ids = {self._backend.token_to_id(self._aliases[t.content]): i for i, t in control.items()}
         self._control_ids = set(control)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Workers get a pickled copy, and a pickled tokenizer forgets that control tokens are off."""
+        vars(self).update(state)
+        self._backend.encode_special_tokens = True
+
     def encode(self, inputs: Sequence[Input], max_length: int) -> list[Row]:
         """Rows of at most `max_length` tokens that read each answer slot."""
         pieces = [self._pieces(segments) for segments in inputs]

@@ -1,0 +1,95 @@
+"""A task LM whose work is spread over Ray actors."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from promptopt.errors import RunError, UserError
+from promptopt.extras import require
+from promptopt.models.actors import Build, Pool, WorkerDied, choose_shape
+from promptopt.models.cluster import connected, live_nodes
+from promptopt.models.interface import Decoding, Input, Kind, Precision, Request, TaskLM
+from promptopt.models.shares import Divider, Work, reading, writing
+from promptopt.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+# Beyond one for each worker, since a lost node may take several and each is found dead only when asked.
+SPARE_TRIES = 2
+
+
+def check_workers(settings: WorkerSettings) -> None:
+    if settings.name == "ray":
+        require("ray", "workers=ray")
+    elif given := [key for key in ("count", "threads", "address") if getattr(settings, key) is not None]:
+        raise UserError(f"workers.{given[0]} has no effect without workers=ray. Add that, or unset it.")
+
+
+@contextmanager
+def ray_lm(build: Build, kind: Kind, settings: WorkerSettings, device: torch.device) -> Iterator[TaskLM]:
+    """`build` is pickled, and loads the model in each actor.
+
+    `device` is the driver's. A private Ray offers GPUs only if that is one; a cluster's GPUs are always used.
+    """
+    with connected(settings.address, "workers.address", gpus=device.type == "cuda"):
+        shape = choose_shape(live_nodes(), settings)
+        each = f"{'a GPU and ' if shape.gpu else ''}{shape.threads} thread{'s' * (shape.threads > 1)}"
+        log.info("Ray workers: %d, each with %s", shape.count, each)
+        with closing(Pool(build, shape)) as pool:
+            pool.start()
+            yield RayLM(pool, kind)
+
+
+class RayLM:
+    def __init__(self, pool: Pool, kind: Kind) -> None:
+        self.pool = pool
+        self.kind = kind
+        self._divider = Divider()
+        self._whole_words: list[str] | None = None
+
+    def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision) -> np.ndarray:
+        rows = self._spread("score", inputs, [reading(each, self.kind) for each in inputs], list(words), precision)
+        return np.stack(rows) if rows else np.empty((0, len(words)), np.float32)
+
+    def fill(self, inputs: Sequence[Input], words: Sequence[str]) -> np.ndarray:
+        # Filling shares no starts.
+        rows = self._spread("fill", inputs, [reading(each, "masked") for each in inputs], list(words))
+        return np.stack(rows) if rows else np.empty((0, 0, len(words)), np.float32)
+
+    def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
+        work = [writing(each.input, each.samples, self.kind) for each in requests]
+        return self._spread("generate", requests, work, decoding)
+
+    def whole_words(self) -> list[str]:
+        tries = self._tries()
+        while self._whole_words is None:
+            next(tries)
+            worker = self.pool.ready()[0]
+            with suppress(WorkerDied):
+                self._whole_words = self.pool.receive(worker, self.pool.send(worker, "whole_words"))
+        return self._whole_words
+
+    def _spread(self, method: str, items: Sequence[Any], work: Sequence[Work], *arguments: Any) -> list[Any]:
+        """One answer an item. A dead worker's share is divided between the others."""
+        answers: dict[int, Any] = {}
+        tries = self._tries()
+        while left := [index for index in range(len(items)) if index not in answers]:
+            next(tries)
+            divided = self._divider.divide([work[index] for index in left], self.pool.ready())
+            shares = {worker: [left[place] for place in share] for worker, share in divided.items()}
+            sent = {w: self.pool.send(w, method, [items[i] for i in share], *arguments) for w, share in shares.items()}
+            for worker, share in shares.items():
+                with suppress(WorkerDied):
+                    answers.update(zip(share, self.pool.receive(worker, sent[worker]), strict=True))
+        return [answers[index] for index in range(len(items))]
+
+    def _tries(self) -> Iterator[int]:
+        yield from range(self.pool.shape.count + SPARE_TRIES)
+        raise RunError(
+            "Workers keep dying on the same inputs, most likely for lack of memory. "
+            "Lower workers.count, task_lm.batch_tokens or task_lm.prefix_cache_mb."
+        )
