@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,8 +13,9 @@ from promptopt.data.examples import Example
 from promptopt.data.template import Template
 from promptopt.errors import UserError
 from promptopt.models.cache import CachedLM, ScoreStore, default_folder
-from promptopt.models.interface import Kind, TaskLM
+from promptopt.models.interface import Kind
 from promptopt.models.loading import ModelPlan, plan_model
+from promptopt.models.workers import ray_lm
 from promptopt.pretrained import pick_device
 from promptopt.search.answers import AnswerOptions
 from promptopt.settings import Settings, TaskSettings
@@ -43,9 +45,20 @@ class TaskPlan:
     def load(self) -> Iterator[Classification]:
         chosen, cache, source = self.settings.task_lm, self.settings.cache, self.model.source
         log.info("Loading %s (%s) on %s", source.name, self.model.encoder.kind, self.device)
-        lm: TaskLM = self.model.load(self.device, self.max_length, chosen.batch_tokens, chosen.prefix_cache_mb)
+        build = partial(
+            self.model.load,
+            max_length=self.max_length,
+            batch_tokens=chosen.batch_tokens,
+            prefix_cache_mb=chosen.prefix_cache_mb,
+        )
+        kind, workers = self.model.encoder.kind, self.settings.workers
         folder = Path(cache.dir).expanduser() if cache.dir else default_folder()
-        with closing(ScoreStore(folder, int(cache.max_mb * 2**20))) as store:
+        with (
+            ray_lm(build, kind, workers, self.device)
+            if workers.name == "ray"
+            else nullcontext(build(self.device)) as lm,
+            closing(ScoreStore(folder, int(cache.max_mb * 2**20))) as store,
+        ):
             if cache.enabled:
                 lm = CachedLM(lm, store, f"{source.name}@{source.revision} {self.max_length} {self.device.type}")
             yield Classification(lm, self.template, self.words)

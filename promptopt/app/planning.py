@@ -3,6 +3,7 @@
 from promptopt.app.building import TaskPlan, plan_task
 from promptopt.data.examples import Splits
 from promptopt.errors import UserError
+from promptopt.models.workers import check_workers
 from promptopt.policy.backbone import find_backbone, prompt_tokens
 from promptopt.policy.wording import Wording
 from promptopt.pretrained import Pretrained
@@ -20,6 +21,7 @@ def plan_run(settings: Settings, splits: Splits) -> tuple[TaskPlan, Pretrained]:
     """The task's plan and the policy LM."""
     prompt, wording = settings.prompt, Wording(settings.prompt)
     check_tracker(settings.tracker)
+    check_workers(settings.workers)
     plan = plan_task(settings, splits.labels)
     for slot in (f"{{{name}}}" for name in ("prompt", "mask", *plan.template.slots)):
         if any(slot in text for text in (prompt.init or "", *wording.required)):

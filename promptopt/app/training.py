@@ -36,6 +36,7 @@ RESUMABLE = (
     "cache",
     "tracker",
     "device",
+    "workers",
     "run.checkpoint_seconds",
     "task_lm.batch_tokens",
     "task_lm.prefix_cache_mb",
