@@ -15,6 +15,7 @@ from promptopt.app.predicting import predict as predict_file
 from promptopt.app.presets import presets
 from promptopt.app.splits import read_splits
 from promptopt.app.sweeps import plan_sweep, run_sweep
+from promptopt.app.tuning import best_trial
 from promptopt.errors import UserError
 from promptopt.runs.folder import RunFolder, RunInterrupted, check_unused
 from promptopt.runs.formatting import aligned, percent, quoted
@@ -121,10 +122,14 @@ def _sweep(path: Path, changes: Overrides) -> int:
     try:
         succeeded = run_sweep(path, changes)
     except KeyboardInterrupt:
-        print(f"{sweep_table(path)}\n\nTo finish the sweep: promptopt resume {path}")
+        _show_sweep(path, f"To finish the sweep: promptopt resume {path}")
         raise
-    print(f"{sweep_table(path)}\n\nSaved in {path}")
+    _show_sweep(path, f"Saved in {path}")
     return 0 if succeeded else 1
+
+
+def _show_sweep(path: Path, last_line: str) -> None:
+    print("\n\n".join(filter(None, [sweep_table(path), best_trial(path), last_line])))
 
 
 def _show(folder: RunFolder) -> None:

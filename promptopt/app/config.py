@@ -103,7 +103,7 @@ def _text_value(key: str, value: str) -> values.Value:
 
 def _check(key: str, value: str) -> None:
     if key.startswith(("hydra.", "hydra/")):
-        raise UserError(f"{key} has no effect here. Use run.dir for a run's folder, and hydra.sweep.dir with -m.")
+        raise UserError(f"{key} has no effect here. The hydra keys need `train -m`. A single run's folder is run.dir.")
     known = [*GROUPS, *known_keys()]
     if key not in known and not key.startswith("task.hub."):
         close = difflib.get_close_matches(key, known, 1) or [k for k in known if k.endswith(f".{key}")]

@@ -1,47 +1,57 @@
-"""Sweeps: one run for each combination of values. A job that fails does not stop the others."""
+"""Sweeps: a run for each combination of values, or for each that Optuna picks. A failed job does not stop the rest."""
 
-import gc
 import itertools
 import logging
-from contextlib import chdir
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 
-from promptopt.app import values
+from promptopt.app import tuning
 from promptopt.app.config import choices, compose, resolve_path
+from promptopt.app.engines import MAX_JOBS, Engines, OnRay, changed, part, read_engines
+from promptopt.app.jobs import LOGS, Order
+from promptopt.app.launchers import Launch, open_launcher, width
 from promptopt.app.overrides import Overrides, from_arguments
-from promptopt.app.splits import read_splits, template_slots
-from promptopt.errors import RunError, UserError
+from promptopt.app.splits import template_slots
+from promptopt.errors import UserError
 from promptopt.runs.folder import RunFolder, check_unused, fresh_path, locked
 from promptopt.runs.records import Job, Sweep
-from promptopt.runs.storage import to_json, write_atomically
+from promptopt.runs.storage import to_json, write_atomically, writing
 from promptopt.runs.sweep import SWEEP_FILE, job_name, read_sweep
 
 log = logging.getLogger(__name__)
 
-MAX_JOBS = 10_000
-
 
 def plan_sweep(overrides: Overrides) -> Path:
     """Check every job's settings, and write the sweep's folder."""
-    overrides = dict(overrides)
+    keys, overrides = part(overrides)
     if "run.dir" in overrides:
         raise UserError("A sweep has many runs, so run.dir does not apply. Set hydra.sweep.dir instead.")
-    named = overrides.pop("hydra.sweep.dir", None)
+    named = keys.pop("hydra.sweep.dir", None)
     path = resolve_path(named) if named else fresh_path("sweep")
-    options = {key: choices(key, value) for key, value in overrides.items()}
+    engines = read_engines(keys)
+    if not engines.tuning and (spans := [key for key, value in overrides.items() if tuning.interval(key, value)]):
+        raise UserError(f"{spans[0]} is an interval. Add hydra/sweeper=optuna, or list the values to try.")
+    options = {key: (tuning.extremes if engines.tuning else choices)(key, value) for key, value in overrides.items()}
+    if not all(options.values()):
+        raise UserError(f"A sweep must have from 1 to {MAX_JOBS:,} jobs.")
     swept = {key: each for key, each in options.items() if len(each) > 1}
     common = {key: each[0] for key, each in options.items() if len(each) == 1}
-    combinations = list(itertools.islice(itertools.product(*swept.values()), MAX_JOBS + 1))
-    if len(combinations) > MAX_JOBS or not all(options.values()):
-        raise UserError(f"A sweep must have from 1 to {MAX_JOBS:,} jobs.")
-    jobs = [Job(folder=str(i), overrides=dict(zip(swept, each, strict=True))) for i, each in enumerate(combinations)]
-    for job in jobs:
-        template_slots(compose(common | job.overrides))
-    sweep = Sweep(cwd=str(Path.cwd()), overrides=[f"{key}={value}" for key, value in common.items()], jobs=jobs)
+    sweep = Sweep(cwd=str(Path.cwd()), overrides=_listed(common), jobs=[], hydra=keys)
+    if engines.tuning:
+        if not swept:
+            raise UserError("Optuna has nothing to tune. Give a key some room, as in learner.lr='interval(1e-5,1e-3)'.")
+        first = common | {key: each[0] for key, each in swept.items()}
+        _check((first | {key: value} for key, each in swept.items() for value in each), engines)
+        sweep = sweep.model_copy(update={"space": {key: overrides[key] for key in swept}})
+        jobs = _next_trials(path, sweep, engines)
+    else:
+        jobs = _grid(swept)
+    _check((common | job.overrides for job in jobs), engines)
     with locked(path):
         check_unused(path)
-        write_atomically(path / SWEEP_FILE, to_json(sweep))
-    log.info("Saving %d jobs in %s", len(jobs), path)
+        _save(path, sweep.model_copy(update={"jobs": jobs}))
+    log.info("Saving %d jobs in %s", engines.tuning.n_trials if engines.tuning else len(jobs), path)
     return path
 
 
@@ -49,40 +59,100 @@ def run_sweep(path: Path, changes: Overrides) -> bool:
     """Run or resume whatever is unfinished, and say whether every job succeeded."""
     from promptopt.app.training import check_resumable, settings_to_resume
 
+    keys, changes = part(changes)
     check_resumable(changes)
     path = path.absolute()
     with locked(path):
         sweep = read_sweep(path)
-        common = from_arguments(sweep.overrides) | changes
-        compose(common | sweep.jobs[0].overrides)
+        keys, common = changed(sweep.hydra, keys), from_arguments(sweep.overrides) | changes
+        engines = read_engines(keys)
+        _check([common | sweep.jobs[0].overrides | changes], engines)
         for folder in (RunFolder(path / job.folder) for job in sweep.jobs if changes and not job.error):
             if folder.manifest_file.exists():
                 settings_to_resume(folder, changes)
-        jobs = list(sweep.jobs)
-        sweep = sweep.model_copy(update={"overrides": [f"{k}={v}" for k, v in common.items()], "jobs": jobs})
-        for index, job in enumerate(jobs):
-            log.info("Job %s (%d of %d)", job_name(job), index + 1, len(jobs))
-            with chdir(sweep.cwd if Path(sweep.cwd).is_dir() else "."):
-                error = _attempt(RunFolder(path / job.folder), common | job.overrides | changes, changes)
-            jobs[index] = job.model_copy(update={"error": error})
-            write_atomically(path / SWEEP_FILE, to_json(sweep))
-            gc.collect()  # jobs share a process, and the last one's models should go before the next load
-    return not any(job.error for job in jobs)
+        sweep = sweep.model_copy(update={"overrides": _listed(common), "hydra": keys})
+        due = [index for index, job in enumerate(sweep.jobs) if not _has_finished(path, job, changes)]
+        if not due:
+            log.info("Every job so far has already finished.")
+        with open_launcher(engines.launcher) as launch:
+            sweep = _run(path, sweep, due, changes, launch, engines)
+            while trials := _next_trials(path, sweep, engines):
+                due = list(range(len(sweep.jobs), len(sweep.jobs) + len(trials)))
+                sweep = sweep.model_copy(update={"jobs": [*sweep.jobs, *trials]})
+                sweep = _run(path, sweep, due, changes, launch, engines)
+    return not any(job.error for job in sweep.jobs)
 
 
-def _attempt(folder: RunFolder, overrides: Overrides, changes: Overrides) -> str | None:
-    from promptopt.app import training
+def _run(path: Path, sweep: Sweep, due: Sequence[int], changes: Overrides, launch: Launch, engines: Engines) -> Sweep:
+    """Run some of the jobs, and save how each ends."""
+    jobs, common = list(sweep.jobs), from_arguments(sweep.overrides)
+    sweep = sweep.model_copy(update={"jobs": jobs})
+    total = max(len(jobs), engines.tuning.n_trials if engines.tuning else 0)
+    orders = [
+        Order(
+            index=index,
+            title=f"{job_name(jobs[index])} ({index + 1} of {total})",
+            folder=path / jobs[index].folder,
+            cwd=Path(sweep.cwd),
+            overrides=common | jobs[index].overrides | changes,
+            changes=changes,
+        )
+        for index in due
+    ]
+    _save(path, sweep)
+    if not orders:
+        return sweep
+    if engines.launcher:
+        with writing(path / LOGS):
+            (path / LOGS).mkdir(exist_ok=True)
+            for order in orders:
+                order.receipt_file.unlink(missing_ok=True)
+    with closing(launch(orders)) as endings:
+        for order, error in endings:
+            jobs[order.index] = jobs[order.index].model_copy(update={"error": error})
+            _save(path, sweep)
+            if engines.launcher and error:
+                log.error("Job %s failed: %s", order.title, error)
+            elif engines.launcher:
+                log.info("Job %s has finished.", order.title)
+    return sweep
 
-    try:
-        if folder.manifest_file.exists():
-            training.resume(folder, changes)
-        else:
-            settings = compose(overrides | {"run.dir": values.render(str(folder.path).replace("${", "\\${"))})
-            training.start(settings, read_splits(settings))
-    except (UserError, RunError) as error:
-        log.error("The job failed: %s", error)
-        return str(error)
-    except Exception as error:
-        log.exception("The job failed.")
-        return f"{type(error).__name__}: {error}"
-    return None
+
+def _grid(swept: dict[str, list[str]]) -> list[Job]:
+    combinations = list(itertools.islice(itertools.product(*swept.values()), MAX_JOBS + 1))
+    if len(combinations) > MAX_JOBS:
+        raise UserError(f"A sweep must have from 1 to {MAX_JOBS:,} jobs.")
+    return [Job(folder=str(i), overrides=dict(zip(swept, each, strict=True))) for i, each in enumerate(combinations)]
+
+
+def _next_trials(path: Path, sweep: Sweep, engines: Engines) -> list[Job]:
+    if engines.tuning is None:
+        return []
+    count = engines.tuning.n_jobs or width(engines.launcher)
+    trials = tuning.next_trials(path, sweep.space, sweep.jobs, engines.tuning, count)
+    if not trials and len(sweep.jobs) < engines.tuning.n_trials:
+        log.info("Optuna finds nothing new to try after %d trials.", len(sweep.jobs))
+    return trials
+
+
+def _check(jobs: Iterable[Overrides], engines: Engines) -> None:
+    for settings in map(compose, jobs):
+        template_slots(settings)
+        if settings.workers.name == "ray" and isinstance(engines.launcher, OnRay):
+            raise UserError("hydra/launcher=ray gives its jobs the CPUs that workers=ray would wait for. Drop one.")
+
+
+def _has_finished(path: Path, job: Job, changes: Overrides) -> bool:
+    from promptopt.app.training import settings_to_resume
+
+    with suppress(UserError):  # the job has not begun, or will report this itself
+        return not job.error and settings_to_resume(RunFolder(path / job.folder), changes) is None
+    return False
+
+
+def _listed(overrides: Overrides) -> list[str]:
+    return [f"{key}={value}" for key, value in overrides.items()]
+
+
+def _save(path: Path, sweep: Sweep) -> None:
+    write_atomically(path / SWEEP_FILE, to_json(sweep))

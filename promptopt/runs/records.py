@@ -135,6 +135,10 @@ class Sweep(Record):
     cwd: str
     overrides: list[str]
     jobs: list[Job]
+    # The launcher, the sweeper and their options.
+    hydra: dict[str, str] = {}
+    # What Optuna may choose from, as typed. Such a sweep gains its jobs as it goes.
+    space: dict[str, str] = {}
 
 
 class StoredData(Record):

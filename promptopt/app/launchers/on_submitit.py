@@ -1,0 +1,81 @@
+"""Jobs through submitit: a Slurm array, or processes on this machine."""
+
+import os
+import secrets
+import signal
+import time
+from collections import deque
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import submitit
+
+from promptopt.app import jobs
+from promptopt.app.engines import OnSlurm, Submitted
+from promptopt.app.jobs import Order
+from promptopt.app.launchers.limits import POLL_SECONDS, STOP_SECONDS, local_shares
+from promptopt.errors import RunError
+
+# submitit takes these under their own names, and the rest as `slurm_NAME`.
+GENERIC = {"timeout_min", "cpus_per_task", "gpus_per_node", "mem_gb", "name"}
+
+
+def launch(options: Submitted, orders: Sequence[Order]) -> Generator[tuple[Order, str | None]]:
+    slurm = isinstance(options, OnSlurm)
+    limit, threads = len(orders), options.cpus_per_task
+    if not slurm:  # the local executor starts whatever it is given at once
+        limit, threads = local_shares(len(orders), options.n_jobs, threads)
+    # A new folder each time, so that no job can pick up an old pickle.
+    folder = orders[0].log_file.parent / f"submitit-{secrets.token_hex(4)}"
+    waiting = deque(orders)
+    running: dict[Any, Order] = {}
+    try:
+        while waiting or running:
+            if batch := [waiting.popleft() for _ in range(min(len(waiting), limit - len(running)))]:
+                running.update(zip(_submit(options, folder, batch, threads), batch, strict=True))
+            for job in [job for job in running if job.done()]:
+                order = running.pop(job)
+                yield order, jobs.ending(order, f"submitit's job {job.job_id}, whose output is in {folder}")
+            time.sleep(POLL_SECONDS)
+    finally:
+        _stop(list(running), slurm)
+
+
+def _submit(options: Submitted, folder: Path, orders: list[Order], threads: int | None) -> list[Any]:
+    given = options.model_dump(exclude={"n_jobs"}, exclude_none=True)
+    cluster = "slurm" if isinstance(options, OnSlurm) else "local"
+    if cluster == "slurm" and options.n_jobs:
+        given["array_parallelism"] = options.n_jobs
+    try:
+        executor = submitit.AutoExecutor(folder, cluster=cluster)
+        executor.update_parameters(**{k if k in GENERIC else f"slurm_{k}": v for k, v in given.items()})
+        submitted = executor.map_array(_work, orders, [threads] * len(orders))
+    except (RuntimeError, OSError) as error:
+        raise RunError(f"Could not submit the jobs: {error}") from error
+    for order in orders:
+        order.announce()
+    return submitted
+
+
+def _work(order: Order, threads: int | None) -> None:
+    # submitit's warning of the time limit would end the job with no checkpoint.
+    signal.signal(signal.SIGUSR2, lambda *_: signal.raise_signal(signal.SIGTERM))
+    jobs.work(order, threads)
+
+
+def _stop(running: list[Any], slurm: bool) -> None:
+    for job in running:
+        if slurm:
+            job.cancel(check=False)
+        elif not job.done():
+            # The id is its controller's, which passes SIGTERM on. `cancel` would kill the job within a second.
+            with suppress(ProcessLookupError):
+                os.kill(int(job.job_id), signal.SIGTERM)
+    deadline = time.monotonic() + STOP_SECONDS
+    while not slurm and time.monotonic() < deadline and not all(job.done() for job in running):
+        time.sleep(POLL_SECONDS)
+    for job in running:
+        if not slurm and not job.done():
+            job.cancel(check=False)
