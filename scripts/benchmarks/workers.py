@@ -1,0 +1,138 @@
+"""Time search steps on one one-thread Ray worker and on two, and find how many workers a driver can feed.
+
+    python scripts/benchmarks/workers.py DATA_ROOT [KEY=VALUE ...] [--steps 10]
+
+DATA_ROOT holds sst-2/16-100. It needs the `ray` extra, two cores and a quiet machine.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from promptopt.app.config import compose
+from promptopt.app.overrides import from_arguments
+from promptopt.app.planning import plan_run
+from promptopt.app.splits import read_splits
+from promptopt.models.workers import RayLM, ray_lm
+from promptopt.policy.backbone import Backbone
+from promptopt.policy.wording import Wording
+from promptopt.search.loop import Search
+from promptopt.search.problem import Problem
+from promptopt.tasks.classification import Classification
+
+SETTINGS = ["task=sst2", "task_lm=distilroberta", "device=cpu", "cache.enabled=false"]
+SETTINGS += ["workers=ray", "workers.count=2", "workers.threads=1"]
+WARM_UP = 2
+
+
+class Clocked:
+    """A task LM inside an actor, whose scores come with the seconds that they took."""
+
+    def __init__(self, lm: Any) -> None:
+        self.lm, self.fill, self.whole_words = lm, lm.fill, lm.whole_words
+
+    def score(self, *arguments: Any) -> tuple[Any, float]:
+        started = time.perf_counter()
+        return self.lm.score(*arguments), time.perf_counter() - started
+
+
+class FirstWorkers:
+    """Part of a pool. Both cases use the same two actors, so that they fit on two cores and can take turns."""
+
+    def __init__(self, pool: Any, count: int) -> None:
+        self.pool, self.count, self.shape, self.send = pool, count, pool.shape, pool.send
+        self.busy: list[float] = []
+
+    def ready(self) -> list[int]:
+        return self.pool.ready()[: self.count]
+
+    def receive(self, *arguments: Any) -> Any:
+        value = self.pool.receive(*arguments)
+        if isinstance(value, tuple):
+            value, seconds = value
+            self.busy.append(seconds)
+        return value
+
+
+class TimedLM(RayLM):
+    seconds = 0.0
+
+    def score(self, *arguments: Any) -> Any:
+        started = time.perf_counter()
+        scores = super().score(*arguments)
+        self.seconds += time.perf_counter() - started
+        return scores
+
+
+@dataclass(frozen=True)
+class Step:
+    whole: float
+    # Of the busiest worker.
+    scoring: float
+    dispatch: float
+    sampling_and_update: float
+
+
+def timed_steps(search: Search, lm: TimedLM) -> Iterator[Step]:
+    steps = search.steps()
+    while True:
+        lm.seconds, lm.pool.busy, started = 0.0, [], time.perf_counter()
+        next(steps)
+        whole, scoring = time.perf_counter() - started, max(lm.pool.busy, default=0.0)
+        yield Step(whole, scoring, lm.seconds - scoring, whole - lm.seconds)
+
+
+def measure(overrides: list[str], steps: int) -> dict[int, list[Step]]:
+    settings = compose(from_arguments(overrides))
+    splits = read_splits(settings).splits
+    plan, policy = plan_run(settings, splits)
+    model, length, chosen = plan.model, plan.max_length, settings.task_lm
+
+    def build(device: torch.device) -> Any:
+        return Clocked(model.load(device, length, chosen.batch_tokens, chosen.prefix_cache_mb))
+
+    with ray_lm(build, model.encoder.kind, settings.workers, plan.device) as spread:
+        one, two = (TimedLM(FirstWorkers(spread.pool, count), spread.kind) for count in (1, 2))
+        backbone = Backbone(policy, plan.device, Wording(settings.prompt).bans)
+        problem = Problem(settings, splits, Classification(two, plan.template, plan.words), plan.answers, backbone)
+        search = Search(problem)
+        # The same search from the same point, so that both cases score the same pairs.
+        twin = Search(replace(problem, task=replace(problem.task, lm=one)), search.checkpoint())
+        runs = {1: timed_steps(twin, one), 2: timed_steps(search, two)}
+        times: dict[int, list[Step]] = {1: [], 2: []}
+        for step in range(WARM_UP + steps):
+            for count in (1, 2) if step % 2 else (2, 1):
+                times[count].append(next(runs[count]))
+    return {count: each[WARM_UP:] for count, each in times.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("root", metavar="DATA_ROOT")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--steps", type=int, default=10)
+    arguments = parser.parse_args()
+    # Or the driver's idle threads would spin on the workers' cores.
+    torch.set_num_threads(1)
+    times = measure([*SETTINGS, f"data.root={arguments.root}", *arguments.overrides], arguments.steps)
+
+    print("| Workers | Step (s) | Busiest worker (s) | Dispatch (s) | Sampling and update (s) | Driver's share |")
+    print("|---" * 6 + "|")
+    for count, steps in times.items():
+        medians = [statistics.median(column) for column in zip(*(vars(s).values() for s in steps), strict=True)]
+        share = statistics.median(1 - step.scoring / step.whole for step in steps)
+        print(f"| {count} | {' | '.join(f'{each:.3f}' for each in medians)} | {share:.1%} |")
+    speedup = statistics.median(one.whole / two.whole for one, two in zip(times[1], times[2], strict=True))
+    work = statistics.median(step.scoring for step in times[1])
+    driver = statistics.median(step.whole - step.scoring for step in times[2])
+    print(f"\nTwo workers take a step {speedup:.2f} times as fast as one (the median of {arguments.steps} pairs).")
+    print(f"A driver can feed about {work / driver:.0f} such workers: with that many, they are idle half of the time.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""Sweeps whose jobs have processes of their own. test_ray.py has the Ray launcher."""
+
+import json
+import os
+import re
+import signal
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from promptopt.app.launchers import limits
+
+AWKWARD = "It's ${x} ???"
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+@contextmanager
+def meanwhile(action):
+    """Call `action` again and again, until it returns true or the block ends."""
+    over = threading.Event()
+
+    def watch():
+        while not over.is_set() and not action():
+            time.sleep(0.02)
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+def kill_job_0():
+    log = Path("s/logs/0.log")
+    if found := log.exists() and re.search(r"Process (\d+),", log.read_text()):
+        os.kill(int(found[1]), signal.SIGKILL)
+    return found
+
+
+def interrupt_once_job_1_steps():
+    steps = Path("s/1/metrics.jsonl")
+    if found := steps.exists() and steps.stat().st_size:
+        os.kill(os.getpid(), signal.SIGINT)
+    return found
+
+
+def test_a_sweep_outlives_a_crash_and_ctrl_c_and_ends_under_other_launchers(cli, quick, monkeypatch):
+    monkeypatch.setattr(limits, "cores", lambda: 2)
+    joblib = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweep.dir=s"]
+    endless = ["budget.queries=null", "budget.steps=100000", "learner=random", f"task.manual={AWKWARD}"]
+    with meanwhile(kill_job_0), meanwhile(interrupt_once_job_1_steps):
+        stopped = cli("train", "-m", *quick, *endless, "seed=0,1", *joblib, code=130)
+    assert "Job 0 seed=0 failed: The job crashed (killed by signal 9)" in stopped.out
+    assert stopped.out.splitlines()[1].split()[-3:] == ["0", "1", "1"] and "promptopt resume" in stopped.out
+    assert read("s/1/result.json")["stop_reason"] == "interrupted"
+    assert "with 1 threads" in Path("s/logs/1.log").read_text()
+
+    cli("resume", "s/1", "budget.steps=2")
+    finished = cli("resume", "s", "budget.steps=2", "hydra/launcher=submitit_local", "hydra.launcher.cpus_per_task=1")
+    assert finished.out.splitlines()[1].split()[-3:] == ["2", "0", "0"] and "Job 1" not in finished.err
+    assert read("s/0/result.json")["manual_prompt"] == AWKWARD
+    assert read("s/sweep.json")["hydra"] == {"hydra/launcher": "submitit_local", "hydra.launcher.cpus_per_task": "1"}
+
+    pickles = list(Path("s").rglob("*.pkl"))
+    for path in pickles:
+        path.write_text("not a pickle")
+    assert pickles and cli("resume", "s").out == finished.out
+    cli("report", "s")
+    assert len(cli("export", "s").out.splitlines()) == 2
+
+
+def test_slurm_is_asked_for_one_array(cli, quick, tmp_path, monkeypatch):
+    (programs := tmp_path / "bin").mkdir()
+    for name in ("sbatch", "srun"):
+        (programs / name).write_text(f'#!/bin/sh\ncp "$1" {tmp_path}/script\necho "no such partition" >&2\nexit 1\n')
+        (programs / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{programs}{os.pathsep}{os.environ['PATH']}")
+    options = [f"hydra.launcher.{each}" for each in ("partition=short", "n_jobs=2", "gpus_per_node=1", "mem_gb=8")]
+    refused = cli("train", "-m", *quick, "seed=0,1,2", "hydra/launcher=submitit_slurm", *options, code=1)
+    assert "Could not submit the jobs: no such partition" in refused.err
+    asked = set(re.findall(r"#SBATCH --(\S+)", Path("script").read_text()))
+    assert {"partition=short", "array=0-2%2", "gpus-per-node=1", "mem=8GB", "time=60"} <= asked
+
+
+@pytest.mark.parametrize(
+    ("count", "n_jobs", "gigabytes", "shares"),
+    [(20, None, 64, (8, 1)), (20, None, 9, (2, 4)), (3, None, 64, (3, 2)), (20, 16, 2, (16, 1)), (5, None, 2, (1, 8))],
+)
+def test_jobs_share_the_cores_and_the_memory(monkeypatch, count, n_jobs, gigabytes, shares):
+    monkeypatch.setattr(limits, "cores", lambda: 8)
+    monkeypatch.setattr(limits, "memory", lambda: gigabytes * 2**30)
+    assert limits.local_shares(count, n_jobs) == shares
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (["hydra/launcher=dask"], "Choose from: basic, joblib, ray"),
+        (["hydra.launcher.n_jobs=2"], "Set hydra/launcher to one of"),
+        (["hydra/launcher=joblib", "hydra.launcher.partition=a"], "Its keys are: n_jobs."),
+        (["hydra/launcher=joblib", "hydra.launcher.n_jobs=0"], "hydra.launcher.n_jobs is '0'"),
+        (["hydra/launcher=joblib", "hydra.launcher.n_jobs=-1", "prompt.length=2,0"], "prompt.length is 0"),
+        (["hydra/launcher=ray", "workers=ray"], "Drop one"),
+        (["hydra.run.dir=x"], "has no effect"),
+    ],
+)
+def test_a_mistake_stops_the_sweep_before_it_starts(cli, given, message):
+    assert message in cli("train", "-m", *given, code=2).err
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("key", "extra"),
+    [("launcher=joblib", "joblib"), ("launcher=submitit_slurm", "submitit"), ("sweeper=optuna", "optuna")],
+)
+def test_a_missing_extra_is_named(cli, monkeypatch, key, extra):
+    monkeypatch.setattr("promptopt.extras.find_spec", lambda name: None)
+    assert f'pip install ".[{extra}]"' in cli("train", "-m", f"hydra/{key}", code=2).err
