@@ -18,6 +18,7 @@ from promptopt.runs.folder import RunFolder, check_unused, fresh_path, locked
 from promptopt.runs.records import Job, Sweep
 from promptopt.runs.storage import to_json, write_atomically, writing
 from promptopt.runs.sweep import SWEEP_FILE, job_name, read_sweep
+from promptopt.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
@@ -138,6 +139,10 @@ def _next_trials(path: Path, sweep: Sweep, engines: Engines) -> list[Job]:
 def _check(jobs: Iterable[Overrides], engines: Engines) -> None:
     for settings in map(compose, jobs):
         template_slots(settings)
+        if settings.workers != WorkerSettings():  # or the checks would wait for torch
+            from promptopt.models.workers import check_workers
+
+            check_workers(settings.workers)
         if settings.workers.name == "ray" and isinstance(engines.launcher, OnRay):
             raise UserError("hydra/launcher=ray gives its jobs the CPUs that workers=ray would wait for. Drop one.")
 

@@ -36,7 +36,8 @@ def interval(key: str, value: str) -> IntervalSweep | None:
         raise UserError(f"Could not read {key}={value}. Write it as in tag(log,interval(1e-5,1e-3)).") from error
     if not isinstance(found, IntervalSweep):
         return None
-    if not found.start < found.end or ("log" in found.tags and found.start <= 0):
+    start, end = found.start or 0, found.end or 0
+    if not start < end or ("log" in found.tags and start <= 0):
         raise UserError(f"In {key}={value}, the lower end must come first, and with tag(log,...) be above 0.")
     return found
 

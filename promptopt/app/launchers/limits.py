@@ -10,7 +10,6 @@ from promptopt.models.cluster import usable_cores
 JOB_BYTES = 4 * 2**30
 # How long stopped jobs have to save their checkpoints.
 STOP_SECONDS = 60
-POLL_SECONDS = 0.2
 
 
 def cores() -> int:

@@ -5,8 +5,8 @@ import secrets
 import signal
 import time
 from collections import deque
-from collections.abc import Generator, Sequence
-from contextlib import suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,13 @@ import submitit
 from promptopt.app import jobs
 from promptopt.app.engines import OnSlurm, Submitted
 from promptopt.app.jobs import Order
-from promptopt.app.launchers.limits import POLL_SECONDS, STOP_SECONDS, local_shares
+from promptopt.app.launchers.limits import STOP_SECONDS, local_shares
 from promptopt.errors import RunError
+from promptopt.interrupts import holding
 
 # submitit takes these under their own names, and the rest as `slurm_NAME`.
 GENERIC = {"timeout_min", "cpus_per_task", "gpus_per_node", "mem_gb", "name"}
+POLL_SECONDS, SLURM_POLL_SECONDS = 0.2, 5
 
 
 def launch(options: Submitted, orders: Sequence[Order]) -> Generator[tuple[Order, str | None]]:
@@ -34,11 +36,13 @@ def launch(options: Submitted, orders: Sequence[Order]) -> Generator[tuple[Order
     try:
         while waiting or running:
             if batch := [waiting.popleft() for _ in range(min(len(waiting), limit - len(running)))]:
-                running.update(zip(_submit(options, folder, batch, threads), batch, strict=True))
+                with _hidden_from_ctrl_c():
+                    running.update(zip(_submit(options, folder, batch, threads), batch, strict=True))
             for job in [job for job in running if job.done()]:
                 order = running.pop(job)
                 yield order, jobs.ending(order, f"submitit's job {job.job_id}, whose output is in {folder}")
-            time.sleep(POLL_SECONDS)
+            if running:
+                time.sleep(SLURM_POLL_SECONDS if slurm else POLL_SECONDS)
     finally:
         _stop(list(running), slurm)
 
@@ -76,6 +80,14 @@ def _stop(running: list[Any], slurm: bool) -> None:
     deadline = time.monotonic() + STOP_SECONDS
     while not slurm and time.monotonic() < deadline and not all(job.done() for job in running):
         time.sleep(POLL_SECONDS)
-    for job in running:
-        if not slurm and not job.done():
-            job.cancel(check=False)
+
+
+@contextmanager
+def _hidden_from_ctrl_c() -> Iterator[None]:
+    """Processes started here inherit the mask, so that `_stop` alone ends them. No submitted job goes unrecorded."""
+    with holding():
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
