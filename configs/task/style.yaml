@@ -16,4 +16,4 @@ search:
   examples: 2
   words: 12
 budget:
-  queries: 3000
+  queries: 2000

@@ -17,6 +17,7 @@ from promptopt.models.endpoint.lm import EndpointLM, input_text
 from promptopt.models.endpoint.probe import probe
 from promptopt.models.interface import Input, Kind, TaskLM, Usage
 from promptopt.models.loading import ModelPlan, plan_model
+from promptopt.models.workers import check_workers, ray_lm
 from promptopt.pretrained import pick_device
 from promptopt.runs.records import EndpointExport, Export
 from promptopt.settings import Settings
@@ -71,7 +72,11 @@ class LocalPlan:
             prefix_cache_mb=chosen.prefix_cache_mb,
         )
         with ExitStack() as stack:
-            lm: TaskLM = build(self.device)
+            workers = self.settings.workers
+            on_ray = workers.name == "ray"
+            lm: TaskLM = (
+                stack.enter_context(ray_lm(build, self.kind, workers, self.device)) if on_ray else build(self.device)
+            )
             if cache.enabled:
                 folder = Path(cache.dir).expanduser() if cache.dir else default_folder()
                 store = stack.enter_context(closing(ScoreStore(folder, int(cache.max_mb * 2**20))))
@@ -125,6 +130,7 @@ LMPlan = LocalPlan | EndpointPlan
 def plan_lm(settings: Settings) -> LMPlan:
     """An endpoint's settings must have been `probed`."""
     chosen, device = settings.task_lm, pick_device(settings.device)
+    check_workers(settings.workers)
     if chosen.url is not None:
         return EndpointPlan(settings, device)
     return LocalPlan(settings, device, plan_model(chosen.name, chosen.revision, chosen.chat))

@@ -1,8 +1,8 @@
 """Proposing a small vocabulary, so that the policy starts among a hundred words rather than fifty thousand."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,8 +21,15 @@ CLOZE_EXAMPLES = 128
 PRIOR_WEIGHT = 0.5
 
 SCREENING_SHARE = 0.25
-COMMON_WORDS = 2000
+COMMON_WORDS, BROAD_WORDS = 2000, 10_000
 CONTEXT_TOKENS = 16
+
+
+class Suggestions(NamedTuple):
+    """Words to try, best first."""
+
+    last: Sequence[str]
+    anywhere: Sequence[str]
 
 
 def by_cloze(
@@ -38,56 +45,65 @@ def by_cloze(
     return Vocabulary([words[i] for i in kept], PRIOR_WEIGHT * prior[:, kept])
 
 
-def by_suggestion(examples: Sequence[Example], backbone: Backbone, width: int, likely: Sequence[str]) -> Vocabulary:
-    """The policy LM's own guesses, which cost no query."""
-    return Vocabulary(_mix(likely, _openers(examples, backbone))[: 2 * width])
+def by_suggestion(suggested: Suggestions, width: int) -> Vocabulary:
+    """The guesses as they are, which cost no query."""
+    return Vocabulary(_mix(*suggested)[: 2 * width])
 
 
-def by_screening(
-    scorer: Scorer[Any],
-    examples: Sequence[Example],
-    backbone: Backbone,
-    length: int,
-    width: int,
-    likely: Sequence[str],
-    tasks: Sequence[Task],
-) -> Vocabulary:
-    """Try single words by their reward under each of `tasks`, which needs nothing of the task LM but scores.
+@dataclass(frozen=True)
+class Screening:
+    """Trying single words by their reward under each of `tasks`, which needs nothing of the task LM but scores."""
 
-    The last word of a prompt matters most, so words are screened for that place first: `likely` and the policy
-    LM's suggestions, then the neighbours of the best. Then words are screened in front of the winner.
-    """
-    count = int(SCREENING_SHARE * scorer.budget.nominal / len(examples) / 3)
-    if count < 4:
-        return by_suggestion(examples, backbone, width, likely)
-    screen, openers = partial(_screen, scorer, examples, tasks), _openers(examples, backbone)
-    last = screen(_mix(likely, openers)[:count], "", 1 / 3)
-    fresh = [word for word in _neighbours(list(last)[:8], backbone) if word not in last]
-    last = screen([*last, *fresh[:count]], "", 2 / 3)
-    front = screen(_mix(list(last), openers)[:count], next(iter(last)), 1) if length > 1 else last
-    words = _mix(list(last)[:width], list(front)[:width])
-    priors = [torch.tensor([merits.get(word, 0.0) for word in words]) for merits in (front, last)]
-    return Vocabulary(words, torch.stack([priors[0]] * (length - 1) + [priors[1]]))
+    scorer: Scorer[Any]
+    examples: Sequence[Example]
+    tasks: Sequence[Task]
+    # Of the queries. Time and tokens are always held to SCREENING_SHARE.
+    share: float = SCREENING_SHARE
 
+    def vocabulary(self, backbone: Backbone, length: int, width: int, suggested: Suggestions) -> Vocabulary:
+        """The last word of a prompt matters most, so words are screened for that place first.
 
-def _screen(
-    scorer: Scorer[Any], examples: Sequence[Example], tasks: Sequence[Task], words: list[str], after: str, until: float
-) -> dict[str, float]:
-    """Words by merit, best first. It stops early at `until` of the screening's share of the time or tokens."""
-    budget = scorer.budget
-    scores: list[np.ndarray] = []
-    batch = 2 if budget.settings.tokens else 16 if budget.settings.minutes else 64
-    for start in range(0, len(words), batch):
-        prompts = [(word + after).strip() for word in words[start : start + batch]]
-        if start and scorer.cost(prompts, examples) and budget.fraction_paced() > SCREENING_SHARE * until:
-            break
-        scores += scorer.scores(prompts, examples)
-    rewards = torch.tensor([[task.reward(each, examples) for each in scores] for task in tasks])
-    merits = z_scores(z_scores(rewards).sum(0))
-    return {words[i]: merits[i].item() for i in merits.argsort(descending=True, stable=True)}
+        The suggestions come first, then the neighbours of the best. Then words are screened in front of the winner.
+        """
+        count = int(self.share * self.scorer.budget.nominal / len(self.examples) / 3)
+        if count < 4:
+            return by_suggestion(suggested, width)
+        last = self._screen(_mix(*suggested)[:count], "", 1 / 3)
+        fresh = [word for word in _neighbours(list(last)[:8], backbone) if word not in last]
+        front = last = self._screen([*last, *fresh[:count]], "", 2 / 3)
+        if length > 1:
+            front = self._screen(_mix(list(last), suggested.anywhere)[:count], next(iter(last)), 1)
+        words = _mix(list(last)[:width], list(front)[:width])
+        priors = [torch.tensor([merits.get(word, 0.0) for word in words]) for merits in (front, last)]
+        return Vocabulary(words, torch.stack([priors[0]] * (length - 1) + [priors[1]]))
+
+    def _screen(self, words: list[str], after: str, until: float) -> dict[str, float]:
+        """Words by merit, best first. It stops early at `until` of the screening's time or tokens."""
+        scorer, budget = self.scorer, self.scorer.budget
+        scores: list[np.ndarray] = []
+        batch = 2 if budget.settings.tokens else 16 if budget.settings.minutes else 64
+        for start in range(0, len(words), batch):
+            prompts = [(word + after).strip() for word in words[start : start + batch]]
+            if start and scorer.cost(prompts, self.examples) and budget.fraction_paced() > SCREENING_SHARE * until:
+                break
+            scores += scorer.scores(prompts, self.examples)
+        rewards = torch.tensor([[task.reward(each, self.examples) for each in scores] for task in self.tasks])
+        merits = z_scores(z_scores(rewards).sum(0))
+        return {words[i]: merits[i].item() for i in merits.argsort(descending=True, stable=True)}
 
 
-def lead_ins(task: Classification, backbone: Backbone) -> list[str]:
+def for_labels(task: Classification, examples: Sequence[Example], backbone: Backbone) -> Suggestions:
+    return Suggestions(_lead_ins(task, backbone), _openers(examples, backbone))
+
+
+def for_outputs(examples: Sequence[Example], backbone: Backbone, random: torch.Generator) -> Suggestions:
+    """Nothing tells which words will help, so the commonest and the likeliest take turns with a broad sample."""
+    words = list(backbone.words)
+    broad = [words[i] for i in torch.randperm(min(BROAD_WORDS, len(words)), generator=random)]
+    return Suggestions(broad, _mix(words, _openers(examples, backbone)))
+
+
+def _lead_ins(task: Classification, backbone: Backbone) -> list[str]:
     """Common words, by how well the policy LM thinks that the label words follow them."""
     words = list(backbone.words)[:COMMON_WORDS]
     firsts = [backbone.encode(" " + synonyms[0].strip())[0] for synonyms in task.words.values()]

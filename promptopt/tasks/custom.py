@@ -18,8 +18,6 @@ SIGNATURE = "f(prompts, examples), or f(prompts, examples, outputs) to get the t
 
 
 class CustomReward:
-    chooses = False
-
     def __init__(self, name: str) -> None:
         """`name` is `file.py:function` or `module:function`."""
         self.name = name

@@ -4,13 +4,12 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from promptopt.data.examples import Example
 from promptopt.data.template import Template
-from promptopt.errors import RunError
 from promptopt.models.interface import Decoding, Request, TaskLM
 from promptopt.tasks.interface import Pair, fill_in
 
@@ -19,10 +18,6 @@ IN_USE = "use"
 
 
 class Reward(Protocol):
-    @property
-    def chooses(self) -> bool:
-        """Whether it needs nothing but the input, so that it can pick the best of several outputs in use."""
-
     def __call__(self, pairs: Sequence[Pair], outputs: Sequence[str]) -> np.ndarray:
         """One reward for each pair and its output."""
 
@@ -31,6 +26,14 @@ class Reward(Protocol):
 
     def about(self) -> dict[str, str | float]:
         """What a reader of those metrics should know of how they were judged."""
+
+
+@runtime_checkable
+class Chooser(Protocol):
+    """A reward that needs nothing but the input, so that it can pick the best of several outputs in use."""
+
+    def best(self, examples: Sequence[Example], groups: Sequence[Sequence[str]]) -> list[tuple[str, float]]:
+        """Each group's best output, and its reward."""
 
 
 @dataclass(frozen=True)
@@ -68,19 +71,23 @@ class Generation:
 
     def score(self, pairs: Sequence[Pair]) -> np.ndarray:
         """[pairs, groups]: the reward that a use can expect from each group of samples."""
-        shape = (len(pairs), self.groups, self.samples) if self.random else (len(pairs), 1, 1)
-        rewards = self._rate(pairs, self._write(pairs, shape[1] * shape[2], self.draw)).reshape(shape)
-        return rewards.max(-1) if self.judge.chooses else rewards.mean(-1)
+        groups, size = (self.groups, self.samples) if self.random else (1, 1)
+        found = self._write(pairs, groups * size, self.draw)
+        if not isinstance(self.judge, Chooser):
+            return self._rate(pairs, found).reshape(len(pairs), groups, size).mean(-1)
+        grouped = [samples[start : start + size] for samples in found for start in range(0, len(samples), size)]
+        best = self.judge.best([example for _, example in pairs for _ in range(groups)], grouped)
+        return np.array([reward for _, reward in best]).reshape(len(pairs), groups)
 
     def reward(self, scores: np.ndarray, examples: Sequence[Example]) -> float:
         return float(scores.mean())
 
     def outputs(self, pairs: Sequence[Pair]) -> list[str]:
         """What the user gets: for each pair the best of `samples`, where the reward can choose."""
-        if not (self.random and self.judge.chooses and self.samples > 1):
+        if not (self.random and self.samples > 1 and isinstance(self.judge, Chooser)):
             return [text for (text,) in self._write(pairs, 1, IN_USE)]
-        found = self._write(pairs, self.samples, IN_USE)
-        return [samples[best] for samples, best in zip(found, self._rate(pairs, found).argmax(1), strict=True)]
+        best = self.judge.best([example for _, example in pairs], self._write(pairs, self.samples, IN_USE))
+        return [text for text, _ in best]
 
     def _write(self, pairs: Sequence[Pair], count: int, draw: str) -> list[list[str]]:
         return self.writer.write(pairs, count, draw) if self.writer else [[""] for _ in pairs]
@@ -89,7 +96,5 @@ class Generation:
         """[pairs, samples]. A pair's duplicate outputs are judged once."""
         distinct = list(dict.fromkeys((index, text) for index, samples in enumerate(found) for text in samples))
         rewards = self.judge([pairs[index] for index, _ in distinct], [text for _, text in distinct])
-        if not np.isfinite(rewards).all():
-            raise RunError("A judge gave a NaN or infinite score, so there is no reward. Check its weights.")
         known = dict(zip(distinct, rewards.tolist(), strict=True))
         return np.array([[known[index, text] for text in samples] for index, samples in enumerate(found)])

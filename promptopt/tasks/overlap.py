@@ -71,7 +71,6 @@ METRICS: dict[str, Callable[[str, str], float]] = {f.__name__: f for f in (exact
 @dataclass(frozen=True)
 class OverlapReward:
     metric: str
-    chooses: bool = False
 
     def __call__(self, pairs: Sequence[Pair], outputs: Sequence[str]) -> np.ndarray:
         return _apply(self.metric, pairs, outputs)

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from promptopt.errors import ServerDown, UserError
+from promptopt.extras import require
 from promptopt.models.endpoint.replies import Reply, parse_reply
 from promptopt.settings import TaskLMSettings
 
@@ -33,10 +34,9 @@ class Refused(UserError):
 
 class Client:
     def __init__(self, settings: TaskLMSettings) -> None:
-        try:
-            import openai
-        except ImportError as error:
-            raise UserError("An endpoint needs an extra. In promptopt's checkout: pip install '.[endpoint]'") from error
+        require("openai", "task_lm=endpoint", "endpoint")
+        import openai
+
         self.settings = settings
         self._openai = openai
         self._key = next(filter(None, (os.environ.get(name, "").strip() for name in KEY_VARIABLES)), "")

@@ -32,9 +32,7 @@ def _merit(problem: "ClassificationProblem", budget: Budget) -> float:
         budget.spend(len(train))
         vocabulary = proposal.by_cloze(task, train, problem.backbone, settings.prompt.length, settings.search.words)
     else:
-        vocabulary = proposal.by_suggestion(
-            train, problem.backbone, settings.search.words, proposal.lead_ins(task, problem.backbone)
-        )
+        vocabulary = proposal.by_suggestion(proposal.for_labels(task, train, problem.backbone), settings.search.words)
     probes, _ = problem.policy(vocabulary).sample(PROBES, generator(settings.seed, "layout"))
     chooser = AnswerChooser(task, problem.answers, train, dev)
     budget.spend(chooser.cost)

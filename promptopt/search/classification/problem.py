@@ -73,7 +73,8 @@ class ClassificationProblem(Problem):
             examples = self.train[: min(2 * self.minibatches.size, 24)]
             # A word's merit also counts its reward once its bias is taken out.
             tasks = (scorer.task, replace(scorer.task, calibrate=True))
-            return proposal.by_screening(scorer, examples, *shape, proposal.lead_ins(scorer.task, self.backbone), tasks)
+            suggested = proposal.for_labels(scorer.task, examples, self.backbone)
+            return proposal.Screening(scorer, examples, tasks).vocabulary(*shape, suggested)
         examples = self.train[: min(proposal.CLOZE_EXAMPLES, max(1, scorer.budget.nominal // 50))]
         scorer.budget.spend(len(examples))
         return proposal.by_cloze(scorer.task, examples, *shape)

@@ -11,8 +11,6 @@ from promptopt.errors import RunError
 from promptopt.tasks.generation import Writer
 from promptopt.tasks.interface import Pair, fill_in
 
-TARGET_CHARACTERS = 64
-
 
 @dataclass(frozen=True)
 class Likelihood:

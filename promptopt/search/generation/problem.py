@@ -15,12 +15,17 @@ from promptopt.search.generation.likelihood import Likelihood
 from promptopt.search.generation.per_input import ByAdaptor
 from promptopt.search.problem import Problem
 from promptopt.search.progress import Advance
+from promptopt.search.sampling import generator
 from promptopt.search.scorer import Scorer
 from promptopt.search.state import Setup
 from promptopt.tasks.generation import Generation
 
-# Words are screened on this many examples. A copy of the input shows a word's worth sooner than an answer does.
-SCREENED_ON = {"style": 2, "generate": 8, "custom": 8}
+# Words are screened on this many examples. A whole rewritten sentence shows a word's worth sooner than an answer.
+SCREENED_ON, SCREENED_ON_REWRITES = 8, 4
+# The rewrites are the best for this many short inputs.
+REWRITTEN = 24
+# A rewrite's likelihood costs a small part of what sampling does, so it may have more of the queries.
+REWRITE_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -54,19 +59,30 @@ class GenerationProblem(Problem):
         return Setup()
 
     def _propose(self, scorer: Scorer[Any]) -> Vocabulary:
-        """Words are screened by the likelihood of the reference, or for style of the input, if it can be had."""
-        kind, examples = self.settings.task.kind, self.train
-        if self.task.writer and kind != "custom":
-            # Short examples cost least, but the very shortest tell little.
-            pool = sorted(examples[: 8 * SCREENED_ON[kind]], key=lambda each: len(each.text(self.slots)))
-            wanted = ((e, self.scorable(e.fields["text"] if kind == "style" else e.reference)) for e in pool)
-            if targets := [replace(example, reference=target) for example, target in wanted if target]:
-                examples = targets[len(targets) // 4 :] if kind == "style" else targets[::8]
-                scorer = Scorer(Likelihood(self.task.writer), examples, scorer.budget)
-        shape = (self.backbone, self.prompt.length, self.settings.search.words)
-        return proposal.by_screening(
-            scorer, examples[: SCREENED_ON[kind]], *shape, list(self.backbone.words), [scorer.task]
-        )
+        """Words are screened by the likelihood of wanted outputs where that can be had, and else by the reward."""
+        settings, writer, examples = self.settings, self.task.writer, self.train[:SCREENED_ON]
+        screening = proposal.Screening(scorer, examples, [scorer.task])
+        if writer and writer.lm.kind != "endpoint" and settings.task.kind != "custom":
+            style = settings.task.kind == "style"
+            wanted = self._rewrites(scorer.budget) if style else examples
+            if targets := [replace(e, reference=start) for e in wanted if (start := self.scorable(e.reference))]:
+                likelihood, share = Likelihood(writer), REWRITE_SHARE if style else screening.share
+                screening = proposal.Screening(Scorer(likelihood, targets, scorer.budget), targets, [likelihood], share)
+        suggested = proposal.for_outputs(examples, self.backbone, generator(settings.seed, "words"))
+        return screening.vocabulary(self.backbone, self.prompt.length, settings.search.words, suggested)
+
+    def _rewrites(self, budget: Budget) -> list[Example]:
+        """The best that the task LM does under the starting prompt, or none, as references. A copy is no rewrite."""
+        count = min(REWRITTEN, budget.nominal // 50)
+        short = sorted(self.train[: 2 * count], key=lambda each: len(each.fields["text"]))[:count]
+        if not short:
+            return []
+        pairs = [(self.prompt.init or "", example) for example in short]
+        budget.spend(len(pairs))
+        outputs = self.task.outputs(pairs)
+        ranked = np.argsort(-self.task.judge(pairs, outputs), kind="stable")
+        changed = [i for i in ranked if outputs[i].casefold() not in short[i].fields["text"].casefold()]
+        return [replace(short[i], reference=outputs[i]) for i in changed[:SCREENED_ON_REWRITES]]
 
 
 class OutputVerdict:

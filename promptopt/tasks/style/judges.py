@@ -1,6 +1,6 @@
 """Which style a text has: by a Hugging Face classifier, or by one fitted on the user's examples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,11 +38,10 @@ class PretrainedJudge:
     def about(self) -> dict[str, str | float]:
         return {"style": self._name}
 
-    def probabilities(self, texts: Sequence[str], embedded: Mapping[str, Embedded] | None = None) -> np.ndarray:
+    def probabilities(self, texts: Sequence[str]) -> np.ndarray:
         """[texts, classes]."""
-        distinct = {text: index for index, text in enumerate(dict.fromkeys(texts))}
-        logits = self._model.read(self._model.tokenize(list(distinct)), lambda output, index, _: output.logits[index])
-        return softmax(torch.stack(logits).cpu().numpy())[[distinct[text] for text in texts]]
+        logits = self._model.read(self._model.tokenize(texts), lambda output, index, _: output.logits[index])
+        return softmax(torch.stack(logits).cpu().numpy())
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,8 @@ class FittedJudge:
     def about(self) -> dict[str, str | float]:
         return {"style": "a judge fitted on the training examples", "held_out_accuracy": self.held_out_accuracy}
 
-    def probabilities(self, texts: Sequence[str], embedded: Mapping[str, Embedded]) -> np.ndarray:
-        return softmax(_features(texts, embedded) @ self.weights[:, :-1].T + self.weights[:, -1])
+    def probabilities(self, embedded: Sequence[Embedded]) -> np.ndarray:
+        return softmax(_features(embedded) @ self.weights[:, :-1].T + self.weights[:, -1])
 
 
 def fit_judge(
@@ -64,9 +63,8 @@ def fit_judge(
 ) -> FittedJudge:
     texts = [example.fields["text"] for example in [*train, *held_out]]
     truth = np.array([styles.index(example.label) for example in [*train, *held_out]])
-    features = np.concatenate(
-        [_features(texts[at : at + 256], content.embed(texts[at : at + 256])) for at in range(0, len(texts), 256)]
-    )
+    windows = (texts[start : start + 256] for start in range(0, len(texts), 256))
+    features = np.concatenate([_features(list(map(content.embed(each).__getitem__, each))) for each in windows])
     known, targets = features[: len(train)], np.eye(len(styles))[truth[: len(train)]]
     mean, deviation = known.mean(0), known.std(0) + 1e-6
     inputs = np.hstack([(known - mean) / deviation, np.ones((len(known), 1))])
@@ -84,5 +82,5 @@ def fit_judge(
     return FittedJudge(np.hstack([slopes, biases[:, None]]), float(right.mean()))
 
 
-def _features(texts: Sequence[str], embedded: Mapping[str, Embedded]) -> np.ndarray:
-    return np.stack([(embedded[text].weights @ embedded[text].vectors).numpy() for text in texts]).astype(np.float64)
+def _features(embedded: Sequence[Embedded]) -> np.ndarray:
+    return np.stack([(each.weights @ each.vectors).numpy() for each in embedded]).astype(np.float64)

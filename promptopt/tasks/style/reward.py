@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from sacrebleu import sentence_bleu
 
+from promptopt.data.examples import Example
+from promptopt.errors import RunError
 from promptopt.tasks.interface import Pair
 from promptopt.tasks.style.content import Content
 from promptopt.tasks.style.fluency import Fluency
@@ -22,16 +25,35 @@ class StyleReward:
     target: int
     # Only `measure` needs it.
     fluency: Fluency | None = None
-    chooses: bool = True
 
     def __call__(self, pairs: Sequence[Pair], outputs: Sequence[str]) -> np.ndarray:
-        content, styles = self._judge([example.fields["text"] for _, example in pairs], outputs)
-        return self._reward(content, styles)
+        content, styles = self._contents([example.fields["text"] for _, example in pairs], outputs)
+        return _rewards(content, self._styles(outputs, styles)[:, self.target])
+
+    def best(self, examples: Sequence[Example], groups: Sequence[Sequence[str]]) -> list[tuple[str, float]]:
+        """The style judge reads a group in order of content, and only while a perfect style could still win."""
+        groups = [list(dict.fromkeys(group)) for group in groups]
+        inputs = [example.fields["text"] for example, group in zip(examples, groups, strict=True) for _ in group]
+        contents, styles = self._contents(inputs, [text for group in groups for text in group])
+        rest = iter(contents.tolist())
+        waiting = [sorted(((next(rest), text) for text in group), reverse=True) for group in groups]
+        best, size = [("", -1.0)] * len(groups), 1
+        while turn := [(index, *each) for index, own in enumerate(waiting) for each in own[:size]]:
+            shares = self._styles([text for _, _, text in turn], styles)[:, self.target]
+            for (index, content, text), share in zip(turn, shares, strict=True):
+                best[index] = max(best[index], (text, float(_rewards(content, share))), key=lambda each: each[1])
+            waiting = [
+                [each for each in own[size:] if _rewards(each[0], 1.0) > reward]
+                for own, (_, reward) in zip(waiting, best, strict=True)
+            ]
+            size += 1
+        return best
 
     def measure(self, pairs: Sequence[Pair], outputs: Sequence[str]) -> dict[str, np.ndarray]:
         assert self.fluency is not None
         inputs, references = [e.fields["text"] for _, e in pairs], [e.reference for _, e in pairs]
-        content, styles = self._judge(inputs, outputs)
+        content, known = self._contents(inputs, outputs)
+        styles = self._styles(outputs, known)
         fluent, perplexity = self.fluency.measure(inputs, outputs)
         right, fluent = (styles.argmax(1) == self.target) & _written(outputs), fluent & _written(outputs)
         found = {
@@ -42,8 +64,11 @@ class StyleReward:
         }
         if all(references):
             found["bleu"] = np.array([sentence_bleu(a, [b]).score for a, b in zip(outputs, references, strict=True)])
-            found["bertscore"] = self._judge(references, outputs)[0]
-        return found | {"perplexity": np.full(len(outputs), perplexity), "reward": self._reward(content, styles)}
+            found["bertscore"] = self._contents(references, outputs)[0]
+        return found | {
+            "perplexity": np.full(len(outputs), perplexity),
+            "reward": _rewards(content, styles[:, self.target]),
+        }
 
     def about(self) -> dict[str, str | float]:
         return {
@@ -52,20 +77,36 @@ class StyleReward:
             **({"fluency": self.fluency.name} if self.fluency else {}),
         }
 
-    def _reward(self, content: np.ndarray, styles: np.ndarray) -> np.ndarray:
-        return (content + 100 * styles[:, self.target]) / 2
-
-    def _judge(self, inputs: Sequence[str], outputs: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Content scores, and each style's probability. An empty output has neither."""
+    def _contents(self, inputs: Sequence[str], outputs: Sequence[str]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Content scores, 0 for an empty output; and the outputs' styles, where the embeddings give them too."""
         order = sorted(range(len(outputs)), key=lambda i: (len(outputs[i]), outputs[i]))
-        contents, styles = [], []
-        for start in range(0, len(order), WINDOW):
-            texts = [outputs[i] for i in order[start : start + WINDOW]]
+        contents = np.empty(len(outputs))
+        styles: dict[str, np.ndarray] = {}
+        for rows in (order[start : start + WINDOW] for start in range(0, len(order), WINDOW)):
+            texts = [outputs[i] for i in rows]
             embedded = self.content.embed(texts)
-            contents.append(self.content.scores([inputs[i] for i in order[start : start + WINDOW]], texts, embedded))
-            styles.append(self.judge.probabilities(texts, embedded))
-        back, written = np.argsort(order), _written(outputs)
-        return np.concatenate(contents)[back] * written, np.concatenate(styles)[back] * written[:, None]
+            contents[rows] = self.content.scores([inputs[i] for i in rows], texts, embedded)
+            if isinstance(self.judge, FittedJudge):
+                styles |= zip(embedded, self.judge.probabilities(list(embedded.values())), strict=True)
+        return _finite(contents) * _written(outputs), styles
+
+    def _styles(self, outputs: Sequence[str], known: dict[str, np.ndarray]) -> np.ndarray:
+        """[outputs, classes], all 0 for an empty output. What is judged is added to `known`."""
+        if isinstance(self.judge, PretrainedJudge) and (
+            new := list(dict.fromkeys(t for t in outputs if t not in known))
+        ):
+            known |= zip(new, self.judge.probabilities(new), strict=True)
+        return _finite(np.array([known[text] for text in outputs])) * _written(outputs)[:, None]
+
+
+def _rewards(content: Any, style: Any) -> Any:
+    return (content + 100 * style) / 2
+
+
+def _finite(scores: np.ndarray) -> np.ndarray:
+    if not np.isfinite(scores).all():
+        raise RunError("A judge gave a NaN or infinite score, so there is no reward. Check its weights.")
+    return scores
 
 
 def _written(outputs: Sequence[str]) -> np.ndarray:
