@@ -11,5 +11,5 @@ def require(package: str, setting: str, extra: str | None = None) -> None:
     # A folder of logs with the package's name is found too, as a package with no origin.
     if spec is None or spec.origin is None:
         raise UserError(
-            f'{setting} needs the {package} package. In the promptopt checkout, run: pip install ".[{extra or package}]"'
+            f'{setting} needs the {package} package. In the checkout, run: pip install ".[{extra or package}]"'
         )

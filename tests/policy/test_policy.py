@@ -91,3 +91,15 @@ def test_special_and_broken_tokens_are_never_offered(problem):
 def test_plain_words():
     assert all(map(is_plain_word, [" Great", " a", " classic", " assess", " grape", " café"]))
     assert not any(map(is_plain_word, ["ing", " 12", " ${", " x", " Fucking", " ass"]))
+
+
+def test_inputs_of_mixed_lengths_are_read_as_if_alone(problem):
+    policy = Search(problem("search.propose=false")).policy
+    torch.nn.init.normal_(policy.adaptor.last.weight, generator=generator(0))
+    texts = ["Hm.", "The last train left before we had found the platform.", "on " * 500, "<|endoftext|>"]
+    prompts, together = policy.sample(2, None, texts)
+    for index, text in enumerate(texts * 2):
+        (prompt,), alone = policy.sample(1, None, [text])
+        assert prompt == prompts[index]
+        torch.testing.assert_close(together.features[index], alone.features[0], atol=1e-3, rtol=0)
+    assert len(set(prompts)) > 2

@@ -1,0 +1,87 @@
+from pathlib import Path
+
+import pytest
+
+from promptopt.app.config import compose
+from promptopt.app.splits import read_splits, read_test
+from promptopt.errors import UserError
+
+JUDGED = {"task": "style", "task.target": "formal", "task.judge": "any"}
+
+
+def rows(content, name="rows.csv", **overrides):
+    Path(name).write_text(content, encoding="utf-8")
+    loaded = read_test(compose({"task": "generate", "data.test": name} | overrides))
+    return [(*each.fields.values(), each.reference) for each in loaded.splits.test], loaded.warnings
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "question,answer\nWho wrote it?,NA\nHow many?,007\n",
+        "\ufeffid;Answer;Question\r\n1;NA;Who wrote it?\r\n2;007;How many?\r\n",
+        "input\ttarget\nWho wrote it?\tNA\nHow many?\t007\n",
+        '{"text": "Who wrote it?", "reference": "NA", "label": 1}\n{"text": "How many?", "reference": "007", "label": 0}',
+    ],
+)
+def test_inputs_and_references_are_found(content):
+    assert rows(content)[0] == [("Who wrote it?", "NA"), ("How many?", "007")]
+
+
+def test_several_slots():
+    content, template = "context,question,answer\nA cat sat.,Who sat?,cat\n", "{context} {question} {prompt}"
+    assert rows(content, **{"task.template": template})[0] == [("A cat sat.", "Who sat?", "cat")]
+
+
+def test_a_row_without_a_reference_is_left_out_with_a_warning():
+    found, (warning,) = rows("question,answer\nWho wrote it?,\nHow many?,7\n")
+    assert len(found) == 1 and "1 row with no reference in 'answer' (row 2)" in warning
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("question,first,second\nWho wrote it?,Ann,Bo\n", "Set data.reference"),
+        ("question\nWho wrote it?\n", "Set data.reference"),
+        ('{"question": "Who wrote it?", "answers": ["Ann", "Bo"]}', "holds a list"),
+    ],
+)
+def test_unclear_references_are_refused(content, message):
+    with pytest.raises(UserError, match=message):
+        rows(content)
+
+
+def test_with_a_judge_the_inputs_may_be_plain_lines():
+    assert rows("hi, you\nok, bye\n", "lines.txt", **JUDGED)[0] == [("hi, you", ""), ("ok, bye", "")]
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"), [({}, ["yo there", "hi there"]), ({"task.source": "Slang"}, ["yo there"])]
+)
+def test_rows_in_the_target_style_are_not_rewritten(more, expected):
+    content = "text,style\nyo there,slang\nGood day.,Formal \nhi there,plain\n"
+    assert [text for text, _ in rows(content, **JUDGED, **more)[0]] == expected
+
+
+def test_a_folder_of_styles():
+    for name in ("formal.train", "casual.train", "formal.dev", "casual.dev", "casual.test"):
+        Path(f"{name}.txt").write_text(f"{name}, one\n\n{name}, two\n", encoding="utf-16")
+    Path("casual.test.reference.txt").write_text("first\n\nsecond\n\n")
+    settings = compose({"task": "style", "task.target": "formal", "data.dir": "."})
+    splits = read_splits(settings).splits
+    assert [(e.fields["text"], e.reference) for e in splits.test] == [
+        ("casual.test, one", "first"),
+        ("casual.test, two", "second"),
+    ]
+    assert len(splits.train) == 2 and {e.label for e in splits.styles["train"]} == {"casual", "formal"}
+    Path("casual.test.reference.txt").write_text("first\n")
+    with pytest.raises(UserError, match="one for each of the 3 lines"):
+        read_splits(settings)
+
+
+def test_without_a_judge_both_styles_are_needed():
+    Path("rows.csv").write_text("text,label\n" + "".join(f"text number {i},casual\n" for i in range(9)))
+    with pytest.raises(UserError, match=r"or set task\.judge"):
+        read_splits(
+            compose({"task": "style", "task.target": "formal", "task.source": "casual", "data.train": "rows.csv"})
+        )
