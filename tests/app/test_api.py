@@ -23,11 +23,13 @@ def test_the_public_names_and_signatures():
             inspect.Signature([p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()])
         )
 
-    assert promptopt.__all__ == ["Classifier", "RunError", "UserError", "load", "optimize"]
+    assert promptopt.__all__ == ["Classifier", "Generator", "RunError", "UserError", "load", "optimize"]
     assert parameters(promptopt.optimize) == "(data, labels=None, *, dev=None, test=None, settings=None, progress=True)"
-    assert parameters(promptopt.load) == "(path, *, device='auto')"
-    methods = {name: parameters(f) for name, f in vars(promptopt.Classifier).items() if not name.startswith("_")}
-    assert methods == {"predict": "(self, texts)", "predict_proba": "(self, texts)", "save": "(self, path)"}
+    assert parameters(promptopt.load) == "(path, *, device='auto', url=None)"
+    common = {"predict": "(self, texts)", "save": "(self, path)"}
+    for kind, own in ((promptopt.Classifier, "predict_proba"), (promptopt.Generator, "prompts")):
+        methods = {name: parameters(f) for name, f in inspect.getmembers(kind, inspect.isfunction) if name[0] != "_"}
+        assert methods == common | {own: "(self, texts)"}
 
 
 def test_every_form_of_data_gives_the_same_prompt(settings, quick):

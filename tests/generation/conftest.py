@@ -22,4 +22,4 @@ def style(tiny, small, tmp_path_factory):
 def generate(small, tmp_path_factory):
     rows = [(text, " ".join(text.split()[:2])) for text, _ in SHORT_ROWS[:30]]
     data = write_csv(tmp_path_factory.mktemp("data") / "questions.csv", rows, ("question", "answer"))
-    return ["task=generate", f"data.train={data}", "task.metric=chrf", *small]
+    return ["task=generate", f"data.train={data}", "task.metric=chrf", "task.max_new_tokens=4", *small]

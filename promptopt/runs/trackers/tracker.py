@@ -6,11 +6,10 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from promptopt.errors import UserError
+from promptopt.extras import require
 from promptopt.runs.records import Result, StepLog
 from promptopt.settings import TrackerSettings
 
@@ -65,15 +64,8 @@ class Tracker:
 
 def check_tracker(settings: TrackerSettings) -> None:
     """Refuse a tracker that is not installed, without the seconds that importing it would take."""
-    if settings.name == "none":
-        return
-    spec = find_spec(settings.name)
-    # A folder of logs named `wandb` or `tensorboard` is found too, as a package with no origin.
-    if spec is None or spec.origin is None:
-        raise UserError(
-            f"tracker={settings.name} needs the {settings.name} package. In the promptopt checkout, run: "
-            f'pip install ".[{settings.name}]"'
-        )
+    if settings.name != "none":
+        require(settings.name, f"tracker={settings.name}")
 
 
 def open_tracker(settings: TrackerSettings, folder: Path, config: Mapping[str, object]) -> Tracker:

@@ -1,0 +1,59 @@
+"""SmolLM2-135M-Instruct behind real servers. Set LLAMA_SERVER to that program's path to test llama.cpp's too."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from promptopt.app.building import plan_task
+from promptopt.app.config import compose
+from promptopt.app.task_lms import probed
+from promptopt.data.examples import Example
+from promptopt.tasks.metrics import softmax
+from tests.endpoint.servers import MODEL, Proxy, forwarding, serving
+from tests.tiny import ROWS, write_csv
+
+pytestmark = pytest.mark.real_models
+
+
+def test_transformers_serve(cli, tiny, tmp_path):
+    rows = [("France", "Paris"), ("Italy", "Rome"), ("Japan", "Tokyo")]
+    write_csv(Path("capitals.csv"), rows)
+    command = [Path(sys.executable).with_name("transformers"), "serve", MODEL, "--device", "cpu", "--dtype", "float32"]
+    with serving(command, tmp_path / "server.log") as url, Proxy(forwarding(url)) as proxy:
+        task = [f"task_lm.url={proxy.url}", f"task_lm.name={MODEL}", "task_lm.concurrency=1", "data.test=capitals.csv"]
+        task.append("task.template={prompt} {text}? {mask}")
+        asking = ["--prompt", "What is the capital of", "--json"]
+        proxy.fault = {3: 429, 4: 500, 5: "cut"}.get
+        finished = cli("eval", *task, *asking)
+        assert "classifying from the generated text" in finished.err and "tried again" in finished.err
+        assert json.loads(finished.out)["metrics"]["accuracy"] == 1
+        cli("eval", *task, "task=generate", "task.max_new_tokens=8", *asking, "--save", "said.jsonl")
+        said = [json.loads(line) for line in Path("said.jsonl").read_text().splitlines()]
+        assert [each["reference"] in each["prediction"] for each in said] == [True] * 3
+        assert "other/model" in cli("eval", *task, "task_lm.name=other/model", code=2).err
+
+
+@pytest.mark.skipif(not os.environ.get("LLAMA_SERVER"), reason="set LLAMA_SERVER to the path of llama-server")
+def test_llama_server_agrees_with_the_local_model(tmp_path):
+    from tests.endpoint.gguf_file import write_gguf
+
+    def probabilities(overrides):
+        settings = probed(compose({"task": "classify", "task_lm.name": MODEL, "cache.enabled": "false"} | overrides))
+        with plan_task(settings, ["0", "1"]).load() as task:
+            return softmax(task.score([("", Example({"text": text}, "")) for text, _ in ROWS[:16]]))
+
+    cases = [
+        {"task_lm.chat": "false", "task.words": "[terrible,great]", "task.template": "{text} {prompt} It was {mask}"},
+        {"task.words": "[No,Yes]", "task.template": "{text} {prompt} Is this review positive? Say Yes or No.{mask}"},
+    ]
+    command = [os.environ["LLAMA_SERVER"], "--model", write_gguf(MODEL, tmp_path / "model.gguf"), "--threads", "1"]
+    with serving([*command, "--ctx-size", "2048"], tmp_path / "server.log") as url:
+        for case in cases:
+            local, remote = probabilities(case), probabilities(case | {"task_lm.url": f"{url}/v1"})
+            print(f"Largest difference {abs(local - remote).max():.4f} for {case}")
+            assert local[:, 0].std() > 0.03
+            np.testing.assert_allclose(remote, local, atol=0.02, rtol=0)
