@@ -21,7 +21,7 @@ def rows(content, name="rows.csv", **overrides):
         "question,answer\nWho wrote it?,NA\nHow many?,007\n",
         "\ufeffid;Answer;Question\r\n1;NA;Who wrote it?\r\n2;007;How many?\r\n",
         "input\ttarget\nWho wrote it?\tNA\nHow many?\t007\n",
-        '{"text": "Who wrote it?", "reference": "NA", "label": 1}\n{"text": "How many?", "reference": "007", "label": 0}',
+        '{"text": "Who wrote it?", "reference": "NA", "label": 1}\n{"text": "How many?", "reference": "007"}',
     ],
 )
 def test_inputs_and_references_are_found(content):

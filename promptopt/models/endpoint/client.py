@@ -94,8 +94,8 @@ class Client:
             if stop.wait(max(wait, self._quiet_until - time.monotonic())):
                 break
             try:
-                route = self._client.chat.completions if "messages" in body else self._client.completions
-                return parse_reply(route.with_raw_response.create(**body).content, body)
+                route = "/chat/completions" if "messages" in body else "/completions"
+                return parse_reply(self._client.post(route, body=body, cast_to=bytes), body)
             except self._openai.APIStatusError as error:
                 problem = self._explain(error)
                 asked = retry_after(error.response.headers)

@@ -11,7 +11,7 @@ from promptopt.settings import TaskLMSettings
 log = logging.getLogger(__name__)
 
 # The longest list that the server accepts is used. OpenAI's limits are 20 for chat and 5 for completions.
-LIST_LENGTHS = (200, 20, 5)
+LIST_LENGTHS = (1000, 20, 5)
 # A mistyped address should fail within seconds.
 PROBE_RETRIES = 3
 
