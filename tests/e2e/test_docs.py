@@ -34,8 +34,8 @@ def tiny_defaults(tiny, tmp_path, monkeypatch):
     configs = shutil.copytree(config.CONFIGS, tmp_path / "configs")
     for path in configs.rglob("*.yaml"):
         text = path.read_text().replace("distilbert/distilroberta-base", tiny("roberta"))
-        text = text.replace("distilbert/distilgpt2", tiny("gpt2"))
-        text = text.replace("max_test: 2500", "max_test: 16").replace("prompts: 16", "prompts: 4")
+        text = text.replace("distilbert/distilgpt2", tiny("gpt2")).replace("google/flan-t5-small", tiny("t5"))
+        text = re.sub(r"max_test: \d+", "max_test: 16", text).replace("prompts: 16", "prompts: 4")
         path.write_text(re.sub(r"queries: (auto|\d+)", "queries: 200", text))
     monkeypatch.setattr(config, "CONFIGS", configs)
 
@@ -43,7 +43,7 @@ def tiny_defaults(tiny, tmp_path, monkeypatch):
 def run_commands(page, cli, monkeypatch):
     outputs = []
     for line in "".join(blocks(page, "console")).splitlines():
-        words = shlex.split(line, comments=True)
+        words = shlex.split(re.sub(r"queries=\d+", "queries=200", line), comments=True)
         if words[0] == "echo":
             monkeypatch.setattr(sys, "stdin", TextIOWrapper(BufferedReader(BytesIO(words[1].encode()))))
             words = words[3:]
@@ -62,6 +62,13 @@ def test_the_readme(cli, tiny_defaults, monkeypatch):
     names = {}
     exec("".join(blocks("README.md", "python")), names)
     assert promptopt.load("tickets.json").prompt == names["classifier"].prompt
+
+
+def test_the_generation_page(cli, tiny_defaults, monkeypatch):
+    shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
+    answers, predictions, alliteration, titles = run_commands("docs/generation.md", cli, monkeypatch)
+    assert "token F1" in answers and predictions.startswith("question,answer,prediction") and "reward" in titles
+    assert any(word.lower().startswith("s") for word in alliteration.split('"')[1].split())
 
 
 def test_the_guide(cli, tiny_defaults, monkeypatch):

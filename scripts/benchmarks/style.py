@@ -1,0 +1,99 @@
+"""Time a step of style transfer beside a plain loop with the same models and sample counts.
+
+    python scripts/benchmarks/style.py DATA/style/yelp [KEY=VALUE ...]
+
+The plain loop calls `generate` for each prompt and input, and then each judge once on the padded outputs, as the
+paper's code does. Steps are interleaved, and each has new prompts and inputs.
+"""
+
+import argparse
+import time
+from collections.abc import Sequence
+from itertools import product
+from statistics import fmean, median
+
+import torch
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from promptopt.app.config import compose
+from promptopt.app.generating import GenerationPlan, plan_generation
+from promptopt.app.overrides import from_arguments
+from promptopt.app.splits import read_splits
+from promptopt.data.examples import Example
+from promptopt.models.interface import Decoding
+from promptopt.models.outputs import cut, sentence_count, token_limit
+from promptopt.search.sampling import Minibatches, generator
+from promptopt.tasks.style.content import KNOWN
+
+
+class PlainLoop:
+    def __init__(self, plan: GenerationPlan) -> None:
+        self.plan, self.task, models = plan, plan.settings.task, plan.reward.models
+        self.sources = lm, content, judge = plan.lm.model.source, models["task.content_model"], models["task.judge"]
+        layer, self.baseline = KNOWN[content.name.rpartition("/")[2]]
+        self.lm = lm.load(AutoModelForCausalLM, plan.device)
+        self.content = content.load(AutoModel, plan.device, num_hidden_layers=layer)
+        self.judge = judge.load(AutoModelForSequenceClassification, plan.device)
+
+    def score(self, pairs: Sequence[tuple[str, Example]]) -> list[float]:
+        return [self._reward(each.fields["text"], self._write(prompt, each.fields["text"])) for prompt, each in pairs]
+
+    def _write(self, prompt: str, text: str) -> list[str]:
+        tokenizer, decoding = self.sources[0].tokenizer, Decoding(self.task.top_k, '"', None, True)
+        given = tokenizer(f'{prompt} "{text}" "', return_tensors="pt").to(self.plan.device)
+        rows = self.lm.generate(
+            **given,
+            do_sample=True,
+            top_k=decoding.top_k,
+            num_return_sequences=self.task.samples * self.task.groups,
+            max_new_tokens=token_limit(decoding, len(tokenizer(text).input_ids)),
+            pad_token_id=tokenizer.eos_token_id,
+        )
+        raw = tokenizer.batch_decode(rows[:, given.input_ids.shape[1] :], skip_special_tokens=True)
+        return [cut(each, decoding, sentence_count(text))[0].lower() for each in raw]
+
+    @torch.no_grad()
+    def _reward(self, text: str, outputs: list[str]) -> float:
+        given = self.sources[1].tokenizer([text, *outputs], padding=True, return_tensors="pt").to(self.plan.device)
+        states = torch.nn.functional.normalize(self.content(**given).last_hidden_state, dim=-1)
+        first, *others = (each[:length] for each, length in zip(states, given.attention_mask.sum(1), strict=True))
+        means = [((first @ each.T).amax(1)[1:-1].mean(), (first @ each.T).amax(0)[1:-1].mean()) for each in others]
+        f1 = torch.stack([2 * recall * precision / (recall + precision) for recall, precision in means])
+        content = ((f1 - self.baseline) / (1 - self.baseline)).clamp(min=0)
+        given = self.sources[2].tokenizer(outputs, padding=True, return_tensors="pt").to(self.plan.device)
+        style = self.judge(**given).logits.softmax(-1)[:, self.plan.reward.target]
+        return float((50 * (content + style)).nan_to_num(0).view(self.task.groups, -1).amax(1).mean())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder")
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--steps", type=int, default=3)
+    arguments = parser.parse_args()
+    settings = compose(from_arguments(["task=yelp_to_positive", f"data.dir={arguments.folder}", *arguments.overrides]))
+    splits = read_splits(settings).splits
+    plan = plan_generation(settings, splits, {})
+    words, batches = plan.lm.model.encoder.whole_words, Minibatches(splits.train, settings.search.examples, 0)
+    with plan.load() as task:
+        ways = {"plain": PlainLoop(plan), "ours": task}
+        seconds, rewards = ({name: [] for name in ways} for _ in range(2))
+        for way in ways.values():
+            way.score([("Warm up", splits.dev[0])])
+        for step in range(arguments.steps):
+            shape = (settings.search.prompts, settings.prompt.length)
+            drawn = torch.randint(len(words), shape, generator=generator(0, step))
+            pairs = list(product(("".join(words[i] for i in row).strip() for row in drawn), batches[step]))
+            for name, way in ways.items():
+                started = time.perf_counter()
+                found = way.score(pairs)
+                seconds[name].append(time.perf_counter() - started)
+                rewards[name].append(float(torch.tensor(found).mean()))
+    print(f"{len(pairs)} pairs a step, {task.samples * task.groups} samples each, {torch.get_num_threads()} threads")
+    for name in ways:
+        print(f"{name}: {median(seconds[name]):.1f} s a step, mean reward {fmean(rewards[name]):.1f}")
+    print(f"Median speed-up: {median(a / b for a, b in zip(seconds['plain'], seconds['ours'], strict=True)):.2f}x")
+
+
+if __name__ == "__main__":
+    main()
