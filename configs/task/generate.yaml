@@ -10,6 +10,8 @@ task:
 data:
   max_test: 500
 search:
-  words: 24
+  words: 12
+learner:
+  min_entropy: 0.7
 budget:
   queries: 6000

@@ -9,11 +9,16 @@ task:
   kind: style
   samples: 16
   top_k: 10
+prompt:
+  length: 5
 data:
   max_test: 200
 search:
   prompts: 8
   examples: 2
-  words: 12
+  words: 8
+  race: 0.14
+learner:
+  min_entropy: 0.7
 budget:
-  queries: 2000
+  queries: 3000

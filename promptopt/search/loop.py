@@ -156,8 +156,8 @@ class Search:
         queries = self.budget.left() - self.verdict.cost
         if self.stop_reason not in ("queries", "minutes", "tokens"):  # a short search gets a race to match
             queries = min(queries, self.budget.queries * share / (1 - share))
-        first = 2 * min(problem.minibatches.size, 24)
-        for standings in race(self._entrants(), problem.train, problem.dev, self.selector, int(queries), first):
+        entrants, first = self._entrants(), problem.first_heat
+        for standings in race(entrants, problem.train, problem.dev, self.selector, int(queries), first):
             self._raced = standings
             yield
 

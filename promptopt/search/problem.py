@@ -59,6 +59,11 @@ class Problem(ABC):
         needed = len(prompt_tokens(self.backbone.tokenizer, prompt.init or ""))
         return prompt.model_copy(update={"length": max(prompt.length, needed)})
 
+    @property
+    def first_heat(self) -> int:
+        """The fewest examples that the race judges a prompt on."""
+        return 2 * min(self.minibatches.size, 24)
+
     def budget(self) -> Budget:
         return Budget(self.settings.budget, len(self.splits.labels), self.usage)
 
@@ -79,7 +84,7 @@ class Problem(ABC):
         scorer, own_words = problem.scorer(setup, budget), self.prompt.init or self.prompt.required
         if self.prompt.fluent or not (self.settings.search.propose or own_words):
             return setup, None, scorer
-        vocabulary = problem._propose(scorer) if self.settings.search.propose else self.vocabulary()
+        vocabulary = problem._propose(scorer, setup) if self.settings.search.propose else self.vocabulary()
         if own_words:
             vocabulary = with_own_words(vocabulary, self.backbone, self.prompt)
         setup.pieces = list(vocabulary.pieces)
@@ -111,4 +116,5 @@ class Problem(ABC):
         """Every choice but the vocabulary."""
 
     @abstractmethod
-    def _propose(self, scorer: Scorer[Any]) -> Vocabulary: ...
+    def _propose(self, scorer: Scorer[Any], setup: Setup) -> Vocabulary:
+        """It may add to the seeded prompts of `setup`."""

@@ -57,19 +57,17 @@ class Screening:
     scorer: Scorer[Any]
     examples: Sequence[Example]
     tasks: Sequence[Task]
-    # Of the queries. Time and tokens are always held to SCREENING_SHARE.
-    share: float = SCREENING_SHARE
 
     def vocabulary(self, backbone: Backbone, length: int, width: int, suggested: Suggestions) -> Vocabulary:
         """The last word of a prompt matters most, so words are screened for that place first.
 
         The suggestions come first, then the neighbours of the best. Then words are screened in front of the winner.
         """
-        count = int(self.share * self.scorer.budget.nominal / len(self.examples) / 3)
+        count = int(SCREENING_SHARE * self.scorer.budget.nominal / len(self.examples) / 3)
         if count < 4:
             return by_suggestion(suggested, width)
         last = self._screen(_mix(*suggested)[:count], "", 1 / 3)
-        fresh = [word for word in _neighbours(list(last)[:8], backbone) if word not in last]
+        fresh = [word for word in neighbours(list(last)[:8], backbone) if word not in last]
         front = last = self._screen([*last, *fresh[:count]], "", 2 / 3)
         if length > 1:
             front = self._screen(_mix(list(last), suggested.anywhere)[:count], next(iter(last)), 1)
@@ -120,7 +118,7 @@ def _openers(examples: Sequence[Example], backbone: Backbone) -> list[str]:
     return [words[i] for i in fit.argsort(descending=True, stable=True)]
 
 
-def _neighbours(seeds: list[str], backbone: Backbone) -> list[str]:
+def neighbours(seeds: list[str], backbone: Backbone) -> list[str]:
     """Words near the seeds in the policy LM's embedding, the seeds taking turns."""
     words = list(backbone.words)
     rows = backbone.head[list(backbone.words.values())]

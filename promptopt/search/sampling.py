@@ -13,7 +13,7 @@ MINIBATCH, LARGEST_MINIBATCH = 8, 24
 
 
 def generator(seed: int, *purpose: object) -> torch.Generator:
-    return torch.Generator().manual_seed(_random(seed, *purpose).getrandbits(63))
+    return torch.Generator().manual_seed(seeded(seed, *purpose).getrandbits(63))
 
 
 def balanced(examples: Sequence[Example], seed: int) -> list[Example]:
@@ -26,7 +26,7 @@ def capped(examples: Sequence[Example], limit: int | None, seed: int) -> list[Ex
     """A uniform sample in the original order."""
     if limit is None or len(examples) <= limit:
         return list(examples)
-    return [examples[i] for i in sorted(_random(seed, "cap").sample(range(len(examples)), limit))]
+    return [examples[i] for i in sorted(seeded(seed, "cap").sample(range(len(examples)), limit))]
 
 
 class Minibatches:
@@ -49,17 +49,17 @@ class Minibatches:
             members = self._classes[label]
             epoch, place = divmod(turn, len(members))
             # Shifting each epoch changes which examples meet in a batch.
-            shift = _random(self._seed, label, epoch).randrange(len(members))
+            shift = seeded(self._seed, label, epoch).randrange(len(members))
             batch.append(members[(place + shift) % len(members)])
         return batch
 
 
 def _by_class(examples: Sequence[Example], seed: int) -> list[list[Example]]:
     classes: dict[str, list[Example]] = {}
-    for example in _random(seed, "order").sample(list(examples), len(examples)):
+    for example in seeded(seed, "order").sample(list(examples), len(examples)):
         classes.setdefault(example.label, []).append(example)
     return list(classes.values())
 
 
-def _random(seed: int, *purpose: object) -> random.Random:
+def seeded(seed: int, *purpose: object) -> random.Random:
     return random.Random(repr((seed, *purpose)))

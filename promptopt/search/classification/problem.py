@@ -67,7 +67,7 @@ class ClassificationProblem(Problem):
         setup.precision, setup.template = problem._choose_precision(setup, budget), template
         return setup
 
-    def _propose(self, scorer: Scorer[Classification]) -> Vocabulary:
+    def _propose(self, scorer: Scorer[Classification], setup: Setup) -> Vocabulary:
         shape = (self.backbone, self.prompt.length, self.settings.search.words)
         if self.task.lm.kind != "masked":
             examples = self.train[: min(2 * self.minibatches.size, 24)]
@@ -86,7 +86,7 @@ class ClassificationProblem(Problem):
         # Good words depend on the prompt, and there is none yet: try none, and the likeliest for the given words.
         probes = [""]
         if self.task.lm.kind == "masked":
-            vocabulary = self._propose(self.scorer(setup, budget))
+            vocabulary = self._propose(self.scorer(setup, budget), setup)
             probes.append(Wording(self.prompt).enforce(proposal.likeliest(vocabulary)))
         chooser = self.chooser(budget)
         budget.spend(chooser.cost * len(probes))

@@ -1,4 +1,4 @@
-"""A stand-in reward for screening words: how likely the task LM finds a wanted output. It needs no sampling."""
+"""A stand-in reward for proposing words: how likely the task LM finds a wanted output. It needs no sampling."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -8,24 +8,29 @@ import numpy as np
 
 from promptopt.data.examples import Example
 from promptopt.policy.policy import Vocabulary
+from promptopt.policy.wording import Wording
 from promptopt.search import proposal
 from promptopt.search.budget import Budget
+from promptopt.search.generation.climbing import ROUND_QUERIES, Climb
 from promptopt.search.generation.evaluation import Measured, dev_rows, measure, produce
 from promptopt.search.generation.likelihood import Likelihood
 from promptopt.search.generation.per_input import ByAdaptor
 from promptopt.search.problem import Problem
 from promptopt.search.progress import Advance
-from promptopt.search.sampling import generator
+from promptopt.search.sampling import generator, seeded
 from promptopt.search.scorer import Scorer
 from promptopt.search.state import Setup
 from promptopt.tasks.generation import Generation
 
-# Words are screened on this many examples. A whole rewritten sentence shows a word's worth sooner than an answer.
-SCREENED_ON, SCREENED_ON_REWRITES = 8, 4
-# The rewrites are the best for this many short inputs.
-REWRITTEN = 24
-# A rewrite's likelihood costs a small part of what sampling does, so it may have more of the queries.
-REWRITE_SHARE = 0.5
+SCREENED_ON = 8
+# The climb draws on the shorter half of this many examples, since they cost least.
+CLIMBED_ON = 512
+# A rewrite that starts as its input does tends to keep the content. This many words count as the start.
+START_WORDS = 3
+# The climb's share of the queries before the race. Beside sampling and judging, a likelihood costs next to nothing.
+CLIMB_SHARES = {"style": 0.9, "generate": 0.5}
+# Sampled rewards are noisy, so the race starts with this many examples or more.
+FIRST_HEAT = 8
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,10 @@ class GenerationProblem(Problem):
     slots: Sequence[str]
     # The start of a wanted output, as the task LM can score it; or None if it cannot.
     scorable: Callable[[str], str | None]
+
+    @property
+    def first_heat(self) -> int:
+        return max(super().first_heat, FIRST_HEAT)
 
     def scorer(self, setup: Setup, budget: Budget) -> Scorer[Generation]:
         return Scorer(self.task, [*self.splits.train, *self.splits.dev], budget)
@@ -58,31 +67,30 @@ class GenerationProblem(Problem):
     def _settle(self, budget: Budget) -> Setup:
         return Setup()
 
-    def _propose(self, scorer: Scorer[Any]) -> Vocabulary:
-        """Words are screened by the likelihood of wanted outputs where that can be had, and else by the reward."""
-        settings, writer, examples = self.settings, self.task.writer, self.train[:SCREENED_ON]
-        screening = proposal.Screening(scorer, examples, [scorer.task])
-        if writer and writer.lm.kind != "endpoint" and settings.task.kind != "custom":
-            style = settings.task.kind == "style"
-            wanted = self._rewrites(scorer.budget) if style else examples
-            if targets := [replace(e, reference=start) for e in wanted if (start := self.scorable(e.reference))]:
-                likelihood, share = Likelihood(writer), REWRITE_SHARE if style else screening.share
-                screening = proposal.Screening(Scorer(likelihood, targets, scorer.budget), targets, [likelihood], share)
+    def _propose(self, scorer: Scorer[Any], setup: Setup) -> Vocabulary:
+        """By the likelihood of wanted outputs, where that can be had and paid for, and else by the reward."""
+        settings, budget, length = self.settings, scorer.budget, self.prompt.length
+        queries = CLIMB_SHARES.get(settings.task.kind, 0) * (1 - settings.search.race) * budget.nominal
+        if self.task.writer and queries >= length * ROUND_QUERIES and (targets := self._targets()):
+            likelihood = Scorer(Likelihood(self.task.writer), targets, budget)
+            climb = Climb(likelihood, self.backbone, seeded(settings.seed, "climb"), [[] for _ in range(length)])
+            climb.run(queries)
+            setup.seeded = [Wording(self.prompt).enforce(prompt) for prompt in climb.milestones()]
+            return climb.vocabulary(settings.search.words)
+        examples = self.train[:SCREENED_ON]
         suggested = proposal.for_outputs(examples, self.backbone, generator(settings.seed, "words"))
-        return screening.vocabulary(self.backbone, self.prompt.length, settings.search.words, suggested)
+        screening = proposal.Screening(scorer, examples, [scorer.task])
+        return screening.vocabulary(self.backbone, length, settings.search.words, suggested)
 
-    def _rewrites(self, budget: Budget) -> list[Example]:
-        """The best that the task LM does under the starting prompt, or none, as references. A copy is no rewrite."""
-        count = min(REWRITTEN, budget.nominal // 50)
-        short = sorted(self.train[: 2 * count], key=lambda each: len(each.fields["text"]))[:count]
-        if not short:
-            return []
-        pairs = [(self.prompt.init or "", example) for example in short]
-        budget.spend(len(pairs))
-        outputs = self.task.outputs(pairs)
-        ranked = np.argsort(-self.task.judge(pairs, outputs), kind="stable")
-        changed = [i for i in ranked if outputs[i].casefold() not in short[i].fields["text"].casefold()]
-        return [replace(short[i], reference=outputs[i]) for i in changed[:SCREENED_ON_REWRITES]]
+    def _targets(self) -> list[Example]:
+        """Examples whose reference is what the task LM should find likely: for style, the input's own start."""
+        pool = sorted(self.train[:CLIMBED_ON], key=lambda each: len(each.text(self.slots)))
+        style, found = self.settings.task.kind == "style", []
+        for example in pool[: max(len(pool) // 2, 4 * SCREENED_ON)]:
+            wanted = " ".join(example.fields["text"].split()[:START_WORDS]) if style else example.reference
+            if start := self.scorable(wanted):
+                found.append(replace(example, reference=start))
+        return found
 
 
 class OutputVerdict:

@@ -21,6 +21,8 @@ OWNERS = ("", "FacebookAI", "distilbert")
 # Any other model is read this far up, and its baseline is measured on unrelated sentences of the bundled sample.
 DEPTH, BASELINE_PAIRS = 0.75, 64
 KEPT_INPUTS = 2048
+# More inputs at once than this are an evaluation's. They do not recur, so they share batches instead.
+MANY_INPUTS = 128
 
 
 class Embedded(NamedTuple):
@@ -54,7 +56,8 @@ class Content:
     def scores(self, inputs: Sequence[str], outputs: Sequence[str], embedded: Mapping[str, Embedded]) -> np.ndarray:
         """`embedded` holds the outputs."""
         pairs = list(zip(inputs, outputs, strict=True))
-        found = {pair: _f1(self._input(pair[0]), embedded[pair[1]]) for pair in dict.fromkeys(pairs)}
+        read = self._input if len(set(inputs)) <= MANY_INPUTS else self.embed(inputs).__getitem__
+        found = {pair: _f1(read(pair[0]), embedded[pair[1]]) for pair in dict.fromkeys(pairs)}
         raw = np.array([found[pair] for pair in pairs])
         return 100 * np.clip((raw - self._baseline) / (1 - self._baseline), 0, 1)
 
