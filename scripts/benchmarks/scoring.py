@@ -92,7 +92,7 @@ def run_case(root: str, name: str, repeats: int) -> str:
     plan = plan_task(settings, splits.labels)
     with plan.load() as task:
         lm: Any = task.lm
-    tokenizer, words = plan.model.source.tokenizer, [synonyms[0] for synonyms in task.words.values()]
+    tokenizer, words = plan.lm.model.source.tokenizer, [synonyms[0] for synonyms in task.words.values()]
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     label_ids = [token for (token,) in lm.encoder.words(words)]
 

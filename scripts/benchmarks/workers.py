@@ -21,8 +21,8 @@ from promptopt.app.splits import read_splits
 from promptopt.models.workers import RayLM, ray_lm
 from promptopt.policy.backbone import Backbone
 from promptopt.policy.wording import Wording
+from promptopt.search.classification.problem import ClassificationProblem
 from promptopt.search.loop import Search
-from promptopt.search.problem import Problem
 from promptopt.tasks.classification import Classification
 
 SETTINGS = ["task=sst2", "task_lm=distilroberta", "device=cpu", "cache.enabled=false"]
@@ -90,8 +90,8 @@ def timed_steps(search: Search, lm: TimedLM) -> Iterator[Step]:
 def measure(overrides: list[str], steps: int) -> dict[int, list[Step]]:
     settings = compose(from_arguments(overrides))
     splits = read_splits(settings).splits
-    plan, policy = plan_run(settings, splits)
-    model, length, chosen = plan.model, plan.max_length, settings.task_lm
+    plan, policy = plan_run(settings, splits, {})
+    model, length, chosen = plan.lm.model, plan.max_length, settings.task_lm
 
     def build(device: torch.device) -> Any:
         return Clocked(model.load(device, length, chosen.batch_tokens, chosen.prefix_cache_mb))
@@ -99,7 +99,8 @@ def measure(overrides: list[str], steps: int) -> dict[int, list[Step]]:
     with ray_lm(build, model.encoder.kind, settings.workers, plan.device) as spread:
         one, two = (TimedLM(FirstWorkers(spread.pool, count), spread.kind) for count in (1, 2))
         backbone = Backbone(policy, plan.device, Wording(settings.prompt).bans)
-        problem = Problem(settings, splits, Classification(two, plan.template, plan.words), plan.answers, backbone)
+        task = Classification(two, plan.template, plan.words)
+        problem = ClassificationProblem(settings, splits, backbone, task, plan.answers)
         search = Search(problem)
         # The same search from the same point, so that both cases score the same pairs.
         twin = Search(replace(problem, task=replace(problem.task, lm=one)), search.checkpoint())

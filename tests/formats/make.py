@@ -1,4 +1,4 @@
-"""Store a sweep and a score cache as this release writes them, for later releases to open.
+"""Store a sweep, a style run, an endpoint's journal and a score cache as this release writes them, for later releases to open.
 
     python -m tests.formats.make 2
 
@@ -17,12 +17,15 @@ import numpy as np
 
 from promptopt.app.cli import main
 from promptopt.models.cache import CachedLM, ScoreStore
+from promptopt.models.endpoint.journal import Entry, Journal
 from promptopt.models.interface import Segment
 from tests.tiny import SHORT_ROWS, save_model, write_csv
 
 SETTINGS = ["data.train=rows.csv", "task_lm.name=roberta", "policy_lm.name=gpt2", "policy_lm.hidden=4"]
 SETTINGS += ["search.prompts=2", "search.words=3", "prompt.length=2", "budget.queries=300", "budget.steps=2"]
 SETTINGS += ["task.words=[terrible,great]", "task.calibrate=true", "cache.enabled=false", "device=cpu"]
+STYLE = ["task=style", "task.target=positive", "task.samples=2", "task.max_new_tokens=3", "prompt.mode=per_input"]
+STYLE += ["task_lm.name=gpt2", "task.content_model=roberta", "task.perplexity_model=gpt2", "budget.queries=60"]
 
 
 class Constant:
@@ -48,9 +51,13 @@ def make(target):
         for family in ("roberta", "gpt2"):
             save_model(family, Path(family))
         assert main(["train", "-m", "learner=sql,ppo", *SETTINGS, "hydra.sweep.dir=sweep"]) == 0
-        for path in Path("sweep").rglob("*.json"):
+        shared = [each for each in SETTINGS if not each.startswith("task.")]
+        assert main(["train", *shared, *STYLE, "run.dir=style"]) == 0
+        for path in [*Path("sweep").rglob("*.json"), *Path("style").glob("*.json")]:
             path.write_text(path.read_text().replace(json.dumps(str(Path.cwd()))[1:-1], "."))
-        shutil.copytree("sweep", target / "sweep", ignore=shutil.ignore_patterns(".lock", "step-00000000.*"))
+        for name in ("sweep", "style"):
+            shutil.copytree(name, target / name, ignore=shutil.ignore_patterns(".lock", "step-00000000.*"))
+    Journal(target / "replies.jsonl").add("key", Entry([-1.0, -2.0], 9))
     cached_score(target / "cache", 0.25)
     for lock in target.rglob("*.lock"):
         lock.unlink()

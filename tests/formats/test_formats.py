@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import promptopt
+from promptopt.models.endpoint.journal import Journal
 from promptopt.pretrained import find
+from promptopt.runs.folder import RunFolder
 from tests.formats.make import cached_score
 
 
@@ -17,8 +19,10 @@ def stored(request, tiny):
     shutil.copytree(request.param, ".", dirs_exist_ok=True)
     models = {"task_lm": "roberta", "policy_lm": "gpt2"}
     revisions = {key: find(shutil.copytree(tiny(name), name), None, key).revision for key, name in models.items()}
-    for path in Path("sweep").glob("*/run.json"):
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"revisions": revisions}))
+    revisions |= {"task.content_model": revisions["task_lm"], "task.perplexity_model": revisions["policy_lm"]}
+    for path in Path().rglob("run.json"):
+        own = revisions | ({"task_lm": revisions["policy_lm"]} if path.parent.name == "style" else {})
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"revisions": own}))
 
 
 @pytest.mark.parametrize("run", ["sweep/0", "sweep/1"])
@@ -40,6 +44,20 @@ def test_a_stored_sweep_reports(stored, cli):
     cli("report", "sweep/0")
     assert "learner=ppo" in Path("sweep/report.html").read_text(encoding="utf-8")
     assert Path("sweep/0/prompt.txt").read_text().strip() in Path("sweep/0/report.html").read_text(encoding="utf-8")
+
+
+def test_a_stored_style_run_predicts_reports_and_goes_on(stored, cli):
+    outputs, generator = RunFolder(Path("style")).outputs(), promptopt.load("style/prompt.json")
+    texts = [each.fields["text"] for each in outputs]
+    assert len(generator.predict(texts)) == len(generator.prompts(texts)) == len(outputs) > 0
+    cli("report", "style")
+    assert "held-out accuracy" in Path("style/report.html").read_text(encoding="utf-8")
+    assert "damaged" not in cli("resume", "style", "budget.steps=3").err
+    assert len(RunFolder(Path("style")).steps()) == 3
+
+
+def test_a_stored_journal_answers(stored):
+    assert Journal(Path("replies.jsonl")).entries == {"key": ([-1, -2], 9)}
 
 
 def test_a_stored_cache_answers(stored):

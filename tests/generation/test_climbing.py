@@ -1,0 +1,40 @@
+import random
+
+import numpy as np
+
+from promptopt.data.examples import Example
+from promptopt.search.generation.climbing import Climb
+from promptopt.search.loop import Search
+from promptopt.search.scorer import Scorer
+
+
+class Planted:
+    """A point for each word in its place, counted from the end."""
+
+    def __init__(self, words):
+        self.words = words
+
+    def score(self, pairs):
+        return np.array([[sum(map(str.__eq__, p.split()[::-1], self.words[::-1]))] for p, _ in pairs], float)
+
+    def reward(self, scores, examples):
+        return float(scores.mean())
+
+
+def test_the_climb_finds_a_planted_prompt_within_its_queries(problem):
+    built = problem("budget.queries=5000")
+    words, budget = [word.strip() for word in list(built.backbone.words)[5:50:15]], built.budget()
+    scorer = Scorer(Planted(words), [Example({"text": str(i)}, "") for i in range(20)], budget)
+    climb = Climb(scorer, built.backbone, random.Random(0), [[] for _ in words])
+    climb.run(4000)
+    assert climb.milestones()[0].split() == words and len(climb.milestones()) > 1 and budget.queries <= 4000
+    assert built.policy(climb.vocabulary(4)).sample(1, None)[0][0].split() == words
+
+
+def test_a_style_run_climbs_and_races_its_milestones(cli, style, monkeypatch):
+    seen, entrants = [], Search._entrants
+    monkeypatch.setattr(Search, "_entrants", lambda self: seen.append((self, entrants(self))) or seen[0][1])
+    cli("train", *style, "prompt.length=2", "budget.queries=700", "prompt.required=so")
+    ((search, racing),) = seen
+    assert search.setup.seeded and set(search.setup.seeded) <= set(racing) and search.budget.queries <= 700
+    assert all("so" in prompt.lower().split() for prompt in racing)
