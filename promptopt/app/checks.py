@@ -60,6 +60,8 @@ def _check_task(settings: Settings) -> None:
         raise UserError("search.layouts is for classification. Set task.template instead.")
     if task.kind == "style" and not task.target:
         raise UserError("task=style needs task.target: the wanted style, as the data or task.judge labels it.")
+    if task.kind == "style" and task.source == task.target:
+        raise UserError(f"task.source and task.target are both {task.target!r}, so there is nothing to change.")
     if task.kind == "custom" and not task.reward:
         raise UserError("task=custom needs task.reward=file.py:function.")
     if task.top_k == 1 and task.samples * task.groups > 1:

@@ -45,6 +45,7 @@ RESUMABLE = (
     "task_lm.batch_tokens",
     "task_lm.prefix_cache_mb",
     "task_lm.url",
+    "task_lm.max_length",
     "task_lm.concurrency",
     "task_lm.timeout",
     "task_lm.retries",
@@ -83,7 +84,7 @@ def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> Run
         try:
             _train(folder, plan, policy, splits, show_progress)
         except UserError:
-            if not folder.checkpoints.exists():  # nothing was learned, so the corrected command may use the folder
+            if not folder.has_progress:  # so the corrected command may use the folder
                 folder.manifest_file.unlink()
                 folder.data_file.unlink()
             raise
@@ -117,6 +118,8 @@ def settings_to_resume(folder: RunFolder, overrides: Overrides) -> Settings | No
     settings = amend(manifest.settings, overrides)
     if (settings.task_lm.url is None) != (manifest.settings.task_lm.url is None):
         raise UserError("A run cannot move between a local model and an endpoint. Leave task_lm.url as it is.")
+    if settings.task_lm.url is None and settings.task_lm.max_length != manifest.settings.task_lm.max_length:
+        raise UserError("task_lm.max_length cannot change in a run that has begun, but for an endpoint.")
     if result and (settings.budget == manifest.settings.budget or result.stop_reason == "exhausted"):
         return None
     if result:
@@ -156,7 +159,7 @@ def _train(folder: RunFolder, plan: Plan, policy: Pretrained, splits: Splits, sh
             blank = Export(prompt="", template="", columns=folder.manifest().columns, **fields)
             Training(problem, folder, blank, show_progress).run()
     except (KeyboardInterrupt, RunError, UserError) as error:
-        if folder.checkpoints.exists() or not isinstance(error, UserError):
+        if folder.has_progress or not isinstance(error, UserError):
             log.warning("The run stopped early. To go on: promptopt resume %s", shlex.quote(str(folder.path)))
         raise
 

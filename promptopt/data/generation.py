@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 from promptopt.data.columns import label_column, names_a_label, reference_column, slot_columns
@@ -80,7 +80,7 @@ def _examples(
         raise UserError(f"{table.source} is empty. It needs a row for each input.")
     if task.kind == "custom":
         columns = {column: column for column in table.columns}
-        with suppress(UserError):  # a reward that needs no task LM needs no slots
+        with nullcontext() if data.text else suppress(UserError):  # a reward without a task LM needs no slots
             columns |= slot_columns(table, slots, data, like)
         rows = ({name: row[table.columns.index(column)] for name, column in columns.items()} for row in table.rows)
         return [Example(fields, "") for fields in rows], columns

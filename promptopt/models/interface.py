@@ -49,6 +49,8 @@ class Usage:
     """What an endpoint has been asked in this process. A local model leaves it at zero."""
 
     tokens: int = 0
+    # Unlike `tokens`, this counts each request once, and earlier processes of the run too.
+    paid: int = 0
     inputs: int = 0
     # Inputs whose reply had no label word.
     unanswered: int = 0
@@ -69,7 +71,7 @@ class TaskLM(Protocol):
     def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision) -> np.ndarray:
         """[inputs, words]: each word's mean log-probability at the answer, up to a constant for each input.
 
-        Words are scored exactly as written, so the caller supplies any leading space.
+        For a single word, that constant is 0. Words are scored exactly as written, so the caller supplies any leading space.
         """
 
     def fill(self, inputs: Sequence[Input], words: Sequence[str]) -> np.ndarray:

@@ -15,7 +15,7 @@ from promptopt.errors import RunError
 from promptopt.models.encoding import Encoder, Row, Tokens
 from promptopt.models.forward import by_tokens
 from promptopt.models.interface import Decoding, Input, Precision, Request, Segment
-from promptopt.models.outputs import MAX_NEW_TOKENS, sentence_count, source_text, token_limit
+from promptopt.models.outputs import MAX_NEW_TOKENS, source_text, token_limit
 from promptopt.models.readers import choose_reader
 from promptopt.models.sampling import Job, sample
 
@@ -65,7 +65,7 @@ class LocalLM:
         for request, row, text, tokens in zip(requests, rows, texts, self.encoder.words(texts), strict=True):
             room = self.positions - (1 if self.kind == "seq2seq" else len(row.ids) - 1)
             limit = min(token_limit(decoding, len(tokens)), room)
-            jobs.append(Job(row, request.samples, request.seed, limit, sentence_count(text)))
+            jobs.append(Job(row, request.samples, request.seed, limit, text))
         ends = self.model.generation_config.eos_token_id
         end_ids = frozenset(ends if isinstance(ends, list) else [ends]) | {self.encoder.end_id}
 
@@ -96,8 +96,9 @@ class LocalLM:
             starts[stem] = reads
             reads += len(stem) + 1
         columns = {token: i for i, token in enumerate(dict.fromkeys(t for phrase in phrases for t in phrase))}
-        # One-token words share a normaliser, which then cancels: the head needs their rows only.
-        found = self._read([_extend(row, s) for row in rows for s in starts], list(columns), longest > 1, precision)
+        # Among one-token words the normaliser cancels: the head needs their rows only.
+        normalize = longest > 1 or len(phrases) == 1
+        found = self._read([_extend(row, s) for row in rows for s in starts], list(columns), normalize, precision)
         found = found.reshape(len(rows), reads, len(columns))
         return np.stack(
             [

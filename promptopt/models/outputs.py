@@ -9,6 +9,7 @@ MAX_NEW_TOKENS = 1024
 _TITLES = "mr|mrs|ms|dr|prof|st|jr|sr|mt|vs|etc|inc|ltd|approx|e\\.g|i\\.e|a\\.m|p\\.m|u\\.s|u\\.k"
 # A full stop ends no sentence in a number, in an ellipsis, or after a title or an initial.
 _MARK = re.compile(rf"(?P<false>\b(?i:{_TITLES})\.|\b[A-HJ-Z]\.|\.{{2,}})|[.!?]+['\")\u2019\u201d]*(?=\s)|\S(?=\s*\n)")
+_INNER_QUOTE = re.compile(r'(?<!\S)"(?:[^"\s][^"]*"?|$)')
 
 
 def source_text(segments: Input) -> str:
@@ -19,21 +20,18 @@ def token_limit(decoding: Decoding, text_tokens: int) -> int:
     return min(decoding.max_new_tokens or max(int(1.5 * text_tokens), text_tokens + 10), MAX_NEW_TOKENS)
 
 
-def sentence_count(text: str) -> int:
-    return len(_sentence_ends(text.strip())) + 1
-
-
-def cut(raw: str, decoding: Decoding, sentences: int) -> tuple[str, bool]:
+def cut(raw: str, decoding: Decoding, source: str) -> tuple[str, bool]:
     """The part of an output to keep, and whether more tokens could no longer change it.
 
-    With `first_sentence`, as many sentences are kept as the input had, without any quotes around them.
+    With `first_sentence`, it is a rewrite of `source`: it keeps as many sentences, and loses any quotes around them.
     """
-    text, done = raw.lstrip(), False
-    if decoding.stop == '"':
-        text = text.replace("\u201d", '"')
-    if decoding.stop:
-        text, stop, _ = text.partition(decoding.stop)
-        done = bool(stop)
+    text, stop = raw.lstrip(), decoding.stop
+    searched = text = text.replace("\u201d", '"') if stop == '"' else text
+    if decoding.first_sentence and stop in source:
+        # The rewrite may hold the stop too. Of quotes, those that it opens itself do not end it.
+        searched = _INNER_QUOTE.sub(lambda inner: " " * len(inner[0]), text) if stop == '"' else ""
+    end = searched.find(stop) if stop else -1
+    text, done, sentences = text[:end] if end >= 0 else text, end >= 0, len(_sentence_ends(source.strip())) + 1
     if decoding.first_sentence:
         if len(ends := _sentence_ends(text)) >= sentences:
             text, done = text[: ends[sentences - 1]], True

@@ -18,7 +18,7 @@ class Job:
     samples: int
     seed: int
     max_tokens: int
-    sentences: int
+    source: str
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def sample(
         parents, branches = [], []
         for (parent, branch), raw in zip(grown, texts, strict=True):
             job = jobs[branch.job]
-            text, done = cut(raw, decoding, job.sentences)
+            text, done = cut(raw, decoding, job.source)
             if done or branch.tokens[-1] in end_ids or len(branch.tokens) >= job.max_tokens:
                 for number in branch.samples:
                     outputs[branch.job][number] = text

@@ -17,8 +17,7 @@ from promptopt.runs.storage import Stored, read_record, to_json, write_atomicall
 
 LOCK = ".lock"
 DATA = "run-data.json"
-REPLIES = "replies.jsonl"
-LEFTOVERS = (LOCK, DATA, REPLIES, f".{DATA}.partial", ".run.json.partial", ".sweep.json.partial")
+LEFTOVERS = (LOCK, DATA, f".{DATA}.partial", ".run.json.partial", ".sweep.json.partial")
 
 
 def fresh_path(name: str) -> Path:
@@ -64,8 +63,13 @@ class RunFolder:
         self.steps_file = path / "metrics.jsonl"
         self.predictions_file = path / "predictions.jsonl"
         self.data_file = path / DATA
-        self.replies_file = path / REPLIES
+        self.replies_file = path / "replies.jsonl"
         self.checkpoints = path / "checkpoints"
+
+    @property
+    def has_progress(self) -> bool:
+        """Whether anything was learned or paid for."""
+        return self.checkpoints.exists() or self.replies_file.exists()
 
     def manifest(self) -> Manifest:
         if not self.manifest_file.is_file():

@@ -22,6 +22,8 @@ class Budget:
         self.max_seconds = 60 * (settings.minutes or math.inf)
         self.max_tokens = settings.tokens or math.inf
         self._usage = usage or Usage()
+        # The queries and seconds when the steps began. Earlier queries may have been far cheaper.
+        self.paced_from = (0, 0.0)
         self.carry_on_from(0, 0.0, 0)
 
     @property
@@ -45,7 +47,8 @@ class Budget:
 
     def left(self) -> float:
         """The queries that still fit: in number and, at the pace so far, in time and in tokens."""
-        in_time = (self.max_seconds - self.seconds) * max(self.queries, 1) / self.seconds
+        queries, seconds = self.paced_from if self.queries > self.paced_from[0] else (0, 0.0)
+        in_time = (self.max_seconds - self.seconds) * max(self.queries - queries, 1) / (self.seconds - seconds)
         in_tokens = (self.max_tokens - self.tokens) / self.tokens_for(1) if self.tokens else math.inf
         return max(0.0, min(self.max_queries - self.queries, in_time, in_tokens))
 

@@ -33,10 +33,12 @@ class Search:
             self.setup, prior, self.scorer = problem.set_up(self.budget)
             self.problem = problem.laid_out(self.setup.template)
             self.history = History()
+            self.budget.paced_from = (self.budget.queries, self.budget.seconds)
         else:
             state = State.model_validate_json(checkpoint.state)
             self.setup, self.history, prior = state.setup, state.history, checkpoint.tensors.get("prior")
             self.budget.carry_on_from(state.queries, state.seconds, state.tokens)
+            self.budget.paced_from = state.paced_from
             self.problem = problem.laid_out(self.setup.template)
             self.scorer = self.problem.scorer(self.setup, self.budget)
             self.scorer.restore(state.scored_prompts, under("scorer", checkpoint.tensors))
@@ -120,6 +122,7 @@ class Search:
             queries=self.budget.queries,
             seconds=self.budget.seconds,
             tokens=self.budget.tokens,
+            paced_from=self.budget.paced_from,
             scored_prompts=prompts,
         )
         tensors = self.learner.state() | with_prefix("scorer", scores)

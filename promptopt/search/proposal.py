@@ -69,7 +69,7 @@ class Screening:
         last = self._screen(_mix(*suggested)[:count], "", 1 / 3)
         fresh = [word for word in neighbours(list(last)[:8], backbone) if word not in last]
         front = last = self._screen([*last, *fresh[:count]], "", 2 / 3)
-        if length > 1:
+        if length > 1 and self.scorer.budget.fraction_paced() < SCREENING_SHARE:
             front = self._screen(_mix(list(last), suggested.anywhere)[:count], next(iter(last)), 1)
         words = _mix(list(last)[:width], list(front)[:width])
         priors = [torch.tensor([merits.get(word, 0.0) for word in words]) for merits in (front, last)]

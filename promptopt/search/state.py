@@ -72,4 +72,5 @@ class State(BaseModel):
     queries: int
     seconds: float
     tokens: int = 0
+    paced_from: tuple[int, float] = (0, 0.0)
     scored_prompts: list[str]

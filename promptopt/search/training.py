@@ -150,5 +150,5 @@ class Training:
         for message in warnings:
             self._warn(message)
         self.usage.report(self._warn)
-        closing_tokens = None if result.tokens is None else self.search.budget.tokens - result.tokens
+        closing_tokens = None if result.tokens is None else max(0, self.usage.paid - result.tokens)
         return result.model_copy(update={"warnings": self.warnings, "evaluation_tokens": closing_tokens})

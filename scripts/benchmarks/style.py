@@ -21,7 +21,7 @@ from promptopt.app.overrides import from_arguments
 from promptopt.app.splits import read_splits
 from promptopt.data.examples import Example
 from promptopt.models.interface import Decoding
-from promptopt.models.outputs import cut, sentence_count, token_limit
+from promptopt.models.outputs import cut, token_limit
 from promptopt.search.sampling import Minibatches, generator
 from promptopt.tasks.style.content import KNOWN
 
@@ -50,7 +50,7 @@ class PlainLoop:
             pad_token_id=tokenizer.eos_token_id,
         )
         raw = tokenizer.batch_decode(rows[:, given.input_ids.shape[1] :], skip_special_tokens=True)
-        return [cut(each, decoding, sentence_count(text))[0].lower() for each in raw]
+        return [cut(each, decoding, text)[0].lower() for each in raw]
 
     @torch.no_grad()
     def _reward(self, text: str, outputs: list[str]) -> float:

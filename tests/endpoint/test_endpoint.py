@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import promptopt
-from promptopt.models.endpoint.client import retry_after
+from promptopt.app.config import compose
+from promptopt.models.endpoint.client import Client, retry_after
 from promptopt.models.endpoint.journal import Entry, Journal
 from promptopt.models.endpoint.lm import input_text
 from promptopt.models.endpoint.replies import scores_from_log_probs, scores_from_text
@@ -52,7 +53,7 @@ def test_a_run_counts_tokens_and_keeps_the_key_to_itself(cli, remote, server, mo
     assert result["stop_reason"] == "tokens" and 1200 < result["tokens"] <= 2000
     assert server.keys == {f"Bearer {KEY}"} and server.most_busy <= 3
     assert len(set(server.answered)) == len(server.answered)
-    assert result["tokens"] < server.tokens <= result["tokens"] + result["evaluation_tokens"] + 6
+    assert server.tokens - result["tokens"] - result["evaluation_tokens"] == 6  # the probe's
     stored = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file())
     assert "Injected" in finished.err and KEY not in finished.err + finished.out and KEY.encode() not in stored
     predictions = RunFolder(Path("run")).predictions()
@@ -88,6 +89,30 @@ def test_after_an_outage_resume_pays_for_nothing_twice(cli, remote, server, answ
     server.fault = {}.get
     cli("resume", "broken")
     assert sorted(server.answered) == paid and outcome("broken") == outcome("whole")
+
+
+def test_replies_that_were_paid_for_outlive_a_refusal_before_the_first_step(cli, remote, server):
+    server.fault = lambda number: 402 if number > 10 else None
+    assert "credit" in cli("train", *remote, "budget.queries=800", "budget.steps=1", "run.dir=run", code=2).err
+    assert not Path("run/checkpoints").exists()
+    server.fault = {}.get
+    cli("resume", "run", "task_lm.max_length=64")
+    assert len(set(server.answered)) == len(server.answered)
+
+
+def test_a_broken_chat_route_gives_way_and_a_space_before_a_reply_is_no_matter(cli, remote, server):
+    clean, working = scored(cli, remote).out, MadeUp()
+    server.upstream = lambda path, body: (500, {}) if "chat" in path else working(path, body)
+    assert "Using the completions route" in scored(cli, remote).err
+    server.upstream = MadeUp(words=(" terrible", " great"))
+    assert scored(cli, remote).out == clean
+
+
+def test_openais_key_is_not_for_other_hosts(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    # Making a client connects to nothing.
+    settings = compose({"task_lm.url": "https://models.invalid/v1", "task_lm.name": "any"}).task_lm
+    assert Client(settings)._client.api_key == "none"
 
 
 def test_a_bad_key_or_model_fails_at_once(cli, remote, server, monkeypatch):

@@ -1,4 +1,4 @@
-"""Store a sweep, a style run, an endpoint's journal and a score cache as this release writes them, for later releases to open.
+"""Store runs, an endpoint's journal and a score cache as this release writes them, for later releases to open.
 
     python -m tests.formats.make 2
 

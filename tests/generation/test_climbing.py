@@ -22,7 +22,7 @@ class Planted:
 
 
 def test_the_climb_finds_a_planted_prompt_within_its_queries(problem):
-    built = problem("budget.queries=5000")
+    built = problem("budget.queries=5000", "prompt.length=3")
     words, budget = [word.strip() for word in list(built.backbone.words)[5:50:15]], built.budget()
     scorer = Scorer(Planted(words), [Example({"text": str(i)}, "") for i in range(20)], budget)
     climb = Climb(scorer, built.backbone, random.Random(0), [[] for _ in words])

@@ -192,6 +192,7 @@ def test_the_api_gives_a_generator(small):
         (["task_lm.name={roberta}"], "cannot generate"),
         (["task.template={{prompt}} {{text}} {{label}}"], "only slot"),
         (["task.reward=a.py:f"], "is for task=custom"),
+        (["task.source=positive"], "nothing to change"),
         (["task.top_k=1"], "all samples are the same"),
         (["task=generate", "experiment=paper"], "no recipe"),
         (["task=classify", "task.target=null", "prompt.mode=per_input"], "are for task=style"),

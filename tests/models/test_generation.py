@@ -12,7 +12,7 @@ from promptopt.errors import RunError, UserError
 from promptopt.models import steppers
 from promptopt.models.interface import Decoding, Request
 from promptopt.models.loading import plan_model
-from promptopt.models.outputs import cut, sentence_count, token_limit
+from promptopt.models.outputs import cut, token_limit
 from promptopt.tasks.interface import fill_in
 from tests.tiny import POSITIONS, SHORT_ROWS
 
@@ -145,12 +145,23 @@ def test_nan_weights_are_reported(tiny):
     ],
 )
 def test_where_a_rewrite_ends(raw, kept, done):
-    assert cut(raw, Decoding(10, '"', None, True), 1) == (kept, done)
+    assert cut(raw, Decoding(10, '"', None, True), "One.") == (kept, done)
 
 
 def test_a_rewrite_keeps_as_many_sentences_as_its_input():
-    count = sentence_count("Dr. No came. He sat.")
-    assert cut('"One. Two." Three.', Decoding(10, "\n", None, True), count) == ("One. Two.", True)
+    assert cut('"One. Two." Three.', Decoding(10, "\n", None, True), "Dr. No came. He sat.") == ("One. Two.", True)
+
+
+def test_a_rewrite_may_hold_the_quotes_and_line_breaks_that_its_input_has():
+    quoted = cut('the "special" was great." So', Decoding(10, '"', None, True), 'the "special" was bad.')
+    assert quoted == ('the "special" was great.', True)
+    assert cut("Dear Sir,\nno. Bye", Decoding(10, "\n", None, True), "Hi,\nnope.") == ("Dear Sir,\nno.", True)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_a_lone_word_scores_its_true_log_probability(tiny, family):
+    lm, _ = load(tiny(family))
+    np.testing.assert_allclose(lm.score(inputs(), [" the"])[:, 0], lm.fill(inputs(), [" the"])[:, 0, 0], atol=1e-4)
 
 
 def test_the_papers_length_limit():

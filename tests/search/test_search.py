@@ -18,6 +18,7 @@ from promptopt.search.loop import Search
 from promptopt.search.race import race
 from promptopt.search.sampling import Minibatches, balanced
 from promptopt.search.scorer import Scorer
+from promptopt.settings import BudgetSettings
 from promptopt.tasks.classification import Classification
 
 TEMPLATE = Template.parse("{text} {prompt} {mask}")
@@ -98,6 +99,13 @@ def test_the_race_fits_inside_a_budget_of_minutes(problem, monkeypatch):
     steps = finish(search)
     assert search.stop_reason == "minutes"
     assert 45 <= steps[-1].seconds < 55 < search.budget.seconds <= 60
+
+
+def test_cheap_queries_before_the_steps_do_not_set_the_races_pace():
+    budget = Budget(BudgetSettings(queries=None, minutes=2, steps=None, patience=None), 2)
+    budget.carry_on_from(5050, 60, 0)
+    budget.paced_from = (5000, 10)
+    assert budget.left() == pytest.approx(60, rel=0.2)
 
 
 def test_the_same_seed_gives_the_same_run(problem):

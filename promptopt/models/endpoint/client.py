@@ -17,7 +17,7 @@ from promptopt.settings import TaskLMSettings
 
 log = logging.getLogger(__name__)
 
-KEY_VARIABLES = ("PROMPTOPT_API_KEY", "OPENAI_API_KEY")
+KEY_VARIABLE = "PROMPTOPT_API_KEY"
 FIRST_WAIT, LONGEST_BACKOFF = 0.5, 30.0
 # A server that asks for a longer wait counts as down.
 LONGEST_RETRY_AFTER = 600.0
@@ -39,10 +39,13 @@ class Client:
 
         self.settings = settings
         self._openai = openai
-        self._key = next(filter(None, (os.environ.get(name, "").strip() for name in KEY_VARIABLES)), "")
+        host = urlsplit(settings.url or "").hostname
+        local = host in ("localhost", "127.0.0.1", "::1")
+        # A key that was set for OpenAI goes to no other remote host.
+        names = [KEY_VARIABLE, *["OPENAI_API_KEY"] * (local or host == "api.openai.com")]
+        self._key = next(filter(None, (os.environ.get(name, "").strip() for name in names)), "")
         if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError(f"The key in {' or '.join(KEY_VARIABLES)} holds characters that no key has. Set it again.")
-        local = urlsplit(settings.url or "").hostname in ("localhost", "127.0.0.1", "::1")
+            raise UserError(f"The key in {' or '.join(names)} holds characters that no key has. Set it again.")
         self._client = openai.OpenAI(
             base_url=settings.url,
             api_key=self._key or "none",
@@ -97,7 +100,7 @@ class Client:
                 route = "/chat/completions" if "messages" in body else "/completions"
                 return parse_reply(self._client.post(route, body=body, cast_to=bytes), body)
             except self._openai.APIStatusError as error:
-                problem = self._explain(error)
+                problem = self._explain(error, body)
                 asked = retry_after(error.response.headers)
                 if asked > LONGEST_RETRY_AFTER:
                     problem += f", with a request to wait {asked:.0f} s"
@@ -116,7 +119,7 @@ class Client:
                 log.warning("A request failed (%s). Such requests are tried again.", problem)
         raise ServerDown(f"The server at {self.settings.url} keeps failing ({problem}).")
 
-    def _explain(self, error: Any) -> str:
+    def _explain(self, error: Any, body: Body) -> str:
         """Describe a failure that may pass, and raise one that will not."""
         status, said = error.status_code, error.body
         if isinstance(said, dict):
@@ -124,11 +127,13 @@ class Client:
         problem = f"HTTP {status}: " + self._without_key(" ".join(str(said or error.message).split()))[:300]
         if status in (401, 403):
             held = "refused the key" if self._key else "needs a key"
-            fix = f"Put a valid one in the environment variable {KEY_VARIABLES[0]}."
+            fix = f"Put a valid one in the environment variable {KEY_VARIABLE}."
             raise UserError(f"The server at {self.settings.url} {held} ({problem}). {fix}") from None
         if status == 501 or (status < 500 and status not in (408, 409, 425, 429)):
             fix = "Check task_lm.name, task_lm.url (it usually ends in /v1) and task_lm.max_length."
-            whose = f"The server at {self.settings.url} refused a request for {self.settings.name!r}"
+            fix = "Check the account's credit." if status == 402 else fix
+            asked = body["messages"][0]["content"] if "messages" in body else body["prompt"]
+            whose = f"The server at {self.settings.url} refused to run {self.settings.name!r} on {asked[:40]!r}"
             raise Refused(f"{whose} ({problem}). {fix}", status) from None
         return problem
 

@@ -16,7 +16,7 @@ from promptopt.models.endpoint.client import Body, Client
 from promptopt.models.endpoint.journal import Entry, Journal
 from promptopt.models.endpoint.replies import CHARACTERS_A_TOKEN, Reply, scores_from_log_probs, scores_from_text
 from promptopt.models.interface import Decoding, Input, Kind, Precision, Request, Usage, before_answer
-from promptopt.models.outputs import cut, sentence_count, source_text, token_limit
+from promptopt.models.outputs import cut, source_text, token_limit
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +61,7 @@ class EndpointLM:
         self.settings = client.settings
         self._logprobs = int(self.settings.logprobs)
         self._warned = False
+        usage.paid = sum(entry.tokens for entry in journal.entries.values())
 
     def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision = "fp32") -> np.ndarray:
         def read(reply: Reply) -> list[float] | None:
@@ -68,7 +69,9 @@ class EndpointLM:
                 return scores_from_text(reply.text, words)
             if reply.text.strip() and not reply.top:
                 raise ServerDown(f"The server at {self.settings.url} has stopped giving log-probabilities.")
-            return scores_from_log_probs(reply.top, words)
+            # Some tokenizers start a chat reply with a space, which its label words lack.
+            bare = {token.lstrip(): value for token, value in reply.top.items() if self.settings.chat is True}
+            return scores_from_log_probs(bare | reply.top, words)
 
         length = 1 if self._logprobs else ANSWER_TOKENS + max(map(len, words)) // CHARACTERS_A_TOKEN
         found = self._answers([self._body(each, length, self._logprobs) for each in inputs], read, list(words))
@@ -93,7 +96,7 @@ class EndpointLM:
                 bodies.append(body | sampling if decoding.top_k > 1 else body)
         found = iter(self._answers(bodies, lambda reply: reply.text, None))
         return [
-            [cut(raw, decoding, sentence_count(text))[0] for raw in islice(found, request.samples)]
+            [cut(raw, decoding, text)[0] for raw in islice(found, request.samples)]
             for request, text in zip(requests, texts, strict=True)
         ]
 
@@ -116,6 +119,7 @@ class EndpointLM:
         def keep(index: int, reply: Reply) -> None:
             key = missing[index][0]
             known[key] = Entry(read(reply), reply.tokens)
+            self.usage.paid += reply.tokens
             self.journal.add(key, known[key])
 
         self.client.ask_all([body for _, body in missing], keep)

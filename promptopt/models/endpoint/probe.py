@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 # The longest list that the server accepts is used. OpenAI's limits are 20 for chat and 5 for completions.
 LIST_LENGTHS = (1000, 20, 5)
 # A mistyped address should fail within seconds.
-PROBE_RETRIES = 3
+PROBE_RETRIES = 2
 
 
 def probe(settings: TaskLMSettings, classifying: bool) -> TaskLMSettings:
@@ -21,7 +21,7 @@ def probe(settings: TaskLMSettings, classifying: bool) -> TaskLMSettings:
     routes = [True, False] if settings.chat == "auto" else [settings.chat]
     lengths = [0] if not classifying else [*LIST_LENGTHS, 0] if settings.logprobs == "auto" else [settings.logprobs]
     answering: list[bool] = []
-    refusals: list[UserError] = []
+    refusals: dict[bool, UserError] = {}
     with closing(Client(settings)) as client:
         for chat in routes:
             for length in lengths:
@@ -29,20 +29,19 @@ def probe(settings: TaskLMSettings, classifying: bool) -> TaskLMSettings:
                 try:
                     reply = client.ask(body, min(settings.retries, PROBE_RETRIES))
                 except Refused as refusal:
-                    refusals.append(refusal)
+                    refusals[chat] = refusal
                     if refusal.status in (404, 405):
                         break
                     continue
                 except ServerDown as error:
-                    if answering:  # only the second route is broken
-                        break
-                    raise UserError(f"{error} Check that it is running, and task_lm.url and task_lm.name.") from None
+                    refusals[chat] = UserError(f"{error} Check that it is running, and task_lm.url and task_lm.name.")
+                    break
                 if len(reply.top) > 1 or lengths == [0]:
                     return _announce(settings, chat, length, classifying)
                 answering.append(chat)
                 break
     if not answering:
-        raise refusals[0]
+        raise refusals[routes[0]]
     if settings.logprobs != "auto":
         raise UserError(f"The server at {settings.url} gives no log-probabilities. Set task_lm.logprobs=auto.")
     return _announce(settings, answering[0], 0, classifying)
