@@ -71,7 +71,7 @@ class TaskLM(Protocol):
     def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision) -> np.ndarray:
         """[inputs, words]: each word's mean log-probability at the answer, up to a constant for each input.
 
-        For a single word, that constant is 0. Words are scored exactly as written, so the caller supplies any leading space.
+        For a single word, that constant is 0. Words are scored exactly as written, with any leading space.
         """
 
     def fill(self, inputs: Sequence[Input], words: Sequence[str]) -> np.ndarray:
