@@ -43,7 +43,7 @@ def test_every_form_of_data_gives_the_same_prompt(settings, quick):
 def test_predict_save_and_load(settings, cli):
     numbers = [int(label == "positive") for label in LABELS]
     learned = promptopt.optimize(TEXTS[:40], numbers[:40], test=(TEXTS[40:], numbers[40:]), settings=settings)
-    assert {name for name in vars(learned) if name[0] != "_"} == {
+    assert {name for name in dir(learned) if name[0] != "_" and not callable(getattr(learned, name))} == {
         "prompt",
         "template",
         "labels",

@@ -19,7 +19,13 @@ def settings(*arguments):
 
 @pytest.mark.parametrize("preset", [f"{group}={name}" for group in GROUPS for name in presets(group)])
 def test_every_preset_composes(preset):
-    task = settings(preset).task
+    needed = {
+        "task=custom": ["task.reward=mine.py:reward"],
+        "task=style": ["task.target=formal"],
+        "task_lm=endpoint": ["task_lm.url=http://127.0.0.1:1/v1", "task_lm.name=any"],
+        "experiment=paper_style": ["task=yelp_to_negative"],
+    }
+    task = settings(preset, *needed.get(preset, [])).task
     assert task.hub is None or len(task.labels) == len(task.words) == len(task.hub.values)
 
 

@@ -49,7 +49,7 @@ def test_none_writes_nothing(tmp_path, caplog):
 @pytest.mark.parametrize("found", [None, ModuleSpec("a_folder_of_logs", None, is_package=True)])
 def test_a_missing_extra_is_named(monkeypatch, name, found):
     check_tracker(settings(name))
-    monkeypatch.setattr("promptopt.runs.trackers.tracker.find_spec", lambda name: found)
+    monkeypatch.setattr("promptopt.extras.find_spec", lambda name: found)
     with pytest.raises(UserError, match=rf'pip install "\.\[{name}\]"'):
         check_tracker(settings(name))
 
