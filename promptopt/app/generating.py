@@ -26,13 +26,10 @@ from promptopt.tasks.overlap import OverlapReward
 
 log = logging.getLogger(__name__)
 
-# A model that only continues text is led to rewrite it by the quotes (Deng et al. 2022).
-CONTINUING_STYLE = '{prompt} "{text}" "{mask}"'
-TEMPLATES = {
-    "style": "{prompt} {text} {mask}",
-    "generate": "{text} {prompt} {mask}",
-    "custom": "{text} {prompt} {mask}",
-}
+# A model that only continues text is led to rewrite it by the quotes (Deng et al. 2022), and to answer by the
+# prompt. One that follows instructions takes them first.
+CONTINUING_STYLE, CONTINUING = '{prompt} "{text}" "{mask}"', "{text} {prompt} {mask}"
+INSTRUCTED = "{prompt} {text} {mask}"
 SCORED_CHARACTERS = 64
 
 
@@ -141,8 +138,8 @@ def _template(task: TaskSettings, lm: LMPlan | None, has_data: bool) -> Template
         )
     if not has_data and not task.template:
         return Template.unchecked("{prompt}{mask}")
-    continuing = task.kind == "style" and lm.kind != "seq2seq" and not lm.chat
-    template = Template.parse(task.template or (CONTINUING_STYLE if continuing else TEMPLATES[task.kind]), True)
+    continuing = CONTINUING_STYLE if task.kind == "style" else CONTINUING
+    template = Template.parse(task.template or (INSTRUCTED if lm.kind == "seq2seq" or lm.chat else continuing), True)
     template.for_causal()
     return template
 
