@@ -14,7 +14,7 @@ INTRODUCTION = """# Accuracy on the paper's data
 
 Test accuracy in per cent, with 16 training and 16 dev examples a class, the paper's label words and templates, and no
 calibration unless a row says so. Spreads are sample deviations over the data splits, with one seed each. Minutes are
-before the closing evaluation, with the score cache off, on {hardware}.
+a rough guide: before the closing evaluation, with the score cache off, on {hardware}.
 
 `python scripts/accuracy/run.py DATA_ROOT` makes the missing runs and writes this page. {done} of its {planned} runs
 have been made, and rows with none are left out.
@@ -23,7 +23,7 @@ COLUMNS = ("Task", "Task LM", "Setting", "Splits", "Queries", "Minutes", "Learne
 
 
 def write(runs: Runs) -> None:
-    hardware = "; ".join(sorted({each.hardware for each in runs.values()}))
+    hardware = " or ".join(sorted({each.hardware for each in runs.values()}))
     done, planned = sum(len(_finished(row, runs)) for row in ROWS), sum(len(row.splits) for row in ROWS)
     parts = [INTRODUCTION.format(hardware=hardware, done=done, planned=planned)]
     for title, rows in TABLES.items():

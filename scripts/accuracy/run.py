@@ -23,6 +23,7 @@ from promptopt.app.evaluating import evaluate_prompts, evaluate_run
 from promptopt.app.overrides import from_arguments
 from promptopt.app.splits import read_splits
 from promptopt.pretrained import pick_device
+from promptopt.runs.formatting import counted
 
 
 def hardware() -> str:
@@ -30,7 +31,7 @@ def hardware() -> str:
         return torch.cuda.get_device_name()
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    return f"{torch.get_num_threads()} threads of {model[1] if model else platform.processor()}"
+    return f"{counted(torch.get_num_threads(), 'thread')} of {model[1] if model else platform.processor()}"
 
 
 def measure(row: Row, split: str, root: str) -> figures.Figures:
