@@ -16,7 +16,7 @@ from tests.e2e.signalled import exit_code, start
 STEP = "promptopt.runs.folder.RunFolder.append_step"
 SCORE = "promptopt.models.local.LocalLM.score"
 UPDATE = "torch.optim.Adam.step"
-EVALUATE = "promptopt.search.classification.evaluation.Closing.baselines"
+EVALUATE = "promptopt.search.classification.ending.Closing.baselines"
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ MB = 2**20
 
 class Counting:
     kind = "masked"
-    fill = whole_words = None
+    fill = generate = whole_words = None
 
     def __init__(self, value=0.5):
         self.asked, self.value = 0, value

@@ -91,7 +91,7 @@ def test_any_seam_and_any_batch_match(tiny, family, texts, prompts, template):
     lm, tokenizer = loaded(tiny(family))
     batch = inputs(template, prompts, [text + "x" for text in texts])
     expected = [[own_score(lm, tokenizer, each, " great", False)] for each in batch]
-    np.testing.assert_allclose(lm.score(batch, [" great"]), expected, atol=1e-3, rtol=0)
+    np.testing.assert_allclose(lm.score(batch, [" great", " bad"])[:, :1], expected, atol=1e-3, rtol=0)
 
 
 def test_a_fast_path_that_disagrees_is_not_used(tiny, monkeypatch, caplog):

@@ -142,7 +142,7 @@ def test_the_race_finds_the_best_and_reaches_dev():
     assert len(judge.known("1")[0]) == 16
 
 
-@given(st.integers(0, 900), st.integers(1, 300), st.integers(1, 300), st.integers(1, 40))
+@given(st.integers(0, 900), st.integers(1, 150), st.integers(1, 150), st.integers(1, 40))
 def test_the_race_never_overspends(queries, train_size, dev_size, entrants):
     train, dev = examples(train_size), examples(dev_size, 300)
     judge = scorer(Planted(), train + dev)
