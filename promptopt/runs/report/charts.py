@@ -65,7 +65,8 @@ def curves(xs: Sequence[float], series: Mapping[str, Sequence[float]]) -> Curves
         return [fmean(values[start : start + size]) for start in range(0, len(values), size)]
 
     heights = {name: thinned(values) for name, values in series.items()}
-    x = axis_over([0, *xs], intervals=6)
+    # Where the proposal took most of the queries, an axis from 0 would leave the steps a sliver.
+    x = axis_over(xs if 2 * xs[0] > xs[-1] > xs[0] else [0, *xs], intervals=6)
     y = axis_over([height for line in heights.values() for height in line], intervals=7)
     lines = {
         name: [(x.at(across), round(100 - y.at(up), 2)) for across, up in zip(thinned(xs), line, strict=True)]
