@@ -13,7 +13,7 @@ from promptopt.app.config import choices
 from promptopt.app.engines import Tuning
 from promptopt.app.overrides import LIST_KEYS, NAME_KEYS, TEXT_KEYS, Overrides
 from promptopt.errors import UserError
-from promptopt.runs.formatting import percent, quoted
+from promptopt.runs.formatting import quoted, score_text
 from promptopt.runs.pooling import read_outcome
 from promptopt.runs.records import Job, Result
 from promptopt.runs.sweep import job_name, read_sweep
@@ -22,10 +22,14 @@ from promptopt.runs.sweep import job_name, read_sweep
 GUIDED_DRAWS, RANDOM_DRAWS = 10, 300
 
 
-def dev_score(result: Result) -> float:
+def tuned_score(result: Result) -> str:
     """What tuning maximises: macro-F1, or in generation the headline score."""
     dev = result.metrics["dev"]
-    return dev.scores.get("macro_f1", dev.scores[dev.headline])
+    return "macro_f1" if "macro_f1" in dev.scores else dev.headline
+
+
+def dev_score(result: Result) -> float:
+    return result.metrics["dev"].scores[tuned_score(result)]
 
 
 def interval(key: str, value: str) -> IntervalSweep | None:
@@ -84,7 +88,8 @@ def best_trial(path: Path) -> str | None:
     if not sweep.space or not (finished := _finished(path, sweep.jobs)):
         return None
     job, result = max(finished, key=lambda each: dev_score(each[1]))
-    return f"Best trial: {job_name(job)}, with a dev score of {percent(dev_score(result))}: {quoted(result.prompt)}"
+    score = score_text(tuned_score(result), dev_score(result))
+    return f"Best trial: {job_name(job)}, with a dev score of {score}: {quoted(result.prompt)}"
 
 
 def _finished(path: Path, jobs: Sequence[Job]) -> list[tuple[Job, Result]]:

@@ -202,3 +202,10 @@ def test_mistakes_are_caught_before_weights_load(cli, style, tiny, more, message
     monkeypatch.delattr("promptopt.pretrained.Pretrained.load")
     models = {name: tiny(name) for name in ("judge", "roberta", "gpt2")}
     assert message in cli("train", *style, *(each.format(**models) for each in more), code=2).err
+
+
+def test_a_tuned_sweep_shows_its_best_score_on_that_scores_own_scale(cli, generate):
+    tuning = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=1", "prompt.length=2,3", "hydra.sweep.dir=sweep"]
+    out = cli("train", "-m", *generate, "budget.steps=1", "task.stop=", *tuning).out
+    score = RunFolder(Path("sweep/0")).result().metrics["dev"].scores["chrf"]
+    assert score > 0 and f"with a dev score of {score:.1f}:" in out
