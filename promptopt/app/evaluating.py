@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 # A change in one of these keys of the task calls for its data to be read again.
 DATA_KEYS = {"name", "labels", "target", "source"}
+# After a change in one of these, the run's own labels and words no longer apply.
+WORD_KEYS = {"name", "labels", "words", "word_space"}
 
 
 def evaluate_prompts(
@@ -68,7 +70,7 @@ def evaluate_run(
             f"{path} is a run of task={stored.task.name}. For another kind, leave it out and give --prompt."
         )
     changed = {key for key, value in settings.task if value != getattr(stored.task, key)}
-    if not changed & {"name", "labels", "words", "word_space"}:
+    if not changed & WORD_KEYS:
         settings = settings.model_copy(update={"task": settings.task.model_copy(update={"labels": manifest.labels})})
     new_slots = not set(template_slots(settings)) <= set(template_slots(stored))
     new_data = settings.data != stored.data or new_slots or bool(changed & DATA_KEYS)
@@ -92,7 +94,7 @@ def _labels(
     exports: Sequence[Export],
     prompts: Sequence[str] | None,
 ) -> Iterator[Evaluation]:
-    best, new_task = exports[0], bool(changed & {"name", "labels", "words", "word_space"})
+    best, new_task = exports[0], bool(changed & WORD_KEYS)
     if new_task:
         _check_words_are_given(settings)
     # A prompt's own offsets hold only for the model and template that they were fitted with.

@@ -8,6 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from promptopt.data.template import Template
 from promptopt.settings import PolicySettings, PromptSettings, Settings
 
+# A result lists at most this many.
+CANDIDATES = 20
+
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)

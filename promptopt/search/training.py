@@ -13,7 +13,7 @@ from promptopt.errors import ServerDown
 from promptopt.interrupts import holding
 from promptopt.runs.checkpoints import load_checkpoint, save_checkpoint
 from promptopt.runs.folder import RunFolder, RunInterrupted
-from promptopt.runs.records import Candidate, Export, Result
+from promptopt.runs.records import CANDIDATES, Candidate, Export, Result
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.runs.trackers import Tracker, open_tracker
 from promptopt.search.classification.ending import ClassificationEnding
@@ -26,8 +26,6 @@ from promptopt.search.progress import Progress
 from promptopt.search.race import Standing
 
 log = logging.getLogger(__name__)
-
-CANDIDATES = 20
 
 
 class Ending(Protocol):

@@ -9,7 +9,7 @@ import torch
 from promptopt.errors import RunError, ServerDown, UserError
 from promptopt.policy.packing import pack
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.records import BySplit, Candidate, Export, PolicyExport, Result
+from promptopt.runs.records import CANDIDATES, BySplit, Candidate, Export, PolicyExport, Result
 from promptopt.search.generation.evaluation import Measured, interval, measure, produce
 from promptopt.search.generation.problem import GenerationProblem, OutputVerdict
 from promptopt.search.loop import Search
@@ -35,7 +35,7 @@ class GenerationEnding:
             kept = standings[:1] if problem.prompt.mode == "per_input" else standings
             return [Candidate(**vars(each)) for each in kept], blank.with_prompt(best.prompt)
         written = Counter(prompt for prompt, _ in by_adaptor.pairs(best.prompt, problem.dev[:SHOWN_INPUTS]))
-        candidates = [Candidate(prompt=p, reward=best.reward, examples=n) for p, n in written.most_common(20)]
+        candidates = [Candidate(prompt=p, reward=best.reward, examples=n) for p, n in written.most_common(CANDIDATES)]
         settings = problem.settings.policy_lm.model_copy(update={"revision": problem.backbone.revision})
         stored = PolicyExport(
             policy_lm=settings, prompt=problem.prompt, pieces=list(policy.vocabulary.pieces), tensors=pack(policy)
