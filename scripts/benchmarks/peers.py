@@ -1,5 +1,6 @@
 """Other ways to score the same pairs: as the paper's code does, and two carefully tuned ones."""
 
+import random
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -9,11 +10,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from promptopt.data.examples import Splits
 from promptopt.models.forward import by_tokens
 
 # Takes the inputs as strings, in one list for each prompt, and returns [pairs, labels] of logits.
 Scoring = Callable[[list[list[str]]], np.ndarray]
 BATCH_TOKENS = 1536
+
+
+def random_prompts(lm: Any, count: int, length: int) -> list[str]:
+    """No two share a start for the trie to exploit."""
+    drawn = random.Random(0).sample(lm.whole_words(), count * length)
+    return ["".join(drawn[i::count]).strip() for i in range(count)]
+
+
+def texts(task: Any, tokenizer: Any, prompts: list[str], splits: Splits) -> list[list[str]]:
+    """For each prompt, the training inputs as strings."""
+    templates = [task.template.text(prompt).replace("{mask}", tokenizer.mask_token or "") for prompt in prompts]
+    return [[t.removesuffix(" ").replace("{text}", e.fields["text"]) for e in splits.train] for t in templates]
+
+
+def label_ids(task: Any) -> list[int]:
+    return [token for (token,) in task.lm.encoder.words([synonyms[0] for synonyms in task.words.values()])]
 
 
 def answer_positions(tokenizer: Any, batch: Any) -> Tensor:
@@ -26,9 +44,9 @@ def plain(model: Any, tokenizer: Any, label_ids: list[int]) -> Scoring:
     """One padded forward a prompt, with logits for the whole vocabulary at every position."""
 
     def one_prompt(texts: list[str]) -> np.ndarray:
-        batch = tokenizer(texts, padding=True, return_tensors="pt")
+        batch = tokenizer(texts, padding=True, return_tensors="pt").to(model.device)
         logits = model(**batch, use_cache=False).logits
-        return logits[range(len(texts)), answer_positions(tokenizer, batch)][:, label_ids].numpy()
+        return logits[range(len(texts)), answer_positions(tokenizer, batch)][:, label_ids].cpu().numpy()
 
     return lambda groups: np.concatenate([one_prompt(texts) for texts in groups])
 

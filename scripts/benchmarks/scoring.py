@@ -7,7 +7,6 @@ DATA_ROOT holds sst-2/16-100 and agnews/16-100. It needs the `bench` extra, and 
 
 import argparse
 import platform
-import random
 import statistics
 import time
 import timeit
@@ -92,15 +91,10 @@ def run_case(root: str, name: str, repeats: int) -> str:
     plan = plan_task(settings, splits.labels)
     with plan.load() as task:
         lm: Any = task.lm
-    tokenizer, words = plan.lm.model.source.tokenizer, [synonyms[0] for synonyms in task.words.values()]
+    tokenizer, label_ids = plan.lm.model.source.tokenizer, peers.label_ids(task)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    label_ids = [token for (token,) in lm.encoder.words(words)]
-
-    # Random words, so that no two prompts share a start for the trie to exploit.
-    drawn = random.Random(0).sample(lm.whole_words(), count * PROMPT_TOKENS)
-    prompts = ["".join(drawn[i::count]).strip() for i in range(count)]
-    templates = [task.template.text(prompt).replace("{mask}", tokenizer.mask_token or "") for prompt in prompts]
-    texts = [[t.removesuffix(" ").replace("{text}", e.fields["text"]) for e in splits.train] for t in templates]
+    prompts = peers.random_prompts(lm, count, PROMPT_TOKENS)
+    texts = peers.texts(task, tokenizer, prompts, splits)
 
     def ours() -> np.ndarray:
         return task.score([(prompt, example) for prompt in prompts for example in splits.train])
