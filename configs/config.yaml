@@ -96,6 +96,7 @@ learner:
   final_reward_scale: null
   reward_shift: 0.0
   min_entropy: 2.0
+  max_boost: 1.0
   target_rate: 0.001
   replay: 0
   updates: 1
@@ -109,14 +110,16 @@ learner:
   kl_target: null
 
 search:
-  prompts: 16
+  prompts: 24
   examples: auto
   propose: true
-  words: 48
-  race: 0.25
+  words: auto
+  race: 0.2
   validate_every: 10
   layouts: false
   shared: true
+  objective: brier
+  lenient_start: true
 
 budget:
   queries: auto

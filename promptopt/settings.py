@@ -133,6 +133,7 @@ class LearnerSettings(Section):
     final_reward_scale: PositiveFloat | None = None
     reward_shift: float = 0.0
     min_entropy: NonNegativeFloat = 0.0
+    max_boost: Annotated[float, Field(ge=1)] = 1.0
     target_rate: Annotated[float, Field(gt=0, le=1)]
     replay: NonNegativeInt
     updates: PositiveInt
@@ -150,11 +151,13 @@ class SearchSettings(Section):
     prompts: Annotated[int, Field(ge=2)]
     examples: PositiveInt | Literal["auto", "all"]
     propose: bool
-    words: PositiveInt
+    words: PositiveInt | Literal["auto"]
     race: Annotated[float, Field(ge=0, lt=1)]
     validate_every: PositiveInt
     layouts: bool = False
     shared: bool = True
+    objective: Literal["gap", "brier", "likelihood"] = "gap"
+    lenient_start: bool = False
 
 
 class BudgetSettings(Section):

@@ -20,6 +20,7 @@ learner:
   reward_scale: 5.0
   final_reward_scale: null
   min_entropy: 0.0
+  max_boost: 1.0
   target_rate: 0.001
   replay: 0
   updates: 1
@@ -29,6 +30,8 @@ search:
   propose: false
   race: 0.0
   validate_every: 10
+  objective: gap
+  lenient_start: false
 budget:
   queries: null
   steps: 12000

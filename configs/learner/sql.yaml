@@ -3,5 +3,6 @@
 name: sql
 reward_scale: 4.0
 final_reward_scale: 10.0
+max_boost: 2.0
 replay: 5
 updates: 3

@@ -9,3 +9,9 @@ task:
   kind: custom
 data:
   max_test: 500
+search:
+  prompts: 16
+  examples: 8
+  race: 0.25
+learner:
+  max_boost: 1.0

@@ -10,8 +10,12 @@ task:
 data:
   max_test: 500
 search:
+  prompts: 16
+  examples: 8
   words: 12
+  race: 0.25
 learner:
   min_entropy: 0.7
+  max_boost: 1.0
 budget:
   queries: 6000

@@ -20,5 +20,6 @@ search:
   race: 0.14
 learner:
   min_entropy: 0.7
+  max_boost: 1.0
 budget:
   queries: 3000

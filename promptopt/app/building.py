@@ -49,7 +49,7 @@ class TaskPlan:
     @contextmanager
     def load(self, journal: Path | None = None) -> Iterator[Classification]:
         with self.lm.load(self.max_length, journal) as lm:
-            yield Classification(lm, self.template, self.words)
+            yield Classification(lm, self.template, self.words, objective=self.settings.search.objective)
 
 
 def plan_task(settings: Settings, labels: Sequence[str], words: LabelWords | None = None) -> TaskPlan:

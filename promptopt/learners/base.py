@@ -9,7 +9,7 @@ from promptopt.errors import RunError
 from promptopt.policy.policy import Policy, Rollout
 from promptopt.settings import LearnerSettings
 
-# The share of the reward scale that is kept, and regained, at a step below and above the entropy floor.
+# The reward scale changes by these factors at a step below and above the entropy floor.
 BRAKE, RELEASE = 0.9, 1.05
 
 
@@ -50,7 +50,7 @@ class Learner:
     def _scale(self, rollout: Rollout, progress: float) -> float:
         """This step's reward scale. It is an inverse temperature, so lowering it widens a narrow policy."""
         narrow = rollout.entropies.mean() < self.settings.min_entropy
-        self.throttle = (self.throttle * (BRAKE if narrow else RELEASE)).clamp(0.05, 1.0)
+        self.throttle = (self.throttle * (BRAKE if narrow else RELEASE)).clamp(0.05, self.settings.max_boost)
         first = self.settings.reward_scale
         return (first + progress * ((self.settings.final_reward_scale or first) - first)) * self.throttle.item()
 

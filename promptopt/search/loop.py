@@ -69,11 +69,11 @@ class Search:
             with holding():
                 # The gradient boundary: text goes out, and plain floats come back.
                 scores = self.scorer.pair_scores(pairs).reshape(search.prompts, len(examples), -1)
-                rewards = self.problem.step_rewards(self.scorer, scores, examples)
                 progress = min(1.0, self.budget.fraction_used(history.step, search.race) / (1 - search.race))
+                taught, rewards = (self.problem.step_rewards(self.scorer, scores, examples, at) for at in (progress, 1))
                 rate = learning_rate(self.settings.learner, progress, history.plateaus)
                 self.learner.set_rate(rate)
-                loss = self.learner.update(rollout, torch.tensor(rewards.tolist()), progress, random)
+                loss = self.learner.update(rollout, torch.tensor(taught.tolist()), progress, random)
                 history.record(prompts, self._by_prompt(rewards), cost, self.settings.learner.plateau_steps)
                 (best,) = self._leaders(1)
                 yield StepLog(

@@ -21,6 +21,8 @@ from promptopt.search.starting import with_own_words
 from promptopt.search.state import Setup
 from promptopt.settings import PromptSettings, Settings
 
+SCREENED_WORDS = 48
+
 
 class Verdict(Protocol):
     """The last choice of a run, between the search's winner and the starting prompt."""
@@ -64,6 +66,10 @@ class Problem(ABC):
         """The fewest examples that the race judges a prompt on."""
         return 2 * min(self.minibatches.size, 24)
 
+    def width(self, automatic: int = SCREENED_WORDS) -> int:
+        """The words that a proposal keeps for each position."""
+        return automatic if self.settings.search.words == "auto" else self.settings.search.words
+
     def budget(self) -> Budget:
         return Budget(self.settings.budget, len(self.splits.labels), self.usage)
 
@@ -101,8 +107,13 @@ class Problem(ABC):
         """The scorer that ranks the finalists."""
 
     @abstractmethod
-    def step_rewards(self, scorer: Scorer[Any], scores: np.ndarray, examples: Sequence[Example]) -> np.ndarray:
-        """From a step's records [prompts, examples, width], the rewards as `Learner.update` takes them."""
+    def step_rewards(
+        self, scorer: Scorer[Any], scores: np.ndarray, examples: Sequence[Example], progress: float
+    ) -> np.ndarray:
+        """From a step's records [prompts, examples, width], the rewards as `Learner.update` takes them.
+
+        They may be lenient early in a run. At a `progress` of 1, they are those that prompts are ranked by.
+        """
 
     @abstractmethod
     def merit(self, scorer: Scorer[Any], scores: np.ndarray, examples: Sequence[Example]) -> float:

@@ -8,17 +8,12 @@ import numpy as np
 import torch
 
 from promptopt.data.examples import Example
-from promptopt.errors import UserError
 from promptopt.learners.losses import z_scores
 from promptopt.policy.backbone import Backbone
 from promptopt.policy.policy import Vocabulary
 from promptopt.search.scorer import Scorer
 from promptopt.tasks.classification import Classification
 from promptopt.tasks.interface import Task
-
-CLOZE_EXAMPLES = 128
-# The prior is flattened, since a likely word is not always a useful one.
-PRIOR_WEIGHT = 0.5
 
 SCREENING_SHARE = 0.25
 COMMON_WORDS, BROAD_WORDS = 2000, 10_000
@@ -30,19 +25,6 @@ class Suggestions(NamedTuple):
 
     last: Sequence[str]
     anywhere: Sequence[str]
-
-
-def by_cloze(
-    task: Classification, examples: Sequence[Example], backbone: Backbone, length: int, width: int
-) -> Vocabulary:
-    """Ask a masked model which words would stand between each text and its true label word."""
-    words = [word for word in task.lm.whole_words() if word in backbone.words]
-    if len(words) < 2:
-        raise UserError("The task LM and the policy share no whole words. Set search.propose=false.")
-    log_probs = task.lm.fill([task.cloze(example, length) for example in examples], words)
-    prior = torch.from_numpy(log_probs.mean(0))  # [positions, words]
-    kept = prior.topk(min(width, len(words))).indices.unique()
-    return Vocabulary([words[i] for i in kept], PRIOR_WEIGHT * prior[:, kept])
 
 
 def by_suggestion(suggested: Suggestions, width: int) -> Vocabulary:

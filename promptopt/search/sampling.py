@@ -9,7 +9,7 @@ import torch
 
 from promptopt.data.examples import Example
 
-MINIBATCH, LARGEST_MINIBATCH = 8, 24
+MINIBATCH, LARGEST_MINIBATCH = 6, 24
 
 
 def generator(seed: int, *purpose: object) -> torch.Generator:
@@ -18,7 +18,7 @@ def generator(seed: int, *purpose: object) -> torch.Generator:
 
 def balanced(examples: Sequence[Example], seed: int) -> list[Example]:
     """All the examples, shuffled with the classes taking turns, so that any start is as balanced as can be."""
-    turns = zip_longest(*_by_class(examples, seed))
+    turns = zip_longest(*by_class(examples, seed))
     return [example for turn in turns for example in turn if example is not None]
 
 
@@ -34,7 +34,7 @@ class Minibatches:
 
     def __init__(self, examples: Sequence[Example], size: int | str, seed: int) -> None:
         self._all = list(examples)
-        self._classes = _by_class(examples, seed)
+        self._classes = by_class(examples, seed)
         self._seed = seed
         count = len(self._classes)
         automatic = min(count * math.ceil(MINIBATCH / count), LARGEST_MINIBATCH)
@@ -54,7 +54,7 @@ class Minibatches:
         return batch
 
 
-def _by_class(examples: Sequence[Example], seed: int) -> list[list[Example]]:
+def by_class(examples: Sequence[Example], seed: int) -> list[list[Example]]:
     classes: dict[str, list[Example]] = {}
     for example in seeded(seed, "order").sample(list(examples), len(examples)):
         classes.setdefault(example.label, []).append(example)

@@ -10,7 +10,7 @@ from promptopt.data.template import Template
 from promptopt.errors import RunError
 from promptopt.models.interface import Input, Precision, Segment, TaskLM
 from promptopt.tasks.interface import Pair, fill_in, segments
-from promptopt.tasks.metrics import calibration_offsets, class_weights, gap_rewards
+from promptopt.tasks.metrics import REWARDS, calibration_offsets, class_weights
 
 # For each label, in order, the exact strings that are scored.
 LabelWords = Mapping[str, Sequence[str]]
@@ -25,6 +25,7 @@ class Classification:
     words: LabelWords
     calibrate: bool = False
     precision: Precision = "fp32"
+    objective: str = "gap"
 
     def score(self, pairs: Sequence[Pair]) -> np.ndarray:
         """[pairs, classes]: uncalibrated class scores."""
@@ -46,10 +47,11 @@ class Classification:
             for option in options
         ]
 
-    def reward(self, scores: np.ndarray, examples: Sequence[Example]) -> float:
-        """One prompt's gap reward, with every class weighted alike."""
+    def reward(self, scores: np.ndarray, examples: Sequence[Example], forgiven: float = 0.0) -> float:
+        """One prompt's reward, with every class weighted alike. That share of its bias is taken out first."""
         truth = self.truth(examples)
-        return float(class_weights(truth) @ gap_rewards(self.calibrated(scores, examples), truth))
+        scores = scores + (1.0 if self.calibrate else forgiven) * calibration_offsets(scores, truth)
+        return float(class_weights(truth) @ REWARDS[self.objective](scores, truth))
 
     def calibrated(self, scores: np.ndarray, examples: Sequence[Example]) -> np.ndarray:
         """While searching, a prompt is calibrated on the very examples that it is judged on."""
@@ -62,7 +64,7 @@ class Classification:
     def input(self, prompt: str, example: Example) -> Input:
         return fill_in(self.template, prompt, example)
 
-    def cloze(self, example: Example, blanks: int) -> Input:
-        """The example with its true label word as the answer, and blanks where the prompt goes."""
-        word = Segment("prompt", self.words[example.label][0].strip())
+    def cloze(self, example: Example, blanks: int, label: str) -> Input:
+        """The example with a label's word as the answer, and blanks where the prompt goes."""
+        word = Segment("prompt", self.words[label][0].strip())
         return segments(self.template.parts, example, {"prompt": [Segment("answer")] * blanks, "mask": [word]})

@@ -26,6 +26,8 @@ def train(quick):
         "train",
         *quick,
         "search.prompts=4",
+        "search.examples=8",
+        "search.race=0.25",
         "budget.queries=380",
         "run.checkpoint_seconds=0",
         "cache.enabled=false",

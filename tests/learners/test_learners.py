@@ -74,7 +74,7 @@ def train_on_a_planted_prompt(problem, *overrides):
         ["learner=sql"],
         ["learner=reinforce"],
         ["learner=ppo", "learner.lr=2e-4"],
-        ["learner=sql", "learner.replay=0", "learner.updates=3"],
+        ["learner=sql", "learner.replay=0", "learner.updates=3", "learner.max_boost=1"],
     ],
 )
 def test_each_learner_finds_a_planted_prompt(problem, learner):
@@ -94,6 +94,13 @@ def test_the_target_follows_the_adaptor_slowly(problem):
     trained = search.policy.adaptor.last.weight
     assert trained.abs().max() > 0
     torch.testing.assert_close(search.learner.target.last.weight, 0.25 * trained, atol=0, rtol=1e-5)
+
+
+@pytest.mark.parametrize("boost", [1, 1.2])
+def test_a_wide_policy_raises_the_reward_scale_up_to_its_limit(problem, boost):
+    search = Search(problem(f"learner.max_boost={boost}", "learner.min_entropy=0", "budget.steps=6"))
+    assert len(list(search.steps())) == 6
+    assert search.learner.throttle.item() == pytest.approx(boost)
 
 
 def test_the_entropy_floor_keeps_soft_q_from_collapsing(problem):

@@ -53,7 +53,7 @@ def test_the_context_steers_the_states_and_is_no_part_of_the_rollout(problem, co
 
 
 def test_each_token_passes_through_the_backbone_once(problem):
-    search = Search(problem("prompt.length=5"))
+    search = Search(problem("prompt.length=5", "search.prompts=16"))
     shapes = []
     search.policy.backbone.model.base_model.wte.register_forward_hook(lambda m, i, o: shapes.append(i[0].shape))
     next(search.steps())

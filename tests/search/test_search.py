@@ -118,11 +118,23 @@ def test_the_same_seed_gives_the_same_run(problem):
 
 def test_the_papers_recipe(problem):
     search = Search(problem("experiment=paper", "budget.steps=21", "budget.queries=null"))
+    assert search.scorer.task.objective == "gap" and not search.settings.search.lenient_start
     assert search.budget.queries == 0 and search.policy.vocabulary.prior is None
     steps = finish(search)
     assert steps[0].queries == steps[0].distinct * len(search.problem.splits.train)
     assert 1 <= len(search.history.validated) <= 3
     assert search.standings(1)[0].prompt == max(search.history.validated, key=search.history.validated.get)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "progress", "winner"), [([], 0, 0), ([], 1, 1), (["search.lenient_start=false"], 0, 1)]
+)
+def test_a_lenient_start_prefers_separation_to_a_lack_of_bias(problem, overrides, progress, winner):
+    search = Search(problem(*overrides))
+    rows = search.problem.minibatches[0]
+    right = np.eye(2)[search.scorer.task.truth(rows)]
+    scores = np.stack([2 * right + [3, 0], 0.5 * right])
+    assert search.problem.step_rewards(search.scorer, scores, rows, progress).argmax() == winner
 
 
 def test_the_default_budget_grows_with_the_classes():
@@ -153,8 +165,8 @@ def test_the_race_never_overspends(queries, train_size, dev_size, entrants):
 def test_minibatches_are_balanced_and_reach_every_example():
     rows = [Example({"text": str(i)}, label) for i, label in enumerate("a" * 30 + "b" * 9 + "c")]
     batches = Minibatches(rows, "auto", seed=0)
-    assert all(Counter(e.label for e in batches[step]) == {"a": 3, "b": 3, "c": 3} for step in range(10))
-    assert len({e.fields["text"] for step in range(10) for e in batches[step]}) == 40
+    assert all(Counter(e.label for e in batches[step]) == {"a": 2, "b": 2, "c": 2} for step in range(15))
+    assert len({e.fields["text"] for step in range(15) for e in batches[step]}) == 40
     assert {example.label for example in balanced(rows, 0)[:3]} == set("abc")
 
 

@@ -15,6 +15,20 @@ def test_the_gap_reward():
     assert metrics.gap_rewards(scores, np.array([0, 2])) == pytest.approx([200 * 0.5, 180 * -0.6])
 
 
+def test_the_brier_reward():
+    scores = np.log([[0.7, 0.2, 0.1], [0.7, 0.2, 0.1]]) / metrics.SHARPNESS
+    assert metrics.brier_rewards(scores, np.array([0, 2])) == pytest.approx([100 - 9 - 4 - 1, 100 - 49 - 4 - 81])
+
+
+def test_the_likelihood_reward():
+    truth = np.array([0, 0, 2])
+    assert metrics.likelihood_rewards(np.ones((3, 3)), truth) == pytest.approx([0, 0, 0])
+    assert metrics.likelihood_rewards(99 * np.eye(3)[truth], truth) == pytest.approx([100] * 3)
+    # Leads of 0 and 4 are drawn to 1 and 3, and a deficit of a million counts as 20.
+    found = metrics.likelihood_rewards(np.array([[0, 0], [4, 0], [1e6, 0]]), np.array([0, 0, 1]))
+    assert found == pytest.approx(100 * (1 - np.log2(1 + np.exp([-1, -3, 20]))))
+
+
 def test_macro_f1_counts_each_class_alike():
     predicted, truth = np.array([0, 0, 0, 0]), np.array([0, 0, 0, 1])
     assert metrics.accuracy(predicted, truth) == 0.75

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from promptopt.search.classification.problem import ClassificationProblem
 
 PROBES, BEST_PROBES = 8, 3
+CLOZE_SHARE = 0.005
 
 
 def choose_layout(problem: "ClassificationProblem", budget: Budget) -> str:
@@ -29,10 +30,9 @@ def _merit(problem: "ClassificationProblem", budget: Budget) -> float:
     size = max(classes, min(budget.nominal // 240, 128))
     train, dev = problem.train[:size], problem.dev[:size]
     if task.lm.kind == "masked":
-        budget.spend(len(train))
-        vocabulary = proposal.by_cloze(task, train, problem.backbone, settings.prompt.length, settings.search.words)
+        vocabulary = problem.by_cloze(task, budget, CLOZE_SHARE)
     else:
-        vocabulary = proposal.by_suggestion(proposal.for_labels(task, train, problem.backbone), settings.search.words)
+        vocabulary = proposal.by_suggestion(proposal.for_labels(task, train, problem.backbone), problem.width())
     probes, _ = problem.policy(vocabulary).sample(PROBES, generator(settings.seed, "layout"))
     chooser = AnswerChooser(task, problem.answers, train, dev)
     budget.spend(chooser.cost)

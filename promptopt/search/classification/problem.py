@@ -14,17 +14,23 @@ from promptopt.policy.policy import Vocabulary
 from promptopt.policy.wording import Wording
 from promptopt.search import proposal
 from promptopt.search.budget import Budget
+from promptopt.search.classification import cloze
 from promptopt.search.classification.answers import AnswerChooser, AnswerOptions
 from promptopt.search.classification.evaluation import closing_rows
 from promptopt.search.classification.layout import choose_layout
 from promptopt.search.classification.precision import PROBE_PROMPTS, first_faithful
 from promptopt.search.classification.verdict import AnswerVerdict
 from promptopt.search.problem import Problem
-from promptopt.search.sampling import generator
+from promptopt.search.sampling import LARGEST_MINIBATCH, generator
 from promptopt.search.scorer import Scorer
 from promptopt.search.state import Setup
 from promptopt.tasks.classification import Classification
 from promptopt.tasks.metrics import accuracy
+
+# A bias towards a class is easier to mend than a poor separation, so a lenient start overlooks this share of it.
+FORGIVEN_BIAS = 0.7
+CLOZE_SHARE = 0.04
+SCREENED_ON = 16
 
 
 @dataclass(frozen=True)
@@ -49,9 +55,14 @@ class ClassificationProblem(Problem):
         return scorer
 
     def step_rewards(
-        self, scorer: Scorer[Classification], scores: np.ndarray, examples: Sequence[Example]
+        self, scorer: Scorer[Classification], scores: np.ndarray, examples: Sequence[Example], progress: float
     ) -> np.ndarray:
-        return np.array([scorer.task.reward(each, examples) for each in scores])
+        task, lenient = scorer.task, replace(scorer.task, objective="likelihood")
+        rewards = np.array([task.reward(each, examples) for each in scores])
+        if progress == 1 or not self.settings.search.lenient_start:
+            return rewards
+        early = np.array([lenient.reward(each, examples, FORGIVEN_BIAS) for each in scores])
+        return progress * rewards + (1 - progress) * early
 
     def merit(self, scorer: Scorer[Classification], scores: np.ndarray, examples: Sequence[Example]) -> float:
         return accuracy(scorer.task.calibrated(scores, examples).argmax(1), scorer.task.truth(examples))
@@ -59,6 +70,10 @@ class ClassificationProblem(Problem):
     def verdict(self, selector: Scorer[Classification]) -> AnswerVerdict:
         dev = closing_rows(self.splits, self.settings.data)["dev"]
         return AnswerVerdict(selector, self.chooser(selector.budget), self.settings.prompt.init, dev)
+
+    def by_cloze(self, task: Classification, budget: Budget, share: float) -> Vocabulary:
+        groups = cloze.groups(self.splits.train, self.settings.seed, int(share * budget.nominal))
+        return cloze.vocabulary(task, groups, self.backbone, budget, self.prompt.length, self.width(cloze.WORDS))
 
     def _settle(self, budget: Budget) -> Setup:
         template = choose_layout(self, budget) if self.settings.search.layouts else None
@@ -68,16 +83,15 @@ class ClassificationProblem(Problem):
         return setup
 
     def _propose(self, scorer: Scorer[Classification], setup: Setup) -> Vocabulary:
-        shape = (self.backbone, self.prompt.length, self.settings.search.words)
-        if self.task.lm.kind != "masked":
-            examples = self.train[: min(2 * self.minibatches.size, 24)]
-            # A word's merit also counts its reward once its bias is taken out.
-            tasks = (scorer.task, replace(scorer.task, calibrate=True))
-            suggested = proposal.for_labels(scorer.task, examples, self.backbone)
-            return proposal.Screening(scorer, examples, tasks).vocabulary(*shape, suggested)
-        examples = self.train[: min(proposal.CLOZE_EXAMPLES, max(1, scorer.budget.nominal // 50))]
-        scorer.budget.spend(len(examples))
-        return proposal.by_cloze(scorer.task, examples, *shape)
+        if self.task.lm.kind == "masked":
+            return self.by_cloze(scorer.task, scorer.budget, CLOZE_SHARE)
+        classes = len(self.splits.labels)
+        examples = self.train[: min(classes * max(2, -(-SCREENED_ON // classes)), LARGEST_MINIBATCH)]
+        # Single words are best told apart by the gap. A word's merit also counts it with the bias taken out.
+        task = replace(scorer.task, objective="gap")
+        screening = proposal.Screening(scorer, examples, (task, replace(task, calibrate=True)))
+        suggested = proposal.for_labels(task, examples, self.backbone)
+        return screening.vocabulary(self.backbone, self.prompt.length, self.width(), suggested)
 
     def _choose_words(self, budget: Budget) -> Setup:
         setup = Setup(words={k: list(v) for k, v in self.task.words.items()}, calibrate=all(self.answers.calibrate))
@@ -86,7 +100,7 @@ class ClassificationProblem(Problem):
         # Good words depend on the prompt, and there is none yet: try none, and the likeliest for the given words.
         probes = [""]
         if self.task.lm.kind == "masked":
-            vocabulary = self._propose(self.scorer(setup, budget), setup)
+            vocabulary = self.by_cloze(self.task, budget, CLOZE_SHARE / 2)
             probes.append(Wording(self.prompt).enforce(proposal.likeliest(vocabulary)))
         chooser = self.chooser(budget)
         budget.spend(chooser.cost * len(probes))

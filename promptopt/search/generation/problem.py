@@ -55,7 +55,9 @@ class GenerationProblem(Problem):
             return Scorer(ByAdaptor(task, self.slots), scorer.examples, scorer.budget)
         return Scorer(task, scorer.examples, scorer.budget) if task.random else scorer
 
-    def step_rewards(self, scorer: Scorer[Any], scores: np.ndarray, examples: Sequence[Example]) -> np.ndarray:
+    def step_rewards(
+        self, scorer: Scorer[Any], scores: np.ndarray, examples: Sequence[Example], progress: float
+    ) -> np.ndarray:
         return scores
 
     def merit(self, scorer: Scorer[Any], scores: np.ndarray, examples: Sequence[Example]) -> float:
@@ -76,11 +78,11 @@ class GenerationProblem(Problem):
             climb = Climb(likelihood, self.backbone, seeded(settings.seed, "climb"), [[] for _ in range(length)])
             climb.run(queries)
             setup.seeded = [Wording(self.prompt).enforce(prompt) for prompt in climb.milestones()]
-            return climb.vocabulary(settings.search.words)
+            return climb.vocabulary(self.width())
         examples = self.train[:SCREENED_ON]
         suggested = proposal.for_outputs(examples, self.backbone, generator(settings.seed, "words"))
         screening = proposal.Screening(scorer, examples, [scorer.task])
-        return screening.vocabulary(self.backbone, length, settings.search.words, suggested)
+        return screening.vocabulary(self.backbone, length, self.width(), suggested)
 
     def _targets(self) -> list[Example]:
         """Examples whose reference is what the task LM should find likely: for style, the input's own start."""
