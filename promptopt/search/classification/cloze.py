@@ -40,7 +40,7 @@ def vocabulary(
     length: int,
     width: int,
 ) -> Vocabulary:
-    """The `width` best words of each position."""
+    """The `width` best words of each position. Groups of one example give no contrast."""
     words = [word for word in task.lm.whole_words() if word in backbone.words]
     if len(words) < 2:
         raise UserError("The task LM and the policy share no whole words. Set search.propose=false.")

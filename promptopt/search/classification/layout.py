@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from promptopt.search.classification.problem import ClassificationProblem
 
 PROBES, BEST_PROBES = 8, 3
-CLOZE_SHARE = 0.005
 
 
 def choose_layout(problem: "ClassificationProblem", budget: Budget) -> str:
@@ -30,7 +29,7 @@ def _merit(problem: "ClassificationProblem", budget: Budget) -> float:
     size = max(classes, min(budget.nominal // 240, 128))
     train, dev = problem.train[:size], problem.dev[:size]
     if task.lm.kind == "masked":
-        vocabulary = problem.by_cloze(task, budget, CLOZE_SHARE)
+        vocabulary = problem.likely_words(train, budget)
     else:
         vocabulary = proposal.by_suggestion(proposal.for_labels(task, train, problem.backbone), problem.width())
     probes, _ = problem.policy(vocabulary).sample(PROBES, generator(settings.seed, "layout"))

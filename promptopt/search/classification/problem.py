@@ -30,7 +30,7 @@ from promptopt.tasks.metrics import accuracy
 # A bias towards a class is easier to mend than a poor separation, so a lenient start overlooks this share of it.
 FORGIVEN_BIAS = 0.7
 CLOZE_SHARE = 0.04
-SCREENED_ON = 16
+SCREENED_ON, PROBED_ON = 16, 128
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,10 @@ class ClassificationProblem(Problem):
         dev = closing_rows(self.splits, self.settings.data)["dev"]
         return AnswerVerdict(selector, self.chooser(selector.budget), self.settings.prompt.init, dev)
 
-    def by_cloze(self, task: Classification, budget: Budget, share: float) -> Vocabulary:
-        groups = cloze.groups(self.splits.train, self.settings.seed, int(share * budget.nominal))
-        return cloze.vocabulary(task, groups, self.backbone, budget, self.prompt.length, self.width(cloze.WORDS))
+    def likely_words(self, examples: Sequence[Example], budget: Budget) -> Vocabulary:
+        """For probing label words and layouts. The contrast would favour odd words that suit only the present ones."""
+        alone = [[example] for example in examples]
+        return cloze.vocabulary(self.task, alone, self.backbone, budget, self.prompt.length, self.width())
 
     def _settle(self, budget: Budget) -> Setup:
         template = choose_layout(self, budget) if self.settings.search.layouts else None
@@ -84,7 +85,9 @@ class ClassificationProblem(Problem):
 
     def _propose(self, scorer: Scorer[Classification], setup: Setup) -> Vocabulary:
         if self.task.lm.kind == "masked":
-            return self.by_cloze(scorer.task, scorer.budget, CLOZE_SHARE)
+            groups = cloze.groups(self.splits.train, self.settings.seed, int(CLOZE_SHARE * scorer.budget.nominal))
+            shape = (self.prompt.length, self.width(cloze.WORDS))
+            return cloze.vocabulary(scorer.task, groups, self.backbone, scorer.budget, *shape)
         classes = len(self.splits.labels)
         examples = self.train[: min(classes * max(2, -(-SCREENED_ON // classes)), LARGEST_MINIBATCH)]
         # Single words are best told apart by the gap. A word's merit also counts it with the bias taken out.
@@ -100,7 +103,7 @@ class ClassificationProblem(Problem):
         # Good words depend on the prompt, and there is none yet: try none, and the likeliest for the given words.
         probes = [""]
         if self.task.lm.kind == "masked":
-            vocabulary = self.by_cloze(self.task, budget, CLOZE_SHARE / 2)
+            vocabulary = self.likely_words(self.train[: min(PROBED_ON, max(1, budget.nominal // 50))], budget)
             probes.append(Wording(self.prompt).enforce(proposal.likeliest(vocabulary)))
         chooser = self.chooser(budget)
         budget.spend(chooser.cost * len(probes))
