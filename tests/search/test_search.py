@@ -137,6 +137,15 @@ def test_a_lenient_start_prefers_separation_to_a_lack_of_bias(problem, overrides
     assert search.problem.step_rewards(search.scorer, scores, rows, progress).argmax() == winner
 
 
+@pytest.mark.parametrize(("words", "contrasted"), [("[terrible,great]", True), ("[[terrible,bad],great]", False)])
+def test_wrong_labels_are_tried_only_with_one_word_a_label(problem, monkeypatch, words, contrasted):
+    built, asked = problem(f"task.words={words}"), []
+    cloze = Classification.cloze
+    monkeypatch.setattr(Classification, "cloze", lambda *a: asked.append(a[1].label == a[3]) or cloze(*a))
+    Search(built)
+    assert set(asked) == {True, not contrasted}
+
+
 def test_the_default_budget_grows_with_the_classes():
     settings = compose({"task": "classify"}).budget
     assert [Budget(settings, classes).max_queries for classes in (2, 6)] == [12_000, 14_000]

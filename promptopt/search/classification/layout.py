@@ -29,7 +29,7 @@ def _merit(problem: "ClassificationProblem", budget: Budget) -> float:
     size = max(classes, min(budget.nominal // 240, 128))
     train, dev = problem.train[:size], problem.dev[:size]
     if task.lm.kind == "masked":
-        vocabulary = problem.likely_words(train, budget)
+        vocabulary = problem.likely_words(task, budget, size)
     else:
         vocabulary = proposal.by_suggestion(proposal.for_labels(task, train, problem.backbone), problem.width())
     probes, _ = problem.policy(vocabulary).sample(PROBES, generator(settings.seed, "layout"))

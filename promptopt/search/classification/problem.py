@@ -71,10 +71,10 @@ class ClassificationProblem(Problem):
         dev = closing_rows(self.splits, self.settings.data)["dev"]
         return AnswerVerdict(selector, self.chooser(selector.budget), self.settings.prompt.init, dev)
 
-    def likely_words(self, examples: Sequence[Example], budget: Budget) -> Vocabulary:
-        """For probing label words and layouts. The contrast would favour odd words that suit only the present ones."""
-        alone = [[example] for example in examples]
-        return cloze.vocabulary(self.task, alone, self.backbone, budget, self.prompt.length, self.width())
+    def likely_words(self, task: Classification, budget: Budget, count: int = PROBED_ON) -> Vocabulary:
+        """Without the contrast, which favours odd words that suit only the present label words."""
+        alone = [[example] for example in self.train[: min(count, max(1, budget.nominal // 50))]]
+        return cloze.vocabulary(task, alone, self.backbone, budget, self.prompt.length, self.width())
 
     def _settle(self, budget: Budget) -> Setup:
         template = choose_layout(self, budget) if self.settings.search.layouts else None
@@ -84,10 +84,15 @@ class ClassificationProblem(Problem):
         return setup
 
     def _propose(self, scorer: Scorer[Classification], setup: Setup) -> Vocabulary:
-        if self.task.lm.kind == "masked":
-            groups = cloze.groups(self.splits.train, self.settings.seed, int(CLOZE_SHARE * scorer.budget.nominal))
-            shape = (self.prompt.length, self.width(cloze.WORDS))
-            return cloze.vocabulary(scorer.task, groups, self.backbone, scorer.budget, *shape)
+        task, budget = scorer.task, scorer.budget
+        if task.lm.kind != "masked":
+            return self._screen(scorer)
+        if any(len(synonyms) > 1 for synonyms in task.words.values()):  # a cloze holds only the first of them
+            return self.likely_words(task, budget)
+        groups = cloze.groups(self.splits.train, self.settings.seed, int(CLOZE_SHARE * budget.nominal))
+        return cloze.vocabulary(task, groups, self.backbone, budget, self.prompt.length, self.width(cloze.WORDS))
+
+    def _screen(self, scorer: Scorer[Classification]) -> Vocabulary:
         classes = len(self.splits.labels)
         examples = self.train[: min(classes * max(2, -(-SCREENED_ON // classes)), LARGEST_MINIBATCH)]
         # Single words are best told apart by the gap. A word's merit also counts it with the bias taken out.
@@ -103,7 +108,7 @@ class ClassificationProblem(Problem):
         # Good words depend on the prompt, and there is none yet: try none, and the likeliest for the given words.
         probes = [""]
         if self.task.lm.kind == "masked":
-            vocabulary = self.likely_words(self.train[: min(PROBED_ON, max(1, budget.nominal // 50))], budget)
+            vocabulary = self.likely_words(self.task, budget)
             probes.append(Wording(self.prompt).enforce(proposal.likeliest(vocabulary)))
         chooser = self.chooser(budget)
         budget.spend(chooser.cost * len(probes))
