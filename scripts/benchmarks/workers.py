@@ -25,7 +25,14 @@ from promptopt.search.classification.problem import ClassificationProblem
 from promptopt.search.loop import Search
 from promptopt.tasks.classification import Classification
 
-SETTINGS = ["task=sst2", "task_lm=distilroberta", "device=cpu", "cache.enabled=false"]
+SETTINGS = [
+    "task=sst2",
+    "task_lm=distilroberta",
+    "search.prompts=16",
+    "search.examples=8",
+    "device=cpu",
+    "cache.enabled=false",
+]
 SETTINGS += ["workers=ray", "workers.count=2", "workers.threads=1"]
 WARM_UP = 2
 
