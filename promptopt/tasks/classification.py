@@ -50,12 +50,11 @@ class Classification:
     def reward(self, scores: np.ndarray, examples: Sequence[Example], forgiven: float = 0.0) -> float:
         """One prompt's reward, with every class weighted alike. That share of its bias is taken out first."""
         truth = self.truth(examples)
-        scores = scores + (1.0 if self.calibrate else forgiven) * calibration_offsets(scores, truth)
-        return float(class_weights(truth) @ REWARDS[self.objective](scores, truth))
+        return float(class_weights(truth) @ REWARDS[self.objective](self.calibrated(scores, examples, forgiven), truth))
 
-    def calibrated(self, scores: np.ndarray, examples: Sequence[Example]) -> np.ndarray:
+    def calibrated(self, scores: np.ndarray, examples: Sequence[Example], forgiven: float = 0.0) -> np.ndarray:
         """While searching, a prompt is calibrated on the very examples that it is judged on."""
-        return scores + calibration_offsets(scores, self.truth(examples)) if self.calibrate else scores
+        return scores + (1.0 if self.calibrate else forgiven) * calibration_offsets(scores, self.truth(examples))
 
     def truth(self, examples: Sequence[Example]) -> np.ndarray:
         index = {label: i for i, label in enumerate(self.words)}
