@@ -70,7 +70,7 @@ class Search:
                 # The gradient boundary: text goes out, and plain floats come back.
                 scores = self.scorer.pair_scores(pairs).reshape(search.prompts, len(examples), -1)
                 progress = min(1.0, self.budget.fraction_used(history.step, search.race) / (1 - search.race))
-                taught, rewards = (self.problem.step_rewards(self.scorer, scores, examples, at) for at in (progress, 1))
+                rewards, taught = self.problem.step_rewards(self.scorer, scores, examples, progress)
                 rate = learning_rate(self.settings.learner, progress, history.plateaus)
                 self.learner.set_rate(rate)
                 loss = self.learner.update(rollout, torch.tensor(taught.tolist()), progress, random)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from torch import Tensor
@@ -22,6 +22,14 @@ from promptopt.search.state import Setup
 from promptopt.settings import PromptSettings, Settings
 
 SCREENED_WORDS = 48
+
+
+class StepRewards(NamedTuple):
+    """Both are in a shape that `Learner.update` takes."""
+
+    ranked: np.ndarray
+    # What the learner sees, which may be more lenient early in a run.
+    taught: np.ndarray
 
 
 class Verdict(Protocol):
@@ -109,11 +117,8 @@ class Problem(ABC):
     @abstractmethod
     def step_rewards(
         self, scorer: Scorer[Any], scores: np.ndarray, examples: Sequence[Example], progress: float
-    ) -> np.ndarray:
-        """From a step's records [prompts, examples, width], the rewards as `Learner.update` takes them.
-
-        They may be lenient early in a run. At a `progress` of 1, they are those that prompts are ranked by.
-        """
+    ) -> StepRewards:
+        """From a step's records [prompts, examples, width]."""
 
     @abstractmethod
     def merit(self, scorer: Scorer[Any], scores: np.ndarray, examples: Sequence[Example]) -> float:

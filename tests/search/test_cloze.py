@@ -39,7 +39,9 @@ def propose(labels, queries=1000):
     rows = [Example({"text": f"{label}{i}"}, label) for i, label in enumerate(labels)]
     task = Classification(Planted(), Template.parse("{text} {prompt} {mask}"), {label: [label] for label in labels})
     budget = Budget(compose({"task": "sst2"}).budget, 2)
-    found = cloze.vocabulary(task, cloze.groups(rows, 0, queries), SimpleNamespace(words=WORDS), budget, 1, len(WORDS))
+    found = cloze.Cloze(task, SimpleNamespace(words=WORDS), budget, 1).telling(
+        cloze.groups(rows, 0, queries), len(WORDS)
+    )
     return dict(zip(found.pieces, found.prior[0].tolist(), strict=True)), task.lm.asked, budget
 
 

@@ -134,7 +134,8 @@ def test_a_lenient_start_prefers_separation_to_a_lack_of_bias(problem, overrides
     rows = search.problem.minibatches[0]
     right = np.eye(2)[search.scorer.task.truth(rows)]
     scores = np.stack([2 * right + [3, 0], 0.5 * right])
-    assert search.problem.step_rewards(search.scorer, scores, rows, progress).argmax() == winner
+    rewards = search.problem.step_rewards(search.scorer, scores, rows, progress)
+    assert rewards.taught.argmax() == winner and rewards.ranked.argmax() == 1
 
 
 @pytest.mark.parametrize(("words", "contrasted"), [("[terrible,great]", True), ("[[terrible,bad],great]", False)])

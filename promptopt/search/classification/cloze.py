@@ -32,35 +32,43 @@ def groups(examples: Sequence[Example], seed: int, queries: int) -> list[list[Ex
     return [[members[turn % len(members)] for members in classes] for turn in range(count)]
 
 
-def vocabulary(
-    task: Classification,
-    groups: Sequence[Sequence[Example]],
-    backbone: Backbone,
-    budget: Budget,
-    length: int,
-    width: int,
-) -> Vocabulary:
-    """The `width` best words of each position. Groups of one example give no contrast."""
-    words = [word for word in task.lm.whole_words() if word in backbone.words]
-    if len(words) < 2:
-        raise UserError("The task LM and the policy share no whole words. Set search.propose=false.")
+class Cloze:
+    """Each vocabulary holds the `width` best words of each of the prompt's positions."""
 
-    def mean_log_probs(answered: Sequence[tuple[Example, str]]) -> Tensor:
-        """[positions, words]. A rare class's examples recur, and are asked once."""
-        inputs = [task.cloze(example, length, label) for example, label in answered]
-        distinct = list(dict.fromkeys(inputs))
-        budget.spend(len(distinct))
-        weights = torch.tensor([inputs.count(each) / len(inputs) for each in distinct])
-        return torch.tensordot(weights, torch.from_numpy(task.lm.fill(distinct, words)), 1)
+    def __init__(self, task: Classification, backbone: Backbone, budget: Budget, length: int) -> None:
+        self._task, self._budget, self._length = task, budget, length
+        self._words = [word for word in task.lm.whole_words() if word in backbone.words]
+        if len(self._words) < 2:
+            raise UserError("The task LM and the policy share no whole words. Set search.propose=false.")
 
-    merits = mean_log_probs([(example, example.label) for group in groups for example in group])
-    if len(groups[0]) > 1:
-        contrast = merits - mean_log_probs(_mislabelled(groups))
-        usual = contrast.gather(1, merits.topk(min(LIKELY_WORDS, len(words))).indices)
+    def likely(self, examples: Sequence[Example], width: int) -> Vocabulary:
+        return self._best(self._mean_log_probs(_labelled(examples)), width)
+
+    def telling(self, groups: Sequence[Sequence[Example]], width: int) -> Vocabulary:
+        examples = [example for group in groups for example in group]
+        if len(groups[0]) == 1:  # the budget pays for no second class
+            return self.likely(examples, width)
+        likelihood = self._mean_log_probs(_labelled(examples))
+        contrast = likelihood - self._mean_log_probs(_mislabelled(groups))
+        usual = contrast.gather(1, likelihood.topk(min(LIKELY_WORDS, len(self._words))).indices)
         contrast = (contrast - usual.mean(1, keepdim=True)) / (usual.std(1, keepdim=True) + 1e-6)
-        merits = merits + CONTRAST_WEIGHT * contrast.clamp(-LARGEST_CONTRAST, LARGEST_CONTRAST)
-    kept = merits.topk(min(width, len(words))).indices.unique()
-    return Vocabulary([words[i] for i in kept], PRIOR_WEIGHT * merits[:, kept])
+        return self._best(likelihood + CONTRAST_WEIGHT * contrast.clamp(-LARGEST_CONTRAST, LARGEST_CONTRAST), width)
+
+    def _mean_log_probs(self, answered: Sequence[tuple[Example, str]]) -> Tensor:
+        """[positions, words]. A rare class's examples recur, and are asked once."""
+        inputs = [self._task.cloze(example, self._length, label) for example, label in answered]
+        distinct = list(dict.fromkeys(inputs))
+        self._budget.spend(len(distinct))
+        weights = torch.tensor([inputs.count(each) / len(inputs) for each in distinct])
+        return torch.tensordot(weights, torch.from_numpy(self._task.lm.fill(distinct, self._words)), 1)
+
+    def _best(self, merits: Tensor, width: int) -> Vocabulary:
+        kept = merits.topk(min(width, len(self._words))).indices.unique()
+        return Vocabulary([self._words[i] for i in kept], PRIOR_WEIGHT * merits[:, kept])
+
+
+def _labelled(examples: Sequence[Example]) -> list[tuple[Example, str]]:
+    return [(example, example.label) for example in examples]
 
 
 def _mislabelled(groups: Sequence[Sequence[Example]]) -> list[tuple[Example, str]]:

@@ -20,7 +20,7 @@ from promptopt.search.classification.evaluation import closing_rows
 from promptopt.search.classification.layout import choose_layout
 from promptopt.search.classification.precision import PROBE_PROMPTS, first_faithful
 from promptopt.search.classification.verdict import AnswerVerdict
-from promptopt.search.problem import Problem
+from promptopt.search.problem import Problem, StepRewards
 from promptopt.search.sampling import LARGEST_MINIBATCH, generator
 from promptopt.search.scorer import Scorer
 from promptopt.search.state import Setup
@@ -56,13 +56,13 @@ class ClassificationProblem(Problem):
 
     def step_rewards(
         self, scorer: Scorer[Classification], scores: np.ndarray, examples: Sequence[Example], progress: float
-    ) -> np.ndarray:
+    ) -> StepRewards:
         task, lenient = scorer.task, replace(scorer.task, objective="likelihood")
         rewards = np.array([task.reward(each, examples) for each in scores])
-        if progress == 1 or not self.settings.search.lenient_start:
-            return rewards
+        if not self.settings.search.lenient_start:
+            return StepRewards(rewards, rewards)
         early = np.array([lenient.reward(each, examples, FORGIVEN_BIAS) for each in scores])
-        return progress * rewards + (1 - progress) * early
+        return StepRewards(rewards, progress * rewards + (1 - progress) * early)
 
     def merit(self, scorer: Scorer[Classification], scores: np.ndarray, examples: Sequence[Example]) -> float:
         return accuracy(scorer.task.calibrated(scores, examples).argmax(1), scorer.task.truth(examples))
@@ -73,8 +73,8 @@ class ClassificationProblem(Problem):
 
     def likely_words(self, task: Classification, budget: Budget, count: int = PROBED_ON) -> Vocabulary:
         """Without the contrast, which favours odd words that suit only the present label words."""
-        alone = [[example] for example in self.train[: min(count, max(1, budget.nominal // 50))]]
-        return cloze.vocabulary(task, alone, self.backbone, budget, self.prompt.length, self.width())
+        examples = self.train[: min(count, max(1, budget.nominal // 50))]
+        return cloze.Cloze(task, self.backbone, budget, self.prompt.length).likely(examples, self.width())
 
     def _settle(self, budget: Budget) -> Setup:
         template = choose_layout(self, budget) if self.settings.search.layouts else None
@@ -90,7 +90,7 @@ class ClassificationProblem(Problem):
         if any(len(synonyms) > 1 for synonyms in task.words.values()):  # a cloze holds only the first of them
             return self.likely_words(task, budget)
         groups = cloze.groups(self.splits.train, self.settings.seed, int(CLOZE_SHARE * budget.nominal))
-        return cloze.vocabulary(task, groups, self.backbone, budget, self.prompt.length, self.width(cloze.WORDS))
+        return cloze.Cloze(task, self.backbone, budget, self.prompt.length).telling(groups, self.width(cloze.WORDS))
 
     def _screen(self, scorer: Scorer[Classification]) -> Vocabulary:
         classes = len(self.splits.labels)

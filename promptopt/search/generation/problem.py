@@ -15,7 +15,7 @@ from promptopt.search.generation.climbing import ROUND_QUERIES, Climb
 from promptopt.search.generation.evaluation import Measured, dev_rows, measure, produce
 from promptopt.search.generation.likelihood import Likelihood
 from promptopt.search.generation.per_input import ByAdaptor
-from promptopt.search.problem import Problem
+from promptopt.search.problem import Problem, StepRewards
 from promptopt.search.progress import Advance
 from promptopt.search.sampling import generator, seeded
 from promptopt.search.scorer import Scorer
@@ -57,8 +57,8 @@ class GenerationProblem(Problem):
 
     def step_rewards(
         self, scorer: Scorer[Any], scores: np.ndarray, examples: Sequence[Example], progress: float
-    ) -> np.ndarray:
-        return scores
+    ) -> StepRewards:
+        return StepRewards(scores, scores)
 
     def merit(self, scorer: Scorer[Any], scores: np.ndarray, examples: Sequence[Example]) -> float:
         return self.task.reward(scores, examples)
