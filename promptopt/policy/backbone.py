@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from promptopt.errors import UserError
-from promptopt.policy.words import is_plain_word
+from promptopt.policy.words import is_whole_word
 from promptopt.pretrained import Pretrained, find
 
 # With a prompt for each input, the policy reads this much of it.
@@ -58,8 +58,8 @@ class Backbone:
 
     @cached_property
     def words(self) -> dict[str, int]:
-        """The pieces that are a space and an inoffensive word."""
-        return {text: i for text, i in self.pieces.items() if is_plain_word(text)}
+        """The pieces that are a space and a whole, inoffensive word."""
+        return {text: i for text, i in self.pieces.items() if is_whole_word(text)}
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids)

@@ -1,19 +1,33 @@
 """Which tokens count as words that a user would be glad to find in a prompt."""
 
 import re
+from functools import cache
+from importlib.resources import files
 
 # English only, and a floor rather than a guarantee. Stems match anywhere; the rest match whole words.
 _OFFENSIVE = re.compile(
     r"fuck|shit|bitch|cunt|nigg|fagg|whore|slut|porn|masturb|asshole|bastard|retard|dildo|pedoph|paedoph"
     r"|^(god)?damn|^piss|^crap|^rap(e|es|ed|ing|ist|ists)$|^douche|^wank|^molest|^incest|^orgasm|^ejac"
-    r"|^(ass|asses|arse|dicks?|cocks?|pussy|tits?|boobs?|fags?|cum|anal|anus|penis|vagina|semen|hell|wtf"
-    r"|freaking|bloody|negro(es)?|nazis?|hitler|idiots?|idiotic|morons?|sucks?|sex|sexy|nude|xxx)$"
+    r"|^clitor|^erotic|^genital|^nipple|^prostitut|^stupid|^testic|^vagin"
+    r"|^(ass|asses|arse|dicks?|cocks?|pussy|tits?|boobs?|fags?|cum|anal|anus|penis|semen|hell|wtf|bondage|erection"
+    r"|horny|scum|nig|freaking|bloody|negro(es)?|nazis?|hitler|idiots?|idiotic|morons?|sucks?|sex|sexy|nude|xxx)$"
 )
 
 
 def is_plain_word(piece: str) -> bool:
-    """Whether a token's text is a space followed by an inoffensive word."""
+    """Whether a token's text is a space followed by letters, and inoffensive. It may be only the start of a word."""
     word = piece[1:]
     if piece[:1] != " " or not word.isalpha() or (len(word) == 1 and word not in "aAI"):
         return False
     return not _OFFENSIVE.search(word.lower())
+
+
+def is_whole_word(piece: str) -> bool:
+    """Of GPT-2's tokens, this also leaves out those that are in no dictionary, such as ` consequ`."""
+    return is_plain_word(piece) and piece[1:] not in _fragments()
+
+
+@cache
+def _fragments() -> frozenset[str]:
+    lines = files(__package__).joinpath("fragments.txt").read_text(encoding="utf-8").splitlines()
+    return frozenset(word for line in lines if not line.startswith("#") for word in line.split())

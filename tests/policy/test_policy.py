@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from promptopt.policy.words import is_plain_word
+from promptopt.policy.words import is_plain_word, is_whole_word
 from promptopt.search.loop import Search
 from promptopt.search.sampling import generator
 
@@ -90,7 +90,14 @@ def test_special_and_broken_tokens_are_never_offered(problem):
 
 def test_plain_words():
     assert all(map(is_plain_word, [" Great", " a", " classic", " assess", " grape", " café"]))
-    assert not any(map(is_plain_word, ["ing", " 12", " ${", " x", " Fucking", " ass"]))
+    assert not any(map(is_plain_word, ["ing", " 12", " ${", " x", " Fucking", " ass", " nipples"]))
+
+
+def test_prompts_are_made_of_whole_words(problem):
+    assert all(map(is_whole_word, [" Great", " a", " I", " be", " consequence", " London", " VERY"]))
+    assert not any(map(is_whole_word, [" consequ", " unavoid", " Synt", " didn", " Gl", " pl", " damn"]))
+    backbone = problem().backbone
+    assert " th" in backbone.pieces and " th" not in backbone.words and " the" in backbone.words
 
 
 def test_inputs_of_mixed_lengths_are_read_as_if_alone(problem):
