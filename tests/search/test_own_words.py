@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from promptopt.policy.wording import Wording
 from promptopt.pretrained import Pretrained
+from promptopt.search.classification.answers import Answer, AnswerChooser
 from promptopt.search.loop import Search
 from promptopt.search.sampling import generator
 from promptopt.settings import PromptSettings
@@ -68,6 +69,16 @@ def test_the_result_is_never_worse_on_dev_than_the_starting_prompt(problem, race
     list(search.select())
     assert (search.standings(1)[0].prompt == "It was") == flaw
     assert search.budget.queries <= 600
+
+
+def test_offsets_that_harm_the_starting_prompt_on_dev_are_dropped(problem, monkeypatch):
+    built = problem("prompt.init=It was", "search.propose=false", "task.calibrate=auto", "budget.queries=600")
+    harmful = Answer(built.task.words, {"negative": 50.0, "positive": 0.0})
+    monkeypatch.setattr(AnswerChooser, "choose", lambda *given, **named: (harmful, 1.0))
+    monkeypatch.setattr(built.task.lm, "score", Overfitting(built.splits, flaw=False).score)
+    search = Search(built)
+    for winner in ("It was", "Another"):
+        assert search.verdict.decide(winner) == "It was" and search.verdict.answers["It was"].offsets is None
 
 
 def test_the_starting_prompt_is_a_baseline(cli, quick):

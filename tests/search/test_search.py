@@ -1,6 +1,7 @@
 import itertools
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,9 +14,10 @@ from promptopt.data.template import Template
 from promptopt.search import budget as budget_module
 from promptopt.search.budget import Budget
 from promptopt.search.classification.answers import AnswerChooser, AnswerOptions
+from promptopt.search.classification.ending import ClassificationEnding
 from promptopt.search.classification.precision import first_faithful
 from promptopt.search.loop import Search
-from promptopt.search.race import race
+from promptopt.search.race import Standing, race
 from promptopt.search.sampling import Minibatches, balanced
 from promptopt.search.scorer import Scorer
 from promptopt.settings import BudgetSettings
@@ -195,6 +197,18 @@ def test_dev_macro_f1_chooses_the_words_and_calibration():
         task = Classification(Planted(bias=bias), TEMPLATE, WORDS)
         answer, score = AnswerChooser(task, options, examples(16), examples(16, 16)).choose("90")
         assert (answer.words, answer.offsets is not None, score) == (WORDS, bias > 0, 1.0)
+
+
+def test_the_offsets_of_the_runners_up_are_fitted_on_train_alone(problem):
+    built = problem("task.calibrate=true", "budget.steps=1")
+    search = Search(built)
+    finish(search)
+    blank = SimpleNamespace(model_copy=lambda update: SimpleNamespace(with_prompt=str))
+    search.scorer.task.lm.score = lambda inputs, *_: np.array([[0.0, len(each[0].text)] for each in inputs])
+    for prompt, rows in (("a", built.train), ("b", built.train + built.dev)):
+        search.scorer.scores([prompt], rows)
+    candidates, _ = ClassificationEnding(built, search).describe([Standing(p, 0.0, 0) for p in "ab"], blank)
+    assert candidates[0].offsets == pytest.approx(candidates[1].offsets)
 
 
 def test_test_rows_have_no_say_in_the_search(problem):

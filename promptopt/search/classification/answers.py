@@ -33,6 +33,11 @@ class AnswerOptions:
     def fixed(self) -> bool:
         return not self.automatic and len(self.words) == 1 and not any(self.calibrate)
 
+    @property
+    def plain(self) -> list[Answer]:
+        """The reading with nothing fitted, if the settings allow one."""
+        return [] if all(self.calibrate) else [Answer(words) for words in self.words[:1]]
+
 
 class AnswerChooser:
     """Words and offsets are fitted on train alone, and dev macro-F1 chooses among them."""

@@ -56,12 +56,14 @@ class ClassificationEnding:
         return result.model_copy(update=found), shortfalls(metrics, baselines, evaluation.reported)
 
     def _searched_answer(self, prompt: str) -> Answer:
-        """The answer that a prompt was searched with, from scores that are already known."""
+        """The answer that a prompt was searched with, from the training scores that are already known."""
         task = self.search.scorer.task
         examples, scores = self.search.scorer.known(prompt)
-        if not task.calibrate or not examples:
+        train = set(map(id, self.problem.splits.train))
+        rows = [row for row, example in enumerate(examples) if id(example) in train]
+        if not task.calibrate or not rows:
             return Answer(task.words)
-        return Answer(task.words, fit_offsets(task.words, scores, task.truth(examples)))
+        return Answer(task.words, fit_offsets(task.words, scores[rows], task.truth(examples)[rows]))
 
 
 class Closing:
