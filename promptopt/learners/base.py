@@ -28,7 +28,7 @@ class Learner:
     def update(self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator) -> float | None:
         """Learn from the rollout's raw rewards, in either shape that `standardised` takes, and return the loss.
 
-        `progress` runs from 0 at the search's first step to 1 at its last.
+        `progress` runs from 0 at the budget's start to 1 at the last step.
         """
         return None
 

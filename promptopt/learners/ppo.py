@@ -12,8 +12,9 @@ from promptopt.learners.losses import clipped_loss, generalized_advantages, stan
 from promptopt.policy.policy import Policy, Rollout
 from promptopt.settings import LearnerSettings
 
-# The adaptive KL weight moves by at most this share a step (Ziegler et al. 2019).
-KL_STEP = 0.1
+# The adaptive KL weight (Ziegler et al. 2019) moves by at most this share a step, and this factor in all.
+# Every run starts below its target, so without a floor the weight would be gone before it was needed.
+KL_STEP, KL_RANGE = 0.1, 10
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ class PPO(Learner):
         ]
         if self.settings.kl_target is not None:
             excess = drift.mean().item() / self.settings.kl_target - 1
-            self.kl_weight = self.kl_weight * (1 + max(-KL_STEP, min(KL_STEP, excess)))
+            moved, given = self.kl_weight * (1 + max(-KL_STEP, min(KL_STEP, excess))), self.settings.kl_weight
+            self.kl_weight = moved.clamp(given / KL_RANGE, given * KL_RANGE)
         return sum(losses) / len(losses)
 
     def _loss(self, rollout: Rollout, targets: Targets, rows: Tensor) -> Tensor:

@@ -60,3 +60,15 @@ class Budget:
         """How far along the run is, by the limit that is nearest."""
         by_steps = (1 - race) * step / (self.settings.steps or math.inf)
         return min(1.0, max(self.queries / self.max_queries, self.fraction_paced(), by_steps))
+
+    def progress(self, step: int, race: float) -> float:
+        """How near the steps are to their end. With patience alone, the usual number of queries stands in for it."""
+        limits = self.settings
+        limited = limits.queries or limits.steps or limits.minutes or limits.tokens
+        return min(1.0, (self.fraction_used(step, race) if limited else self.queries / self.nominal) / (1 - race))
+
+    def since_first_step(self, progress: float, race: float) -> float:
+        """`progress`, without what the set-up took."""
+        queries, seconds = self.paced_from
+        start = max(queries / self.max_queries, seconds / self.max_seconds) / (1 - race)
+        return max(0.0, progress - start) / (1 - start) if start < 1 else 1.0

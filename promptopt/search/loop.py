@@ -69,9 +69,10 @@ class Search:
             with holding():
                 # The gradient boundary: text goes out, and plain floats come back.
                 scores = self.scorer.pair_scores(pairs).reshape(search.prompts, len(examples), -1)
-                progress = min(1.0, self.budget.fraction_used(history.step, search.race) / (1 - search.race))
+                progress = self.budget.progress(history.step, search.race)
                 rewards, taught = self.problem.step_rewards(self.scorer, scores, examples, progress)
-                rate = learning_rate(self.settings.learner, progress, history.plateaus)
+                stepped = self.budget.since_first_step(progress, search.race)
+                rate = learning_rate(self.settings.learner, stepped, history.plateaus)
                 self.learner.set_rate(rate)
                 loss = self.learner.update(rollout, torch.tensor(taught.tolist()), progress, random)
                 history.record(prompts, self._by_prompt(rewards), cost, self.settings.learner.plateau_steps)

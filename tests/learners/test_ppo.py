@@ -60,6 +60,14 @@ def test_the_kl_weight_adapts_only_when_it_has_a_target(problem, target, directi
     assert (learner.kl_weight - 0.5).sign() == direction
 
 
+def test_the_kl_weight_has_a_floor(problem):
+    search = warmed_up(problem, "learner.kl_target=1e3", "learner.kl_weight=0.5", "learner.epochs=1", "budget.steps=1")
+    _, rollout = search.policy.sample(4, generator(0))
+    for step in range(30):
+        search.learner.update(rollout, torch.arange(4.0), 0.5, generator(step))
+    assert search.learner.kl_weight.item() == pytest.approx(0.05)
+
+
 def test_the_kl_penalty_holds_the_policy_near_its_start(problem):
     def entropy(weight):
         search = warmed_up(problem, "learner.kl_target=null", f"learner.kl_weight={weight}", "budget.steps=1")

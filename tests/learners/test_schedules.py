@@ -3,6 +3,7 @@ import pytest
 from promptopt.app.config import compose
 from promptopt.errors import UserError
 from promptopt.learners.schedules import learning_rate
+from promptopt.search.budget import Budget
 from promptopt.search.loop import Search
 from promptopt.search.state import History
 
@@ -28,3 +29,16 @@ def test_the_rate_halves_at_each_plateau_of_the_reward():
 def test_a_decay_needs_an_end():
     with pytest.raises(UserError, match="needs to know when the run ends"):
         compose({"learner.schedule": "cosine", "budget.queries": "null", "budget.patience": "5"})
+
+
+def test_a_decay_starts_in_full_after_a_costly_proposal(problem, tiny):
+    search = Search(problem(f"task_lm.name={tiny('gpt2')}", "learner.schedule=linear", "learner.lr=1e-3"))
+    assert search.budget.queries > 200
+    rates = [step.lr for step in search.steps()]
+    assert rates[0] > 0.8e-3 and rates[-1] < 0.2e-3
+
+
+def test_a_run_with_patience_alone_still_makes_progress():
+    budget = Budget(compose({"budget.queries": "null", "budget.patience": "5"}).budget, 2)
+    budget.spend(4800)
+    assert budget.progress(30, race=0.2) == pytest.approx(0.5)
