@@ -63,6 +63,10 @@ def evaluate_run(
     stored = pinned(manifest.settings, manifest.revisions)
     if stored.search.layouts:
         stored = amend(stored, {"task.template": values.render(exports[0].source_template)})
+        if "task.template" not in overrides:
+            log.info("The search chose the layout %r. Set task.template for another.", exports[0].source_template)
+    if stored.task.words == "auto" and "task_lm.url" in overrides:  # no words need finding: the export has them
+        stored = amend(stored, {"task.words": "null"})
     settings = amend(stored, _resets(overrides) | overrides)
     _check_files(settings, outputs, save)
     if settings.task.kind != stored.task.kind:

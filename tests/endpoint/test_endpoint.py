@@ -43,6 +43,12 @@ def test_the_probe_says_which_mode_is_in_use(cli, remote, server, model, route, 
     assert finished.out == scored(cli, remote).out
 
 
+def test_a_run_with_automatic_words_can_be_tried_on_an_endpoint(cli, quick, server):
+    cli("train", *quick, "task.words=auto", "budget.queries=300", "data.max_test=4", "run.dir=run")
+    lines = cli("eval", "run", f"task_lm.url={server.url}", "task_lm.name=made-up", "--json").out.splitlines()
+    assert [json.loads(line)["prompt"] for line in lines] == [RunFolder(Path("run")).result().prompt, ""]
+
+
 def test_a_run_counts_tokens_and_keeps_the_key_to_itself(cli, remote, server, monkeypatch):
     monkeypatch.setenv("PROMPTOPT_API_KEY", KEY)
     server.fault = lambda number: 500 if number == 20 else None
