@@ -22,9 +22,12 @@ _state = _State()
 
 @contextmanager
 def catching_signals() -> Iterator[None]:
-    """Turn both signals into `Interrupted`. Only the main thread can."""
+    """Turn both signals into `Interrupted`, and a hang-up too, unless `nohup` hides it. Only the main thread can."""
     in_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, _on_signal) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, _on_signal) for number in numbers if in_main}
     try:
         yield
     finally:

@@ -38,6 +38,11 @@ def from_arguments(arguments: Sequence[str]) -> Overrides:
     return overrides
 
 
+def updated(overrides: Overrides, changes: Overrides) -> Overrides:
+    """A change of preset, such as `workers=none`, replaces its whole section."""
+    return {key: value for key, value in overrides.items() if key.split(".")[0] not in changes} | changes
+
+
 def from_mapping(mapping: Mapping[str, object], prefix: str = "") -> Overrides:
     """Keys may be dotted or nested."""
     overrides: Overrides = {}

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from promptopt.app import tuning
 from promptopt.app.config import choices, compose, resolve_path
-from promptopt.app.engines import MAX_JOBS, Engines, OnRay, changed, part, read_engines
+from promptopt.app.engines import MAX_JOBS, Engines, OnRay, OnSlurm, changed, part, read_engines
 from promptopt.app.jobs import LOGS, Order
 from promptopt.app.launchers import Launch, open_launcher, width
-from promptopt.app.overrides import Overrides, from_arguments
+from promptopt.app.overrides import Overrides, from_arguments, updated
 from promptopt.app.splits import template_slots
 from promptopt.errors import UserError
 from promptopt.runs.folder import RunFolder, check_unused, fresh_path, locked
@@ -65,26 +65,30 @@ def run_sweep(path: Path, changes: Overrides) -> bool:
     path = path.absolute()
     with locked(path):
         sweep = read_sweep(path)
-        keys, common = changed(sweep.hydra, keys), from_arguments(sweep.overrides) | changes
+        _check_stays_varied(sweep, changes)
+        changes = updated(sweep.changes, changes)
+        keys, common = changed(sweep.hydra, keys), updated(from_arguments(sweep.overrides), changes)
         engines = read_engines(keys)
-        _check([common | sweep.jobs[0].overrides | changes], engines)
+        _check([common | sweep.jobs[0].overrides], engines)
         for folder in (RunFolder(path / job.folder) for job in sweep.jobs if changes and not job.error):
             if folder.manifest_file.exists():
                 settings_to_resume(folder, changes)
-        sweep = sweep.model_copy(update={"overrides": _listed(common), "hydra": keys})
+        sweep = sweep.model_copy(update={"overrides": _listed(common), "hydra": keys, "changes": changes})
         due = [index for index, job in enumerate(sweep.jobs) if not _has_finished(path, job, changes)]
         if not due:
             log.info("Every job so far has already finished.")
         with open_launcher(engines.launcher) as launch:
-            sweep = _run(path, sweep, due, changes, launch, engines)
+            sweep = _run(path, sweep, due, launch, engines)
             while trials := _next_trials(path, sweep, engines):
                 due = list(range(len(sweep.jobs), len(sweep.jobs) + len(trials)))
                 sweep = sweep.model_copy(update={"jobs": [*sweep.jobs, *trials]})
-                sweep = _run(path, sweep, due, changes, launch, engines)
-    return not any(job.error for job in sweep.jobs)
+                sweep = _run(path, sweep, due, launch, engines)
+        if succeeded := not any(job.error for job in sweep.jobs):
+            _save(path, sweep.model_copy(update={"changes": {}}))
+    return succeeded
 
 
-def _run(path: Path, sweep: Sweep, due: Sequence[int], changes: Overrides, launch: Launch, engines: Engines) -> Sweep:
+def _run(path: Path, sweep: Sweep, due: Sequence[int], launch: Launch, engines: Engines) -> Sweep:
     """Run some of the jobs, and save how each ends."""
     jobs, common = list(sweep.jobs), from_arguments(sweep.overrides)
     sweep = sweep.model_copy(update={"jobs": jobs})
@@ -95,8 +99,8 @@ def _run(path: Path, sweep: Sweep, due: Sequence[int], changes: Overrides, launc
             title=f"{job_name(jobs[index])} ({index + 1} of {total})",
             folder=path / jobs[index].folder,
             cwd=Path(sweep.cwd),
-            overrides=common | jobs[index].overrides | changes,
-            changes=changes,
+            overrides=common | jobs[index].overrides,
+            changes=sweep.changes,
         )
         for index in due
     ]
@@ -145,6 +149,18 @@ def _check(jobs: Iterable[Overrides], engines: Engines) -> None:
             check_workers(settings.workers)
         if settings.workers.name == "ray" and isinstance(engines.launcher, OnRay):
             raise UserError("hydra/launcher=ray gives its jobs the CPUs that workers=ray would wait for. Drop one.")
+        shares_a_machine = not isinstance(engines.launcher, OnSlurm) and width(engines.launcher) > 1
+        if settings.workers.name == "ray" and not settings.workers.address and shares_a_machine:
+            raise UserError(
+                "With workers=ray, each job would fill this machine with workers. "
+                "Drop it, or set workers.address or hydra.launcher.n_jobs=1."
+            )
+
+
+def _check_stays_varied(sweep: Sweep, changes: Overrides) -> None:
+    for key in (*sweep.jobs[0].overrides, *sweep.space):
+        if key in changes or key.split(".")[0] in changes:
+            raise UserError(f"This sweep compares values of {key}, so `resume` cannot give all its jobs one.")
 
 
 def _has_finished(path: Path, job: Job, changes: Overrides) -> bool:

@@ -40,7 +40,7 @@ def room(nodes: Sequence[Node], threads: int, gpu: bool) -> int:
 
 def choose_shape(nodes: Sequence[Node], settings: WorkerSettings) -> Shape:
     """One worker for each GPU, or without GPUs, for each share of the CPUs."""
-    gpu, threads = any(node.gpus for node in nodes), settings.threads
+    gpu, threads = any(node.gpus and node.cpus for node in nodes), settings.threads
     largest = max(node.cpus for node in nodes)
     if threads is None and (gpu or settings.count):
         wanted = settings.count or room(nodes, 1, gpu)

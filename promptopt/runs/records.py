@@ -242,6 +242,8 @@ class Sweep(Record):
     hydra: dict[str, str] = {}
     # What Optuna may choose from, as typed. Such a sweep gains its jobs as it goes.
     space: dict[str, str] = {}
+    # What a `resume` changed, until every job has finished with it.
+    changes: dict[str, str] = {}
 
 
 class StoredData(Record):

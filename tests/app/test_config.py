@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from promptopt.app import values
 from promptopt.app.config import amend, choices, compose, known_keys
-from promptopt.app.overrides import GROUPS, from_arguments, from_file
+from promptopt.app.overrides import GROUPS, from_arguments, from_file, updated
 from promptopt.app.presets import presets
 from promptopt.errors import UserError
 from tests.tiny import ROOT
@@ -117,3 +117,9 @@ def test_a_callers_own_hydra_is_left_alone(tmp_path):
 def test_every_key_is_documented():
     page = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
     assert [key for key in known_keys() if f"`{key}`" not in page] == []
+
+
+def test_a_new_preset_replaces_the_keys_of_its_section():
+    stored = {"workers": "ray", "workers.count": "2", "seed": "1"}
+    assert updated(stored, {"workers": "none"}) == {"workers": "none", "seed": "1"}
+    assert updated(stored, {"workers.count": "3"}) == stored | {"workers.count": "3"}

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
+from promptopt.interrupts import Interrupted, catching_signals
 from promptopt.models.local import LocalLM
 from tests.e2e.signalled import exit_code, start
 
@@ -93,6 +94,29 @@ def test_an_interrupted_sweep_is_finished(cli, train, monkeypatch):
     listed = Path("../s/sweep.json").read_text()
     assert "must be larger" in cli("resume", "../s", "budget.queries=100", code=2).err
     assert Path("../s/sweep.json").read_text() == listed
+
+
+def test_an_interrupted_extension_of_a_sweep_reaches_every_job(cli, train):
+    cli(*train, "-m", "seed=0,1", "run.checkpoint_seconds=100,200", "hydra.sweep.dir=s")
+    assert "compares values of run.checkpoint" in cli("resume", "s", "run.checkpoint_seconds=1", code=2).err
+    assert exit_code(start(["resume", "s", "budget.queries=480"], STEP, 1, signal.SIGINT)) == 130
+    cli("resume", "s")
+    assert all(outcome(f"s/{job}")[0][0]["queries"] > 380 for job in range(4))
+    cli("resume", "s/0", "budget.queries=600")
+    assert "already finished" in cli("resume", "s").err
+
+
+def test_a_hang_up_stops_a_run_unless_it_is_ignored():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with catching_signals():
+            signal.raise_signal(signal.SIGHUP)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        with pytest.raises(Interrupted), catching_signals():
+            assert callable(signal.getsignal(signal.SIGHUP))
+            signal.raise_signal(signal.SIGHUP)
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def test_a_finished_run_can_be_extended_without_its_data_file(cli, train, quick):

@@ -109,6 +109,7 @@ def test_jobs_share_the_cores_and_the_memory(monkeypatch, count, n_jobs, gigabyt
         (["hydra/launcher=joblib", "hydra.launcher.n_jobs=0"], "hydra.launcher.n_jobs is '0'"),
         (["hydra/launcher=joblib", "hydra.launcher.n_jobs=-1", "prompt.length=2,0"], "prompt.length is 0"),
         (["hydra/launcher=ray", "workers=ray"], "Drop one"),
+        (["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "workers=ray"], "would fill this machine"),
         (["workers.count=1,2"], "without workers=ray"),
         (["hydra.run.dir=x"], "has no effect"),
     ],

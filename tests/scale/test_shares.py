@@ -65,6 +65,7 @@ def test_a_request_weighs_by_its_samples():
     [
         ([Node(2, 0)], {}, Shape(2, 1, False)),
         ([Node(0, 0), Node(32, 0), Node(32, 0)], {}, Shape(16, 4, False)),
+        ([Node(0, 1), Node(32, 0)], {}, Shape(8, 4, False)),
         ([Node(8, 0), Node(4, 0)], {"count": 3}, Shape(3, 4, False)),
         ([Node(8, 0)], {"threads": 3}, Shape(2, 3, False)),
         ([Node(4, 0), Node(16, 8)], {}, Shape(8, 2, True)),

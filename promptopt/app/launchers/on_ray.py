@@ -47,7 +47,7 @@ def launch(options: OnRay, orders: Sequence[Order]) -> Generator[tuple[Order, st
 def _needs(options: OnRay, count: int) -> tuple[int, int, float]:
     """How many jobs are handed to Ray at once, and the CPUs and GPUs of each."""
     nodes = live_nodes()
-    gpus = min(1, max(node.gpus for node in nodes)) if options.num_gpus is None else options.num_gpus
+    gpus = int(any(node.gpus and node.cpus for node in nodes)) if options.num_gpus is None else options.num_gpus
     # The CPUs that each node could give a job without leaving GPUs idle.
     offers = [node.cpus // max(1, int(node.gpus / gpus) if gpus else 1) for node in nodes if node.gpus >= gpus]
     if options.address:
