@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from figures import Figures
-from plan import CURVES, ROWS, TABLES, Row
+from plan import CURVES, RUNS, TABLES, Row
 
 DOCS = Path(__file__).parents[2] / "docs"
 Runs = Mapping[tuple[str, ...], Figures]
@@ -24,8 +24,7 @@ COLUMNS = ("Task", "Task LM", "Setting", "Splits", "Queries", "Minutes", "Learne
 
 def write(runs: Runs) -> None:
     hardware = " or ".join(sorted({each.hardware for each in runs.values()}))
-    done, planned = sum(len(_finished(row, runs)) for row in ROWS), sum(len(row.splits) for row in ROWS)
-    parts = [INTRODUCTION.format(hardware=hardware, done=done, planned=planned)]
+    parts = [INTRODUCTION.format(hardware=hardware, done=len(RUNS.keys() & runs.keys()), planned=len(RUNS))]
     for title, rows in TABLES.items():
         if lines := [_line(row, found) for row in rows if (found := _finished(row, runs))]:
             parts.append("\n".join([f"## {title}\n", _cells(*COLUMNS), "|---" * len(COLUMNS) + "|", *lines, ""]))

@@ -22,7 +22,7 @@ class Row:
 
 
 CURVES = {
-    name: [Row("sst2", queries, variant, "distilgpt2", SPLITS) for queries in (2_500, 10_000, 40_000, 160_000)]
+    name: [Row("sst2", queries, variant, "distilgpt2", SPLITS) for queries in (2_500, 10_000, 40_000)]
     for name, variant in (("sql", ""), ("random", "learner=random"))
 }
 TABLES = {
@@ -41,6 +41,7 @@ TABLES = {
         Row("sst2", 40_000, variant, "distilgpt2", SPLITS)
         for variant in ("", "learner=reinforce", "learner=ppo", "learner=random")
     ],
+    "Four times the budget": [Row("sst2", queries, model="distilgpt2") for queries in (40_000, 160_000)],
     "Beyond the paper": [
         Row("trec", 20_000, variant)
         for variant in (
@@ -50,4 +51,10 @@ TABLES = {
         )
     ],
 }
-ROWS = list(dict.fromkeys(row for rows in (*TABLES.values(), *CURVES.values()) for row in rows))
+# By their overrides, since tables share runs.
+RUNS = {
+    tuple(row.overrides(split)): row
+    for rows in (*TABLES.values(), *CURVES.values())
+    for row in rows
+    for split in row.splits
+}

@@ -15,7 +15,7 @@ from pathlib import Path
 import figures
 import page
 import torch
-from plan import ROWS, Row
+from plan import RUNS, Row
 
 from promptopt.app import training
 from promptopt.app.config import compose
@@ -34,8 +34,7 @@ def hardware() -> str:
     return f"{counted(torch.get_num_threads(), 'thread')} of {model[1] if model else platform.processor()}"
 
 
-def measure(row: Row, split: str, root: str) -> figures.Figures:
-    overrides = row.overrides(split)
+def measure(row: Row, overrides: list[str], root: str) -> figures.Figures:
     with tempfile.TemporaryDirectory() as folder:
         # The run's own evaluation is cut short, since `eval` takes the whole test split and caches the baselines.
         own = [f"data.root={root}", f"run.dir={folder}", "cache.enabled=false", "data.max_test=8"]
@@ -62,13 +61,11 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="REGEX", help="make only the runs whose overrides match")
     arguments = parser.parse_args()
     runs = figures.current()
-    for row in ROWS:
-        for split in row.splits:
-            key = tuple(row.overrides(split))
-            if key not in runs and re.search(arguments.only, " ".join(key)):
-                runs[key] = measure(row, split, arguments.root)
-                figures.save(runs)
-                print(" ".join(key), f"{runs[key].test:.1%}", repr(runs[key].prompt), flush=True)
+    for key, row in RUNS.items():
+        if key not in runs and re.search(arguments.only, " ".join(key)):
+            runs[key] = measure(row, list(key), arguments.root)
+            figures.save(runs)
+            print(" ".join(key), f"{runs[key].test:.1%}", repr(runs[key].prompt), flush=True)
     page.write(runs)
 
 
