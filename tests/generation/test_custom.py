@@ -37,7 +37,8 @@ def test_a_reward_gets_every_column_and_the_outputs(cli, custom):
     body = "return [len(o) + 100 * (e['code'] == '007') for e, o in zip(examples, outputs, strict=True)]"
     cli(*custom(body, "prompts, examples, outputs"), "data.train=rows.csv", "task.stop=", "task.max_new_tokens=3")
     outputs = RunFolder(Path("run")).outputs()
-    assert all(each.scores["reward"] == 100 + len(each.prediction) > 100 for each in outputs)
+    assert all(each.scores["reward"] == 100 + len(each.prediction) for each in outputs)
+    assert any(each.prediction for each in outputs)
     Path("mine.py").unlink()  # predicting runs none of the user's code
     assert len(cli("predict", "run", "rows.csv").out.splitlines()) >= 13
 

@@ -72,7 +72,7 @@ def train_on_a_planted_prompt(problem, *overrides):
     "learner",
     [
         ["learner=sql"],
-        ["learner=reinforce"],
+        ["learner=reinforce", "learner.lr=5e-4"],
         ["learner=ppo", "learner.lr=2e-4"],
         ["learner=sql", "learner.replay=0", "learner.updates=3", "learner.max_boost=1"],
     ],
