@@ -33,11 +33,16 @@ def fingerprint(overrides: list[str]) -> str:
 
 
 def current() -> dict[tuple[str, ...], Figures]:
-    lines = FILE.read_text(encoding="utf-8").splitlines() if FILE.exists() else []
-    stored = (Figures(**json.loads(line)) for line in lines)
-    return {tuple(each.overrides): each for each in stored if each.settings == fingerprint(each.overrides)}
+    return {key: each for key, each in _stored().items() if each.settings == fingerprint(each.overrides)}
 
 
-def save(runs: dict[tuple[str, ...], Figures]) -> None:
+def add(run: Figures) -> None:
+    """The file is read again, since another process may be making other runs."""
+    runs = _stored() | {tuple(run.overrides): run}
     lines = (json.dumps(asdict(runs[key]), ensure_ascii=False) + "\n" for key in sorted(runs))
     FILE.write_text("".join(lines), encoding="utf-8")
+
+
+def _stored() -> dict[tuple[str, ...], Figures]:
+    lines = FILE.read_text(encoding="utf-8").splitlines() if FILE.exists() else []
+    return {tuple(each.overrides): each for each in (Figures(**json.loads(line)) for line in lines)}

@@ -40,7 +40,7 @@ def _finished(row: Row, runs: Runs) -> list[Figures]:
 def _line(row: Row, found: list[Figures]) -> str:
     scores = [100 * each.test for each in found]
     return _cells(
-        row.task,
+        f"{row.task} ({row.test_rows:,} test rows)" if row.test_rows else row.task,
         row.model,
         f"`{row.variant}`" if row.variant else "default",
         str(len(found)),
@@ -71,7 +71,7 @@ def _plot(runs: Runs) -> bool:
         (line,) = axes.plot([x for x, _ in means], [y for _, y in means], marker="o", label=f"learner={name}")
         singles = [each for point in points for each in point]
         axes.plot([e.queries for e in singles], [100 * e.test for e in singles], ".", color=line.get_color(), alpha=0.5)
-    axes.set(xscale="log", xlabel="Queries", ylabel="Test accuracy (%)", title="SST-2, distilgpt2: means and splits")
+    axes.set(xscale="log", xlabel="Queries", ylabel="Test accuracy (%)", title="TREC, distilroberta: means and splits")
     axes.legend()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "promptopt"}):
         figure.savefig(DOCS / "accuracy.svg", metadata={"Date": None})

@@ -15,6 +15,7 @@ class Row:
     variant: str = ""  # further overrides, with spaces between
     model: str = "distilroberta"
     splits: tuple[str, ...] = SPLITS[:1]
+    test_rows: int | None = None  # a seeded sample, where the whole test split would take longer than the search
 
     def overrides(self, split: str) -> list[str]:
         fixed = [f"task={self.task}", f"task_lm={self.model}", f"budget.queries={self.queries}", f"data.split={split}"]
@@ -22,14 +23,14 @@ class Row:
 
 
 CURVES = {
-    name: [Row("sst2", queries, variant, "distilgpt2", SPLITS) for queries in (2_500, 10_000, 40_000)]
+    name: [Row("trec", queries, variant, splits=SPLITS) for queries in (1_250, 5_000, 20_000)]
     for name, variant in (("sql", ""), ("random", "learner=random"))
 }
 TABLES = {
     "The defaults": [
         *(Row(task, queries, splits=SPLITS) for task, queries in TASKS.items()),
         Row("sst2", 40_000, model="distilgpt2", splits=SPLITS),
-        Row("agnews", 13_000),
+        Row("agnews", 13_000, test_rows=2_500),
         Row("sst5", 13_500),
         Row("sst2", 12_000, model="roberta-large", splits=SPLITS),
     ],
@@ -38,18 +39,13 @@ TABLES = {
         Row("sst2", 12_000, "experiment=paper"),
     ],
     "Each learner": [
-        Row("sst2", 40_000, variant, "distilgpt2", SPLITS)
-        for variant in ("", "learner=reinforce", "learner=ppo", "learner=random")
+        Row("trec", 20_000, variant) for variant in ("", "learner=reinforce", "learner=ppo", "learner=random")
     ],
-    "Four times the budget": [Row("sst2", queries, model="distilgpt2") for queries in (40_000, 160_000)],
-    "Beyond the paper": [
-        Row("trec", 20_000, variant)
-        for variant in (
-            "task.calibrate=true",
-            "task.words=auto task.calibrate=auto",
-            "task.words=auto task.calibrate=auto search.layouts=true",
-        )
+    "Four times the budget": [
+        *CURVES["sql"],
+        *(Row("sst2", queries, model="distilgpt2") for queries in (40_000, 160_000)),
     ],
+    "Beyond the paper": [Row("trec", 20_000, "task.words=auto task.calibrate=auto search.layouts=true", splits=SPLITS)],
 }
 # By their overrides, since tables share runs.
 RUNS = {

@@ -24,6 +24,7 @@ from promptopt.app.overrides import from_arguments
 from promptopt.app.splits import read_splits
 from promptopt.pretrained import pick_device
 from promptopt.runs.formatting import counted
+from promptopt.runs.records import Metrics, Result
 
 
 def hardware() -> str:
@@ -36,13 +37,11 @@ def hardware() -> str:
 
 def measure(row: Row, overrides: list[str], root: str) -> figures.Figures:
     with tempfile.TemporaryDirectory() as folder:
-        # The run's own evaluation is cut short, since `eval` takes the whole test split and caches the baselines.
-        own = [f"data.root={root}", f"run.dir={folder}", "cache.enabled=false", "data.max_test=8"]
+        own = [f"data.root={root}", f"run.dir={folder}", "cache.enabled=false", f"data.max_test={row.test_rows or 8}"]
         settings = compose(from_arguments([*overrides, *own]))
         run = training.start(settings, read_splits(settings))
         result = run.result()
-        (learned,) = evaluate_run(run.path, {"cache.enabled": "true"}, None, 1)
-    empty, manual = evaluate_prompts({"task": row.task, "task_lm": row.model, "data.root": root}, None)
+        scored = on_a_sample(result) if row.test_rows else on_the_whole_split(run.path, row, root)
     return figures.Figures(
         overrides,
         figures.fingerprint(overrides),
@@ -50,9 +49,21 @@ def measure(row: Row, overrides: list[str], root: str) -> figures.Figures:
         result.queries,
         round(result.seconds, 1),
         result.stop_reason,
-        *(round(each.metrics.scores["accuracy"], 4) for each in (learned, empty, manual)),
+        *(round(each.scores["accuracy"], 4) for each in scored),
         hardware(),
     )
+
+
+def on_a_sample(result: Result) -> list[Metrics]:
+    """The learned, empty and manual prompts' scores in the run's own closing evaluation."""
+    return [each["test"] for each in (result.metrics, result.baselines["empty"], result.baselines["manual"]) if each]
+
+
+def on_the_whole_split(run: Path, row: Row, root: str) -> list[Metrics]:
+    """The same through `eval`, which caches the baselines for the other runs."""
+    learned = evaluate_run(run, {"cache.enabled": "true"}, None, 1)
+    baselines = evaluate_prompts({"task": row.task, "task_lm": row.model, "data.root": root}, None)
+    return [each.metrics for each in (*learned, *baselines)]
 
 
 def main() -> None:
@@ -60,13 +71,13 @@ def main() -> None:
     parser.add_argument("root", metavar="DATA_ROOT", help="a folder in the paper's layout, such as sst-2/16-100")
     parser.add_argument("--only", default="", metavar="REGEX", help="make only the runs whose overrides match")
     arguments = parser.parse_args()
-    runs = figures.current()
+    done = figures.current()
     for key, row in RUNS.items():
-        if key not in runs and re.search(arguments.only, " ".join(key)):
-            runs[key] = measure(row, list(key), arguments.root)
-            figures.save(runs)
-            print(" ".join(key), f"{runs[key].test:.1%}", repr(runs[key].prompt), flush=True)
-    page.write(runs)
+        if key not in done and re.search(arguments.only, " ".join(key)):
+            run = measure(row, list(key), arguments.root)
+            figures.add(run)
+            print(" ".join(key), f"{run.test:.1%}", repr(run.prompt), flush=True)
+    page.write(figures.current())
 
 
 if __name__ == "__main__":
