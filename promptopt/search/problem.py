@@ -95,12 +95,11 @@ class Problem(ABC):
         """Make the choices that precede the first step. The tensor is the vocabulary's prior."""
         setup = self._settle(budget)
         problem = self.laid_out(setup.template)
-        scorer, own_words = problem.scorer(setup, budget), self.prompt.init or self.prompt.required
-        if self.prompt.fluent or not (self.settings.search.propose or own_words):
-            return setup, None, scorer
-        vocabulary = problem._propose(scorer, setup) if self.settings.search.propose else self.vocabulary()
-        if own_words:
-            vocabulary = with_own_words(vocabulary, self.backbone, self.prompt)
+        scorer, prompt = problem.scorer(setup, budget), self.prompt
+        proposing = self.settings.search.propose and not prompt.fluent
+        vocabulary = problem._propose(scorer, setup) if proposing else self.vocabulary()
+        if (prompt.init or prompt.required) and not prompt.fluent:
+            vocabulary = with_own_words(vocabulary, self.backbone, prompt)
         setup.pieces = list(vocabulary.pieces)
         return setup, vocabulary.prior, scorer
 

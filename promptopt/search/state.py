@@ -13,7 +13,7 @@ class Setup(BaseModel):
     words: dict[str, list[str]] = {}
     calibrate: bool = False
     precision: Precision = "fp32"
-    # The proposed vocabulary, or None for every token that the settings allow.
+    # The vocabulary, which replay refers to by position. None stands for every token that the settings allow.
     pieces: list[str] | None = None
     # Prompts that have a place in the race however the search goes.
     seeded: list[str] = []

@@ -137,3 +137,13 @@ def test_words_match_whole_and_in_any_case():
 def test_mistakes_are_caught_before_weights_load(cli, quick, monkeypatch, overrides, message):
     monkeypatch.delattr(Pretrained, "load")
     assert message in cli("train", *quick, *overrides, code=2).err
+
+
+@pytest.mark.parametrize("setting", ["search.propose=false", "prompt.fluent=true"])
+def test_a_checkpoint_keeps_its_vocabulary_when_the_word_lists_change(problem, monkeypatch, setting):
+    search = Search(problem(setting, "budget.steps=2"))
+    list(search.steps())
+    later = problem(setting, "budget.steps=2")
+    monkeypatch.setattr(later.backbone, "words", dict(list(later.backbone.words.items())[5:]))
+    assert Search(later).policy.vocabulary.pieces != search.policy.vocabulary.pieces
+    assert Search(later, search.checkpoint()).policy.vocabulary.pieces == search.policy.vocabulary.pieces
