@@ -17,7 +17,7 @@ calibration unless a row says so. Spreads are sample deviations over the data sp
 a rough guide: before the closing evaluation, with the score cache off, on {hardware}.
 
 `python scripts/accuracy/run.py DATA_ROOT` makes the missing runs and writes this page. {done} of its {planned} runs
-have been made, and rows with none are left out.
+have been made.
 """
 COLUMNS = ("Task", "Task LM", "Setting", "Splits", "Queries", "Minutes", "Learned", "Empty", "Manual", "Prompts")
 
@@ -72,6 +72,9 @@ def _plot(runs: Runs) -> bool:
         singles = [each for point in points for each in point]
         axes.plot([e.queries for e in singles], [100 * e.test for e in singles], ".", color=line.get_color(), alpha=0.5)
     axes.set(xscale="log", xlabel="Queries", ylabel="Test accuracy (%)", title="TREC, distilroberta: means and splits")
+    budgets = sorted({row.queries for rows in CURVES.values() for row in rows})
+    axes.set_xticks(budgets, [f"{queries:,}" for queries in budgets])
+    axes.minorticks_off()
     axes.legend()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "promptopt"}):
         figure.savefig(DOCS / "accuracy.svg", metadata={"Date": None})
