@@ -74,7 +74,7 @@ def train_on_a_planted_prompt(problem, *overrides):
         ["learner=sql"],
         ["learner=reinforce", "learner.lr=5e-4"],
         ["learner=ppo", "learner.lr=2e-4"],
-        ["learner=sql", "learner.replay=0", "learner.updates=3", "learner.max_boost=1"],
+        ["learner=sql", "learner.lr=2e-4", "learner.replay=0", "learner.updates=3", "learner.max_boost=1"],
     ],
 )
 def test_each_learner_finds_a_planted_prompt(problem, learner):
