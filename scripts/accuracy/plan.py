@@ -43,6 +43,7 @@ TABLES = {
     ],
     "Four times the budget": [
         *CURVES["sql"],
+        *(Row("sst2", queries, splits=SPLITS) for queries in (12_000, 48_000)),
         *(Row("sst2", queries, model="distilgpt2") for queries in (40_000, 160_000)),
     ],
     "Beyond the paper": [Row("trec", 20_000, "task.words=auto task.calibrate=auto search.layouts=true", splits=SPLITS)],
