@@ -90,7 +90,11 @@ def judge_lines(judges: Mapping[str, str | float]) -> list[str]:
 def gain_text(result: Result, key: str) -> str:
     """The learned prompt's lead over a baseline, with its paired 95% interval."""
     gain = result.gains.get(key)
-    return f"{gain.mean:+.3g} ({gain.low:+.3g} to {gain.high:+.3g})" if gain else ""
+    if gain is None:
+        return ""
+    # Wins and losses that cancel leave a rounding error. A custom reward may have any scale.
+    mean = 0.0 if abs(gain.mean) < 1e-9 * (gain.high - gain.low) else gain.mean
+    return f"{mean:+.3g} ({gain.low:+.3g} to {gain.high:+.3g})"
 
 
 def _output_table(result: Result, split: str) -> str:

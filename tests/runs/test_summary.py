@@ -1,4 +1,5 @@
-from promptopt.runs.summary import run_summary
+from promptopt.runs.records import Interval
+from promptopt.runs.summary import gain_text, run_summary
 from tests.runs import made_up
 
 
@@ -37,3 +38,10 @@ def test_an_interrupted_run_shows_its_prompt_with_control_characters_escaped():
         "Not evaluated.",
         "11,968 queries, 1 step, 3 min 12 s. Stopped: interrupted.",
     ]
+
+
+def test_a_tie_is_shown_as_zero_but_a_lead_on_a_tiny_scale_is_kept():
+    gains = {"empty": Interval(mean=-4e-16, low=-6.6, high=6.6), "random": Interval(mean=2e-12, low=1e-12, high=3e-12)}
+    result = made_up.result(gains=gains)
+    assert gain_text(result, "empty") == "+0 (-6.6 to +6.6)"
+    assert gain_text(result, "random") == "+2e-12 (+1e-12 to +3e-12)"
