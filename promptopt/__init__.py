@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from promptopt.errors import RunError, UserError
 
 if TYPE_CHECKING:
-    from promptopt.app.api import Classifier, Generator, load, optimize
+    from promptopt.api import Classifier, Generator, load, optimize
 
 __all__ = ["Classifier", "Generator", "RunError", "UserError", "load", "optimize"]
 
@@ -14,7 +14,7 @@ def __getattr__(name: str) -> object:
     # The API needs torch, which takes seconds to import, and `promptopt --help` does not.
     if name not in __all__:
         raise AttributeError(f"module 'promptopt' has no attribute {name!r}")
-    from promptopt.app import api
+    from promptopt import api
 
     return getattr(api, name)
 

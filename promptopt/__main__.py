@@ -1,5 +1,5 @@
 import sys
 
-from promptopt.app.cli import main
+from promptopt.cli.main import main
 
 sys.exit(main())

@@ -1,4 +1,4 @@
-"""Write promptopt/policy/fragments.txt: the tokens of GPT-2 that look like words, but are not in a dictionary.
+"""Write promptopt/prompts/fragments.txt: the tokens of GPT-2 that look like words, but are not in a dictionary.
 
     python scripts/list_fragments.py /usr/share/dict/american-english
 
@@ -12,9 +12,9 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from promptopt.policy.words import is_plain_word
+from promptopt.prompts.words import is_plain_word
 
-TARGET = Path(__file__).parents[1] / "promptopt" / "policy" / "fragments.txt"
+TARGET = Path(__file__).parents[1] / "promptopt" / "prompts" / "fragments.txt"
 HEADER = """\
 # The tokens of GPT-2 that look like words, but are not in Kevin Atkinson's SCOWL (Debian's wamerican 2020.12.07).
 # Written by scripts/list_fragments.py.

@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from promptopt.app.cli import main
+from promptopt.cli.main import main
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("quick")
@@ -45,13 +45,13 @@ def quick(tiny, tmp_path_factory):
 @pytest.fixture
 def problem(quick):
     """Build a search problem from the quick overrides and any others."""
-    from promptopt.app.building import plan_task
-    from promptopt.app.config import compose
-    from promptopt.app.overrides import from_arguments
-    from promptopt.app.splits import read_splits
+    from promptopt.config.compose import compose
+    from promptopt.config.overrides import from_arguments
     from promptopt.policy.backbone import Backbone, find_backbone
-    from promptopt.policy.wording import Wording
-    from promptopt.search.classification.problem import ClassificationProblem
+    from promptopt.prompts.wording import Wording
+    from promptopt.tasks.classification.plan import plan_task
+    from promptopt.tasks.classification.problem import ClassificationProblem
+    from promptopt.workflows.splits import read_splits
 
     def build(*more):
         settings = compose(from_arguments([*quick, "cache.enabled=false", *more]))

@@ -1,9 +1,11 @@
 """What a task LM is given, and what it gives back: text in, plain numbers out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Literal, NamedTuple, Protocol
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -65,7 +67,27 @@ class Usage:
         self.inputs = self.unanswered = 0
 
 
+@dataclass(frozen=True)
+class Abilities:
+    """What a task LM can do. Code outside models/ asks this, and never what kind of model it has."""
+
+    # It reads the text on both sides of the answer, and can fill several blanks at once.
+    fill_masks: bool = False
+    generate: bool = False
+    # It gives the exact log-probability of any word, and lists its vocabulary.
+    score_any_word: bool = False
+    follow_instructions: bool = False
+    # Its answer opens a reply, where other models' answers continue the input.
+    chat: bool = False
+    # It reports the tokens that it charges for.
+    count_tokens: bool = False
+    # Faster precisions than fp32 that its device has, the fastest first.
+    lower_precisions: tuple[Precision, ...] = ()
+
+
 class TaskLM(Protocol):
+    """A loaded, frozen model that answers in batches."""
+
     kind: Kind
 
     def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision) -> np.ndarray:
@@ -82,3 +104,33 @@ class TaskLM(Protocol):
 
     def whole_words(self) -> list[str]:
         """The words, each with its leading space, that are one token long."""
+
+
+class LMPlan(Protocol):
+    """A task LM before its weights load."""
+
+    @property
+    def can(self) -> Abilities: ...
+
+    @property
+    def revision(self) -> str: ...
+
+    @property
+    def usage(self) -> Usage: ...
+
+    def word_key(self, word: str) -> Hashable:
+        """Label words with the same key cannot be told apart. A word that the model cannot score is refused."""
+
+    def token_count(self, text: str) -> int: ...
+
+    def input_limit(self, answer_tokens: int) -> int:
+        """The most tokens that an input may have, if room is left for an answer of this length."""
+
+    def check_room(self, segments: Input, max_length: int) -> None:
+        """Refuse an input whose template and prompt leave no room for its text."""
+
+    def exported(self) -> dict[str, Any]:
+        """The fields of an export that name this model."""
+
+    def load(self, max_length: int, journal: Path | None) -> AbstractContextManager[TaskLM]:
+        """`journal` is where an endpoint keeps the replies that were paid for."""

@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from promptopt.errors import UserError
-from promptopt.policy.words import is_whole_word
 from promptopt.pretrained import Pretrained, find
+from promptopt.prompts.words import is_whole_word
 
 # With a prompt for each input, the policy reads this much of it.
 INPUT_TOKENS = 128

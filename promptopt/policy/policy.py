@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from promptopt.policy.adaptor import Adaptor
 from promptopt.policy.backbone import Backbone
-from promptopt.policy.wording import Wording
+from promptopt.prompts.wording import Wording
 from promptopt.settings import PolicySettings, PromptSettings
 
 FLUENT_CHOICES = 20

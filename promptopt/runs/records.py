@@ -5,8 +5,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from promptopt.data.template import Template
-from promptopt.settings import PolicySettings, PromptSettings, Settings
+from promptopt.prompts.template import Template
+from promptopt.settings import PolicySettings, PromptSettings, Settings, TaskLMSettings
 
 # A result lists at most this many.
 CANDIDATES = 20
@@ -169,6 +169,13 @@ class Export(Record):
     def with_prompt(self, prompt: str) -> Self:
         template = Template.unchecked(self.source_template).text(prompt)
         return self.model_copy(update={"prompt": prompt, "template": template})
+
+    def task_lm_settings(self, given: TaskLMSettings) -> TaskLMSettings:
+        """The settings of the model that this export names. Only an endpoint's address may be replaced."""
+        found = {"name": self.task_lm, "revision": self.revision, "max_length": self.max_length, "chat": self.chat}
+        if self.endpoint:
+            found |= {"url": given.url or self.endpoint.url, "logprobs": self.endpoint.logprobs}
+        return given.model_copy(update=found | {"prefix_cache_mb": 64})
 
 
 class Prediction(Record):

@@ -15,9 +15,9 @@ from promptopt.policy.policy import Rollout
 from promptopt.runs.checkpoints import Checkpoint
 from promptopt.runs.records import StepLog
 from promptopt.search.problem import Problem
-from promptopt.search.race import Standing, race
 from promptopt.search.sampling import generator
 from promptopt.search.state import History, State
+from promptopt.search.successive_halving import Standing, race
 from promptopt.tasks.interface import Pair
 
 # A policy that brings no new pair for this many steps has nothing left to offer.

@@ -15,8 +15,8 @@ from promptopt.models.interface import Usage
 from promptopt.policy.backbone import Backbone, prompt_tokens
 from promptopt.policy.policy import Policy, Vocabulary
 from promptopt.search.budget import Budget
+from promptopt.search.evaluator import Scorer
 from promptopt.search.sampling import Minibatches, balanced, generator
-from promptopt.search.scorer import Scorer
 from promptopt.search.starting import with_own_words
 from promptopt.search.state import Setup
 from promptopt.settings import PromptSettings, Settings

@@ -11,8 +11,8 @@ from promptopt.data.examples import Example
 from promptopt.learners.losses import z_scores
 from promptopt.policy.backbone import Backbone
 from promptopt.policy.policy import Vocabulary
-from promptopt.search.scorer import Scorer
-from promptopt.tasks.classification import Classification
+from promptopt.search.evaluator import Scorer
+from promptopt.tasks.classification.question import Classification
 from promptopt.tasks.interface import Task
 
 SCREENING_SHARE = 0.25

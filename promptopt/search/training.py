@@ -16,14 +16,14 @@ from promptopt.runs.folder import RunFolder, RunInterrupted
 from promptopt.runs.records import CANDIDATES, Candidate, Export, Result
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.runs.trackers import Tracker, open_tracker
-from promptopt.search.classification.ending import ClassificationEnding
-from promptopt.search.classification.problem import ClassificationProblem
-from promptopt.search.generation.ending import GenerationEnding
-from promptopt.search.generation.per_input import PerInputSearch
-from promptopt.search.generation.problem import GenerationProblem
 from promptopt.search.loop import Search
+from promptopt.search.per_input import PerInputSearch
 from promptopt.search.progress import Progress
-from promptopt.search.race import Standing
+from promptopt.search.successive_halving import Standing
+from promptopt.tasks.classification.ending import ClassificationEnding
+from promptopt.tasks.classification.problem import ClassificationProblem
+from promptopt.tasks.generation.ending import GenerationEnding
+from promptopt.tasks.generation.problem import GenerationProblem
 
 log = logging.getLogger(__name__)
 

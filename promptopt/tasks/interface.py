@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 
 from promptopt.data.examples import Example
-from promptopt.data.template import Part, Template
 from promptopt.models.interface import Input, Segment
+from promptopt.prompts.template import Part, Template
 
 Pair = tuple[str, Example]
 

@@ -5,8 +5,8 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from promptopt.app.config import compose
-from promptopt.app.overrides import from_arguments
+from promptopt.config.compose import compose
+from promptopt.config.overrides import from_arguments
 
 FILE = Path(__file__).with_name("runs.jsonl")
 

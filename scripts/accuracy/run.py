@@ -17,14 +17,14 @@ import page
 import torch
 from plan import RUNS, Row
 
-from promptopt.app import training
-from promptopt.app.config import compose
-from promptopt.app.evaluating import evaluate_prompts, evaluate_run
-from promptopt.app.overrides import from_arguments
-from promptopt.app.splits import read_splits
+from promptopt.config.compose import compose
+from promptopt.config.overrides import from_arguments
 from promptopt.pretrained import pick_device
 from promptopt.runs.formatting import counted
 from promptopt.runs.records import Metrics, Result
+from promptopt.workflows import training
+from promptopt.workflows.evaluating import evaluate_prompts, evaluate_run
+from promptopt.workflows.splits import read_splits
 
 
 def hardware() -> str:

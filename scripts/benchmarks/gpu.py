@@ -15,9 +15,9 @@ from typing import Any
 import peers
 import torch
 
-from promptopt.app.building import plan_task
-from promptopt.app.config import compose
-from promptopt.app.splits import read_splits
+from promptopt.config.compose import compose
+from promptopt.tasks.classification.plan import plan_task
+from promptopt.workflows.splits import read_splits
 
 PROMPTS, PROMPT_TOKENS, REPEATS = 16, 5, 7
 PRECISIONS = ("fp32", "tf32", "bf16")

@@ -19,11 +19,11 @@ import numpy as np
 import peers
 import torch
 
-from promptopt.app.building import plan_task
-from promptopt.app.config import compose
-from promptopt.app.splits import read_splits
+from promptopt.config.compose import compose
 from promptopt.models import packed, prefixes
 from promptopt.models.dense import Dense
+from promptopt.tasks.classification.plan import plan_task
+from promptopt.workflows.splits import read_splits
 
 # The task LM, the task and the number of prompts.
 CASES = {

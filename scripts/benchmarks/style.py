@@ -15,15 +15,15 @@ from statistics import fmean, median
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from promptopt.app.config import compose
-from promptopt.app.generating import GenerationPlan, plan_generation
-from promptopt.app.overrides import from_arguments
-from promptopt.app.splits import read_splits
+from promptopt.config.compose import compose
+from promptopt.config.overrides import from_arguments
 from promptopt.data.examples import Example
 from promptopt.models.interface import Decoding
 from promptopt.models.outputs import cut, token_limit
 from promptopt.search.sampling import Minibatches, generator
+from promptopt.tasks.generation.plan import GenerationPlan, plan_generation
 from promptopt.tasks.style.content import KNOWN
+from promptopt.workflows.splits import read_splits
 
 
 class PlainLoop:

@@ -11,7 +11,7 @@ import time
 from typing import Any
 from unittest import mock
 
-from promptopt.app.cli import main
+from promptopt.cli.main import main
 from promptopt.models.local import LocalLM
 from promptopt.search.training import Training
 

@@ -14,16 +14,16 @@ from typing import Any
 
 import torch
 
-from promptopt.app.config import compose
-from promptopt.app.overrides import from_arguments
-from promptopt.app.planning import plan_run
-from promptopt.app.splits import read_splits
+from promptopt.config.compose import compose
+from promptopt.config.overrides import from_arguments
 from promptopt.models.workers import RayLM, ray_lm
 from promptopt.policy.backbone import Backbone
-from promptopt.policy.wording import Wording
-from promptopt.search.classification.problem import ClassificationProblem
+from promptopt.prompts.wording import Wording
 from promptopt.search.loop import Search
-from promptopt.tasks.classification import Classification
+from promptopt.tasks.classification.problem import ClassificationProblem
+from promptopt.tasks.classification.question import Classification
+from promptopt.workflows.planning import plan_run
+from promptopt.workflows.splits import read_splits
 
 SETTINGS = [
     "task=sst2",

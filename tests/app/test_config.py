@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptopt.app import values
-from promptopt.app.config import amend, choices, compose, known_keys
-from promptopt.app.overrides import GROUPS, from_arguments, from_file, updated
-from promptopt.app.presets import presets
+from promptopt.config import values
+from promptopt.config.compose import amend, choices, compose, known_keys
+from promptopt.config.overrides import GROUPS, from_arguments, from_file, updated
+from promptopt.config.presets import presets
 from promptopt.errors import UserError
 from tests.tiny import ROOT
 

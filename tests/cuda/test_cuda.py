@@ -10,10 +10,10 @@ import torch
 
 import promptopt
 from promptopt.data.examples import Example
-from promptopt.data.template import Template
 from promptopt.models import readers
 from promptopt.models.interface import Decoding, Request
 from promptopt.models.loading import plan_model
+from promptopt.prompts.template import Template
 from promptopt.tasks.interface import fill_in
 from tests.tiny import CAUSAL, MASKED, OTHERS, ROWS, SHORT_ROWS, write_csv
 

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from promptopt.app.config import compose
-from promptopt.app.splits import read_splits, read_test
+from promptopt.config.compose import compose
 from promptopt.errors import UserError
+from promptopt.workflows.splits import read_splits, read_test
 
 JUDGED = {"task": "style", "task.target": "formal", "task.judge": "any"}
 

@@ -1,7 +1,7 @@
 import pytest
 
-from promptopt.data.template import Template
 from promptopt.errors import UserError
+from promptopt.prompts.template import Template
 
 
 @pytest.mark.parametrize(

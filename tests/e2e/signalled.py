@@ -11,7 +11,7 @@ import torch
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        "promptopt.app.api",
+        "promptopt.api",
         "transformers.models.gpt2.modeling_gpt2",
         "transformers.models.roberta.modeling_roberta",
         "torch._dynamo",
@@ -20,7 +20,7 @@ CONTEXT.set_forkserver_preload(
 
 
 def _run(arguments, cwd, threads, target, call, number):
-    from promptopt.app.cli import main
+    from promptopt.cli.main import main
 
     os.chdir(cwd)
     torch.set_num_threads(threads)

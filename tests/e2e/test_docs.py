@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import promptopt
-from promptopt.app import config
+from promptopt.config import compose as config
 from tests.tiny import ROOT, ROWS, write_csv
 
 GUIDE = "docs/your-own-data.md"

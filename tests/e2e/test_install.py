@@ -14,7 +14,8 @@ def test_the_wheel_works_from_another_folder(quick):
     zipfile.ZipFile(wheel).extractall("site")
     # No data is named, so this needs the packaged configs, sample and report templates.
     script = f"""
-from promptopt.app import cli, presets
+from promptopt.cli import main as cli
+from promptopt.config import presets
 print(presets.CONFIGS)
 assert cli.main(["train", *{quick[1:]}, "budget.queries=300", "run.dir=run"]) == cli.main(["report", "run"]) == 0
 """

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import promptopt
-from promptopt.app.config import compose
+from promptopt.config.compose import compose
 from promptopt.models.endpoint.client import Client, retry_after
 from promptopt.models.endpoint.journal import Entry, Journal
 from promptopt.models.endpoint.lm import input_text

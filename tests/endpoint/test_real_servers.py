@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from promptopt.app.building import plan_task
-from promptopt.app.config import compose
-from promptopt.app.task_lms import probed
+from promptopt.config.compose import compose
 from promptopt.data.examples import Example
-from promptopt.tasks.metrics import softmax
+from promptopt.tasks.classification.plan import plan_task
+from promptopt.tasks.classification.rewards import softmax
+from promptopt.workflows.training import probed
 from tests.endpoint.servers import MODEL, Proxy, forwarding, serving
 from tests.tiny import ROWS, write_csv
 

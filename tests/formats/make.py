@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from promptopt.app.cli import main
+from promptopt.cli.main import main
 from promptopt.models.cache import CachedLM, ScoreStore
 from promptopt.models.endpoint.journal import Entry, Journal
 from promptopt.models.interface import Segment

@@ -3,9 +3,9 @@ import random
 import numpy as np
 
 from promptopt.data.examples import Example
-from promptopt.search.generation.climbing import Climb
+from promptopt.search.evaluator import Scorer
 from promptopt.search.loop import Search
-from promptopt.search.scorer import Scorer
+from promptopt.tasks.generation.climbing import Climb
 
 
 class Planted:

@@ -6,9 +6,9 @@ from transformers import AutoModel
 from promptopt.data.examples import Example
 from promptopt.learners.losses import standardised
 from promptopt.pretrained import find
-from promptopt.search.generation.evaluation import interval
-from promptopt.tasks import overlap
-from promptopt.tasks.generation import Generation
+from promptopt.tasks.generation import overlap
+from promptopt.tasks.generation.evaluation import interval
+from promptopt.tasks.generation.question import Generation
 from promptopt.tasks.style.content import Content
 from promptopt.tasks.style.judges import PretrainedJudge, fit_judge
 from promptopt.tasks.style.reading import TextModel

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import promptopt
-from promptopt.app.config import compose
+from promptopt.config.compose import compose
 from promptopt.models.local import LocalLM
 from promptopt.runs.folder import RunFolder
-from promptopt.tasks.generation import Writer
+from promptopt.tasks.generation.question import Writer
 from tests.tiny import SHORT_ROWS, write_csv
 
 STYLE_SCORES = ["joint", "content", "style", "fluency", "perplexity", "reward"]

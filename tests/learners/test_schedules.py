@@ -1,6 +1,6 @@
 import pytest
 
-from promptopt.app.config import compose
+from promptopt.config.compose import compose
 from promptopt.errors import UserError
 from promptopt.learners.schedules import learning_rate
 from promptopt.search.budget import Budget

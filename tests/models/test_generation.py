@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from promptopt.data.examples import Example
-from promptopt.data.template import Template
 from promptopt.errors import RunError, UserError
 from promptopt.models import steppers
 from promptopt.models.interface import Decoding, Request
 from promptopt.models.loading import plan_model
 from promptopt.models.outputs import cut, token_limit
+from promptopt.prompts.template import Template
 from promptopt.tasks.interface import fill_in
 from tests.tiny import POSITIONS, SHORT_ROWS
 

@@ -12,10 +12,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from promptopt.data.examples import Example
-from promptopt.data.template import Template
 from promptopt.errors import RunError, UserError
 from promptopt.models import architectures, forward, prefixes, readers
 from promptopt.models.loading import plan_model
+from promptopt.prompts.template import Template
 from promptopt.tasks.interface import fill_in
 from tests.tiny import CAUSAL, MASKED, OTHERS, POSITIONS, ROWS
 

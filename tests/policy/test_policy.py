@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from promptopt.policy.words import is_plain_word, is_whole_word
+from promptopt.prompts.words import is_plain_word, is_whole_word
 from promptopt.search.loop import Search
 from promptopt.search.sampling import generator
 

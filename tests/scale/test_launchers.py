@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from promptopt.app.launchers import limits
+from promptopt.sweeps.launchers import limits
 
 AWKWARD = "It's ${x} ???"
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from promptopt.app.engines import Tuning
-from promptopt.app.tuning import best_trial, next_trials
 from promptopt.runs.records import Metrics, Result, Sweep
 from promptopt.runs.storage import to_json
+from promptopt.sweeps.engines import Tuning
+from promptopt.sweeps.tuning import best_trial, next_trials
 
 OPTUNA = ["train", "-m", "hydra/sweeper=optuna"]
 

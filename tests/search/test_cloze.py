@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptopt.app.config import compose
+from promptopt.config.compose import compose
 from promptopt.data.examples import Example
-from promptopt.data.template import Template
+from promptopt.prompts.template import Template
 from promptopt.search.budget import Budget
-from promptopt.search.classification import cloze
-from promptopt.tasks.classification import Classification
+from promptopt.tasks.classification import cloze
+from promptopt.tasks.classification.question import Classification
 
 WORDS = [" likely", " telling", " misleading", " partial", *(f" filler{i}" for i in range(40))]
 

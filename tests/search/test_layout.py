@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from promptopt.data.layouts import layouts
-from promptopt.data.template import Template
 from promptopt.models.local import LocalLM
+from promptopt.prompts.layouts import layouts
+from promptopt.prompts.template import Template
 from tests.tiny import SHORT_ROWS
 
 

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptopt.policy.wording import Wording
 from promptopt.pretrained import Pretrained
-from promptopt.search.classification.answers import Answer, AnswerChooser
+from promptopt.prompts.wording import Wording
 from promptopt.search.loop import Search
 from promptopt.search.sampling import generator
 from promptopt.settings import PromptSettings
+from promptopt.tasks.classification.answers import Answer, AnswerChooser
 
 
 def wording(**rules):

@@ -8,20 +8,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptopt.app.config import compose
+from promptopt.config.compose import compose
 from promptopt.data.examples import Example
-from promptopt.data.template import Template
+from promptopt.prompts.template import Template
 from promptopt.search import budget as budget_module
 from promptopt.search.budget import Budget
-from promptopt.search.classification.answers import AnswerChooser, AnswerOptions
-from promptopt.search.classification.ending import ClassificationEnding
-from promptopt.search.classification.precision import first_faithful
+from promptopt.search.evaluator import Scorer
 from promptopt.search.loop import Search
-from promptopt.search.race import Standing, race
 from promptopt.search.sampling import Minibatches, balanced
-from promptopt.search.scorer import Scorer
+from promptopt.search.successive_halving import Standing, race
 from promptopt.settings import BudgetSettings
-from promptopt.tasks.classification import Classification
+from promptopt.tasks.classification.answers import AnswerChooser, AnswerOptions
+from promptopt.tasks.classification.ending import ClassificationEnding
+from promptopt.tasks.classification.precision import first_faithful
+from promptopt.tasks.classification.question import Classification
 
 TEMPLATE = Template.parse("{text} {prompt} {mask}")
 WORDS = {"0": [" no"], "1": [" yes"]}

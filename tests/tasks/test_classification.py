@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from promptopt.app.config import compose
+from promptopt.config.compose import compose
 from promptopt.data.examples import Example
-from promptopt.data.template import Template
 from promptopt.errors import UserError
-from promptopt.tasks import metrics
-from promptopt.tasks.classification import Classification
-from promptopt.tasks.label_words import automatic_words, check_distinct, given_words
+from promptopt.prompts.template import Template
+from promptopt.tasks.classification import rewards as metrics
+from promptopt.tasks.classification.label_words import automatic_words, check_distinct, given_words
+from promptopt.tasks.classification.question import Classification
 
 
 def test_the_gap_reward():

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 from promptopt.data.examples import Example
 from promptopt.errors import UserError
 from promptopt.pretrained import Pretrained
-from promptopt.tasks.metrics import class_weights, softmax
+from promptopt.tasks.classification.rewards import class_weights, softmax
 from promptopt.tasks.style.content import Content, Embedded
 from promptopt.tasks.style.reading import TextModel
 

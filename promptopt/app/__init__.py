@@ -1,1 +1,0 @@
-"""Configs, the command line and the Python API."""

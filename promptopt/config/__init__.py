@@ -1,0 +1,1 @@
+"""From the overrides that a user types to checked settings, through Hydra."""

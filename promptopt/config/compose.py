@@ -1,0 +1,158 @@
+"""From overrides to checked settings, through Hydra and the presets in configs/."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel, ValidationError
+
+from promptopt.config import values
+from promptopt.config.checks import check_together
+from promptopt.config.overrides import DATA_SOURCES, GROUPS, LIST_KEYS, NAME_KEYS, TEXT_KEYS, WORD_RULES, Overrides
+from promptopt.config.presets import CONFIGS, presets
+from promptopt.errors import UserError
+from promptopt.settings import Settings
+
+
+def compose(overrides: Overrides) -> Settings:
+    return _validate(_compose(overrides))
+
+
+def amend(settings: Settings, overrides: Overrides) -> Settings:
+    """Stored settings, with only the overridden keys and groups changed."""
+    content, composed = settings.model_dump(), _compose(overrides)
+    for key in sorted(map(_canonical, overrides.items()), key=len):
+        *sections, name = key.split(".")
+        if key != "experiment":
+            _section(content, sections)[name] = _section(composed, sections)[name]
+    return _validate(content)
+
+
+def choices(key: str, value: str) -> list[str]:
+    """The values that an override stands for in a sweep."""
+    if key in TEXT_KEYS | LIST_KEYS | NAME_KEYS:
+        return values.split(value, ",")
+    if key in GROUPS and not value.startswith(("glob(", "choice(")):
+        return value.split(",")
+    with _hydra():
+        parser = OverridesParser.create(config_loader=GlobalHydra.instance().config_loader())
+        (override,) = parser.parse_overrides([f"{key}={value}"])
+        return list(override.sweep_string_iterator()) if override.is_sweep_override() else [value]
+
+
+def resolve_path(value: str) -> Path:
+    """A folder's name, in which Hydra's `${now:...}` and `${oc.env:...}` work."""
+    with _hydra():
+        return Path(OmegaConf.create({"path": values.unquote(value)}).path).expanduser()
+
+
+def known_keys(section: type[BaseModel] = Settings, prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in section.model_fields.items():
+        kind = field.annotation
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            keys += known_keys(kind, f"{prefix}{name}.")
+        else:
+            keys.append(prefix + name)
+    return keys
+
+
+def _canonical(override: tuple[str, str]) -> str:
+    key, value = override
+    return "task_lm.name" if key == "task_lm" and "/" in value else key
+
+
+def _compose(overrides: Overrides) -> dict[str, Any]:
+    overrides = {_canonical(override): override[1] for override in overrides.items()}
+    if any(key in overrides for key in DATA_SOURCES):
+        overrides = {"task": "classify", **overrides}
+    if overrides.get("task_lm.url", "null") != "null":
+        overrides = {"task_lm": "endpoint", **overrides}
+    arguments, texts = [], {}
+    for key, value in overrides.items():
+        _check(key, value)
+        if key in TEXT_KEYS | LIST_KEYS:
+            texts[key] = None if value == "null" else _text_value(key, value)
+        elif key in NAME_KEYS and value != "null":
+            arguments.append(f"{key}={QuotedString(values.unquote(value), Quote.single).with_quotes()}")
+        elif (key, value) != ("experiment", "null"):
+            arguments.append(f"{key}={value}")
+    with _hydra():
+        content: Any = OmegaConf.to_container(hydra.compose("config", arguments), resolve=True)
+    if overrides.get("experiment") == "paper" and (kind := content["task"]["kind"]) != "classify":
+        if kind != "style":
+            raise UserError(f"The paper has no recipe for task={kind}. Leave out experiment=paper.")
+        return _compose(overrides | {"experiment": "paper_style"})
+    for key, text in texts.items():
+        section, name = key.split(".")
+        content[section][name] = text
+    return dict(content)
+
+
+def _text_value(key: str, value: str) -> values.Value:
+    if key in TEXT_KEYS:
+        return values.unquote(value)
+    parsed = values.parse(f"[{value}]" if len(values.split(value, ",")) > 1 else value)
+    if key in WORD_RULES and isinstance(parsed, str):
+        return [parsed] if parsed else []
+    return parsed
+
+
+def _check(key: str, value: str) -> None:
+    if key.startswith(("hydra.", "hydra/")):
+        raise UserError(f"{key} has no effect here. The hydra keys need `train -m`. A single run's folder is run.dir.")
+    known = [*GROUPS, *known_keys()]
+    if key not in known and not key.startswith("task.hub."):
+        close = difflib.get_close_matches(key, known, 1) or [k for k in known if k.endswith(f".{key}")]
+        hint = f"Did you mean {close[0]}?" if close else "docs/configuration.md lists the keys."
+        raise UserError(f"There is no setting {key}. {hint}")
+    if key not in TEXT_KEYS | LIST_KEYS and len(parts := values.split(value, ",")) > 1 and not Path(value).exists():
+        raise UserError(f"{key} has {len(parts)} values. To sweep over them, add -m to `promptopt train`.")
+    if key in GROUPS and value not in presets(key) and (key, value) != ("experiment", "null"):
+        other = " For any other model, set task_lm.name." if key == "task_lm" else ""
+        raise UserError(f"There is no {key} {value!r}. Choose from: {', '.join(presets(key))}.{other}")
+
+
+def _validate(content: Mapping[str, Any]) -> Settings:
+    try:
+        settings = Settings.model_validate(content)
+    except ValidationError as error:
+        # A key that takes several types has one complaint for each.
+        problems = error.errors()
+        place = problems[0]["loc"][:2]
+        wanted = dict.fromkeys(p["msg"].removeprefix("Input should be ") for p in problems if p["loc"][:2] == place)
+        raise UserError(
+            f"{'.'.join(map(str, place))} is {problems[0]['input']!r}. Expected: {', or '.join(wanted)}."
+        ) from error
+    if settings.prompt.mode == "per_input":
+        settings = settings.model_copy(update={"search": settings.search.model_copy(update={"shared": False})})
+    check_together(settings)
+    return settings
+
+
+def _section(content: Any, path: list[str]) -> Any:
+    return _section(content[path[0]], path[1:]) if path else content
+
+
+@contextmanager
+def _hydra() -> Iterator[None]:
+    """Use Hydra without disturbing a caller who uses it too."""
+    shared = GlobalHydra.instance()
+    theirs, shared.hydra = shared.hydra, None
+    try:
+        with hydra.initialize_config_dir(str(CONFIGS), job_name="promptopt", version_base="1.3"):
+            yield
+    except (HydraException, OmegaConfBaseException) as error:
+        reason = " ".join(str(error).split("\nSee https")[0].split("\n    full_key")[0].split())
+        raise UserError(f"Could not read the settings: {reason}") from error
+    finally:
+        GlobalHydra.instance().hydra = theirs

@@ -1,0 +1,95 @@
+"""KEY=VALUE overrides: from the command line, a user's YAML file or a Python mapping."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import yaml
+
+from promptopt.config import values
+from promptopt.errors import UserError
+
+# Key -> the value as it would be typed.
+Overrides = dict[str, str]
+
+GROUPS = ("task", "task_lm", "learner", "experiment", "tracker", "workers")
+# These never reach Hydra.
+TEXT_KEYS = {"task.template", "task.masked_template", "task.manual", "data.text", "data.label"}
+TEXT_KEYS |= {"prompt.init", "policy_lm.context", "data.reference", "task.stop"}
+TEXT_KEYS |= {"task.target", "task.source", "task.judge_label", "task.fluency_label"}
+WORD_RULES = {"prompt.banned", "prompt.required"}
+LIST_KEYS = {"task.labels", "task.words", *WORD_RULES}
+DATA_PATHS = ("data.dir", "data.train", "data.dev", "data.test", "data.root")
+DATA_SOURCES = (*DATA_PATHS, "data.hub")
+JUDGE_MODELS = ("task.judge", "task.content_model", "task.fluency_model", "task.perplexity_model")
+# These reach Hydra in quotes, so that any file name works, and `${seed}` does too.
+NAME_KEYS = {*DATA_SOURCES, "data.split", "run.dir", "cache.dir", "task_lm.name", "policy_lm.name"}
+NAME_KEYS |= {"task_lm.revision", "policy_lm.revision", "task.name", "tracker.project", "hydra.sweep.dir"}
+NAME_KEYS |= {*JUDGE_MODELS, "task.reward", "task_lm.url", "workers.address"}
+
+
+def from_arguments(arguments: Sequence[str]) -> Overrides:
+    overrides: Overrides = {}
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if not equals or not key:
+            raise UserError(f"Expected KEY=VALUE, such as data.train=reviews.csv, but got {argument!r}.")
+        # Every key already exists, so Hydra's `+` adds nothing.
+        overrides[key.lstrip("+")] = value
+    return overrides
+
+
+def updated(overrides: Overrides, changes: Overrides) -> Overrides:
+    """A change of preset, such as `workers=none`, replaces its whole section."""
+    return {key: value for key, value in overrides.items() if key.split(".")[0] not in changes} | changes
+
+
+def from_mapping(mapping: Mapping[str, object], prefix: str = "") -> Overrides:
+    """Keys may be dotted or nested."""
+    overrides: Overrides = {}
+    for name, value in mapping.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and key not in LIST_KEYS | TEXT_KEYS:
+            overrides |= from_mapping(value, f"{key}.")
+        elif key in TEXT_KEYS and isinstance(value, Mapping | list):
+            raise UserError(f"{key} must be text. In YAML, put it in quotes.")
+        elif value is None:
+            overrides[key] = "null"
+        elif key in WORD_RULES and isinstance(value, str):
+            overrides[key] = value  # commas part the words, as on the command line
+        elif key in TEXT_KEYS | LIST_KEYS | NAME_KEYS or isinstance(value, list | tuple):
+            overrides[key] = values.render(value)
+        else:
+            overrides[key] = str(value)
+    return overrides
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Every scalar is text, so the labels `yes`, `no` and `1.0` keep their spelling. Only null is not."""
+
+    def construct_scalar(self, node: yaml.Node) -> str | None:  # type: ignore[override]
+        plain = isinstance(node, yaml.ScalarNode) and node.style is None
+        return None if plain and node.value in ("", "~", "null") else node.value
+
+
+def from_file(path: Path) -> Overrides:
+    """A user's YAML. Its data paths may be relative to it, and `defaults` picks presets."""
+    try:
+        content = yaml.load(path.read_bytes(), _TextLoader)
+    except OSError as error:
+        raise UserError(f"Could not read the config {path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML (a template needs quotes around it): {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold keys and values, such as `task: classify`.")
+    overrides: Overrides = {}
+    defaults = content.pop("defaults", None) or []
+    for entry in defaults if isinstance(defaults, list) else [defaults]:
+        if isinstance(entry, dict):
+            overrides |= {key.removeprefix("override ").lstrip("/"): v for key, v in from_mapping(entry).items()}
+        elif entry not in ("_self_", "config"):
+            raise UserError(f"{path}: each entry of `defaults` must name a preset, such as `- task: sst2`.")
+    overrides |= from_mapping(content)
+    for key in DATA_PATHS:
+        if overrides.get(key, "null") != "null" and (beside := path.parent / values.unquote(overrides[key])).exists():
+            overrides[key] = values.render(beside)
+    return overrides

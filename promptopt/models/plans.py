@@ -1,0 +1,152 @@
+"""From settings to a task LM, in this process, on workers or behind an endpoint.
+
+A plan answers questions about the model without its weights, so that mistakes surface before they load.
+"""
+
+import logging
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from promptopt.models.cache import CachedLM, ScoreStore, default_folder
+from promptopt.models.endpoint.client import Client
+from promptopt.models.endpoint.journal import Journal
+from promptopt.models.endpoint.lm import EndpointLM, input_text
+from promptopt.models.endpoint.probe import probe
+from promptopt.models.interface import Abilities, Input, LMPlan, TaskLM, Usage
+from promptopt.models.loading import ModelPlan, plan_model
+from promptopt.models.workers import check_workers, ray_lm
+from promptopt.pretrained import pick_device
+from promptopt.settings import CacheSettings, TaskLMSettings, WorkerSettings
+
+log = logging.getLogger(__name__)
+
+
+def plan_lm(
+    settings: TaskLMSettings, device: str, cache: CacheSettings | None = None, workers: WorkerSettings | None = None
+) -> LMPlan:
+    """An endpoint's settings must have been through `probed`."""
+    picked, workers = pick_device(device), workers or WorkerSettings()
+    check_workers(workers)
+    if settings.url is not None:
+        return EndpointPlan(settings)
+    return LocalPlan(settings, picked, plan_model(settings.name, settings.revision, settings.chat), cache, workers)
+
+
+def probed(settings: TaskLMSettings, scores_words: bool) -> TaskLMSettings:
+    """The settings with an endpoint's route and mode decided, so that a run can store them and keep to them."""
+    return settings if settings.url is None else probe(settings, scores_words)
+
+
+@dataclass(frozen=True)
+class LocalPlan:
+    """The plan of a model whose weights promptopt loads itself."""
+
+    settings: TaskLMSettings
+    device: torch.device
+    model: ModelPlan
+    cache: CacheSettings | None
+    workers: WorkerSettings
+    usage: Usage = field(default_factory=Usage)
+
+    @property
+    def can(self) -> Abilities:
+        kind, chat = self.model.encoder.kind, self.model.encoder.chat is not None
+        fast = self.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        return Abilities(
+            fill_masks=kind == "masked",
+            generate=kind != "masked",
+            score_any_word=True,
+            follow_instructions=chat or kind == "seq2seq",
+            chat=chat,
+            lower_precisions=("bf16", "tf32") if fast else (),
+        )
+
+    @property
+    def revision(self) -> str:
+        return self.model.source.revision
+
+    def word_key(self, word: str) -> Hashable:
+        return self.model.encoder.word(word)
+
+    def token_count(self, text: str) -> int:
+        return len(self.model.encoder.words([text])[0])
+
+    def input_limit(self, answer_tokens: int) -> int:
+        return self.model.input_limit(self.settings.max_length, answer_tokens)
+
+    def check_room(self, segments: Input, max_length: int) -> None:
+        self.model.encoder.encode([segments], max_length)
+
+    def exported(self) -> dict[str, Any]:
+        source, kind = self.model.source, self.model.encoder.kind
+        return {"kind": kind, "task_lm": source.name, "revision": source.hub_revision, "chat": self.can.chat}
+
+    @contextmanager
+    def load(self, max_length: int, journal: Path | None) -> Iterator[TaskLM]:
+        settings, cache, kind = self.settings, self.cache, self.model.encoder.kind
+        log.info("Loading %s (%s) on %s", settings.name, "chat" if self.can.chat else kind, self.device)
+        build = partial(
+            self.model.load,
+            max_length=max_length,
+            batch_tokens=settings.batch_tokens,
+            prefix_cache_mb=settings.prefix_cache_mb,
+        )
+        with ExitStack() as stack:
+            lm: TaskLM
+            if self.workers.name == "ray":
+                lm = stack.enter_context(ray_lm(build, kind, self.workers, self.device))
+            else:
+                lm = build(self.device)
+            if cache and cache.enabled:
+                folder = Path(cache.dir).expanduser() if cache.dir else default_folder()
+                store = stack.enter_context(closing(ScoreStore(folder, int(cache.max_mb * 2**20))))
+                identity = f"{settings.name}@{self.revision} {max_length} {self.device.type}"
+                lm = CachedLM(lm, store, identity + "".join(self.model.encoder.chat or ()))
+            yield lm
+
+
+@dataclass(frozen=True)
+class EndpointPlan:
+    """The plan of a model behind an OpenAI-compatible API.
+
+    Its scores stay out of the shared cache, since a server may change its model and keep the name.
+    """
+
+    settings: TaskLMSettings
+    usage: Usage = field(default_factory=Usage)
+    revision: str = "unknown"
+
+    @property
+    def can(self) -> Abilities:
+        chat = self.settings.chat is True
+        return Abilities(generate=True, follow_instructions=chat, chat=chat, count_tokens=True)
+
+    def word_key(self, word: str) -> Hashable:
+        """Log-probabilities are read at the first token only."""
+        return word.split()[0] if self.settings.logprobs else word.strip().casefold()
+
+    def token_count(self, text: str) -> int:
+        return len(text.encode()) // 3 + 2
+
+    def input_limit(self, answer_tokens: int) -> int:
+        return self.settings.max_length
+
+    def check_room(self, segments: Input, max_length: int) -> None:
+        input_text(segments, max_length)
+
+    def exported(self) -> dict[str, Any]:
+        settings = self.settings
+        model = {"kind": "endpoint", "task_lm": settings.name, "revision": None, "chat": self.can.chat}
+        return model | {"endpoint": {"url": str(settings.url), "logprobs": int(settings.logprobs)}}
+
+    @contextmanager
+    def load(self, max_length: int, journal: Path | None) -> Iterator[TaskLM]:
+        log.info("Sending requests for %s to %s", self.settings.name, self.settings.url)
+        with closing(Client(self.settings)) as client:
+            yield EndpointLM(client, Journal(journal), self.usage)

@@ -1,0 +1,1 @@
+"""Prompts, their templates and words, and the verbalizers that read their answers."""

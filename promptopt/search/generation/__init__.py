@@ -1,1 +1,0 @@
-"""What the search does for style transfer, generation and custom rewards."""

@@ -1,0 +1,80 @@
+"""Proposing a vocabulary by asking a masked model which words would stand between a text and its label word.
+
+A word has merit if it is likely there, and likelier before the true label word than before a wrong one. By Bayes'
+rule, that contrast is how far the word would move the answer towards the truth. So two queries an example estimate
+the effect of every word at once.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from promptopt.data.examples import Example
+from promptopt.errors import UserError
+from promptopt.policy.backbone import Backbone
+from promptopt.policy.policy import Vocabulary
+from promptopt.search.budget import Budget
+from promptopt.search.sampling import by_class
+from promptopt.tasks.classification.question import Classification
+
+EXAMPLES, WORDS = 64, 200
+# What a deviation of contrast is worth in log-probability. It is measured among the likeliest words, and capped.
+CONTRAST_WEIGHT, LIKELY_WORDS, LARGEST_CONTRAST = 2.0, 1000, 4.0
+# The prior is flattened, since a promising word is not always a useful one.
+PRIOR_WEIGHT = 0.5
+
+
+def groups(examples: Sequence[Example], seed: int, queries: int) -> list[list[Example]]:
+    """Groups of one example a class, as many as `queries` pay for. Where that is none, one group of fewer classes."""
+    classes = by_class(examples, seed)[: max(queries // 2, 1)]
+    count = min(-(-EXAMPLES // len(classes)), max(map(len, classes)), max(queries // (2 * len(classes)), 1))
+    return [[members[turn % len(members)] for members in classes] for turn in range(count)]
+
+
+class Cloze:
+    """Each vocabulary holds the `width` best words of each of the prompt's positions."""
+
+    def __init__(self, task: Classification, backbone: Backbone, budget: Budget, length: int) -> None:
+        self._task, self._budget, self._length = task, budget, length
+        self._words = [word for word in task.lm.whole_words() if word in backbone.words]
+        if len(self._words) < 2:
+            raise UserError("The task LM and the policy share no whole words. Set search.propose=false.")
+
+    def likely(self, examples: Sequence[Example], width: int) -> Vocabulary:
+        return self._best(self._mean_log_probs(_labelled(examples)), width)
+
+    def telling(self, groups: Sequence[Sequence[Example]], width: int) -> Vocabulary:
+        examples = [example for group in groups for example in group]
+        if len(groups[0]) == 1:  # the budget pays for no second class
+            return self.likely(examples, width)
+        likelihood = self._mean_log_probs(_labelled(examples))
+        contrast = likelihood - self._mean_log_probs(_mislabelled(groups))
+        usual = contrast.gather(1, likelihood.topk(min(LIKELY_WORDS, len(self._words))).indices)
+        contrast = (contrast - usual.mean(1, keepdim=True)) / (usual.std(1, keepdim=True) + 1e-6)
+        return self._best(likelihood + CONTRAST_WEIGHT * contrast.clamp(-LARGEST_CONTRAST, LARGEST_CONTRAST), width)
+
+    def _mean_log_probs(self, answered: Sequence[tuple[Example, str]]) -> Tensor:
+        """[positions, words]. A rare class's examples recur, and are asked once."""
+        inputs = [self._task.cloze(example, self._length, label) for example, label in answered]
+        distinct = list(dict.fromkeys(inputs))
+        self._budget.spend(len(distinct))
+        weights = torch.tensor([inputs.count(each) / len(inputs) for each in distinct])
+        return torch.tensordot(weights, torch.from_numpy(self._task.lm.fill(distinct, self._words)), 1)
+
+    def _best(self, merits: Tensor, width: int) -> Vocabulary:
+        kept = merits.topk(min(width, len(self._words))).indices.unique()
+        return Vocabulary([self._words[i] for i in kept], PRIOR_WEIGHT * merits[:, kept])
+
+
+def _labelled(examples: Sequence[Example]) -> list[tuple[Example, str]]:
+    return [(example, example.label) for example in examples]
+
+
+def _mislabelled(groups: Sequence[Sequence[Example]]) -> list[tuple[Example, str]]:
+    """The wrong labels are a group's own in another order, so that a word's liking for one label word cancels."""
+    return [
+        (example, group[index - 1 - turn % (len(group) - 1)].label)
+        for turn, group in enumerate(groups)
+        for index, example in enumerate(group)
+    ]

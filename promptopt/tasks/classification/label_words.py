@@ -1,0 +1,65 @@
+"""Label words: those that the user typed, the labels' own names, and those found from the data."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from promptopt.errors import UserError
+from promptopt.settings import TaskSettings
+from promptopt.tasks.classification.question import LabelWords
+
+AUTOMATIC_WORDS = 32
+
+
+def given_words(task: TaskSettings, labels: Sequence[str]) -> LabelWords:
+    """The words in `task.words`, or else the labels' names."""
+    typed = task.words if isinstance(task.words, list | dict) else list(labels)
+    if len(typed) != len(labels) or (isinstance(typed, dict) and set(typed) != set(labels)):
+        raise UserError(f"task.words needs one entry for each of the labels {list(labels)}, but it is {typed}.")
+    entries = [typed[label] for label in labels] if isinstance(typed, dict) else typed
+    words = {}
+    for label, entry in zip(labels, entries, strict=True):
+        synonyms = [word.strip() for word in ([entry] if isinstance(entry, str) else entry)]
+        if not synonyms or not all(synonyms):
+            raise UserError(f"task.words has an empty entry for the label {label!r}.")
+        if any(word[0] in "Ġ▁" for word in synonyms):
+            raise UserError("Type task.words as plain words, without Ġ or ▁. The leading space is added for you.")
+        words[label] = [" " * task.word_space + word for word in dict.fromkeys(synonyms)]
+    return words
+
+
+def check_distinct(words: LabelWords, tokenize: Callable[[str], Hashable]) -> None:
+    """Two labels with the same tokens would always tie."""
+    owners: dict[Hashable, str] = {}
+    for label, synonyms in words.items():
+        for word in synonyms:
+            owner = owners.setdefault(tokenize(word), label)
+            if owner != label:
+                raise UserError(
+                    f"The labels {owner!r} and {label!r} have the same label word for this model, "
+                    f"{word.strip()!r}. Give them different ones in task.words."
+                )
+
+
+def automatic_words(
+    log_probs: np.ndarray, truth: np.ndarray, labels: Sequence[str], candidates: Sequence[str]
+) -> LabelWords:
+    """For each label, the words whose log-probability best tells its examples from the rest.
+
+    `log_probs` is [examples, candidates], at the answer. A word serves one label only.
+    """
+    means = np.stack([log_probs[truth == index].mean(0) for index in range(len(labels))])
+    spread = (log_probs - means[truth]).std(0)
+    # The added term keeps a word from winning by a spread that is small by chance.
+    merits = (means - means.mean(0)) / (spread + 0.1 * spread.mean() + 1e-6)
+    owners = merits.argmax(0)
+    words: dict[str, list[str]] = {}
+    free = np.ones(len(candidates), dtype=bool)
+    for index, label in enumerate(labels):
+        ranked = np.argsort(-merits[index], kind="stable")
+        ranked = ranked[free[ranked]]
+        own = ranked[owners[ranked] == index][:AUTOMATIC_WORDS]
+        chosen = own if len(own) else ranked[:1]
+        free[chosen] = False
+        words[label] = [candidates[i] for i in chosen]
+    return words

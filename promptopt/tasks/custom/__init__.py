@@ -1,0 +1,1 @@
+"""`task=custom`: the reward is a function that the user wrote."""

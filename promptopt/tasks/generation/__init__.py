@@ -1,0 +1,1 @@
+"""`task=generate`, and what it shares with the other kinds of task that judge generated text."""

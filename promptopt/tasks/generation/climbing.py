@@ -1,0 +1,85 @@
+"""Proposing a vocabulary by improving one prompt a word at a time, under a score that is cheap and free of noise."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from promptopt.policy.backbone import Backbone
+from promptopt.policy.policy import Vocabulary
+from promptopt.search.evaluator import Scorer
+from promptopt.search.proposal import BROAD_WORDS, SCREENING_SHARE, neighbours
+from promptopt.search.starting import OUT_OF_PLACE
+
+# A round tries words that did well before, their neighbours and new ones on a few examples, and the best on more.
+PROVEN, NEAR, NEW, FINALISTS = 8, 16, 32, 6
+FEW, MORE = 2, 6
+ROUND_QUERIES = (PROVEN + NEAR + NEW) * FEW + (FINALISTS + 1) * MORE
+# In the prior, the probability of the word that holds a position at the end.
+HOLDER_SHARE = 0.6
+MILESTONES = 6
+
+
+@dataclass
+class Climb:
+    scorer: Scorer[Any]
+    backbone: Backbone
+    random: random.Random
+    # For each position, its finalists, the latest and best first. The first holds it.
+    finalists: list[list[str]]
+    path: list[str] = field(default_factory=list)
+    _tried: set[tuple[int, str]] = field(default_factory=set)
+    _proven: list[str] = field(default_factory=list)
+
+    def run(self, queries: float) -> None:
+        """Rounds go from the last position to the first, and around again. Every position gets one."""
+        budget, length = self.scorer.budget, len(self.finalists)
+        end = budget.queries + queries
+        for number in count():
+            spent = budget.queries + ROUND_QUERIES > end or budget.fraction_paced() > SCREENING_SHARE
+            if (number >= length and spent) or not self._round((-1 - number) % length):
+                return
+
+    def vocabulary(self, width: int) -> Vocabulary:
+        kept = [each[:width] for each in self.finalists]
+        words = list(dict.fromkeys(word for each in kept for word in each))
+        shares = torch.zeros(len(kept), len(words))
+        for position, own in enumerate(kept):
+            shares[position, [words.index(word) for word in own]] = (1 - HOLDER_SHARE) / len(own)
+            shares[position, words.index(own[0])] += HOLDER_SHARE
+        return Vocabulary(words, shares.log().clamp(min=OUT_OF_PLACE))
+
+    def milestones(self) -> list[str]:
+        """Prompts from along the way, the last first. The true reward may peak before the stand-in does."""
+        path = list(dict.fromkeys(reversed(self.path)))
+        return path[:: -(-len(path) // MILESTONES)] if path else []
+
+    def _round(self, position: int) -> bool:
+        holder, common = self.finalists[position][:1], list(islice(self.backbone.words, BROAD_WORDS))
+        near = neighbours([*holder, *self._proven[:5]], self.backbone) if self._proven else []
+        words: list[str] = []
+        for source, size in ((self._proven, PROVEN), (near, NEAR), (self.random.sample(common, len(common)), NEW)):
+            words += islice((w for w in source if (position, w) not in self._tried and w not in words), size)
+        if not words:
+            return False
+        self._tried |= {(position, word) for word in words}
+        # New examples in each round keep the prompt from fitting a few.
+        examples = self.random.sample(self.scorer.examples, min(FEW + MORE, len(self.scorer.examples)))
+        words = holder + self._ranked(position, words, examples[:FEW])[:FINALISTS]
+        words = self._ranked(position, words, examples[-MORE:])
+        self.finalists[position] = list(dict.fromkeys([*words, *self.finalists[position]]))
+        self._proven = list(dict.fromkeys([*words[:3], *self._proven]))
+        if all(self.finalists):
+            self.path.append(self._prompt(position, words[0]))
+        return True
+
+    def _ranked(self, position: int, words: Sequence[str], examples: Sequence[Any]) -> list[str]:
+        scores = self.scorer.rewards([self._prompt(position, word) for word in words], examples)
+        return [words[i] for i in np.argsort(-scores, kind="stable")]
+
+    def _prompt(self, position: int, word: str) -> str:
+        return "".join(word if at == position else "".join(own[:1]) for at, own in enumerate(self.finalists)).strip()

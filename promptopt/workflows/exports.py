@@ -1,0 +1,82 @@
+"""A run's prompts, in the forms that `export` prints."""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from promptopt.errors import UserError
+from promptopt.models.checks import check_url
+from promptopt.prompts.template import Template
+from promptopt.runs.folder import RunFolder
+from promptopt.runs.records import Export
+from promptopt.runs.storage import read_record
+from promptopt.runs.sweep import is_sweep, job_name, read_sweep
+
+log = logging.getLogger(__name__)
+
+OPTIONAL = ("offsets", "endpoint", "generation", "policy")
+
+
+def read_export(path: Path) -> Export:
+    """From a run's folder or an exported file."""
+    if is_sweep(path):
+        raise UserError(f"{path} is a sweep. Name one of its jobs, such as {path / '0'}.")
+    export = read_record(path, Export) if path.is_file() else RunFolder(path).export()
+    for name, entries in (("words", export.words), ("offsets", export.offsets or export.words)):
+        if set(entries) != set(export.labels) or not all(export.words.values()):
+            raise UserError(f"{path} needs `{name}` for each of its labels, {export.labels}.")
+    if export.generation is None:
+        Template.parse(export.source_template)
+        if len(export.labels) < 2:
+            raise UserError(f"{path} needs two `labels` or more.")
+    if export.endpoint:
+        check_url(export.endpoint.url)
+    if export.with_prompt(export.prompt).template != export.template:
+        raise UserError(f"In {path}, `template` is not `source_template` with `prompt` filled in. Edit them together.")
+    return export
+
+
+def top_exports(folder: RunFolder, count: int) -> list[Export]:
+    best = read_export(folder.path)
+    return [best] + [
+        best.with_prompt(each.prompt).model_copy(update={"words": each.words or best.words, "offsets": each.offsets})
+        for each in (folder.result().candidates[1:count] if count > 1 else [])
+    ]
+
+
+def export_lines(path: Path, count: int, form: str) -> Iterator[str]:
+    if not is_sweep(path):
+        yield from (_line(export, form, None) for export in _to_print(RunFolder(path), count, form))
+        return
+    jobs = read_sweep(path).jobs
+    failures = 0
+    for job in jobs:
+        try:
+            exports = _to_print(RunFolder(path / job.folder), count, form)
+        except UserError as error:
+            log.warning("Job %s has no prompt: %s", job_name(job), job.error or error)
+            failures += 1
+        else:
+            yield from (_line(export, form, job_name(job)) for export in exports)
+    if failures == len(jobs):
+        raise UserError(f"No job in {path} has a prompt.")
+
+
+def _to_print(folder: RunFolder, count: int, form: str) -> list[Export]:
+    exports = top_exports(folder, count)
+    if exports[0].policy is None:
+        return exports
+    if form != "json":
+        log.warning(
+            "%s writes a prompt for each input. These are only its commonest on dev; --format json exports the policy.",
+            folder.path,
+        )
+    return exports[:1] if form == "json" else exports
+
+
+def _line(export: Export, form: str, job: str | None) -> str:
+    if form == "json":
+        content = export.model_dump(exclude={name for name in OPTIONAL if getattr(export, name) is None})
+        return json.dumps(content | ({"job": job} if job else {}), ensure_ascii=False)
+    return (f"{job}\t" if job else "") + (export.template if form == "template" else export.prompt)
