@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from promptopt.errors import RunError, UserError
 
 if TYPE_CHECKING:
-    from promptopt.api import Classifier, Generator, load, optimize
+    from promptopt.api import Classifier, Generator, Learner, load, optimize
 
-__all__ = ["Classifier", "Generator", "RunError", "UserError", "load", "optimize"]
+__all__ = ["Classifier", "Generator", "Learner", "RunError", "UserError", "load", "optimize"]
 
 
 def __getattr__(name: str) -> object:

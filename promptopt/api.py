@@ -1,22 +1,120 @@
 """The Python API. `promptopt` exports these names, and nothing else in the package is public."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_mapping
+from promptopt.data.examples import Example
 from promptopt.data.table import Table, table_from
 from promptopt.errors import UserError
+from promptopt.learners import Learner
+from promptopt.prompts.template import Template
+from promptopt.runs.folder import RunFolder
+from promptopt.runs.records import BySplit
+from promptopt.runs.storage import to_json, write_atomically
 from promptopt.workflows import training
 from promptopt.workflows.exports import read_export
-from promptopt.workflows.predictors import Classifier, Generator
+from promptopt.workflows.loading import SavedPredictor
 from promptopt.workflows.splits import read_splits
 
-__all__ = ["Classifier", "Generator", "load", "optimize"]
+__all__ = ["Classifier", "Generator", "Learner", "load", "optimize"]
 
-# A Generator for generation tasks. With Any in its place, programs that classify need no isinstance check.
+Scores = dict[str, dict[str, float]]
+Texts = Iterable[str] | Iterable[Mapping[str, str]]
+
+
+class _Learned:
+    """What `Classifier` and `Generator` share."""
+
+    _has_labels = False
+
+    def __init__(self, path: str | os.PathLike[str], *, device: str = "auto", url: str | None = None) -> None:
+        path = Path(path).expanduser()
+        self._export = read_export(path)
+        if bool(self._export.labels) != self._has_labels:
+            raise UserError(f"{path} is not a {type(self).__name__}. Open it with promptopt.load.")
+        self._saved = SavedPredictor(path, self._export, device, url)
+        self.prompt: str = self._export.prompt
+        self.template: str = self._export.template
+        self.run_dir: Path | None = path if path.is_dir() else None
+        result = RunFolder(path).finished_result()
+        self.metrics: Scores = _plain(result.metrics) if result else {}
+        self.baselines: dict[str, Scores] = {
+            name: _plain(scores) for name, scores in (result.baselines if result else {}).items() if scores
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the JSON that `load` and `promptopt predict` read."""
+        write_atomically(Path(path).expanduser(), to_json(self._export))
+
+    def predict(self, texts: Texts) -> list[str]:
+        """A label or an output for each text. Where the template has several slots, pass a dict for each row."""
+        return [row["prediction"] for row in self._predict(texts)]
+
+    def _predict(self, texts: Texts) -> list[dict[str, Any]]:
+        rows = self._rows(texts)
+        if not self._export.task_lm:
+            raise UserError("This run had no task LM, so there is nothing to generate with. Use its prompt.")
+        found = self._saved.predict(rows)
+        self._saved.warn()
+        return found
+
+    def _rows(self, texts: Texts) -> list[Example]:
+        if isinstance(texts, str | Mapping):
+            raise UserError("Pass a list of texts, even for one: predict([text]).")
+        rows = texts.to_dict("records") if hasattr(texts, "columns") and hasattr(texts, "to_dict") else texts
+        examples, slots = [], Template.unchecked(self._export.source_template).slots or ["text"]
+        for number, row in enumerate(rows):
+            cells: Any = {slots[0]: row} if isinstance(row, str) else row if isinstance(row, Mapping) else {}
+            fields = {slot: cells.get(slot, cells.get(self._export.columns.get(slot))) for slot in slots}
+            if not all(isinstance(text, str) for text in fields.values()):
+                wanted = "a string" if len(slots) == 1 else f"a dict with a string for each of {slots}"
+                raise UserError(f"Item {number} is {row!r:.80}, but each item must be {wanted}.")
+            examples.append(Example(fields, label=""))
+        return examples
+
+
+class Classifier(_Learned):
+    """A learned prompt, with its model, template and label words. Get one from `optimize` or `load`.
+
+    Attributes:
+        prompt: The learned text.
+        template: The model's whole input, with slots for the text and the answer.
+        labels: The labels, always as strings.
+        run_dir: The run's folder, or None for an exported file.
+        metrics: By split, `accuracy`, `macro_f1` and `examples`. Empty for an exported file.
+        baselines: The same for `empty`, `majority` and any other baseline.
+    """
+
+    _has_labels = True
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self._export.labels)
+
+    def __repr__(self) -> str:
+        return f"Classifier(prompt={self.prompt!r}, task_lm={self._export.task_lm!r}, labels={self.labels!r})"
+
+    def predict_proba(self, texts: Texts) -> list[dict[str, float]]:
+        """For each text, the probability of each label."""
+        return [{label: row[f"p_{label}"] for label in self._export.labels} for row in self._predict(texts)]
+
+
+class Generator(_Learned):
+    """A learned prompt for `task=style`, `generate` or `custom`. Its attributes are a `Classifier`'s, less `labels`."""
+
+    def __repr__(self) -> str:
+        return f"Generator(prompt={self.prompt!r}, task_lm={self._export.task_lm!r})"
+
+    def prompts(self, texts: Texts) -> list[str]:
+        """The prompt for each text. They differ only after `prompt.mode=per_input`."""
+        return [prompt.text for prompt in self._saved.prompt.for_rows(self._rows(texts))]
+
+
+# A Generator for generation tasks. With Any in its place, programs that classify need no check of the type.
 Learned = Classifier | Any
 
 
@@ -56,7 +154,7 @@ def load(path: str | os.PathLike[str], *, device: str = "auto", url: str | None 
 
     `url` replaces the address of a run's endpoint.
     """
-    kind = Generator if read_export(Path(path).expanduser()).generation else Classifier
+    kind = Classifier if read_export(Path(path).expanduser()).labels else Generator
     return kind(path, device=device, url=url)
 
 
@@ -64,3 +162,7 @@ def _table(data: Any, split: str) -> Table:
     if isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], Mapping):
         data = {"text": data[0], "label": data[1]}
     return table_from(data, split)
+
+
+def _plain(scores: BySplit) -> Scores:
+    return {split: metrics.model_dump() for split, metrics in scores.items()}

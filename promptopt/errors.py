@@ -5,6 +5,10 @@ class UserError(ValueError):
     """A mistake in the config, the data or the command. The message names the cause and the fix."""
 
 
+class DamagedFile(UserError):
+    """A file that promptopt wrote can no longer be parsed."""
+
+
 class RunError(RuntimeError):
     """A failure that is not the user's mistake, such as a full disk or a NaN score."""
 

@@ -18,6 +18,8 @@ from pydantic import (
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Words = str | list[str]
 Phrase = Annotated[str, Field(pattern=r"\S")]
+# file.py:name or module:name.
+UserCode = Annotated[str, Field(pattern=r".:\w+$")]
 MAX_PROMPT_TOKENS = 64
 
 
@@ -46,7 +48,8 @@ class TaskSettings(Section):
     calibrate: bool | Literal["auto"]
     folder: str | None
     hub: HubSource | None
-    kind: Literal["classify", "style", "generate", "custom"] = "classify"
+    # A key of the registry in tasks/.
+    kind: str = "classify"
     # Decoding.
     samples: Annotated[int, Field(ge=1, le=1024)] = 1
     groups: Annotated[int, Field(ge=1, le=64)] = 1
@@ -124,7 +127,7 @@ class PromptSettings(Section):
 
 
 class LearnerSettings(Section):
-    name: Literal["sql", "reinforce", "ppo", "random"]
+    name: Literal["sql", "reinforce", "ppo", "random"] | UserCode
     lr: PositiveFloat
     schedule: Literal["constant", "linear", "cosine", "plateau"] = "constant"
     plateau_steps: PositiveInt = 10

@@ -21,6 +21,7 @@ from promptopt.config.overrides import DATA_SOURCES, GROUPS, LIST_KEYS, NAME_KEY
 from promptopt.config.presets import CONFIGS, presets
 from promptopt.errors import UserError
 from promptopt.settings import Settings
+from promptopt.tasks import task_of
 
 
 def compose(overrides: Overrides) -> Settings:
@@ -67,8 +68,9 @@ def known_keys(section: type[BaseModel] = Settings, prefix: str = "") -> list[st
 
 
 def _canonical(override: tuple[str, str]) -> str:
+    """A model's id or the user's own learner may be given in place of a preset."""
     key, value = override
-    return "task_lm.name" if key == "task_lm" and "/" in value else key
+    return f"{key}.name" if (key == "task_lm" and "/" in value) or (key == "learner" and ":" in value) else key
 
 
 def _compose(overrides: Overrides) -> dict[str, Any]:
@@ -88,10 +90,10 @@ def _compose(overrides: Overrides) -> dict[str, Any]:
             arguments.append(f"{key}={value}")
     with _hydra():
         content: Any = OmegaConf.to_container(hydra.compose("config", arguments), resolve=True)
-    if overrides.get("experiment") == "paper" and (kind := content["task"]["kind"]) != "classify":
-        if kind != "style":
-            raise UserError(f"The paper has no recipe for task={kind}. Leave out experiment=paper.")
-        return _compose(overrides | {"experiment": "paper_style"})
+    if overrides.get("experiment") == "paper" and (recipe := task_of(content["task"]["kind"]).paper_recipe) != "paper":
+        if recipe is None:
+            raise UserError(f"The paper has no recipe for task={content['task']['kind']}. Leave out experiment=paper.")
+        return _compose(overrides | {"experiment": recipe})
     for key, text in texts.items():
         section, name = key.split(".")
         content[section][name] = text
@@ -118,7 +120,8 @@ def _check(key: str, value: str) -> None:
     if key not in TEXT_KEYS | LIST_KEYS and len(parts := values.split(value, ",")) > 1 and not Path(value).exists():
         raise UserError(f"{key} has {len(parts)} values. To sweep over them, add -m to `promptopt train`.")
     if key in GROUPS and value not in presets(key) and (key, value) != ("experiment", "null"):
-        other = " For any other model, set task_lm.name." if key == "task_lm" else ""
+        hints = {"task_lm": " For any other model, set task_lm.name.", "learner": " Name your own as file.py:Class."}
+        other = hints.get(key, "")
         raise UserError(f"There is no {key} {value!r}. Choose from: {', '.join(presets(key))}.{other}")
 
 

@@ -24,7 +24,7 @@ JUDGE_MODELS = ("task.judge", "task.content_model", "task.fluency_model", "task.
 # These reach Hydra in quotes, so that any file name works, and `${seed}` does too.
 NAME_KEYS = {*DATA_SOURCES, "data.split", "run.dir", "cache.dir", "task_lm.name", "policy_lm.name"}
 NAME_KEYS |= {"task_lm.revision", "policy_lm.revision", "task.name", "tracker.project", "hydra.sweep.dir"}
-NAME_KEYS |= {*JUDGE_MODELS, "task.reward", "task_lm.url", "workers.address"}
+NAME_KEYS |= {*JUDGE_MODELS, "task.reward", "learner.name", "task_lm.url", "workers.address"}
 
 
 def from_arguments(arguments: Sequence[str]) -> Overrides:

@@ -6,55 +6,45 @@ import torch
 from torch import Tensor
 
 from promptopt.errors import RunError
-from promptopt.policy.policy import Policy, Rollout
+from promptopt.policy.interface import Policy, Rollout
 from promptopt.settings import LearnerSettings
+from promptopt.tensors import numbered, under, with_prefix
 
-# The reward scale changes by these factors at a step below and above the entropy floor.
-BRAKE, RELEASE = 0.9, 1.05
+# The reward scale is multiplied by the first after a step below `learner.min_entropy`, and else by the second.
+SCALE_DOWN, SCALE_UP = 0.9, 1.05
+# Checkpoints of format 1 hold the scale factor under this name.
+SCALE_FACTOR = "throttle"
 
 
 class Learner:
-    """As it stands, this is the `random` control: it never updates, so prompts come from the prior."""
+    """A rule that updates the policy's adaptor. To write one, subclass this and override `update`.
 
-    trains = False
+    This class itself never updates, which makes it the `random` control.
+    """
+
+    # Whether the policy needs a value head.
     needs_values = False
 
     def __init__(self, policy: Policy, settings: LearnerSettings) -> None:
         self.policy = policy
         self.settings = settings
         self.optimizer = torch.optim.Adam(policy.adaptor.parameters(), lr=settings.lr)
-        self.throttle = torch.tensor(1.0)
+        self._scale_factor = torch.tensor(1.0)
+
+    @property
+    def trains(self) -> bool:
+        return type(self).update is not Learner.update
 
     def update(self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator) -> float | None:
-        """Learn from the rollout's raw rewards, in either shape that `standardised` takes, and return the loss.
+        """Learn from one step's prompts, and return the loss.
 
+        `rewards` are raw: [prompts], or [prompts, inputs, groups of samples] where outputs are generated.
         `progress` runs from 0 at the budget's start to 1 at the last step.
         """
         return None
 
-    def set_rate(self, rate: float) -> None:
-        self.optimizer.param_groups[0]["lr"] = rate
-
-    def state(self) -> dict[str, Tensor]:
-        tensors = with_prefix("adaptor", self.policy.adaptor.state_dict()) | {"throttle": self.throttle}
-        for index, moments in self.optimizer.state_dict()["state"].items():
-            tensors |= with_prefix(f"optimizer.{index}", moments)
-        return tensors
-
-    def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        self.policy.adaptor.load_state_dict(under("adaptor", tensors))
-        self.throttle = tensors["throttle"]
-        moments = dict(enumerate(numbered("optimizer", tensors)))
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
-
-    def _scale(self, rollout: Rollout, progress: float) -> float:
-        """This step's reward scale. It is an inverse temperature, so lowering it widens a narrow policy."""
-        narrow = rollout.entropies.mean() < self.settings.min_entropy
-        self.throttle = (self.throttle * (BRAKE if narrow else RELEASE)).clamp(0.05, self.settings.max_boost)
-        first = self.settings.reward_scale
-        return (first + progress * ((self.settings.final_reward_scale or first) - first)) * self.throttle.item()
-
-    def _descend(self, loss: Tensor) -> float:
+    def descend(self, loss: Tensor) -> float:
+        """Take one clipped gradient step on the adaptor."""
         self.optimizer.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(self.policy.adaptor.parameters(), self.settings.clip)
@@ -63,18 +53,26 @@ class Learner:
         self.optimizer.step()
         return loss.item()
 
+    def set_rate(self, rate: float) -> None:
+        self.optimizer.param_groups[0]["lr"] = rate
 
-def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+    def state(self) -> dict[str, Tensor]:
+        """All that a checkpoint must hold for the run to go on."""
+        tensors = with_prefix("adaptor", self.policy.adaptor.state_dict()) | {SCALE_FACTOR: self._scale_factor}
+        for index, moments in self.optimizer.state_dict()["state"].items():
+            tensors |= with_prefix(f"optimizer.{index}", moments)
+        return tensors
 
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        self.policy.adaptor.load_state_dict(under("adaptor", tensors))
+        self._scale_factor = tensors[SCALE_FACTOR]
+        moments = dict(enumerate(numbered("optimizer", tensors)))
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
 
-def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")}
-
-
-def numbered(prefix: str, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-    """The groups `prefix.0`, `prefix.1` and so on."""
-    groups: list[dict[str, Tensor]] = []
-    while group := under(f"{prefix}.{len(groups)}", tensors):
-        groups.append(group)
-    return groups
+    def _scale(self, rollout: Rollout, progress: float) -> float:
+        """This step's reward scale. It is an inverse temperature, so lowering it widens a narrow policy."""
+        settings = self.settings
+        change = SCALE_DOWN if rollout.entropies.mean() < settings.min_entropy else SCALE_UP
+        self._scale_factor = (self._scale_factor * change).clamp(0.05, settings.max_boost)
+        first, last = settings.reward_scale, settings.final_reward_scale or settings.reward_scale
+        return (first + progress * (last - first)) * self._scale_factor.item()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from promptopt.learners.base import Learner
 from promptopt.learners.losses import clipped_loss, generalized_advantages, standardised, taken, whitened
-from promptopt.policy.policy import Policy, Rollout
+from promptopt.policy.interface import Policy, Rollout
 from promptopt.settings import LearnerSettings
 
 # The adaptive KL weight (Ziegler et al. 2019) moves by at most this share a step, and this factor in all.
@@ -19,12 +19,15 @@ KL_STEP, KL_RANGE = 0.1, 10
 
 @dataclass(frozen=True)
 class Targets:
+    """What one batch's updates aim at."""
+
     advantages: Tensor  # [prompts, positions]
     returns: Tensor
 
 
 class PPO(Learner):
-    trains = True
+    """Several clipped policy-gradient steps on each batch, with a learned value of each state."""
+
     needs_values = True
 
     def __init__(self, policy: Policy, settings: LearnerSettings) -> None:
@@ -42,7 +45,7 @@ class PPO(Learner):
         # Whitening the whole batch, rather than each minibatch, lets a minibatch be a single prompt.
         targets = Targets(whitened(advantages), advantages + rollout.values)
         losses = [
-            self._descend(self._loss(rollout, targets, rows.to(drift.device)))
+            self.descend(self._loss(rollout, targets, rows.to(drift.device)))
             for _ in range(self.settings.epochs)
             for rows in torch.randperm(len(drift), generator=generator).split(self.settings.minibatch)
         ]
@@ -55,7 +58,7 @@ class PPO(Learner):
     def _loss(self, rollout: Rollout, targets: Targets, rows: Tensor) -> Tensor:
         batch = rollout.select(rows)
         ratios = (taken(self.policy.logits(batch).log_softmax(-1), batch.actions) - batch.log_probs).exp()
-        errors = self.policy.adaptor.values(batch.features) - targets.returns[rows]
+        errors = self.policy.values(batch) - targets.returns[rows]
         policy_loss = clipped_loss(ratios, targets.advantages[rows], self.settings.clip_range)
         return policy_loss + self.settings.value_weight * errors.square().mean()
 

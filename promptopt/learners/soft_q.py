@@ -7,16 +7,17 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from promptopt.learners.base import Learner, numbered, under, with_prefix
+from promptopt.learners.base import Learner
 from promptopt.learners.losses import soft_q_loss, standardised
-from promptopt.policy.policy import Policy, Rollout
+from promptopt.policy.interface import Policy, Rollout
 from promptopt.settings import LearnerSettings
+from promptopt.tensors import numbered, under, with_prefix
 
 REPLAY_STEPS = 64
 
 
 class SoftQ(Learner):
-    trains = True
+    """The learner of RLPrompt, which treats the policy's logits as soft Q-values."""
 
     def __init__(self, policy: Policy, settings: LearnerSettings) -> None:
         super().__init__(policy, settings)
@@ -31,7 +32,7 @@ class SoftQ(Learner):
             drawn = torch.randperm(len(self.memory), generator=generator)[: self.settings.replay].tolist()
             rollouts, scores = zip(newest, *(self.memory[i] for i in drawn), strict=True)
             shaped = scale * torch.stack(scores) + self.settings.reward_shift
-            losses.append(self._descend(self._loss(Rollout.stack(rollouts), shaped)))
+            losses.append(self.descend(self._loss(Rollout.stack(rollouts), shaped)))
             with torch.no_grad():
                 for target, trained in zip(self.target.parameters(), self.policy.adaptor.parameters(), strict=True):
                     target.lerp_(trained, self.settings.target_rate)
@@ -53,7 +54,8 @@ class SoftQ(Learner):
         super().restore(tensors)
         self.target.load_state_dict(under("target", tensors))
         self.memory.clear()
+        device = next(self.target.parameters()).device
         for group in numbered("replay", tensors):
-            saved = {name: tensor.to(self.policy.backbone.device) for name, tensor in group.items()}
+            saved = {name: tensor.to(device) for name, tensor in group.items()}
             rewards = saved.pop("rewards")
-            self.memory.append((Rollout(**saved), rewards))
+            self.memory.append((Rollout.of(saved), rewards))

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 
 class Adaptor(nn.Module):
+    """Two linear layers, and a value head for the learners that need one."""
+
     def __init__(
         self,
         inputs: int,

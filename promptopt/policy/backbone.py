@@ -34,6 +34,8 @@ def prompt_tokens(tokenizer: Any, prompt: str) -> list[int]:
 
 
 class Backbone:
+    """The policy LM, with the tokens that a prompt may use."""
+
     def __init__(self, source: Pretrained, device: torch.device, bans: Callable[[str], bool] | None = None) -> None:
         self._bans = bans or (lambda text: False)
         self.model = source.load(AutoModelForCausalLM, device)

@@ -11,12 +11,16 @@ _SLOT = re.compile(r"\{([^\W\d][\w .-]*)\}")
 
 
 class Part(NamedTuple):
+    """A slot or a stretch of literal text."""
+
     is_slot: bool
     text: str  # a slot's name, or literal text
 
 
 @dataclass(frozen=True)
 class Template:
+    """Literal text, with slots for the row's fields, the `{prompt}` and the answer, which is `{mask}`."""
+
     parts: tuple[Part, ...]
 
     @staticmethod

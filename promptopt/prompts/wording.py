@@ -8,7 +8,7 @@ from promptopt.settings import PromptSettings
 
 
 class Wording:
-    """Words and phrases match whole, in any case."""
+    """The words that a prompt must and must not hold. They match as whole words, in any case."""
 
     def __init__(self, settings: PromptSettings) -> None:
         self.settings = settings

@@ -11,8 +11,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
-from promptopt.errors import UserError
-from promptopt.runs.records import Export, Manifest, Output, Prediction, Result, StepLog
+from promptopt.errors import DamagedFile, UserError
+from promptopt.runs.records import Export, Manifest, Output, Prediction, Record, Result, StepLog
 from promptopt.runs.storage import Stored, read_record, to_json, write_atomically, writing
 
 LOCK = ".lock"
@@ -52,6 +52,8 @@ def locked(path: Path) -> Iterator[None]:
 
 
 class RunFolder:
+    """The files of one run."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest_file = path / "run.json"
@@ -87,6 +89,25 @@ class RunFolder:
     def export(self) -> Export:
         return self._outcome(self.export_file, Export)
 
+    def damaged_outcomes(self) -> list[Path]:
+        """Those of the result and the export that an ended run should have whole, but has not."""
+        damaged = []
+        for file, kind in (
+            ((self.result_file, Result), (self.export_file, Export)) if self.result_file.is_file() else ()
+        ):
+            try:
+                damaged += [] if file.is_file() and read_record(file, kind) else [file]
+            except DamagedFile:
+                damaged.append(file)
+        return damaged
+
+    def lost_steps(self, taken: int) -> list[str]:
+        """A warning, if the log lacks any of the steps that were taken."""
+        lost = taken - sum(each.step <= taken for each in self.steps())
+        return [
+            f"{self.steps_file} was cut short, and lacks {lost:,} of {taken:,} steps. Only the charts need them."
+        ] * (lost > 0)
+
     def _outcome(self, file: Path, kind: type[Stored]) -> Stored:
         if not file.is_file():
             self.manifest()
@@ -104,7 +125,7 @@ class RunFolder:
 
     def reopen(self) -> None:
         """Mark the run as unfinished. A finished result is kept beside its export; an interrupted one is not."""
-        if self.finished_result():
+        if not self.damaged_outcomes() and self.finished_result():
             write_atomically(self.previous_export_file, to_json(self.export()))
             with writing(self.previous_result_file):
                 self.result_file.replace(self.previous_result_file)
@@ -115,7 +136,7 @@ class RunFolder:
         write_atomically(self.export_file, to_json(export))
         write_atomically(self.prompt_file, export.prompt + "\n")
 
-    def write_predictions(self, predictions: Iterable[Prediction | Output]) -> None:
+    def write_predictions(self, predictions: Iterable[Record]) -> None:
         write_atomically(self.predictions_file, "".join(map(_line, predictions)))
 
     def append_step(self, step: StepLog) -> None:

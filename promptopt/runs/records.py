@@ -72,9 +72,9 @@ class Result(Record):
     per_input: bool = False
     queries: int
     steps: int
-    # Up to the closing evaluation, summed over resumes.
+    # Up to the final evaluation, summed over resumes.
     seconds: float
-    # An endpoint's tokens: those that count towards the budget, and those of the closing evaluation.
+    # An endpoint's tokens: those that count towards the budget, and those of the final evaluation.
     tokens: int | None = None
     evaluation_tokens: int | None = None
     # queries, minutes, tokens, steps, patience, exhausted or interrupted.
@@ -117,7 +117,7 @@ class StyleExport(Record):
 
 
 class GenerationExport(Record):
-    task: Literal["style", "generate", "custom"]
+    task: str
     samples: PositiveInt
     top_k: PositiveInt
     stop: str
@@ -146,7 +146,12 @@ class EndpointExport(Record):
 class Export(Record):
     """Everything needed to use a prompt without promptopt."""
 
+    # A kind of task may add fields of its own.
+    model_config = ConfigDict(extra="allow")
+
     format: Literal[1] = 1
+    # The kind of task. An export without it is one of `generation.task`, or else of classification.
+    task: str = ""
     kind: Literal["masked", "causal", "seq2seq", "endpoint", "none"]
     prompt: str
     template: str
@@ -165,6 +170,10 @@ class Export(Record):
     endpoint: EndpointExport | None = None
     generation: GenerationExport | None = None
     policy: PolicyExport | None = None
+
+    @property
+    def task_kind(self) -> str:
+        return self.task or (self.generation.task if self.generation else "classify")
 
     def with_prompt(self, prompt: str) -> Self:
         template = Template.unchecked(self.source_template).text(prompt)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from promptopt.errors import RunError, UserError
+from promptopt.errors import DamagedFile, RunError, UserError
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
@@ -54,7 +54,7 @@ def read_record(path: Path, kind: type[Stored]) -> Stored:
     except OSError as error:
         raise UserError(f"Could not read {path}: {error.strerror}.") from error
     except ValueError as error:
-        raise UserError(f"{path} is damaged or is not JSON: {error}.") from error
+        raise DamagedFile(f"{path} is damaged or is not JSON: {error}.") from error
     if not isinstance(content, dict) or "format" not in content:
         raise UserError(f"{path} was not written by promptopt: it has no `format`.")
     check_format(content["format"], kind.model_fields["format"].default, path)

@@ -1,18 +1,26 @@
-"""The one owner of a run's queries, time and tokens."""
+"""A run's limits on queries, time, tokens and steps."""
 
 import math
 import time
 
 from promptopt.models.interface import Usage
+from promptopt.search.state import History
 from promptopt.settings import BudgetSettings
 
 TWO_CLASS_QUERIES = 12_000
 QUERIES_FOR_ANOTHER_CLASS = 500
 # A query's tokens are known only afterwards, so plans allow for this much more than the mean so far.
 TOKEN_MARGIN = 1.2
+# A policy that brings no new query for this many steps has nothing left to offer.
+IDLE_STEPS = 25
 
 
 class Budget:
+    """What a run may spend, and what it has spent. Only the evaluator charges it.
+
+    In the methods, `race` is the share of each limit that is kept for successive halving.
+    """
+
     def __init__(self, settings: BudgetSettings, classes: int, usage: Usage | None = None) -> None:
         self.settings = settings
         automatic = TWO_CLASS_QUERIES + QUERIES_FOR_ANOTHER_CLASS * max(classes - 2, 0)
@@ -21,7 +29,7 @@ class Budget:
         self.nominal = int(automatic if math.isinf(self.max_queries) else self.max_queries)
         self.max_seconds = 60 * (settings.minutes or math.inf)
         self.max_tokens = settings.tokens or math.inf
-        self._usage = usage or Usage()
+        self.usage = usage or Usage()
         # The queries and seconds when the steps began. Earlier queries may have been far cheaper.
         self.paced_from = (0, 0.0)
         self.carry_on_from(0, 0.0, 0)
@@ -32,12 +40,12 @@ class Budget:
 
     @property
     def tokens(self) -> int:
-        return self._usage.tokens - self._tokens_before
+        return self.usage.tokens - self._tokens_before
 
     def carry_on_from(self, queries: int, seconds: float, tokens: int) -> None:
         self.queries = queries
         self._started = time.monotonic() - seconds
-        self._tokens_before = self._usage.tokens - tokens
+        self._tokens_before = self.usage.tokens - tokens
 
     def spend(self, queries: int) -> None:
         self.queries += queries
@@ -51,6 +59,19 @@ class Budget:
         in_time = (self.max_seconds - self.seconds) * max(self.queries - queries, 1) / (self.seconds - seconds)
         in_tokens = (self.max_tokens - self.tokens) / self.tokens_for(1) if self.tokens else math.inf
         return max(0.0, min(self.max_queries - self.queries, in_time, in_tokens))
+
+    def limit_reached(self, history: History, queries: int, race: float) -> str | None:
+        """The limit, if any, that forbids a step which needs this many more queries."""
+        limits = self.settings
+        reached = {
+            "steps": limits.steps and history.step >= limits.steps,
+            "queries": self.queries + queries > (1 - race) * self.max_queries,
+            "minutes": self.seconds > (1 - race) * self.max_seconds,
+            "tokens": self.tokens + self.tokens_for(queries) > (1 - race) * self.max_tokens,
+            "patience": limits.patience and history.step - history.best_trend_step >= limits.patience,
+            "exhausted": history.idle_steps >= IDLE_STEPS,
+        }
+        return next((reason for reason, met in reached.items() if met), None)
 
     def fraction_paced(self) -> float:
         """The share used of the limits that cannot be planned for: time and tokens."""

@@ -1,8 +1,10 @@
-"""The task behind a memory: a (prompt, example) pair is scored, and paid for, once."""
+"""The metered evaluator. Every query that a search makes of the task LM goes through it."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise, product
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,74 +12,116 @@ from torch import Tensor
 
 from promptopt.data.examples import Example
 from promptopt.interrupts import holding
+from promptopt.prompts.prompt import Pair, PromptSource, paired
 from promptopt.search.budget import Budget
-from promptopt.tasks.interface import Pair, Task
 
-AnyTask = TypeVar("AnyTask", bound=Task)
+# What is asked of the task LM. It gives the replies to some (prompt, row) pairs as [pairs, width], and sees no label.
+Question = Callable[[Sequence[Pair]], np.ndarray]
+# One prompt's reward, as a pure function of its replies [rows, width] and of the rows with their labels.
+Reward = Callable[[np.ndarray, Sequence[Example]], float]
+Query = tuple[PromptSource, Example]
+Item = TypeVar("Item")
+Reply = TypeVar("Reply")
 _NOTHING = np.empty((0, 0), np.float32)
 
 
-class Scorer(Generic[AnyTask]):
-    def __init__(self, task: AnyTask, examples: Sequence[Example], budget: Budget) -> None:
-        """`examples` holds all that may be asked for. Those with the same text count as one."""
-        self.task = task
+@dataclass(frozen=True)
+class Objective:
+    """What is asked about a prompt, and how the replies are rewarded."""
+
+    question: Question
+    reward: Reward
+
+
+class Evaluator:
+    """It puts questions to the task LM, charges them to the budget and remembers the replies.
+
+    A query is one prompt on one row. Rows with the same text count as one, whatever their labels.
+    """
+
+    def __init__(self, budget: Budget, rows: Sequence[Example] = ()) -> None:
+        """A checkpoint refers to a row by its place in `rows`. Other rows may be asked about, but are not saved."""
         self.budget = budget
-        self.examples = examples
-        self._ids = {_text(example): index for index, example in enumerate(examples)}
-        self._known: dict[str, tuple[list[int], np.ndarray]] = {}  # prompt -> example ids, their scores
+        self._rows = list(rows)
+        self._ids = {_text(row): index for index, row in enumerate(rows)}
+        # By question and prompt: the ids of the rows that were asked about, and the replies.
+        self._replies: dict[Question, dict[PromptSource, tuple[list[int], np.ndarray]]] = defaultdict(dict)
 
-    def pair_cost(self, pairs: Sequence[Pair]) -> int:
-        return sum(map(len, self._missing(pairs).values()))
-
-    def pair_scores(self, pairs: Sequence[Pair]) -> np.ndarray:
-        """[pairs, width]."""
-        if missing := self._missing(pairs):
-            with holding(False):
-                fresh = self.task.score([(p, self.examples[i]) for p, ids in missing.items() for i in ids])
-            self.budget.spend(len(fresh))
+    def ask(self, question: Question, queries: Sequence[Query]) -> np.ndarray:
+        """[queries, width]. Only the queries that are new are asked and charged."""
+        known = self._replies[question]
+        if missing := self._missing(question, queries):
+            pairs = [pair for prompt, ids in missing.items() for pair in paired(prompt, [self._rows[i] for i in ids])]
+            fresh = self.ask_once(question, pairs)
             for prompt, ids in missing.items():
-                old_ids, old = self._known.get(prompt, ([], fresh[:0]))
-                self._known[prompt] = (old_ids + ids, np.concatenate([old, fresh[: len(ids)]]))
+                old_ids, old = known.get(prompt, ([], fresh[:0]))
+                known[prompt] = (old_ids + ids, np.concatenate([old, fresh[: len(ids)]]))
                 fresh = fresh[len(ids) :]
-        rows = {prompt: dict(zip(*self._known[prompt], strict=True)) for prompt in {prompt for prompt, _ in pairs}}
-        return np.array([rows[prompt][self._ids[_text(example)]] for prompt, example in pairs])
+        replies = {prompt: dict(zip(*known[prompt], strict=True)) for prompt in {prompt for prompt, _ in queries}}
+        return np.array([replies[prompt][self._id(row)] for prompt, row in queries])
 
-    def cost(self, prompts: Sequence[str], examples: Sequence[Example]) -> int:
-        return self.pair_cost(list(product(prompts, examples)))
+    def ask_once(self, question: Callable[[Sequence[Item]], Reply], queries: Sequence[Item], paid: int = 0) -> Reply:
+        """Ask a question whose replies are not worth keeping. `paid` of its queries have been charged before."""
+        with holding(False):
+            reply = question(queries)
+        self.budget.spend(len(queries) - paid)
+        return reply
 
-    def scores(self, prompts: Sequence[str], examples: Sequence[Example]) -> list[np.ndarray]:
-        """For each prompt, [examples, width]."""
-        return np.split(self.pair_scores(list(product(prompts, examples))), len(prompts)) if prompts else []
+    def cost(self, question: Question, queries: Sequence[Query]) -> int:
+        """What `ask` would charge."""
+        return sum(map(len, self._missing(question, queries).values()))
 
-    def rewards(self, prompts: Sequence[str], examples: Sequence[Example]) -> np.ndarray:
-        return np.array([self.task.reward(scores, examples) for scores in self.scores(prompts, examples)])
+    def replies(self, question: Question, prompts: Sequence[PromptSource], rows: Sequence[Example]) -> list[np.ndarray]:
+        """For each prompt, its replies on all the rows."""
+        return np.split(self.ask(question, grid(prompts, rows)), len(prompts)) if prompts else []
 
-    def known(self, prompt: str) -> tuple[list[Example], np.ndarray]:
-        """The examples that a prompt has met, and its scores on them."""
-        ids, scores = self._known.get(prompt, ([], _NOTHING))
-        return [self.examples[i] for i in ids], scores
+    def rewards(self, objective: Objective, prompts: Sequence[PromptSource], rows: Sequence[Example]) -> np.ndarray:
+        return np.array([objective.reward(each, rows) for each in self.replies(objective.question, prompts, rows)])
 
-    def state(self) -> tuple[list[str], dict[str, Tensor]]:
-        entries = self._known.values()
-        return list(self._known), {
+    def known(self, question: Question, prompt: PromptSource) -> tuple[list[Example], np.ndarray]:
+        """The rows that a prompt has been asked about, and the replies."""
+        ids, replies = self._replies[question].get(prompt, ([], _NOTHING))
+        return [self._rows[i] for i in ids], replies
+
+    def state(self, question: Question) -> tuple[list[PromptSource], dict[str, Tensor]]:
+        entries = self._replies[question].values()
+        return list(self._replies[question]), {
             "ends": torch.tensor([0, *(len(ids) for ids, _ in entries)]).cumsum(0),
             "examples": torch.tensor([i for ids, _ in entries for i in ids], dtype=torch.int32),
-            "scores": torch.from_numpy(np.concatenate([scores for _, scores in entries] or [_NOTHING])),
+            "scores": torch.from_numpy(np.concatenate([replies for _, replies in entries] or [_NOTHING])),
         }
 
-    def restore(self, prompts: Sequence[str], tensors: Mapping[str, Tensor]) -> None:
-        self._known = {
+    def restore(self, question: Question, prompts: Sequence[PromptSource], tensors: Mapping[str, Tensor]) -> None:
+        self._replies[question] = {
             prompt: (tensors["examples"][start:end].tolist(), tensors["scores"][start:end].numpy())
             for prompt, (start, end) in zip(prompts, pairwise(tensors["ends"].tolist()), strict=True)
         }
 
-    def _missing(self, pairs: Sequence[Pair]) -> dict[str, list[int]]:
-        wanted: dict[str, set[int]] = {}
-        for prompt, example in pairs:
-            wanted.setdefault(prompt, set()).add(self._ids[_text(example)])
-        lacking = {p: ids.difference(self._known[p][0] if p in self._known else ()) for p, ids in wanted.items()}
+    def _id(self, row: Example) -> int:
+        index = self._ids.setdefault(_text(row), len(self._rows))
+        if index == len(self._rows):
+            self._rows.append(row)
+        return index
+
+    def _missing(self, question: Question, queries: Sequence[Query]) -> dict[PromptSource, list[int]]:
+        known, wanted = self._replies[question], defaultdict(set)
+        for prompt, row in queries:
+            wanted[prompt].add(self._id(row))
+        lacking = {
+            prompt: ids.difference(known[prompt][0] if prompt in known else ()) for prompt, ids in wanted.items()
+        }
         return {prompt: sorted(ids) for prompt, ids in lacking.items() if ids}
 
 
-def _text(example: Example) -> tuple[object, ...]:
-    return (example.reference, *sorted(example.fields.items()))
+def grid(prompts: Sequence[PromptSource], rows: Sequence[Example]) -> list[Query]:
+    """Every prompt on every row, in the order [prompts, rows]."""
+    return list(product(prompts, rows))
+
+
+def mean_reward(replies: np.ndarray, rows: Sequence[Example]) -> float:
+    """The reward for a question whose replies are scores already."""
+    return float(replies.mean())
+
+
+def _text(row: Example) -> tuple[object, ...]:
+    return (row.reference, *sorted(row.fields.items()))

@@ -1,93 +1,111 @@
-"""A search in which the policy reads each input. The candidates are then adaptors, from several points of the run."""
+"""`prompt.mode=per_input`: the policy reads each input, so the candidates are adaptors from several steps."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from promptopt.data.examples import Example
-from promptopt.learners.base import under, with_prefix
-from promptopt.policy.policy import Policy, Rollout
-from promptopt.runs.checkpoints import Checkpoint
-from promptopt.search.evaluator import Scorer
-from promptopt.search.loop import Search
-from promptopt.search.problem import Problem
+from promptopt.policy.backbone import Backbone, find_backbone
+from promptopt.policy.interface import Policy, Rollout
+from promptopt.policy.word_policy import WordPolicy
+from promptopt.prompts.prompt import Prompt, PromptSource
+from promptopt.prompts.template import Template
+from promptopt.runs.records import CANDIDATES, Export
+from promptopt.search.candidates import Candidates
 from promptopt.search.successive_halving import Standing
-from promptopt.tasks.generation.question import Generation
-from promptopt.tasks.interface import Pair
+from promptopt.tensors import under, with_prefix
 
 # Beside the newest and the best on dev, at most this many adaptors are kept, evenly spread over the run.
 SNAPSHOTS = 4
-
-
-def candidate_name(step: int) -> str:
-    return f"(the adaptor of step {step})"
+WRITING_BATCH = 32
+# The result lists the prompts that are written for this many dev rows.
+SHOWN_INPUTS = 32
 
 
 @dataclass(frozen=True)
-class ByAdaptor:
-    """The task, where an adaptor's name stands for the prompt that it writes. Any other prompt is itself."""
+class PerInputPrompt:
+    """A `PromptSource` that gives each row the greedy prompt of a policy that has read it."""
 
-    task: Generation
-    slots: Sequence[str]
-    snapshots: dict[int, Policy] = field(default_factory=dict)
+    text: str
+    template: Template
+    policy: Policy = field(compare=False)
 
-    def policy(self, candidate: str) -> Policy | None:
-        return next((policy for step, policy in self.snapshots.items() if candidate_name(step) == candidate), None)
+    def for_rows(self, rows: Sequence[Example]) -> list[Prompt]:
+        inputs = _inputs(rows, self.template)
+        batches = (inputs[start : start + WRITING_BATCH] for start in range(0, len(inputs), WRITING_BATCH))
+        return [Prompt(text, self.template) for batch in batches for text in self.policy.sample(1, None, batch)[0]]
 
-    def pairs(self, candidate: str, examples: Sequence[Example]) -> list[Pair]:
-        policy = self.policy(candidate)
-        prompts = policy.write([each.text(self.slots) for each in examples]) if policy else [candidate] * len(examples)
-        return list(zip(prompts, examples, strict=True))
-
-    def score(self, pairs: Sequence[Pair]) -> np.ndarray:
-        # The scorer asks for each candidate's examples together, so this keeps their order.
-        wanted = {name: [e for other, e in pairs if other == name] for name in dict.fromkeys(n for n, _ in pairs)}
-        return self.task.score([pair for name, examples in wanted.items() for pair in self.pairs(name, examples)])
-
-    def reward(self, scores: np.ndarray, examples: Sequence[Example]) -> float:
-        return self.task.reward(scores, examples)
+    def exported(self) -> dict[str, Any]:
+        return {"policy": self.policy.exported()}
 
 
-class PerInputSearch(Search):
-    selector: Scorer[ByAdaptor]
+def exported_prompt(export: Export, device: torch.device, template: Template | None = None) -> PromptSource:
+    """The prompt that an export holds, or the policy that writes its prompts. `template` replaces its own."""
+    template, stored = template or Template.unchecked(export.source_template), export.policy
+    if stored is None:
+        return Prompt(export.prompt, template)
+    backbone = Backbone(find_backbone(stored.policy_lm.name, stored.policy_lm.revision), device)
+    return PerInputPrompt(export.prompt, template, WordPolicy.from_export(backbone, **dict(stored)))
 
-    def __init__(self, problem: Problem, checkpoint: Checkpoint | None = None) -> None:
-        super().__init__(problem, checkpoint)
-        self._snapshots = self.selector.task.snapshots
-        saved = under("snapshots", checkpoint.tensors) if checkpoint else {}
-        for step in sorted({int(name.partition(".")[0]) for name in saved}):
-            self._snapshots[step] = self.policy.with_weights(under(str(step), saved))
 
-    def standings(self, count: int | None) -> list[Standing]:
-        known = super().standings(count) if self._raced or self.history.validated else []
-        return known or [Standing(self._greedy(), self.history.trend, 0)]
+class Snapshots(Candidates):
+    """The candidates of a per-input run: copies of the policy as it was at several steps."""
 
-    def checkpoint(self) -> Checkpoint:
-        saved = super().checkpoint()
-        tensors = dict(saved.tensors)
-        for step, policy in self._snapshots.items():
-            tensors |= with_prefix(f"snapshots.{step}", policy.weights())
-        return Checkpoint(saved.state, tensors)
+    @cached_property
+    def _kept(self) -> dict[int, PerInputPrompt]:
+        return {}
 
-    def _sample(self, examples: Sequence[Example], random: torch.Generator) -> tuple[list[str], Rollout]:
-        self._greedy()
-        texts = [example.text(self.selector.task.slots) for example in examples]
-        return self.policy.sample(self.settings.search.prompts, random, texts)
+    def sample(self, rows: Sequence[Example], random: torch.Generator) -> tuple[list[str], Rollout]:
+        self.greedy()
+        return self.policy.sample(self.settings.prompts, random, _inputs(rows, self.problem.template))
 
-    def _entrants(self) -> list[str]:
-        init = self.settings.prompt.init
-        newest, older = self._greedy(), map(candidate_name, sorted(self._snapshots, reverse=True))
-        return list(dict.fromkeys([newest, *older, *([] if init is None else [init])]))
-
-    def _greedy(self) -> str:
+    def greedy(self) -> PromptSource:
         """Keep the adaptor as it is now, and drop those that are no longer needed."""
-        step, stride, validated = self.history.step, self.settings.search.validate_every, self.history.validated
+        step, stride, validated = self.history.step, self.settings.validate_every, self.history.validated
         while step // stride >= SNAPSHOTS:
             stride *= 2
         best = max(validated, key=validated.__getitem__, default=None)
-        for old in [old for old in self._snapshots if old % stride and candidate_name(old) != best]:
-            del self._snapshots[old]
-        self._snapshots[step] = self.policy.with_weights(self.policy.weights())
-        return candidate_name(step)
+        for old in [old for old, each in self._kept.items() if old % stride and each.text != best]:
+            del self._kept[old]
+        return self._keep(step, self.policy.weights())
+
+    def named(self, text: str) -> PromptSource:
+        return next((each for each in self._kept.values() if each.text == text), super().named(text))
+
+    def entrants(self) -> list[PromptSource]:
+        newest, older = self.greedy(), [self._kept[step] for step in sorted(self._kept, reverse=True)]
+        return list(dict.fromkeys([newest, *older, *filter(None, [self.problem.init])]))
+
+    def unranked(self, count: int | None) -> list[Standing]:
+        return [Standing(self.greedy(), self.history.trend, 0)]
+
+    def listed(self, standings: Sequence[Standing]) -> list[Standing]:
+        """The prompts that the best adaptor writes most often, each with the number of its rows."""
+        best = standings[0]
+        if best.prompt == self.problem.init:
+            return [best]
+        written = Counter(best.prompt.for_rows(self.problem.context.dev[:SHOWN_INPUTS]))
+        return [Standing(prompt, best.reward, count) for prompt, count in written.most_common(CANDIDATES)]
+
+    def state(self) -> dict[str, Tensor]:
+        groups = (with_prefix(f"snapshots.{step}", each.policy.weights()) for step, each in self._kept.items())
+        return {name: tensor for group in groups for name, tensor in group.items()}
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        saved = under("snapshots", tensors)
+        for step in sorted({int(name.partition(".")[0]) for name in saved}):
+            self._keep(step, under(str(step), saved))
+
+    def _keep(self, step: int, weights: Mapping[str, Tensor]) -> PerInputPrompt:
+        name = f"(the adaptor of step {step})"
+        self._kept[step] = PerInputPrompt(name, self.problem.template, self.policy.with_weights(weights))
+        return self._kept[step]
+
+
+def _inputs(rows: Sequence[Example], template: Template) -> list[str]:
+    return [row.text(template.slots or ["text"]) for row in rows]

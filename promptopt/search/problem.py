@@ -1,135 +1,152 @@
-"""What a search is given, and what is settled before its first step."""
+"""What a kind of task tells the search. The search itself knows no kind of task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from promptopt.data.examples import Example, Splits
-from promptopt.learners import LEARNERS
 from promptopt.models.interface import Usage
-from promptopt.policy.backbone import Backbone, prompt_tokens
-from promptopt.policy.policy import Policy, Vocabulary
+from promptopt.predictor import Advance, Evaluation, Predictor
+from promptopt.prompts.prompt import Prompt, PromptSource
+from promptopt.prompts.template import Template
+from promptopt.prompts.vocabulary import Vocabulary
+from promptopt.runs.records import Metrics
 from promptopt.search.budget import Budget
-from promptopt.search.evaluator import Scorer
-from promptopt.search.sampling import Minibatches, balanced, generator
-from promptopt.search.starting import with_own_words
+from promptopt.search.evaluator import Evaluator, Objective
+from promptopt.search.proposal import Proposer
+from promptopt.search.sampling import Minibatches, balanced, capped
+from promptopt.search.screening import Screening
 from promptopt.search.state import Setup
-from promptopt.settings import PromptSettings, Settings
+from promptopt.settings import DataSettings, Settings
 
-SCREENED_WORDS = 48
-
-
-class StepRewards(NamedTuple):
-    """Both are in a shape that `Learner.update` takes."""
-
-    ranked: np.ndarray
-    # What the learner sees, which may be more lenient early in a run.
-    taught: np.ndarray
+SCREENED_WORDS, SCREENED_ON = 48, 8
+# Where there is a test split, the final evaluation takes at most this many dev rows.
+DEV_ROWS = 50
+# A baseline is built only when it is scored, since building it may take queries.
+Baseline = Callable[[], Predictor]
 
 
-class Verdict(Protocol):
-    """The last choice of a run, between the search's winner and the starting prompt."""
+class Context:
+    """What every problem is given: the run's settings and rows, the evaluator and the proposer of words."""
 
-    # The most queries that `decide` takes.
-    cost: int
-
-    def decide(self, winner: str) -> str: ...
-
-
-@dataclass(frozen=True)
-class Problem(ABC):
-    """All that differs between kinds of task is behind the abstract methods."""
-
-    settings: Settings
-    splits: Splits
-    backbone: Backbone
-    usage: Usage = field(default_factory=Usage, kw_only=True)
-
-    @cached_property
-    def train(self) -> list[Example]:
-        return balanced(self.splits.train, self.settings.seed)
-
-    @cached_property
-    def dev(self) -> list[Example]:
-        return balanced(self.splits.dev, self.settings.seed)
-
-    @cached_property
-    def minibatches(self) -> Minibatches:
-        return Minibatches(self.splits.train, self.settings.search.examples, self.settings.seed)
-
-    @cached_property
-    def prompt(self) -> PromptSettings:
-        """The prompt's settings, made long enough for the starting prompt."""
-        prompt = self.settings.prompt
-        needed = len(prompt_tokens(self.backbone.tokenizer, prompt.init or ""))
-        return prompt.model_copy(update={"length": max(prompt.length, needed)})
-
-    @property
-    def first_heat(self) -> int:
-        """The fewest examples that the race judges a prompt on."""
-        return 2 * min(self.minibatches.size, 24)
+    def __init__(self, settings: Settings, splits: Splits, proposer: Proposer, usage: Usage | None = None) -> None:
+        self.settings, self.splits, self.proposer = settings, splits, proposer
+        self.budget = Budget(settings.budget, len(splits.labels), usage)
+        self.evaluator = Evaluator(self.budget, [*splits.train, *splits.dev])
+        # The classes take turns in these two, so any number of their first rows is balanced.
+        self.train, self.dev = balanced(splits.train, settings.seed), balanced(splits.dev, settings.seed)
+        self.minibatches = Minibatches(splits.train, settings.search.examples, settings.seed)
 
     def width(self, automatic: int = SCREENED_WORDS) -> int:
         """The words that a proposal keeps for each position."""
         return automatic if self.settings.search.words == "auto" else self.settings.search.words
 
-    def budget(self) -> Budget:
-        return Budget(self.settings.budget, len(self.splits.labels), self.usage)
 
-    def vocabulary(self, pieces: Sequence[str] | None = None, prior: Tensor | None = None) -> Vocabulary:
-        """Without `pieces`, every token that the settings allow."""
-        allowed = self.backbone.words if self.prompt.tokens == "words" else self.backbone.pieces
-        return Vocabulary(pieces or list(allowed), prior)
+class StepRewards(NamedTuple):
+    """A step's rewards, both in a shape that `Learner.update` takes."""
 
-    def policy(self, vocabulary: Vocabulary) -> Policy:
-        settings = self.settings
-        random, value_head = generator(settings.seed, "init"), LEARNERS[settings.learner.name].needs_values
-        return Policy(self.backbone, vocabulary, settings.policy_lm, self.prompt, random, value_head)
+    raw: np.ndarray
+    # What the learner is given, which may be more lenient early in a run.
+    shaped: np.ndarray
 
-    def set_up(self, budget: Budget) -> tuple[Setup, Tensor | None, Scorer[Any]]:
-        """Make the choices that precede the first step. The tensor is the vocabulary's prior."""
-        setup = self._settle(budget)
-        problem = self.laid_out(setup.template)
-        scorer, prompt = problem.scorer(setup, budget), self.prompt
-        proposing = self.settings.search.propose and not prompt.fluent
-        vocabulary = problem._propose(scorer, setup) if proposing else self.vocabulary()
-        if (prompt.init or prompt.required) and not prompt.fluent:
-            vocabulary = with_own_words(vocabulary, self.backbone, prompt)
-        setup.pieces = list(vocabulary.pieces)
-        return setup, vocabulary.prior, scorer
 
-    def laid_out(self, template: str | None) -> Self:
-        return self
+class Problem(ABC):
+    """One run's task, as the search sees it. A subclass must give an objective and `predictor`.
 
-    @abstractmethod
-    def scorer(self, setup: Setup, budget: Budget) -> Scorer[Any]: ...
+    The other methods have defaults that suit a question whose replies are scores for each row.
+    """
 
-    @abstractmethod
-    def selector(self, scorer: Scorer[Any]) -> Scorer[Any]:
-        """The scorer that ranks the finalists."""
+    # The fewest rows that successive halving may judge a prompt on.
+    fewest_rows = 0
+    # How many of the runners-up the final evaluation scores on dev.
+    runners_up = 0
+    # Whether the final evaluation scores the baselines on all of its splits, or only on the reported one.
+    baselines_on_every_split = False
 
-    @abstractmethod
-    def step_rewards(
-        self, scorer: Scorer[Any], scores: np.ndarray, examples: Sequence[Example], progress: float
-    ) -> StepRewards:
-        """From a step's records [prompts, examples, width]."""
+    def __init__(self, context: Context, setup: Setup, template: Template, objective: Objective) -> None:
+        self.context, self.setup, self.template = context, setup, template
+        # The first rewards the steps, and the second ranks the finalists.
+        self.objective = self.selection_objective = objective
+        self.final_rows = self.rows_to_report(context.splits, context.settings.data)
+        init = context.settings.prompt.init
+        self.init = None if init is None else self.prompt(init)
+        # The predictors that `choose` has settled on.
+        self.chosen: dict[PromptSource, Predictor] = {}
+        self._evaluations: dict[tuple[Predictor, str], Evaluation] = {}
 
-    @abstractmethod
-    def merit(self, scorer: Scorer[Any], scores: np.ndarray, examples: Sequence[Example]) -> float:
-        """What ranks the validated prompts, where there is no race."""
+    @staticmethod
+    def rows_to_report(splits: Splits, data: DataSettings) -> dict[str, Sequence[Example]]:
+        """By split, the rows of the final evaluation."""
+        limit = min(DEV_ROWS, data.max_test or DEV_ROWS) if splits.test else data.max_test
+        return {"dev": capped(splits.dev, limit, data.seed)} | ({"test": list(splits.test)} if splits.test else {})
+
+    def prompt(self, text: str) -> Prompt:
+        return Prompt(text, self.template)
 
     @abstractmethod
-    def verdict(self, selector: Scorer[Any]) -> Verdict: ...
+    def predictor(self, prompt: PromptSource) -> Predictor:
+        """The predictor of a prompt, from what is known already. This makes no query."""
 
-    @abstractmethod
-    def _settle(self, budget: Budget) -> Setup:
-        """Every choice but the vocabulary."""
+    def propose(self) -> Vocabulary:
+        """The words that the policy starts among. This may add prompts to `setup.seeded`."""
+        context, rows = self.context, self.context.train[:SCREENED_ON]
+        screening = Screening(context.evaluator, self.objective.question, [self.objective.reward], self.template, rows)
+        return screening.vocabulary(context.proposer, context.width(), context.proposer.broadly(rows))
 
-    @abstractmethod
-    def _propose(self, scorer: Scorer[Any], setup: Setup) -> Vocabulary:
-        """It may add to the seeded prompts of `setup`."""
+    def step_rewards(self, replies: np.ndarray, rows: Sequence[Example], progress: float) -> StepRewards:
+        """From a step's replies [prompts, rows, width]."""
+        return StepRewards(replies, replies)
+
+    def validation_score(self, replies: np.ndarray, rows: Sequence[Example]) -> float:
+        """What ranks the greedy prompts on dev, in a run without successive halving."""
+        return self.selection_objective.reward(replies, rows)
+
+    @property
+    def choice_cost(self) -> int:
+        """The most queries that `choose` takes."""
+        return 0 if self.init is None else 2 * len(self.final_rows["dev"])
+
+    def choose(self, winner: PromptSource) -> PromptSource:
+        """The search's winner, or the starting prompt if that has the better headline score on dev."""
+        self.chosen = {prompt: self.predictor(prompt) for prompt in (winner, self.init) if prompt is not None}
+        if len(self.chosen) == 1:
+            return winner
+
+        def headline(prompt: PromptSource) -> float:
+            ask, rows = self.context.evaluator.ask_once, self.final_rows["dev"]
+            metrics = ask(lambda _: self.evaluate(self.chosen[prompt], "dev"), rows).metrics
+            return metrics.scores[metrics.headline]
+
+        return max(self.chosen, key=headline)
+
+    def evaluate(self, predictor: Predictor, split: str, advance: Advance = int) -> Evaluation:
+        """A predictor's scores on a split of the final evaluation, which are measured only once."""
+        if (predictor, split) not in self._evaluations:
+            self._evaluations[predictor, split] = predictor.evaluate(self.final_rows[split], split, advance)
+        return self._evaluations[predictor, split]
+
+    def baselines(self) -> Mapping[str, Baseline | None]:
+        """By their keys in result.json. None stands for a baseline that this run does not have."""
+        manual, init = self.context.settings.task.manual, self.init
+        return {
+            "empty": partial(self.predictor, self.prompt("")),
+            "manual": None if manual is None else partial(self.predictor, self.prompt(manual)),
+            "init": None if init is None else lambda: self.chosen[init],
+        }
+
+    def excuses(self, error: Exception) -> bool:
+        """Whether the run goes on without a baseline that failed in this way."""
+        return False
+
+    def shortfall(self, own: Metrics, baseline: Metrics) -> str | None:
+        """If the learned prompt does not beat a trivial baseline: by how much, and what to try."""
+        name, advice = own.headline, "Try a larger budget, another task.template or a larger task_lm."
+        ours, theirs = own.scores[name], baseline.scores[name]
+        return f"{name} {ours:.4g} against {theirs:.4g}. {advice}" if ours <= theirs else None
+
+
+# It builds a run's problem. Without a `Setup` from a checkpoint, it makes the choices that precede the first step.
+ProblemFactory = Callable[[Context, Setup | None], Problem]

@@ -2,17 +2,16 @@
 
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from tqdm import tqdm
 
 LINE_SECONDS = 15
-# Told of each group of rows as it is done.
-Advance = Callable[[int], object]
 
 
 class Progress:
+    """The share of some work that is done, and the time that the rest should take."""
+
     def __init__(self, title: str, shown: bool, start: float = 0.0) -> None:
         self._title = title
         self._start, self._started = start, time.monotonic()
@@ -46,6 +45,8 @@ class Progress:
 
 
 class RowProgress(Progress):
+    """Progress through a known number of rows."""
+
     def __init__(self, title: str, shown: bool, total: int) -> None:
         super().__init__(title, shown)
         self._done, self._total = 0, total

@@ -15,9 +15,9 @@ class Setup(BaseModel):
     precision: Precision = "fp32"
     # The vocabulary, which replay refers to by position. None stands for every token that the settings allow.
     pieces: list[str] | None = None
-    # Prompts that have a place in the race however the search goes.
+    # Prompts that have a place in successive halving, however the search goes.
     seeded: list[str] = []
-    # Where the search chose the layout.
+    # The template, if the search chose it.
     template: str | None = None
 
 
@@ -35,6 +35,8 @@ class Tally(BaseModel):
 
 
 class History(BaseModel):
+    """What the steps so far have found. Prompts are stored by their text."""
+
     step: int = 0
     tallies: dict[str, Tally] = {}
     # The running mean of the steps' rewards.
@@ -44,7 +46,7 @@ class History(BaseModel):
     # How often the trend has gone `learner.plateau_steps` steps without a new best.
     plateaus: int = 0
     idle_steps: int = 0
-    # Without a race: each greedy prompt's merit (for classification, accuracy) and reward on dev.
+    # Without successive halving: each greedy prompt's validation score and reward on dev.
     validated: dict[str, tuple[float, float]] = {}
     validated_step: int = 0
 
@@ -67,6 +69,8 @@ class History(BaseModel):
 
 
 class State(BaseModel):
+    """The JSON part of a checkpoint."""
+
     setup: Setup
     history: History
     queries: int

@@ -1,61 +1,61 @@
-"""Successive halving: many prompts meet a few examples, and the better ones go on to meet more."""
+"""Successive halving: many prompts are scored on a few rows, and the better ones go on to more rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from promptopt.data.examples import Example
-from promptopt.search.evaluator import Scorer
+from promptopt.prompts.prompt import PromptSource
+from promptopt.search.evaluator import Evaluator, Objective, grid
 
-# The last round should have room for at least this many prompts' worth of the race's queries.
+# The last round has so few rows that the queries would pay for this many prompts on all of them.
 FINALISTS = 12
 
 
 @dataclass(frozen=True)
 class Standing:
-    prompt: str
+    """A prompt's reward, and the number of rows that it was measured on."""
+
+    prompt: PromptSource
     reward: float
     examples: int
 
 
-def race(
-    entrants: Sequence[str],
+def successive_halving(
+    entrants: Sequence[PromptSource],
     train: Sequence[Example],
     dev: Sequence[Example],
-    scorer: Scorer[Any],
+    evaluator: Evaluator,
+    objective: Objective,
     queries: int,
     first: int,
 ) -> Iterator[list[Standing]]:
     """Yield the standings, best first, after each round. `entrants` comes best guess first.
 
-    Rounds take the start of `train` and then of `dev`, beginning with `first` examples and doubling.
+    Rounds take the start of `train` and then of `dev`, beginning with `first` rows and doubling.
     """
     total = min(len(train) + len(dev), max(queries // FINALISTS, min(first, queries)))
     from_dev = min(len(dev), max(total // 2, total - len(train)))
-    course = [*train[: total - from_dev], *dev[:from_dev]]
+    rows = [*train[: total - from_dev], *dev[:from_dev]]
     sizes = [total]
     while sizes[0] // 2 >= first:
         sizes.insert(0, sizes[0] // 2)
 
-    end = scorer.budget.queries + queries
+    budget = evaluator.budget
+    end = budget.queries + queries
     standings: list[Standing] = []
     for index, size in enumerate(sizes if total else []):
-        left = min(end - scorer.budget.queries, scorer.budget.left())
-        # With half the prompts on twice the examples, each later round costs half of what the first does.
+        # With half the prompts on twice the rows, each later round costs half of what the first does.
         share = 2 / (len(sizes) + 1) if index == 0 else 1 / (len(sizes) - index)
-        runners = _affordable(entrants, course[:size], scorer, left * share)
-        if not runners:
+        left, affordable = min(end - budget.queries, budget.left()) * share, []
+        for prompt in entrants:
+            left -= evaluator.cost(objective.question, grid([prompt], rows[:size]))
+            if left < 0:
+                break
+            affordable.append(prompt)
+        if not affordable:
             return
-        rewards = scorer.rewards(runners, course[:size])
-        ranked = sorted(zip(runners, rewards.tolist(), strict=True), key=lambda pair: -pair[1])
+        rewards = evaluator.rewards(objective, affordable, rows[:size])
+        ranked = sorted(zip(affordable, rewards.tolist(), strict=True), key=lambda pair: -pair[1])
         entrants = [prompt for prompt, _ in ranked]
-        standings = [Standing(prompt, reward, size) for prompt, reward in ranked] + standings[len(runners) :]
+        standings = [Standing(prompt, reward, size) for prompt, reward in ranked] + standings[len(ranked) :]
         yield standings
-
-
-def _affordable(prompts: Sequence[str], examples: Sequence[Example], scorer: Scorer[Any], queries: float) -> list[str]:
-    for count, prompt in enumerate(prompts):
-        queries -= scorer.cost([prompt], examples)
-        if queries < 0:
-            return list(prompts[:count])
-    return list(prompts)

@@ -1,63 +1,42 @@
-"""A search, run to its end in a folder: checkpoints, logs, the closing evaluation and the result."""
+"""A search, run to its end in a folder: its checkpoints, its logs and its result."""
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import closing
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from promptopt.errors import ServerDown
 from promptopt.interrupts import holding
-from promptopt.runs.checkpoints import load_checkpoint, save_checkpoint
+from promptopt.predictor import Predictor
+from promptopt.runs.checkpoints import save_checkpoint
 from promptopt.runs.folder import RunFolder, RunInterrupted
 from promptopt.runs.records import CANDIDATES, Candidate, Export, Result
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.runs.trackers import Tracker, open_tracker
+from promptopt.search.final_evaluation import final_evaluation
 from promptopt.search.loop import Search
-from promptopt.search.per_input import PerInputSearch
 from promptopt.search.progress import Progress
-from promptopt.search.successive_halving import Standing
-from promptopt.tasks.classification.ending import ClassificationEnding
-from promptopt.tasks.classification.problem import ClassificationProblem
-from promptopt.tasks.generation.ending import GenerationEnding
-from promptopt.tasks.generation.problem import GenerationProblem
+from promptopt.search.starting import checkpoint
 
 log = logging.getLogger(__name__)
 
 
-class Ending(Protocol):
-    def describe(self, standings: Sequence[Standing], blank: Export) -> tuple[list[Candidate], Export]:
-        """The finalists, and the export of the first. This asks nothing of the task LM."""
-
-    def evaluate(self, result: Result, folder: RunFolder, show_progress: bool) -> tuple[Result, list[str]]:
-        """The result with its scores and baselines, and any warnings."""
-
-
 class Training:
-    def __init__(
-        self, problem: ClassificationProblem | GenerationProblem, folder: RunFolder, blank: Export, show_progress: bool
-    ) -> None:
-        """`blank` is the export, but for what the search finds."""
-        self.settings = problem.settings
-        self.usage = problem.usage
-        self.folder = folder
-        self.blank = blank
-        self.show_progress = show_progress
+    """It drives a search, and keeps the run's folder up to date."""
+
+    def __init__(self, search: Search, folder: RunFolder, exported: Mapping[str, Any], show_progress: bool) -> None:
+        """`exported` holds the fields of the export that do not depend on the search."""
+        self.search, self.folder, self.exported, self.show_progress = search, folder, exported, show_progress
+        self.settings, self.usage = search.problem.context.settings, search.budget.usage
         self.warnings = list(folder.manifest().warnings)
-        checkpoint = load_checkpoint(folder.checkpoints)
-        self.search = (PerInputSearch if self.settings.prompt.mode == "per_input" else Search)(problem, checkpoint)
-        self.ending: Ending = (
-            ClassificationEnding(problem, self.search)
-            if isinstance(problem, ClassificationProblem)
-            else GenerationEnding(problem, self.search)
-        )
         self._saved_at = time.monotonic()
-        folder.drop_steps_after(self.search.history.step)
-        if checkpoint is None:
-            self._save()
+        folder.drop_steps_after(search.history.step)
+        for warning in folder.lost_steps(search.history.step):
+            self._warn(warning)
 
     def run(self) -> Result:
         """An interrupt is passed on, after the best prompt so far has been saved as the result."""
@@ -66,10 +45,10 @@ class Training:
         try:
             try:
                 self._search(tracker)
-                result = self._evaluate(self._write_prompt())
+                result = self._evaluate(*self._write_prompt())
             except KeyboardInterrupt as interrupt:
                 with holding():
-                    result = self._write_prompt().model_copy(update={"stop_reason": "interrupted"})
+                    result = self._write_prompt()[0].model_copy(update={"stop_reason": "interrupted"})
                     write_atomically(self.folder.result_file, to_json(result))
                 raise RunInterrupted(self.folder, interrupt) from None
             write_atomically(self.folder.result_file, to_json(result))
@@ -79,7 +58,7 @@ class Training:
 
     def _search(self, tracker: Tracker) -> None:
         search = self.search
-        tensors = {name: tensor.detach() for name, tensor in search.policy.adaptor.named_parameters()}
+        tensors = {name: tensor.detach() for name, tensor in search.learner.policy.adaptor.named_parameters()}
         before, first_step = {name: tensor.clone() for name, tensor in tensors.items()}, search.history.step
         tracker.start(tensors)
         with closing(Progress("Searching", self.show_progress, self._fraction())) as progress:
@@ -90,23 +69,23 @@ class Training:
                         tracker.log_step(step, tensors)
                         progress.show(self._fraction(), f"reward {step.reward:.1f}, best {step.best_prompt!r}")
                         if time.monotonic() - self._saved_at >= self.settings.run.checkpoint_seconds:
-                            self._save()
+                            self.save()
             except (KeyboardInterrupt, ServerDown):
-                self._save()
+                self.save()
                 raise
-            # The race changes nothing that is saved, so a run with a larger budget can go on from here.
-            self._save()
+            # Selection changes nothing that is saved, so a run with a larger budget can go on from here.
+            self.save()
             if search.learner.trains and search.history.step >= first_step + 2:
                 self._warn_of_unchanged(before, tensors)
-            for _ in search.select():
-                progress.show(self._fraction(), f"racing, best {search.standings(1)[0].prompt!r}")
+            for _ in search.selection.run(search.stop_reason):
+                progress.show(self._fraction(), f"selecting, best {search.selection.standings(1)[0].prompt.text!r}")
 
     def _fraction(self) -> float:
         return self.search.budget.fraction_used(self.search.history.step, self.settings.search.race)
 
-    def _save(self) -> None:
+    def save(self) -> None:
         with holding():
-            save_checkpoint(self.folder.checkpoints, self.search.history.step, self.search.checkpoint())
+            save_checkpoint(self.folder.checkpoints, self.search.history.step, checkpoint(self.search))
         self._saved_at = time.monotonic()
 
     def _warn_of_unchanged(self, before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> None:
@@ -120,12 +99,29 @@ class Training:
         self.warnings.append(message)
         log.warning(message)
 
-    def _write_prompt(self) -> Result:
-        """Save the best prompt so far, and return a result that lacks only the closing evaluation."""
-        search = self.search
-        candidates, export = self.ending.describe(search.standings(CANDIDATES), self.blank)
+    def _write_prompt(self) -> tuple[Result, list[Predictor]]:
+        """Export the best predictor so far. Return the finalists, and a result that lacks only their scores."""
+        search, problem = self.search, self.search.problem
+        standings = search.selection.standings(CANDIDATES)
+        listed, best = search.candidates.listed(standings), standings[0].prompt
+        prompts = [best, *(each.prompt for each in listed[1:])]
+        finalists = [problem.chosen.get(prompt) or problem.predictor(prompt) for prompt in prompts]
+        readings = [predictor.exported() for predictor in finalists]
+        text = listed[0].prompt.text
+        found = {"prompt": text, "template": best.template.text(text), "source_template": best.template.text()}
+        export = Export(**self.exported, **found, **best.exported(), **readings[0])
         self.folder.write_prompt(export)
-        return Result(
+        candidates = [
+            Candidate(
+                prompt=each.prompt.text,
+                reward=each.reward,
+                examples=each.examples,
+                words=None if reading.get("words") == export.words else reading.get("words"),
+                offsets=reading.get("offsets"),
+            )
+            for each, reading in zip(listed, readings, strict=True)
+        ]
+        result = Result(
             prompt=export.prompt,
             per_input=export.policy is not None,
             queries=search.budget.queries,
@@ -137,16 +133,17 @@ class Training:
             baselines={"empty": None, "manual": None},
             manual_prompt=self.settings.task.manual,
             init_prompt=self.settings.prompt.init,
-            template=search.setup.template,
+            template=problem.setup.template,
             candidates=candidates,
             warnings=self.warnings,
         )
+        return result, finalists
 
-    def _evaluate(self, result: Result) -> Result:
+    def _evaluate(self, result: Result, finalists: list[Predictor]) -> Result:
         self.usage.report(log.warning)
-        result, warnings = self.ending.evaluate(result, self.folder, self.show_progress)
+        result, warnings = final_evaluation(self.search.problem, finalists, result, self.folder, self.show_progress)
         for message in warnings:
             self._warn(message)
         self.usage.report(self._warn)
-        closing_tokens = None if result.tokens is None else max(0, self.usage.paid - result.tokens)
-        return result.model_copy(update={"warnings": self.warnings, "evaluation_tokens": closing_tokens})
+        tokens = None if result.tokens is None else max(0, self.usage.paid - result.tokens)
+        return result.model_copy(update={"warnings": self.warnings, "evaluation_tokens": tokens})

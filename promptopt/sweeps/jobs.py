@@ -13,7 +13,7 @@ from promptopt.config import values
 from promptopt.config.compose import compose
 from promptopt.config.overrides import Overrides
 from promptopt.errors import RunError, UserError
-from promptopt.interrupts import catching_signals
+from promptopt.interrupts import catching_signals, holding
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.records import Record
 from promptopt.runs.storage import read_record, to_json, write_atomically
@@ -56,13 +56,14 @@ class JobReply(Record):
 
 def attempt(request: JobRequest, show_progress: bool = True) -> str | None:
     """Run or resume the job, and return its error, if any."""
-    from promptopt.workflows import training
+    with holding():
+        from promptopt.workflows import resuming, training
 
     folder = RunFolder(request.folder)
     try:
         with chdir(request.cwd if request.cwd.is_dir() else "."):
             if folder.manifest_file.exists():
-                training.resume(folder, request.changes, show_progress)
+                resuming.resume(folder, request.changes, show_progress)
             else:
                 settings = compose(
                     request.overrides | {"run.dir": values.render(str(folder.path).replace("${", "\\${"))}

@@ -58,7 +58,7 @@ def plan_sweep(overrides: Overrides) -> Path:
 
 def run_sweep(path: Path, changes: Overrides) -> bool:
     """Run or resume whatever is unfinished, and say whether every job succeeded."""
-    from promptopt.workflows.training import check_resumable, settings_to_resume
+    from promptopt.workflows.resuming import check_resumable, settings_to_resume
 
     keys, changes = part(changes)
     check_resumable(changes)
@@ -142,7 +142,7 @@ def _next_trials(path: Path, sweep: Sweep, engines: Engines) -> list[Job]:
 
 def _check(jobs: Iterable[Overrides], engines: Engines) -> None:
     for settings in map(compose, jobs):
-        template_slots(settings)
+        template_slots(settings.task)
         if settings.workers != WorkerSettings():  # or the checks would wait for torch
             from promptopt.models.workers import check_workers
 
@@ -164,7 +164,7 @@ def _check_stays_varied(sweep: Sweep, changes: Overrides) -> None:
 
 
 def _has_finished(path: Path, job: Job, changes: Overrides) -> bool:
-    from promptopt.workflows.training import settings_to_resume
+    from promptopt.workflows.resuming import settings_to_resume
 
     with suppress(UserError):  # the job has not begun, or will report this itself
         return not job.error and settings_to_resume(RunFolder(path / job.folder), changes) is None

@@ -1,33 +1,16 @@
-"""The rows that `eval` scores, which may be a run's own, and what it finds."""
+"""The rows that `eval` scores: a run's own, or new ones."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from promptopt.config.overrides import DATA_SOURCES
-from promptopt.data.examples import Example, Splits, fingerprint
+from promptopt.data.examples import Splits, fingerprint
 from promptopt.errors import UserError
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.records import Metrics
 from promptopt.settings import Settings
-from promptopt.workflows.splits import read_test, stored_splits, template_slots
+from promptopt.workflows.splits import read_splits, stored_splits, template_slots
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    # None for ready-made outputs, and for a policy that writes a prompt for each input.
-    prompt: str | None
-    split: str
-    metrics: Metrics
-    judges: Mapping[str, str | float] | None = None
-
-
-def scored_rows(splits: Splits) -> tuple[str, list[Example]]:
-    if not splits.test:
-        log.warning("There is no test split, so these scores are on dev.")
-    return ("test", list(splits.test)) if splits.test else ("dev", list(splits.dev))
 
 
 def own_splits(folder: RunFolder, settings: Settings) -> Splits:
@@ -38,7 +21,7 @@ def own_splits(folder: RunFolder, settings: Settings) -> Splits:
     reason = "they did not come from a file"
     if settings.task.hub is not None or any(getattr(settings.data, key[5:]) for key in DATA_SOURCES):
         try:
-            test = read_test(settings).splits.test
+            test = read_splits(settings, test_is_enough=True).splits.test
             if fingerprint(test) == manifest.data_hashes["test"]:
                 return replace(kept, test=test)
             reason = "the data has changed since"
@@ -59,9 +42,9 @@ def new_splits(folder: RunFolder, settings: Settings) -> Splits:
         if kept.styles and not settings.task.judge
         else settings.task
     )
-    read = read_test(settings.model_copy(update={"task": task})).splits
+    read = read_splits(settings.model_copy(update={"task": task}), test_is_enough=True).splits
     read = replace(read, styles=read.styles or kept.styles)
-    slots = template_slots(settings)
+    slots = template_slots(settings.task)
     shared = [slot for slot in slots if slot in kept.train[0].fields]
     seen = {tuple(example.fields[slot] for slot in shared) for example in [*kept.train, *kept.dev]}
     if shared and (count := sum(tuple(each.fields[slot] for slot in shared) in seen for each in read.test)):

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from promptopt.errors import UserError
 from promptopt.models.checks import check_url
-from promptopt.prompts.template import Template
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.records import Export
 from promptopt.runs.storage import read_record
 from promptopt.runs.sweep import is_sweep, job_name, read_sweep
+from promptopt.tasks import task_of
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +26,7 @@ def read_export(path: Path) -> Export:
     for name, entries in (("words", export.words), ("offsets", export.offsets or export.words)):
         if set(entries) != set(export.labels) or not all(export.words.values()):
             raise UserError(f"{path} needs `{name}` for each of its labels, {export.labels}.")
-    if export.generation is None:
-        Template.parse(export.source_template)
-        if len(export.labels) < 2:
-            raise UserError(f"{path} needs two `labels` or more.")
+    task_of(export.task_kind).check_export(export, path)
     if export.endpoint:
         check_url(export.endpoint.url)
     if export.with_prompt(export.prompt).template != export.template:

@@ -3,8 +3,7 @@
 import csv
 import json
 import logging
-from collections.abc import Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -12,19 +11,19 @@ from promptopt.config import values
 from promptopt.config.compose import compose
 from promptopt.config.overrides import Overrides
 from promptopt.data.cells import cell_text
+from promptopt.data.examples import Example
 from promptopt.data.inputs import open_inputs
-from promptopt.errors import UserError
+from promptopt.errors import RunError, UserError
+from promptopt.interrupts import holding
 from promptopt.prompts.template import Template
-from promptopt.runs.formatting import spreadsheet_text
-from promptopt.runs.records import Export
+from promptopt.runs.formatting import counted, spreadsheet_text
 from promptopt.workflows.exports import read_export
 
 log = logging.getLogger(__name__)
 
 KEYS = ("data.text", "data.header", "data.encoding", "device", "task_lm.url")
-BATCH_ROWS = 256
-# Generation is slow, so its rows come out in smaller groups.
-GENERATED_ROWS = 32
+# A batch ends at this many characters, so that long rows do not fill the memory.
+BATCH_CHARACTERS = 4_000_000
 
 
 def predict(source: Path, file: str, overrides: Overrides, form: str | None, output: TextIO) -> None:
@@ -33,44 +32,72 @@ def predict(source: Path, file: str, overrides: Overrides, form: str | None, out
     export = read_export(source)
     named = {"task_lm.name": values.render(export.task_lm)} if "task_lm.url" in overrides else {}
     settings, slots = compose(overrides | named), Template.unchecked(export.source_template).slots
-    writes = export.kind != "none"
     if not slots and not export.policy:
         raise UserError(f"The prompt of {source} takes no input, so there is nothing to predict. Use `export`.")
     inputs = open_inputs(file, slots or ["text"], export.columns, settings.data)
-    added = ["prediction"] * writes + ["prompt"] * bool(export.policy) + [f"p_{label}" for label in export.labels]
-    # An earlier prediction in the input is kept, under another name.
-    renamed = {column: _free_name(column, [*inputs.columns, *added]) for column in added}
+    added = ["prediction"] * bool(export.task_lm) + ["prompt"] * bool(export.policy)
+    added += [f"p_{label}" for label in export.labels]
 
-    from promptopt.api import load
+    with holding():
+        from promptopt.workflows.loading import SavedPredictor
 
-    learned = load(source, device=settings.device, url=settings.task_lm.url)
-    as_json = inputs.is_json if form is None else form == "jsonl"
-    writer = csv.writer(output, lineterminator="\n")
-    if not as_json:
-        writer.writerow(map(spreadsheet_text, [*(renamed.get(name, name) for name in inputs.columns), *added]))
-    while rows := list(islice(inputs.rows, GENERATED_ROWS if export.generation else BATCH_ROWS)):
-        for row, found in zip(rows, _answers(learned, export, [row.fields for row in rows]), strict=True):
-            if as_json:
-                cells = {renamed.get(name, name): cell for name, cell in row.cells.items()}
-                cells |= zip(added, found, strict=True)
-                print(json.dumps(cells, ensure_ascii=False, default=str), file=output)
-                continue
-            if late := set(row.cells) - set(inputs.columns):
-                raise UserError(f"The column {min(late)!r} first appears far into {file}. Use --format jsonl.")
-            line = [*(cell_text(row.cells.get(name)) for name in inputs.columns), *found]
-            writer.writerow([spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in line])
-        output.flush()
-    for warning in inputs.warnings:
-        log.warning(warning)
+    saved = SavedPredictor(source, export, settings.device, settings.task_lm.url)
+    size, written = saved.predictor.batch_rows, 0
+    table = _Output(output, inputs.is_json if form is None else form == "jsonl", inputs.columns, added)
+    try:
+        for rows in _batches(inputs.rows, size):
+            for row, found in zip(rows, saved.predict([Example(row.fields, "") for row in rows]), strict=True):
+                table.write(row.cells, found)
+                written += 1
+            output.flush()
+    except (UserError, RunError) as error:
+        partial = f" The output is partial: it has only the first {counted(written, 'row')}."
+        raise type(error)(f"{error}{partial * bool(written)}") from error
+    finally:
+        saved.warn()
+        for warning in inputs.warnings:
+            log.warning(warning)
 
 
-def _answers(learned: Any, export: Export, rows: Sequence[Mapping[str, str]]) -> list[Sequence[str | float]]:
-    """For each row, its cells in the added columns."""
-    if export.generation is None:
-        found = learned.predict_proba(rows)
-        return [[max(each, key=each.get), *(round(share, 6) for share in each.values())] for each in found]
-    columns = [learned.predict(rows)] if export.kind != "none" else []
-    return list(zip(*columns, *([learned.prompts(rows)] if export.policy else []), strict=True))
+class _Output:
+    """The input's rows with the added columns, as CSV or JSON Lines."""
+
+    def __init__(self, output: TextIO, as_json: bool, columns: Sequence[str], added: Sequence[str]) -> None:
+        self._output, self._as_json, self._columns, self._added = output, as_json, columns, added
+        # An earlier prediction in the input is kept, under another name.
+        self._renamed = {column: _free_name(column, [*columns, *added]) for column in added}
+        self._csv = csv.writer(output, lineterminator="\n")
+        if not as_json:
+            self._line([*(self._renamed.get(name, name) for name in columns), *added])
+
+    def write(self, cells: Mapping[str, Any], found: Mapping[str, Any]) -> None:
+        added = {name: round(found[name], 6) if name.startswith("p_") else found[name] for name in self._added}
+        if self._as_json:
+            kept = {self._renamed.get(name, name): cell for name, cell in cells.items()}
+            print(json.dumps(kept | added, ensure_ascii=False, default=str), file=self._output)
+        elif late := set(cells) - set(self._columns):
+            raise UserError(f"The column {min(late)!r} first appears far into the file. Use --format jsonl.")
+        else:
+            self._line([*(cell_text(cells.get(name)) for name in self._columns), *added.values()])
+
+    def _line(self, cells: Sequence[Any]) -> None:
+        self._csv.writerow([spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells])
+
+
+def _batches(rows: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    """A bad row's error is raised only after the rows before it have been given out."""
+    batch, characters = [], 0
+    try:
+        for row in rows:
+            batch.append(row)
+            characters += sum(map(len, row.fields.values()))
+            if len(batch) == size or characters > BATCH_CHARACTERS:
+                yield batch
+                batch, characters = [], 0
+    except UserError:
+        yield from filter(None, [batch])
+        raise
+    yield from filter(None, [batch])
 
 
 def _free_name(column: str, taken: list[str]) -> str:

@@ -2,31 +2,32 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from functools import partial
 from itertools import chain, repeat
 
 from promptopt.data.examples import Example, Splits
-from promptopt.data.generation import load_inputs
-from promptopt.data.loading import Loaded, load_splits, load_test
+from promptopt.data.loading import Loaded
 from promptopt.data.table import Table
-from promptopt.errors import UserError
-from promptopt.prompts.template import Template
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.records import StoredData
 from promptopt.runs.storage import read_record, write_atomically
-from promptopt.settings import Settings
+from promptopt.settings import Settings, TaskSettings
+from promptopt.tasks import task_of
 
 log = logging.getLogger(__name__)
 
 
-def read_splits(settings: Settings, tables: Mapping[str, Table] | None = None) -> Loaded:
-    load = load_splits if settings.task.kind == "classify" else load_inputs
-    return _announce(load(settings.data, settings.task, template_slots(settings), tables))
+def read_splits(settings: Settings, tables: Mapping[str, Table] | None = None, test_is_enough: bool = False) -> Loaded:
+    """With `test_is_enough`, train and dev may be empty."""
+    loaded = task_of(settings.task.kind).read(settings.data, settings.task, tables, test_is_enough)
+    for note in loaded.notes:
+        log.info(note)
+    for warning in loaded.warnings:
+        log.warning(warning)
+    return loaded
 
 
-def read_test(settings: Settings) -> Loaded:
-    load = load_test if settings.task.kind == "classify" else partial(load_inputs, test_is_enough=True)
-    return _announce(load(settings.data, settings.task, template_slots(settings)))
+def template_slots(task: TaskSettings) -> list[str]:
+    return task_of(task.kind).slots(task)
 
 
 def by_split(splits: Splits) -> dict[str, list[Example]]:
@@ -52,21 +53,3 @@ def stored_splits(folder: RunFolder) -> Splits:
 
     styles = {name: [Example(*row) for row in rows] for name, rows in stored.styles.items()}
     return Splits(examples("train"), examples("dev"), examples("test"), folder.manifest().labels, styles)
-
-
-def template_slots(settings: Settings) -> list[str]:
-    task = settings.task
-    slots = Template.parse(task.template, task.kind != "classify").slots if task.template else ["text"]
-    if task.kind == "generate" and not slots:
-        raise UserError("task.template needs {text}, or another column's name, for the input.")
-    if task.kind == "style" and slots != ["text"]:
-        raise UserError("For style transfer, {text} must be the only slot for data in task.template.")
-    return slots
-
-
-def _announce(loaded: Loaded) -> Loaded:
-    for note in loaded.notes:
-        log.info(note)
-    for warning in loaded.warnings:
-        log.warning(warning)
-    return loaded

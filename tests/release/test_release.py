@@ -21,7 +21,10 @@ def expected(name):
 
 def assert_holds(found, wanted, place=""):
     """All that was recorded is still there. A mapping may have gained keys, and CPUs round differently."""
-    if isinstance(wanted, dict):
+    if isinstance(wanted, dict) and set(wanted) == {"mean", "low", "high"}:
+        # The release approximated Student's quantile to within 1%.
+        assert found == pytest.approx(wanted, abs=2e-3 + (wanted["high"] - wanted["low"]) / 200), place
+    elif isinstance(wanted, dict):
         assert isinstance(found, dict) and set(wanted) <= set(found), place
         for key, value in wanted.items():
             assert_holds(found[key], value, f"{place}.{key}")
@@ -30,7 +33,7 @@ def assert_holds(found, wanted, place=""):
         for index, value in enumerate(wanted):
             assert_holds(found[index], value, f"{place}[{index}]")
     elif isinstance(wanted, float):
-        assert found == pytest.approx(wanted, rel=2e-3, abs=2e-3), place
+        assert found == pytest.approx(wanted, rel=2e-3, abs=0 if place.endswith(".lr") else 2e-3), place
     else:
         assert found == wanted, place
 

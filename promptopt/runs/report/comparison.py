@@ -1,18 +1,20 @@
 """The best prompts against the baselines, one split at a time."""
 
-import math
 from dataclasses import dataclass
+
+from scipy import stats
 
 from promptopt.runs.records import Metrics, Result
 from promptopt.runs.report.charts import Axis, score_axis
 from promptopt.runs.summary import Contender, baselines, gain_text
 
 MAX_OTHER_FINALISTS = 4
-_Z_95 = 1.959964
 
 
 @dataclass(frozen=True)
 class Row:
+    """One prompt or baseline, with its scores and the interval of its headline score."""
+
     # best, finalist or baseline.
     role: str
     name: str
@@ -26,6 +28,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The table of one split."""
+
     split: str
     examples: int
     # The names of the scores, the headline first.
@@ -38,10 +42,8 @@ def wilson_interval(accuracy: float, examples: int) -> tuple[float, float]:
     """The 95% Wilson score interval, which stays sound for few rows and for accuracies near 0 or 1."""
     if not examples:
         return 0.0, 1.0
-    weight = _Z_95**2 / examples
-    centre = (accuracy + weight / 2) / (1 + weight)
-    margin = math.sqrt(weight * accuracy * (1 - accuracy) + weight**2 / 4) / (1 + weight)
-    return max(0.0, centre - margin), min(1.0, centre + margin)
+    interval = stats.binomtest(round(accuracy * examples), examples).proportion_ci(method="wilson")
+    return float(interval.low), float(interval.high)
 
 
 def comparisons(result: Result) -> list[Comparison]:

@@ -3,19 +3,18 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 from promptopt.errors import UserError
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.records import Manifest, Output, Result, StepLog
+from promptopt.runs.records import Manifest, Result, StepLog
 from promptopt.runs.report.charts import Curves, curves
 from promptopt.runs.report.comparison import Comparison, comparisons
-from promptopt.runs.report.mistakes import Mistakes, find_mistakes
 from promptopt.runs.summary import judge_lines, why_stopped
 
 Part = TypeVar("Part")
 
-SHOWN_OUTPUTS = 5
 _KEY_SETTINGS = {
     "task": {"name", "calibrate", "target", "reward"},
     "data": {"dir", "train", "dev", "test", "hub", "root", "split", "shots", "seed", "max_test"},
@@ -29,7 +28,21 @@ _KEY_SETTINGS = {
 
 
 @dataclass(frozen=True)
+class Section:
+    """The part of a page that the run's kind of task adds: a Jinja template, and what that shows."""
+
+    template: Path
+    content: object
+
+
+# From a run's folder and its label words.
+SectionReader = Callable[[RunFolder, Mapping[str, Sequence[str]]], Section | None]
+
+
+@dataclass(frozen=True)
 class RunPage:
+    """All that run.html shows."""
+
     name: str
     manifest: Manifest
     # None while the run is going, or after it was killed.
@@ -45,14 +58,12 @@ class RunPage:
     comparisons: list[Comparison]
     reward: Curves | None
     entropy: Curves | None
-    mistakes: Mistakes | None
-    # In generation: the best, middling and worst outputs.
-    outputs: dict[str, list[Output]]
+    section: Section | None
     judges: list[str]
     settings: dict[str, str]
 
 
-def run_page(folder: RunFolder) -> RunPage:
+def run_page(folder: RunFolder, section: SectionReader) -> RunPage:
     manifest = folder.manifest()
     result = folder.result() if folder.result_file.is_file() else None
     warnings = [*manifest.warnings, *(result.warnings if result else [])]
@@ -68,9 +79,7 @@ def run_page(folder: RunFolder) -> RunPage:
     evaluated = result is not None and result.reported_split is not None
     export = optional(folder.export) if folder.export_file.is_file() else None
     steps = optional(folder.steps) or []
-    # A run that was extended and then interrupted still holds its earlier prompt's predictions.
-    predictions = optional(folder.predictions) if evaluated and manifest.labels else None
-    outputs = optional(folder.outputs) if evaluated and not manifest.labels else None
+    warnings += (optional(lambda: folder.lost_steps(result.steps)) or []) if result else []
     words = export.words if export else {label: [] for label in manifest.labels}
     template = export.source_template if export else manifest.settings.task.template
     queries = [step.queries for step in steps]
@@ -89,21 +98,11 @@ def run_page(folder: RunFolder) -> RunPage:
         comparisons=comparisons(result) if result else [],
         reward=curves(queries, rewards) if steps else None,
         entropy=curves(queries, {"entropy": [step.entropy for step in steps]}) if steps else None,
-        mistakes=find_mistakes(predictions, words) if predictions else None,
-        outputs=_extremes(outputs or []),
+        # A run that was extended and then interrupted still holds its earlier prompt's predictions.
+        section=optional(lambda: section(folder, words)) if evaluated else None,
         judges=judge_lines(result.judges) if result else [],
         settings=_key_settings(manifest.settings.model_dump(exclude_none=True)),
     )
-
-
-def _extremes(outputs: Sequence[Output]) -> dict[str, list[Output]]:
-    if not any(each.prediction for each in outputs):
-        return {}
-    ranked = sorted(outputs, key=lambda each: -next(iter(each.scores.values()), 0))
-    if len(ranked) < 3 * SHOWN_OUTPUTS:
-        return {"All": ranked}
-    starts = {"Best": 0, "Middling": (len(ranked) - SHOWN_OUTPUTS) // 2, "Worst": len(ranked) - SHOWN_OUTPUTS}
-    return {title: ranked[start : start + SHOWN_OUTPUTS] for title, start in starts.items()}
 
 
 def _key_settings(settings: Mapping[str, object]) -> dict[str, str]:

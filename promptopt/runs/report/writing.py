@@ -7,12 +7,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from promptopt.errors import UserError
 from promptopt.runs import formatting, sweep
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.report.run_page import run_page
+from promptopt.runs.report.run_page import SectionReader, run_page
 from promptopt.runs.report.sweep_page import sweep_page
 from promptopt.runs.storage import write_atomically
 
 
-def write_report(path: Path, output: Path | None = None) -> Path:
+def write_report(path: Path, output: Path | None, section: SectionReader) -> Path:
     """Write the page and return its path. A sweep's CSV goes beside it, under the same stem."""
     output = output or path / "report.html"
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
@@ -22,7 +22,7 @@ def write_report(path: Path, output: Path | None = None) -> Path:
         _check_replaceable(table)
         files = {output: _render("sweep.html", sweep_page(path)), table: sweep.sweep_csv(path)}
     else:
-        files = {output: _render("run.html", run_page(RunFolder(path)))}
+        files = {output: _render("run.html", run_page(RunFolder(path), section))}
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -61,4 +61,5 @@ def _render(template: str, page: object) -> str:
         mean_and_deviation=sweep.mean_and_deviation,
         setting_name=sweep.setting_name,
     )
+    environment.globals["template_in"] = lambda file: environment.from_string(file.read_text(encoding="utf-8"))
     return environment.get_template(template).render(page=page)

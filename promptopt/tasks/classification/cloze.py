@@ -1,22 +1,25 @@
 """Proposing a vocabulary by asking a masked model which words would stand between a text and its label word.
 
-A word has merit if it is likely there, and likelier before the true label word than before a wrong one. By Bayes'
+A word is promising if it is likely there, and likelier before the true label word than before a wrong one. By Bayes'
 rule, that contrast is how far the word would move the answer towards the truth. So two queries an example estimate
 the effect of every word at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from promptopt.data.examples import Example
 from promptopt.errors import UserError
-from promptopt.policy.backbone import Backbone
-from promptopt.policy.policy import Vocabulary
-from promptopt.search.budget import Budget
+from promptopt.models.interface import Input, Segment, TaskLM
+from promptopt.prompts.prompt import segments
+from promptopt.prompts.template import Template
+from promptopt.prompts.verbalizer import LabelWords
+from promptopt.prompts.vocabulary import Vocabulary
+from promptopt.search.evaluator import Evaluator
 from promptopt.search.sampling import by_class
-from promptopt.tasks.classification.question import Classification
 
 EXAMPLES, WORDS = 64, 200
 # What a deviation of contrast is worth in log-probability. It is measured among the likeliest words, and capped.
@@ -33,11 +36,26 @@ def groups(examples: Sequence[Example], seed: int, queries: int) -> list[list[Ex
 
 
 class Cloze:
-    """Each vocabulary holds the `width` best words of each of the prompt's positions."""
+    """It asks the model to fill blanks in the prompt's place, and keeps the `width` best words for each."""
 
-    def __init__(self, task: Classification, backbone: Backbone, budget: Budget, length: int) -> None:
-        self._task, self._budget, self._length = task, budget, length
-        self._words = [word for word in task.lm.whole_words() if word in backbone.words]
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        lm: TaskLM,
+        template: Template,
+        answers: LabelWords,
+        known: Container[str],
+        length: int,
+    ) -> None:
+        """`known` holds the words that the policy can write."""
+        self._evaluator, self._lm, self._template, self._answers, self._length = (
+            evaluator,
+            lm,
+            template,
+            answers,
+            length,
+        )
+        self._words = [word for word in lm.whole_words() if word in known]
         if len(self._words) < 2:
             raise UserError("The task LM and the policy share no whole words. Set search.propose=false.")
 
@@ -46,7 +64,7 @@ class Cloze:
 
     def telling(self, groups: Sequence[Sequence[Example]], width: int) -> Vocabulary:
         examples = [example for group in groups for example in group]
-        if len(groups[0]) == 1:  # the budget pays for no second class
+        if len(groups[0]) == 1:  # The budget pays for no second class.
             return self.likely(examples, width)
         likelihood = self._mean_log_probs(_labelled(examples))
         contrast = likelihood - self._mean_log_probs(_mislabelled(groups))
@@ -56,15 +74,20 @@ class Cloze:
 
     def _mean_log_probs(self, answered: Sequence[tuple[Example, str]]) -> Tensor:
         """[positions, words]. A rare class's examples recur, and are asked once."""
-        inputs = [self._task.cloze(example, self._length, label) for example, label in answered]
+        inputs = [self._input(example, label) for example, label in answered]
         distinct = list(dict.fromkeys(inputs))
-        self._budget.spend(len(distinct))
         weights = torch.tensor([inputs.count(each) / len(inputs) for each in distinct])
-        return torch.tensordot(weights, torch.from_numpy(self._task.lm.fill(distinct, self._words)), 1)
+        log_probs = self._evaluator.ask_once(partial(self._lm.fill, words=self._words), distinct)
+        return torch.tensordot(weights, torch.from_numpy(log_probs), 1)
 
-    def _best(self, merits: Tensor, width: int) -> Vocabulary:
-        kept = merits.topk(min(width, len(self._words))).indices.unique()
-        return Vocabulary([self._words[i] for i in kept], PRIOR_WEIGHT * merits[:, kept])
+    def _input(self, example: Example, label: str) -> Input:
+        """The example with a label's word as the answer, and blanks where the prompt goes."""
+        word = Segment("prompt", self._answers[label][0].strip())
+        return segments(self._template.parts, example, {"prompt": [Segment("answer")] * self._length, "mask": [word]})
+
+    def _best(self, scores: Tensor, width: int) -> Vocabulary:
+        kept = scores.topk(min(width, len(self._words))).indices.unique()
+        return Vocabulary([self._words[i] for i in kept], PRIOR_WEIGHT * scores[:, kept])
 
 
 def _labelled(examples: Sequence[Example]) -> list[tuple[Example, str]]:

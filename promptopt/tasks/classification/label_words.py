@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 
 from promptopt.errors import UserError
+from promptopt.prompts.verbalizer import LabelWords
 from promptopt.settings import TaskSettings
-from promptopt.tasks.classification.question import LabelWords
 
 AUTOMATIC_WORDS = 32
 
@@ -51,12 +51,12 @@ def automatic_words(
     means = np.stack([log_probs[truth == index].mean(0) for index in range(len(labels))])
     spread = (log_probs - means[truth]).std(0)
     # The added term keeps a word from winning by a spread that is small by chance.
-    merits = (means - means.mean(0)) / (spread + 0.1 * spread.mean() + 1e-6)
-    owners = merits.argmax(0)
+    scores = (means - means.mean(0)) / (spread + 0.1 * spread.mean() + 1e-6)
+    owners = scores.argmax(0)
     words: dict[str, list[str]] = {}
     free = np.ones(len(candidates), dtype=bool)
     for index, label in enumerate(labels):
-        ranked = np.argsort(-merits[index], kind="stable")
+        ranked = np.argsort(-scores[index], kind="stable")
         ranked = ranked[free[ranked]]
         own = ranked[owners[ranked] == index][:AUTOMATIC_WORDS]
         chosen = own if len(own) else ranked[:1]

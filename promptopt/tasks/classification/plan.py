@@ -1,68 +1,82 @@
-"""From settings to a classification task. Everything that can be checked without weights is checked first."""
+"""From settings to a classification run. Everything that can be checked without weights is checked first."""
 
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from promptopt.data.examples import Example
+from promptopt.data.examples import Splits
 from promptopt.errors import UserError
 from promptopt.models.interface import LMPlan
 from promptopt.models.plans import plan_lm
-from promptopt.pretrained import pick_device
 from promptopt.prompts.template import Template
+from promptopt.prompts.verbalizer import LabelWords
+from promptopt.search.problem import ProblemFactory
 from promptopt.settings import Settings, TaskSettings
-from promptopt.tasks.classification.answers import AnswerOptions
+from promptopt.tasks.base import Need, Plan
 from promptopt.tasks.classification.label_words import check_distinct, given_words
-from promptopt.tasks.classification.question import Classification, LabelWords
-from promptopt.tasks.interface import fill_in
+from promptopt.tasks.classification.problem import ClassificationProblem
+from promptopt.tasks.classification.rewards import RewardFunction, balanced_reward, own_reward
+from promptopt.tasks.classification.setup import Classification
+from promptopt.tasks.classification.verbalizers import VerbalizerOptions
 
 log = logging.getLogger(__name__)
 
 DEFAULT_TEMPLATE = "{text} {prompt} {mask} ."
+# The least that these stages can work with, in queries a class.
+QUERIES_TO_CHOOSE_WORDS, QUERIES_TO_CHOOSE_A_LAYOUT = 20, 200
 
 
 @dataclass(frozen=True)
-class TaskPlan:
-    settings: Settings
-    device: torch.device
+class ClassificationPlan(Plan):
+    """The task LM, the template and the verbalizers of a classification run."""
+
     lm: LMPlan
-    template: Template
-    words: LabelWords
-    answers: AnswerOptions
-    max_length: int
+    settings: Settings
+    options: VerbalizerOptions
+    reward: RewardFunction
 
-    @property
-    def revisions(self) -> dict[str, str]:
-        return {"task_lm": self.lm.revision}
-
-    def check_room(self, prompt: str, example: Example) -> None:
-        self.lm.check_room(fill_in(self.template, prompt, example), self.max_length)
-
-    def exported(self) -> dict[str, Any]:
-        """The export's fields, but for what the search finds."""
-        return self.lm.exported() | {"max_length": self.max_length, "labels": list(self.words), "source_template": ""}
+    def needs(self, splits: Splits) -> list[Need]:
+        classes, settings, needs = len(splits.labels), self.settings, []
+        if not self.options.fixed:
+            fix = "set task.words and task.calibrate=false"
+            needs.append(Need("choosing label words and calibration", QUERIES_TO_CHOOSE_WORDS * classes, fix))
+        if settings.search.layouts:
+            needs.append(Need("choosing a layout", QUERIES_TO_CHOOSE_A_LAYOUT * classes, "set search.layouts=false"))
+        return needs + Need.for_init(
+            settings.prompt, ClassificationProblem.rows_to_report(splits, settings.data)["dev"]
+        )
 
     @contextmanager
-    def load(self, journal: Path | None = None) -> Iterator[Classification]:
+    def load(self, journal: Path | None = None) -> Iterator[ProblemFactory]:
         with self.lm.load(self.max_length, journal) as lm:
-            yield Classification(lm, self.template, self.words, objective=self.settings.search.objective)
+            parts = (lm, self.lm.can, self.template, self.options, self.reward)
+            yield lambda context, setup: ClassificationProblem(Classification(context, *parts), setup)
 
 
-def plan_task(settings: Settings, labels: Sequence[str], words: LabelWords | None = None) -> TaskPlan:
+def plan_classification(
+    settings: Settings, labels: Sequence[str], words: LabelWords | None = None
+) -> ClassificationPlan:
     """`words`, from a finished run, replaces those in the settings."""
     task = settings.task
+    reward = own_reward(task.reward) if task.reward else balanced_reward(settings.search.objective)
     typed = words or given_words(task, labels)
     lm = plan_lm(settings.task_lm, settings.device, settings.cache, settings.workers)
-    if task.words == "auto" and not lm.can.score_any_word:
-        raise UserError("task.words=auto needs a local model's whole vocabulary. Give the words, or use `names`.")
-    template = template_for(task, lm.can.fill_masks)
+    template = Template.parse(
+        task.template or (task.masked_template if lm.can.fill_masks else None) or DEFAULT_TEMPLATE
+    )
+    template = template if lm.can.fill_masks else template.for_causal()
     given = words or (_opening_a_reply(typed) if lm.can.chat else typed)
-    automatic = words is None and task.words in (None, "auto") and lm.can.score_any_word
+    options = _options(task, given, lm, may_find_words=words is None)
+    longest = max((lm.token_count(word) for each in options.ready for own in each.values() for word in own), default=1)
+    return ClassificationPlan(lm, template, lm.input_limit(longest), settings, options, reward)
+
+
+def _options(task: TaskSettings, given: LabelWords, lm: LMPlan, may_find_words: bool) -> VerbalizerOptions:
+    if task.words == "auto" and may_find_words and not lm.can.score_any_word:
+        raise UserError("task.words=auto needs a local model's whole vocabulary. Give the words, or use `names`.")
+    automatic = may_find_words and task.words in (None, "auto") and lm.can.score_any_word
     ready = [] if automatic and task.words == "auto" else [given]
     try:
         for each in ready:
@@ -72,9 +86,7 @@ def plan_task(settings: Settings, labels: Sequence[str], words: LabelWords | Non
             raise
         log.info("The labels' names cannot serve as label words. %s", error)
         ready = []
-    answers = AnswerOptions(ready, automatic, (False, True) if task.calibrate == "auto" else (task.calibrate,))
-    longest = max((lm.token_count(word) for each in ready for own in each.values() for word in own), default=1)
-    return TaskPlan(settings, pick_device(settings.device), lm, template, given, answers, lm.input_limit(longest))
+    return VerbalizerOptions(given, ready, automatic, (False, True) if task.calibrate == "auto" else (task.calibrate,))
 
 
 def _opening_a_reply(words: LabelWords) -> LabelWords:
@@ -85,9 +97,3 @@ def _opening_a_reply(words: LabelWords) -> LabelWords:
         label: [*own, *dict.fromkeys(c for word in own if (c := word[0].upper() + word[1:]) not in taken)]
         for label, own in bare.items()
     }
-
-
-def template_for(task: TaskSettings, fill_masks: bool) -> Template:
-    if fill_masks:
-        return Template.parse(task.template or task.masked_template or DEFAULT_TEMPLATE)
-    return Template.parse(task.template or DEFAULT_TEMPLATE).for_causal()

@@ -4,31 +4,39 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy import stats
 
 from promptopt.data.examples import Example
 from promptopt.errors import RunError
 from promptopt.models.interface import Precision
-from promptopt.tasks.classification.question import Classification
+from promptopt.prompts.prompt import Prompt
+from promptopt.search.evaluator import Evaluator, Reward
+from promptopt.tasks.classification.question import LabelScores
 
 PROBE_PROMPTS = 32
 MIN_RANK_CORRELATION = 0.98
 
 
 def first_faithful(
-    task: Classification, precisions: Sequence[Precision], prompts: Sequence[str], examples: Sequence[Example]
+    evaluator: Evaluator,
+    question: LabelScores,
+    reward: Reward,
+    precisions: Sequence[Precision],
+    prompts: Sequence[Prompt],
+    rows: Sequence[Example],
 ) -> Precision:
     """The first of `precisions` whose rewards for these prompts keep fp32's order, or else fp32."""
+    pairs = [(prompt, row) for prompt in prompts for row in rows]
 
-    def ranks(precision: Precision) -> np.ndarray:
-        scores = replace(task, precision=precision).score([(p, example) for p in prompts for example in examples])
-        rewards = [task.reward(each, examples) for each in np.split(scores, len(prompts))]
-        return np.argsort(np.argsort(rewards))
+    def rewards(precision: Precision, paid: int) -> list[float]:
+        scores = evaluator.ask_once(replace(question, precision=precision), pairs, paid)
+        return [reward(each, rows) for each in np.split(scores, len(prompts))]
 
-    exact = ranks("fp32")
+    exact = rewards("fp32", 0)
     for precision in precisions if len(prompts) >= PROBE_PROMPTS // 2 else []:
         try:
-            if np.corrcoef(exact, ranks(precision))[0, 1] >= MIN_RANK_CORRELATION:
+            if stats.spearmanr(exact, rewards(precision, len(pairs))).statistic >= MIN_RANK_CORRELATION:
                 return precision
-        except RunError:  # it overflowed
+        except RunError:  # It overflowed.
             continue
     return "fp32"

@@ -1,130 +1,135 @@
-"""A classification problem, whose set-up also chooses the layout, the label words and the precision."""
+"""Classification, as the search sees it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
-import torch
 
-from promptopt.data.examples import Example
-from promptopt.models.interface import Precision
-from promptopt.policy.policy import Vocabulary
+from promptopt.data.examples import Example, Splits
+from promptopt.predictor import Predictor
+from promptopt.prompts.prompt import Prompt, PromptSource, paired
 from promptopt.prompts.template import Template
-from promptopt.prompts.wording import Wording
-from promptopt.search import proposal
-from promptopt.search.budget import Budget
-from promptopt.search.evaluator import Scorer
-from promptopt.search.problem import Problem, StepRewards
-from promptopt.search.sampling import LARGEST_MINIBATCH, generator
+from promptopt.prompts.verbalizer import Verbalizer
+from promptopt.prompts.vocabulary import Vocabulary
+from promptopt.runs.records import Metrics
+from promptopt.search.evaluator import Objective, grid
+from promptopt.search.problem import Baseline, Problem, StepRewards
+from promptopt.search.sampling import capped
 from promptopt.search.state import Setup
-from promptopt.tasks.classification import cloze
-from promptopt.tasks.classification.answers import AnswerChooser, AnswerOptions
-from promptopt.tasks.classification.evaluation import closing_rows
-from promptopt.tasks.classification.layout import choose_layout
-from promptopt.tasks.classification.precision import PROBE_PROMPTS, first_faithful
-from promptopt.tasks.classification.question import Classification
-from promptopt.tasks.classification.rewards import accuracy
-from promptopt.tasks.classification.verdict import AnswerVerdict
+from promptopt.settings import DataSettings
+from promptopt.tasks.classification.predictor import Majority, WordClassifier, measure
+from promptopt.tasks.classification.question import LabelScores, label_scores
+from promptopt.tasks.classification.rewards import LabelReward, balanced_reward, truth_of
+from promptopt.tasks.classification.setup import Classification
+from promptopt.tasks.classification.verbalizers import calibrated
 
 # A bias towards a class is easier to mend than a poor separation, so a lenient start overlooks this share of it.
 FORGIVEN_BIAS = 0.7
-CLOZE_SHARE = 0.04
-SCREENED_ON, PROBED_ON = 16, 128
+# Beside the reported split, the final evaluation takes at most this many rows of the others.
+OTHER_ROWS = 500
 
 
-@dataclass(frozen=True)
 class ClassificationProblem(Problem):
-    # With the words that the user gave or the labels' names, uncalibrated and exact.
-    task: Classification
-    answers: AnswerOptions
+    """The search for a prompt under which the label words tell the labels apart."""
 
-    def chooser(self, budget: Budget) -> AnswerChooser:
-        """A run makes up to three choices, which together take at most a seventh of a usual budget."""
-        size = max(len(self.splits.labels), min(budget.nominal // 56, 512))
-        return AnswerChooser(self.task, self.answers, self.train[:size], self.dev[: (size + 1) // 2])
+    runners_up = 4
+    baselines_on_every_split = True
 
-    def scorer(self, setup: Setup, budget: Budget) -> Scorer[Classification]:
-        task = replace(self.task, words=setup.words, calibrate=setup.calibrate, precision=setup.precision)
-        return Scorer(task, [*self.splits.train, *self.splits.dev], budget)
+    def __init__(self, task: Classification, setup: Setup | None) -> None:
+        setup = setup or task.set_up()
+        # The baselines keep the user's template, even where the search has chosen another.
+        self.given_template = task.template
+        self.task = replace(task, template=Template.parse(setup.template)) if setup.template else task
+        self.reward = task.reward(setup.calibrate)
+        objective = Objective(LabelScores(task.lm, setup.words, setup.precision), self.reward)
+        super().__init__(task.context, setup, self.task.template, objective)
 
-    def laid_out(self, template: str | None) -> Self:
-        return self if template is None else replace(self, task=replace(self.task, template=Template.parse(template)))
+    @staticmethod
+    def rows_to_report(splits: Splits, data: DataSettings) -> dict[str, Sequence[Example]]:
+        other = min(OTHER_ROWS, data.max_test or OTHER_ROWS)
+        return {
+            "train": capped(splits.train, other, data.seed),
+            "dev": capped(splits.dev, other if splits.test else data.max_test, data.seed),
+            **({"test": list(splits.test)} if splits.test else {}),
+        }
 
-    def selector(self, scorer: Scorer[Classification]) -> Scorer[Classification]:
-        return scorer
+    def propose(self) -> Vocabulary:
+        return self.task.propose(self.setup.words, self.objective.question, self.setup.calibrate)
 
-    def step_rewards(
-        self, scorer: Scorer[Classification], scores: np.ndarray, examples: Sequence[Example], progress: float
-    ) -> StepRewards:
-        task, lenient = scorer.task, replace(scorer.task, objective="likelihood")
-        rewards = np.array([task.reward(each, examples) for each in scores])
-        if not self.settings.search.lenient_start:
+    def step_rewards(self, replies: np.ndarray, rows: Sequence[Example], progress: float) -> StepRewards:
+        settings, rewards = self.context.settings, np.array([self.reward(each, rows) for each in replies])
+        # The user's own reward is on a scale of its own, so nothing is mixed into it.
+        if settings.task.reward or not settings.search.lenient_start:
             return StepRewards(rewards, rewards)
-        early = np.array([lenient.reward(each, examples, FORGIVEN_BIAS) for each in scores])
+        lenient = LabelReward(balanced_reward("likelihood"), self.reward.labels, self.reward.unbiased or FORGIVEN_BIAS)
+        early = np.array([lenient(each, rows) for each in replies])
         return StepRewards(rewards, progress * rewards + (1 - progress) * early)
 
-    def merit(self, scorer: Scorer[Classification], scores: np.ndarray, examples: Sequence[Example]) -> float:
-        return accuracy(scorer.task.calibrated(scores, examples).argmax(1), scorer.task.truth(examples))
+    def validation_score(self, replies: np.ndarray, rows: Sequence[Example]) -> float:
+        return measure(self.reward.calibrated(replies, rows), truth_of(rows, self.reward.labels)).scores["accuracy"]
 
-    def verdict(self, selector: Scorer[Classification]) -> AnswerVerdict:
-        dev = closing_rows(self.splits, self.settings.data)["dev"]
-        return AnswerVerdict(selector, self.chooser(selector.budget), self.settings.prompt.init, dev)
+    def predictor(self, prompt: PromptSource) -> Predictor:
+        """With the words of the search, and offsets from the training rows that the prompt has been scored on."""
+        rows, scores = self.context.evaluator.known(self.objective.question, prompt)
+        train = set(map(id, self.context.splits.train))
+        kept = [index for index, row in enumerate(rows) if id(row) in train]
+        if self.setup.calibrate and kept:
+            return self._with(prompt, calibrated(self.setup.words, scores[kept], [rows[index] for index in kept]))
+        return self._with(prompt, Verbalizer(self.setup.words))
 
-    def likely_words(self, task: Classification, budget: Budget, count: int = PROBED_ON) -> Vocabulary:
-        """Without the contrast, which favours odd words that suit only the present label words."""
-        examples = self.train[: min(count, max(1, budget.nominal // 50))]
-        return cloze.Cloze(task, self.backbone, budget, self.prompt.length).likely(examples, self.width())
+    @property
+    def choice_cost(self) -> int:
+        cost = self.task.chooser().cost
+        return cost if self.init is None else 2 * (cost + len(self.final_rows["dev"]))
 
-    def _settle(self, budget: Budget) -> Setup:
-        template = choose_layout(self, budget) if self.settings.search.layouts else None
-        problem = self.laid_out(template)
-        setup = problem._choose_words(budget)
-        setup.precision, setup.template = problem._choose_precision(setup, budget), template
-        return setup
+    def choose(self, winner: PromptSource) -> PromptSource:
+        """Choose the winner's verbalizer. It stays the winner only if it matches the starting prompt on dev."""
+        prompts = [each for each in dict.fromkeys([winner, self.init]) if each is not None]
+        verbalizers = {each: self.task.chooser().choose(each, [self.setup.words])[0] for each in prompts}
+        if self.init is not None:
+            # The chooser sees only a part of dev, so its choice too must match what the user had.
+            options = [*self.task.options.plain, verbalizers[self.init]]
+            on_dev = self._on_dev(self.init, options)
+            kept = -1 if _matches(on_dev[-1], on_dev[0]) else 0
+            verbalizers[self.init] = options[kept]
+            if winner != self.init and not _matches(self._on_dev(winner, [verbalizers[winner]])[0], on_dev[kept]):
+                winner = self.init
+        self.chosen = {prompt: self._with(prompt, verbalizer) for prompt, verbalizer in verbalizers.items()}
+        return winner
 
-    def _propose(self, scorer: Scorer[Classification], setup: Setup) -> Vocabulary:
-        task, budget = scorer.task, scorer.budget
-        if task.lm.kind != "masked":
-            return self._screen(scorer)
-        if any(len(synonyms) > 1 for synonyms in task.words.values()):  # a cloze holds only the first of them
-            return self.likely_words(task, budget)
-        groups = cloze.groups(self.splits.train, self.settings.seed, int(CLOZE_SHARE * budget.nominal))
-        return cloze.Cloze(task, self.backbone, budget, self.prompt.length).telling(groups, self.width(cloze.WORDS))
+    def baselines(self) -> Mapping[str, Baseline | None]:
+        """`empty` is what the user had without promptopt. The others have their verbalizer chosen as the winner did."""
+        settings, options, splits = self.context.settings, self.task.options, self.context.splits
+        empty, manual = Prompt("", self.given_template), settings.task.manual
+        tunes_empty = settings.search.layouts or (options.ready and not options.fixed)
+        return {
+            "empty": lambda: self._with(empty, Verbalizer(options.ready[0])) if options.ready else self._tuned(empty),
+            "empty_tuned": partial(self._tuned, self.prompt("")) if tunes_empty else None,
+            "manual": None if manual is None else partial(self._tuned, Prompt(manual, self.given_template)),
+            "init": super().baselines()["init"],
+            "majority": partial(Majority, empty, splits.labels, splits.train),
+        }
 
-    def _screen(self, scorer: Scorer[Classification]) -> Vocabulary:
-        classes = len(self.splits.labels)
-        examples = self.train[: min(classes * max(2, -(-SCREENED_ON // classes)), LARGEST_MINIBATCH)]
-        # Single words are best told apart by the gap. A word's merit also counts it with the bias taken out.
-        task = replace(scorer.task, objective="gap")
-        screening = proposal.Screening(scorer, examples, (task, replace(task, calibrate=True)))
-        suggested = proposal.for_labels(task, examples, self.backbone)
-        return screening.vocabulary(self.backbone, self.prompt.length, self.width(), suggested)
+    def shortfall(self, own: Metrics, baseline: Metrics) -> str | None:
+        ours, theirs = own.scores["macro_f1"], baseline.scores["macro_f1"]
+        advice = "Try other task.words, a larger task_lm or more data."
+        return f"macro-F1 {ours:.1%} against {theirs:.1%}. {advice}" if ours <= theirs else None
 
-    def _choose_words(self, budget: Budget) -> Setup:
-        setup = Setup(words={k: list(v) for k, v in self.task.words.items()}, calibrate=all(self.answers.calibrate))
-        if not self.answers.automatic and len(self.answers.calibrate) == 1:
-            return setup
-        # Good words depend on the prompt, and there is none yet: try none, and the likeliest for the given words.
-        probes = [""]
-        if self.task.lm.kind == "masked":
-            vocabulary = self.likely_words(self.task, budget)
-            probes.append(Wording(self.prompt).enforce(proposal.likeliest(vocabulary)))
-        chooser = self.chooser(budget)
-        budget.spend(chooser.cost * len(probes))
-        probe, answer, _ = max(((p, *chooser.choose(p)) for p in probes), key=lambda tried: tried[2])
-        words = {label: list(synonyms) for label, synonyms in answer.words.items()}
-        return Setup(words=words, calibrate=answer.offsets is not None, seeded=[probe] if probe else [])
+    def _with(self, prompt: PromptSource, verbalizer: Verbalizer) -> Predictor:
+        return WordClassifier.of(prompt, self.task.lm, verbalizer)
 
-    def _choose_precision(self, setup: Setup, budget: Budget) -> Precision:
-        asked, examples = self.settings.task_lm.precision, self.minibatches[0]
-        if asked != "auto":
-            return asked
-        on_gpu = self.backbone.device.type == "cuda" and self.task.lm.kind != "endpoint"
-        if not on_gpu or 10 * PROBE_PROMPTS * len(examples) > budget.max_queries:
-            return "fp32"
-        prompts, _ = self.policy(self.vocabulary()).sample(PROBE_PROMPTS, generator(self.settings.seed, "precision"))
-        prompts = list(dict.fromkeys(prompts))
-        budget.spend(len(prompts) * len(examples))
-        lower: list[Precision] = ["bf16", "tf32"] if torch.cuda.is_bf16_supported(False) else []
-        return first_faithful(self.scorer(setup, budget).task, lower, prompts, examples)
+    def _tuned(self, prompt: Prompt) -> Predictor:
+        return self._with(prompt, self.task.chooser().choose(prompt)[0])
+
+    def _on_dev(self, prompt: PromptSource, verbalizers: Sequence[Verbalizer]) -> list[Metrics]:
+        """On the rows that are reported as dev. Those that the search has asked about are not charged again."""
+        evaluator, rows = self.context.evaluator, self.final_rows["dev"]
+        paid = len(rows) - evaluator.cost(self.objective.question, grid([prompt], rows))
+        question = partial(label_scores, self.task.lm, [each.words for each in verbalizers])
+        found, truth = evaluator.ask_once(question, paired(prompt, rows), paid), truth_of(rows, self.reward.labels)
+        return [measure(each.adjust(scores), truth) for each, scores in zip(verbalizers, found, strict=True)]
+
+
+def _matches(ours: Metrics, theirs: Metrics) -> bool:
+    return all(ours.scores[name] >= score for name, score in theirs.scores.items())

@@ -1,19 +1,28 @@
-"""Classification metrics and rewards, as pure functions of class scores [examples, classes]."""
+"""Classification rewards, as pure functions of label scores [rows, labels] and of the true labels' indices."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from scipy import special
+
+from promptopt import user_code
+from promptopt.data.examples import Example
+from promptopt.errors import RunError, UserError
 
 RIGHT_WEIGHT, WRONG_WEIGHT = 200.0, 180.0
 # Scores are multiplied by this for the Brier reward, which then follows accuracy more closely.
 SHARPNESS = 1.5
-# The share of an example's distance from its class's mean scores that counts towards its likelihood.
+# The share of a row's distance from its class's mean scores that counts towards its likelihood.
 SCATTER = 0.5
 # A class counts as at most this far behind the best, so that one wild score cannot outweigh all others.
 LARGEST_DEFICIT = 20.0
+RewardFunction = Callable[[np.ndarray, np.ndarray], float]
 
 
 def softmax(scores: np.ndarray) -> np.ndarray:
-    weights = np.exp(scores.astype(np.float64) - scores.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
+    return np.asarray(special.softmax(scores.astype(np.float64), -1))
 
 
 def gap_rewards(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
@@ -34,7 +43,7 @@ def likelihood_rewards(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """The right class's log-probability, on a scale where a tie of all classes earns 0 and certainty 100.
 
     Unlike the others, it still tells prompts apart when all of them favour one class. Scores are first drawn towards
-    their class's mean, which a few examples estimate far better than they do the scatter around it.
+    their class's mean, which a few rows estimate far better than they do the scatter around it.
     """
     scores = np.maximum(scores - scores.max(-1, keepdims=True), -LARGEST_DEFICIT)
     classes, own = np.unique(truth, return_inverse=True)
@@ -43,11 +52,55 @@ def likelihood_rewards(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
     return 100 * (1 + np.log(right) / np.log(scores.shape[-1]))
 
 
-REWARDS = {"gap": gap_rewards, "brier": brier_rewards, "likelihood": likelihood_rewards}
+ROW_REWARDS = {"gap": gap_rewards, "brier": brier_rewards, "likelihood": likelihood_rewards}
+
+
+def balanced_reward(name: str) -> RewardFunction:
+    """The mean of one of the rewards above, with every class weighted alike."""
+    return lambda scores, truth: float(class_weights(truth) @ ROW_REWARDS[name](scores, truth))
+
+
+def own_reward(name: str) -> RewardFunction:
+    """The user's `f(scores, labels)`, with its answer checked."""
+    function = user_code.find("task.reward", name)
+
+    def checked(scores: np.ndarray, truth: np.ndarray) -> float:
+        with user_code.explained(f"The reward {name}, called as f(scores, labels), raised"):
+            given = function(scores, truth)
+        if not isinstance(reward := given.tolist() if hasattr(given, "tolist") else given, int | float):
+            raise UserError(f"The reward {name} returned {given!r:.80}. It must return one number for the prompt.")
+        if not math.isfinite(reward):
+            raise RunError(f"The reward {name} gave {reward}. Return a low number for a prompt that fails.")
+        return float(reward)
+
+    return checked
+
+
+@dataclass(frozen=True)
+class LabelReward:
+    """The `Reward` of a prompt's label scores. It first takes out the share `unbiased` of the prompt's bias.
+
+    While searching, the bias is measured on the very rows that the prompt is judged on.
+    """
+
+    function: RewardFunction
+    labels: Sequence[str]
+    unbiased: float = 0.0
+
+    def __call__(self, scores: np.ndarray, rows: Sequence[Example]) -> float:
+        return self.function(self.calibrated(scores, rows), truth_of(rows, self.labels))
+
+    def calibrated(self, scores: np.ndarray, rows: Sequence[Example]) -> np.ndarray:
+        return scores + self.unbiased * calibration_offsets(scores, truth_of(rows, self.labels))
+
+
+def truth_of(rows: Sequence[Example], labels: Iterable[str]) -> np.ndarray:
+    index = {label: i for i, label in enumerate(labels)}
+    return np.array([index[row.label] for row in rows], dtype=np.int64)
 
 
 def class_weights(truth: np.ndarray) -> np.ndarray:
-    """A weight for each example, so that every class present counts alike and all sum to 1."""
+    """A weight for each row, so that every class present counts alike and all sum to 1."""
     weights = 1 / np.bincount(truth)[truth]
     return weights / weights.sum()
 
@@ -56,13 +109,3 @@ def calibration_offsets(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """What to add to each class's score so that, on balanced data, none is favoured on average."""
     mean = class_weights(truth) @ scores
     return mean.mean() - mean
-
-
-def accuracy(predicted: np.ndarray, truth: np.ndarray) -> float:
-    return float((predicted == truth).mean())
-
-
-def macro_f1(predicted: np.ndarray, truth: np.ndarray) -> float:
-    """The mean F1 of the classes that occur in either, as in scikit-learn."""
-    pairs = ((predicted == label, truth == label) for label in np.union1d(predicted, truth))
-    return float(np.mean([2 * (said & real).sum() / (said.sum() + real.sum()) for said, real in pairs]))

@@ -1,1 +1,109 @@
 """`task=generate`, and what it shares with the other kinds of task that judge generated text."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from promptopt.data.examples import Example, Splits
+from promptopt.data.loading import Loaded
+from promptopt.data.table import Table
+from promptopt.errors import UserError
+from promptopt.runs.folder import RunFolder
+from promptopt.runs.records import Export, GenerationExport
+from promptopt.settings import DataSettings, Settings, TaskSettings
+from promptopt.tasks.base import EvalRequest, Plan, Task
+from promptopt.tasks.generation.data import load
+
+if TYPE_CHECKING:
+    import torch
+
+    from promptopt.models.interface import TaskLM
+    from promptopt.predictor import Predictor
+    from promptopt.prompts.prompt import PromptSource
+    from promptopt.runs.report.run_page import Section
+    from promptopt.tasks.generation.judge import Judge, JudgePlan
+
+
+class GeneratingTask(Task):
+    """A kind of task in which the task LM writes an output for each row, and a judge scores it."""
+
+    generates = True
+    # The default template for a model that only continues text.
+    continuing_template = "{text} {prompt} {mask}"
+    # Whether an output ends with its first sentence.
+    first_sentence = False
+    # The share of the queries before selection that climbing may take.
+    climb_share = 0.0
+    # Whether a run goes on when the judge fails on a baseline.
+    excuses_baselines = False
+
+    @abstractmethod
+    def plan_judge(self, settings: TaskSettings, splits: Splits, revisions: Mapping[str, str]) -> JudgePlan: ...
+
+    def open_judge(self, spec: GenerationExport, device: torch.device) -> Judge:
+        """The judge that an exported predictor needs to pick the best of several outputs. By default it picks none."""
+        from promptopt.tasks.generation.judge import Judge
+
+        return Judge()
+
+    def references(self, rows: Sequence[Example]) -> list[str]:
+        """Outputs like those that the task LM should write, from which their length and their end are set."""
+        return []
+
+    def wanted_start(self, row: Example) -> str:
+        """The text that climbing makes the task LM likely to write."""
+        return row.reference
+
+    def plan(self, settings: Settings, splits: Splits, revisions: Mapping[str, str]) -> Plan:
+        from promptopt.tasks.generation.plan import plan_generation
+
+        return plan_generation(self, settings, splits, revisions)
+
+    def check_export(self, export: Export, path: Path) -> None:
+        if export.generation is None:
+            raise UserError(f"{path} needs `generation`, which says how outputs are written.")
+
+    def open(self, export: Export, prompt: PromptSource, lm: TaskLM | None, device: torch.device) -> Predictor:
+        from promptopt.tasks.generation.predictor import TextGenerator
+        from promptopt.tasks.generation.question import Generation
+
+        spec = export.generation
+        assert spec is not None
+        return TextGenerator(prompt, Generation(lm, spec, self.open_judge(spec, device), self.first_sentence))
+
+    def predictors(self, request: EvalRequest) -> Iterator[Predictor]:
+        from promptopt.tasks.generation.evaluating import predictors
+
+        return predictors(self, request)
+
+    def report_section(self, folder: RunFolder, words: Mapping[str, Sequence[str]]) -> Section | None:
+        from promptopt.tasks.generation.report import section
+
+        return section(folder.outputs())
+
+
+class Generate(GeneratingTask):
+    """Writing outputs that are compared with references, such as the answers to questions."""
+
+    climb_share = 0.5
+
+    def slots(self, settings: TaskSettings) -> list[str]:
+        if not (slots := super().slots(settings)):
+            raise UserError("task.template needs {text}, or another column's name, for the input.")
+        return slots
+
+    def read(
+        self, data: DataSettings, task: TaskSettings, tables: Mapping[str, Table] | None, test_is_enough: bool
+    ) -> Loaded:
+        return load(data, task, self.slots(task), tables, test_is_enough)
+
+    def plan_judge(self, settings: TaskSettings, splits: Splits, revisions: Mapping[str, str]) -> JudgePlan:
+        from promptopt.tasks.generation.overlap import OverlapJudge
+
+        return OverlapJudge(settings.metric)
+
+    def references(self, rows: Sequence[Example]) -> list[str]:
+        return [row.reference for row in rows]

@@ -4,40 +4,49 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count, islice
-from typing import Any
 
 import numpy as np
 import torch
 
-from promptopt.policy.backbone import Backbone
-from promptopt.policy.policy import Vocabulary
-from promptopt.search.evaluator import Scorer
-from promptopt.search.proposal import BROAD_WORDS, SCREENING_SHARE, neighbours
-from promptopt.search.starting import OUT_OF_PLACE
+from promptopt.data.examples import Example
+from promptopt.prompts.prompt import Prompt
+from promptopt.prompts.template import Template
+from promptopt.prompts.vocabulary import OUT_OF_PLACE, Vocabulary
+from promptopt.search.evaluator import Evaluator, Objective
+from promptopt.search.proposal import BROAD_WORDS, Proposer
+from promptopt.search.screening import SCREENING_SHARE
 
 # A round tries words that did well before, their neighbours and new ones on a few examples, and the best on more.
 PROVEN, NEAR, NEW, FINALISTS = 8, 16, 32, 6
 FEW, MORE = 2, 6
 ROUND_QUERIES = (PROVEN + NEAR + NEW) * FEW + (FINALISTS + 1) * MORE
 # In the prior, the probability of the word that holds a position at the end.
-HOLDER_SHARE = 0.6
+WINNER_SHARE = 0.6
 MILESTONES = 6
 
 
 @dataclass
 class Climb:
-    scorer: Scorer[Any]
-    backbone: Backbone
+    """Hill climbing. Each round picks a better word for one position of the prompt, and keeps the runners-up."""
+
+    evaluator: Evaluator
+    objective: Objective
+    template: Template
+    rows: Sequence[Example]
+    proposer: Proposer
     random: random.Random
-    # For each position, its finalists, the latest and best first. The first holds it.
-    finalists: list[list[str]]
+    # For each position, its finalists, the latest and best first. The first is the prompt's word there.
+    finalists: list[list[str]] = field(init=False)
     path: list[str] = field(default_factory=list)
     _tried: set[tuple[int, str]] = field(default_factory=set)
     _proven: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.finalists = [[] for _ in range(self.proposer.prompt.length)]
+
     def run(self, queries: float) -> None:
         """Rounds go from the last position to the first, and around again. Every position gets one."""
-        budget, length = self.scorer.budget, len(self.finalists)
+        budget, length = self.evaluator.budget, len(self.finalists)
         end = budget.queries + queries
         for number in count():
             spent = budget.queries + ROUND_QUERIES > end or budget.fraction_paced() > SCREENING_SHARE
@@ -49,18 +58,18 @@ class Climb:
         words = list(dict.fromkeys(word for each in kept for word in each))
         shares = torch.zeros(len(kept), len(words))
         for position, own in enumerate(kept):
-            shares[position, [words.index(word) for word in own]] = (1 - HOLDER_SHARE) / len(own)
-            shares[position, words.index(own[0])] += HOLDER_SHARE
+            shares[position, [words.index(word) for word in own]] = (1 - WINNER_SHARE) / len(own)
+            shares[position, words.index(own[0])] += WINNER_SHARE
         return Vocabulary(words, shares.log().clamp(min=OUT_OF_PLACE))
 
     def milestones(self) -> list[str]:
-        """Prompts from along the way, the last first. The true reward may peak before the stand-in does."""
+        """Prompts from along the way, the last first. The true reward may peak before the likelihood does."""
         path = list(dict.fromkeys(reversed(self.path)))
         return path[:: -(-len(path) // MILESTONES)] if path else []
 
     def _round(self, position: int) -> bool:
-        holder, common = self.finalists[position][:1], list(islice(self.backbone.words, BROAD_WORDS))
-        near = neighbours([*holder, *self._proven[:5]], self.backbone) if self._proven else []
+        current, common = self.finalists[position][:1], list(islice(self.proposer.words, BROAD_WORDS))
+        near = self.proposer.neighbours([*current, *self._proven[:5]]) if self._proven else []
         words: list[str] = []
         for source, size in ((self._proven, PROVEN), (near, NEAR), (self.random.sample(common, len(common)), NEW)):
             words += islice((w for w in source if (position, w) not in self._tried and w not in words), size)
@@ -68,8 +77,8 @@ class Climb:
             return False
         self._tried |= {(position, word) for word in words}
         # New examples in each round keep the prompt from fitting a few.
-        examples = self.random.sample(self.scorer.examples, min(FEW + MORE, len(self.scorer.examples)))
-        words = holder + self._ranked(position, words, examples[:FEW])[:FINALISTS]
+        examples = self.random.sample(self.rows, min(FEW + MORE, len(self.rows)))
+        words = current + self._ranked(position, words, examples[:FEW])[:FINALISTS]
         words = self._ranked(position, words, examples[-MORE:])
         self.finalists[position] = list(dict.fromkeys([*words, *self.finalists[position]]))
         self._proven = list(dict.fromkeys([*words[:3], *self._proven]))
@@ -77,8 +86,9 @@ class Climb:
             self.path.append(self._prompt(position, words[0]))
         return True
 
-    def _ranked(self, position: int, words: Sequence[str], examples: Sequence[Any]) -> list[str]:
-        scores = self.scorer.rewards([self._prompt(position, word) for word in words], examples)
+    def _ranked(self, position: int, words: Sequence[str], examples: Sequence[Example]) -> list[str]:
+        prompts = [Prompt(self._prompt(position, word), self.template) for word in words]
+        scores = self.evaluator.rewards(self.objective, prompts, examples)
         return [words[i] for i in np.argsort(-scores, kind="stable")]
 
     def _prompt(self, position: int, word: str) -> str:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from sacrebleu import sentence_chrf
 
-from promptopt.tasks.interface import Pair
+from promptopt.prompts.prompt import Pair
+from promptopt.tasks.generation.judge import Judge
 
 _ARTICLES = ("a", "an", "the")
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
@@ -69,7 +70,9 @@ METRICS: dict[str, Callable[[str, str], float]] = {f.__name__: f for f in (exact
 
 
 @dataclass(frozen=True)
-class OverlapReward:
+class OverlapJudge(Judge):
+    """It rewards an output by one of the metrics above, and reports them all."""
+
     metric: str
 
     def __call__(self, pairs: Sequence[Pair], outputs: Sequence[str]) -> np.ndarray:
@@ -77,9 +80,6 @@ class OverlapReward:
 
     def measure(self, pairs: Sequence[Pair], outputs: Sequence[str]) -> dict[str, np.ndarray]:
         return {name: _apply(name, pairs, outputs) for name in dict.fromkeys([self.metric, *METRICS])}
-
-    def about(self) -> dict[str, str | float]:
-        return {}
 
 
 def _apply(name: str, pairs: Sequence[Pair], outputs: Sequence[str]) -> np.ndarray:

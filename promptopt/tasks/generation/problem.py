@@ -1,118 +1,100 @@
-"""A problem whose reward comes from generated text, or from the user's function."""
+"""Generating text, as the search sees it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-import numpy as np
+import torch
 
 from promptopt.data.examples import Example
-from promptopt.policy.policy import Vocabulary
+from promptopt.errors import ServerDown
+from promptopt.predictor import Predictor
+from promptopt.prompts.prompt import Prompt, PromptSource
+from promptopt.prompts.template import Template
+from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.prompts.wording import Wording
-from promptopt.search import proposal
-from promptopt.search.budget import Budget
-from promptopt.search.evaluator import Scorer
-from promptopt.search.per_input import ByAdaptor
-from promptopt.search.problem import Problem, StepRewards
-from promptopt.search.progress import Advance
+from promptopt.search.evaluator import Objective, mean_reward
+from promptopt.search.problem import Baseline, Context, Problem
 from promptopt.search.sampling import generator, seeded
 from promptopt.search.state import Setup
+from promptopt.tasks.generation import GeneratingTask
 from promptopt.tasks.generation.climbing import ROUND_QUERIES, Climb
-from promptopt.tasks.generation.evaluation import Measured, dev_rows, measure, produce
-from promptopt.tasks.generation.likelihood import Likelihood
-from promptopt.tasks.generation.question import Generation
+from promptopt.tasks.generation.predictor import TextGenerator
+from promptopt.tasks.generation.question import Generation, Likelihood
 
-SCREENED_ON = 8
-# The climb draws on the shorter half of this many examples, since they cost least.
-CLIMBED_ON = 512
-# A rewrite that starts as its input does tends to keep the content. This many words count as the start.
-START_WORDS = 3
-# The climb's share of the queries before the race. Beside sampling and judging, a likelihood costs next to nothing.
-CLIMB_SHARES = {"style": 0.9, "generate": 0.5}
-# Sampled rewards are noisy, so the race starts with this many examples or more.
-FIRST_HEAT = 8
+# Climbing takes the shorter half of this many rows, since they cost least, but no fewer than the second number.
+CLIMBED_ON, FEWEST_CLIMBED_ON = 512, 32
+
+
+class GenerationProblem(Problem):
+    """The search for a prompt under which the judge scores the task LM's outputs highly."""
+
+    # Sampled rewards are noisy.
+    fewest_rows = 8
+
+    def __init__(
+        self,
+        task: GeneratingTask,
+        generation: Generation,
+        template: Template,
+        scorable: Callable[[str], str | None],
+        context: Context,
+        setup: Setup | None,
+    ) -> None:
+        """`scorable` gives the start of a wanted output as the task LM can score it, or None if it cannot."""
+        super().__init__(context, setup or Setup(), template, Objective(generation, mean_reward))
+        self.task, self.generation, self.scorable = task, generation, scorable
+        # Selection takes fresh samples, so that a lucky one cannot win. Its replies are not saved.
+        if generation.random or context.settings.prompt.mode == "per_input":
+            self.selection_objective = Objective(replace(generation, draw="selection"), mean_reward)
+
+    def predictor(self, prompt: PromptSource) -> Predictor:
+        return TextGenerator(prompt, self.generation)
+
+    def propose(self) -> Vocabulary:
+        """By the likelihood of wanted outputs, where that can be had and paid for, and else by the reward."""
+        context, lm, prompt = self.context, self.generation.lm, self.context.proposer.prompt
+        queries = self.task.climb_share * (1 - context.settings.search.race) * context.budget.nominal
+        if lm is None or queries < prompt.length * ROUND_QUERIES or not (targets := self._targets()):
+            return super().propose()
+        objective, random = Objective(Likelihood(lm), mean_reward), seeded(context.settings.seed, "climb")
+        climb = Climb(context.evaluator, objective, self.template, targets, context.proposer, random)
+        climb.run(queries)
+        self.setup.seeded = [Wording(prompt).enforce(text) for text in climb.milestones()]
+        return climb.vocabulary(context.width())
+
+    def baselines(self) -> Mapping[str, Baseline | None]:
+        proposer = self.context.proposer
+        random = RandomPrompts(self.template, proposer.prompt.length, self.context.settings.seed, proposer.vocabulary())
+        return {**super().baselines(), "random": partial(self.predictor, random)}
+
+    def excuses(self, error: Exception) -> bool:
+        return self.task.excuses_baselines and not isinstance(error, ServerDown)
+
+    def _targets(self) -> list[Example]:
+        """Rows whose reference is the exact string that the task LM should find likely."""
+        pool = sorted(self.context.train[:CLIMBED_ON], key=lambda row: len(row.text(self.template.slots or ["text"])))
+        starts = (
+            (row, self.scorable(self.task.wanted_start(row))) for row in pool[: max(len(pool) // 2, FEWEST_CLIMBED_ON)]
+        )
+        return [replace(row, reference=start) for row, start in starts if start]
 
 
 @dataclass(frozen=True)
-class GenerationProblem(Problem):
-    task: Generation
-    # The template's slots for the data.
-    slots: Sequence[str]
-    # The start of a wanted output, as the task LM can score it; or None if it cannot.
-    scorable: Callable[[str], str | None]
+class RandomPrompts:
+    """A `PromptSource` that draws another prompt for each row, evenly from a vocabulary."""
 
-    @property
-    def first_heat(self) -> int:
-        return max(super().first_heat, FIRST_HEAT)
+    template: Template
+    length: int
+    seed: int
+    vocabulary: Vocabulary = field(compare=False)
+    text: str = "(random prompts)"
 
-    def scorer(self, setup: Setup, budget: Budget) -> Scorer[Generation]:
-        return Scorer(self.task, [*self.splits.train, *self.splits.dev], budget)
+    def for_rows(self, rows: Sequence[Example]) -> list[Prompt]:
+        pieces = self.vocabulary.pieces
+        drawn = torch.randint(len(pieces), (len(rows), self.length), generator=generator(self.seed, "baseline"))
+        return [Prompt("".join(pieces[i] for i in each).strip(), self.template) for each in drawn.tolist()]
 
-    def selector(self, scorer: Scorer[Generation]) -> Scorer[Any]:
-        """It takes fresh draws, so that a lucky sample cannot win."""
-        task = replace(self.task, draw="selection")
-        if self.prompt.mode == "per_input":
-            return Scorer(ByAdaptor(task, self.slots), scorer.examples, scorer.budget)
-        return Scorer(task, scorer.examples, scorer.budget) if task.random else scorer
-
-    def step_rewards(
-        self, scorer: Scorer[Any], scores: np.ndarray, examples: Sequence[Example], progress: float
-    ) -> StepRewards:
-        return StepRewards(scores, scores)
-
-    def merit(self, scorer: Scorer[Any], scores: np.ndarray, examples: Sequence[Example]) -> float:
-        return self.task.reward(scores, examples)
-
-    def verdict(self, selector: Scorer[Any]) -> "OutputVerdict":
-        return OutputVerdict(self, selector)
-
-    def _settle(self, budget: Budget) -> Setup:
-        return Setup()
-
-    def _propose(self, scorer: Scorer[Any], setup: Setup) -> Vocabulary:
-        """By the likelihood of wanted outputs, where that can be had and paid for, and else by the reward."""
-        settings, budget, length = self.settings, scorer.budget, self.prompt.length
-        queries = CLIMB_SHARES.get(settings.task.kind, 0) * (1 - settings.search.race) * budget.nominal
-        if self.task.writer and queries >= length * ROUND_QUERIES and (targets := self._targets()):
-            likelihood = Scorer(Likelihood(self.task.writer), targets, budget)
-            climb = Climb(likelihood, self.backbone, seeded(settings.seed, "climb"), [[] for _ in range(length)])
-            climb.run(queries)
-            setup.seeded = [Wording(self.prompt).enforce(prompt) for prompt in climb.milestones()]
-            return climb.vocabulary(self.width())
-        examples = self.train[:SCREENED_ON]
-        suggested = proposal.for_outputs(examples, self.backbone, generator(settings.seed, "words"))
-        screening = proposal.Screening(scorer, examples, [scorer.task])
-        return screening.vocabulary(self.backbone, length, self.width(), suggested)
-
-    def _targets(self) -> list[Example]:
-        """Examples whose reference is what the task LM should find likely: for style, the input's own start."""
-        pool = sorted(self.train[:CLIMBED_ON], key=lambda each: len(each.text(self.slots)))
-        style, found = self.settings.task.kind == "style", []
-        for example in pool[: max(len(pool) // 2, 4 * SCREENED_ON)]:
-            wanted = " ".join(example.fields["text"].split()[:START_WORDS]) if style else example.reference
-            if start := self.scorable(wanted):
-                found.append(replace(example, reference=start))
-        return found
-
-
-class OutputVerdict:
-    """The winner must match the starting prompt's headline score, on the rows that are reported as dev."""
-
-    def __init__(self, problem: GenerationProblem, selector: Scorer[Any]) -> None:
-        self._task, self._budget, self._init = problem.task, selector.budget, problem.settings.prompt.init
-        self.by_adaptor = selector.task if isinstance(selector.task, ByAdaptor) else ByAdaptor(self._task, [])
-        self.dev = dev_rows(problem.splits, problem.settings.data)
-        self.cost = 0 if self._init is None else 2 * len(self.dev)
-        self._on_dev: dict[str, Measured] = {}
-
-    def decide(self, winner: str) -> str:
-        if self._init in (None, winner):
-            return winner
-        self._budget.spend(self.cost)
-        return max([winner, str(self._init)], key=lambda candidate: self.on_dev(candidate).headline.mean())
-
-    def on_dev(self, candidate: str, advance: Advance = int) -> Measured:
-        if candidate not in self._on_dev:
-            pairs = self.by_adaptor.pairs(candidate, self.dev)
-            self._on_dev[candidate] = measure(self._task.judge, pairs, produce(self._task, pairs, advance))
-        return self._on_dev[candidate]
+    def exported(self) -> dict[str, Any]:
+        return {}

@@ -1,1 +1,66 @@
-"""Style transfer: its reward, and the models that judge it."""
+"""`task=style`: the prompt makes the task LM rewrite a text in another style."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from promptopt.data.examples import Example, Splits
+from promptopt.data.loading import Loaded
+from promptopt.data.table import Table
+from promptopt.errors import UserError
+from promptopt.runs.records import GenerationExport
+from promptopt.settings import DataSettings, Settings, TaskSettings
+from promptopt.tasks.generation import GeneratingTask
+from promptopt.tasks.style.data import load
+
+if TYPE_CHECKING:
+    import torch
+
+    from promptopt.tasks.generation.judge import Judge, JudgePlan
+
+START_WORDS = 3
+
+
+class Style(GeneratingTask):
+    """Style transfer without parallel data (Deng et al. 2022)."""
+
+    own_keys = ("target", "source", "judge")
+    paper_recipe = "paper_style"
+    # The quotes lead a model that only continues text to rewrite it.
+    continuing_template = '{prompt} "{text}" "{mask}"'
+    first_sentence = True
+    # Beside sampling and judging, a likelihood costs next to nothing.
+    climb_share = 0.9
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        task = settings.task
+        if not task.target:
+            raise UserError("task=style needs task.target: the wanted style, as the data or task.judge labels it.")
+        if task.source == task.target:
+            raise UserError(f"task.source and task.target are both {task.target!r}, so there is nothing to change.")
+
+    def slots(self, settings: TaskSettings) -> list[str]:
+        if (slots := super().slots(settings)) != ["text"]:
+            raise UserError("For style transfer, {text} must be the only slot for data in task.template.")
+        return slots
+
+    def read(
+        self, data: DataSettings, task: TaskSettings, tables: Mapping[str, Table] | None, test_is_enough: bool
+    ) -> Loaded:
+        return load(data, task, self.slots(task), tables, test_is_enough)
+
+    def plan_judge(self, settings: TaskSettings, splits: Splits, revisions: Mapping[str, str]) -> JudgePlan:
+        from promptopt.tasks.style.plan import plan_style
+
+        return plan_style(settings, splits.styles, revisions)
+
+    def open_judge(self, spec: GenerationExport, device: torch.device) -> Judge:
+        from promptopt.tasks.style.plan import exported_reward
+
+        return exported_reward(spec.style, device) if spec.style else super().open_judge(spec, device)
+
+    def wanted_start(self, row: Example) -> str:
+        """A rewrite that starts as its input does tends to keep the content."""
+        return " ".join(row.fields["text"].split()[:START_WORDS])

@@ -14,7 +14,7 @@ from promptopt.errors import UserError
 from promptopt.pretrained import Pretrained, find, hub_revision
 from promptopt.runs.records import StyleExport
 from promptopt.settings import TaskSettings
-from promptopt.tasks.generation.question import Reward
+from promptopt.tasks.generation.judge import JudgePlan
 from promptopt.tasks.style.content import Content
 from promptopt.tasks.style.fluency import Fluency
 from promptopt.tasks.style.judges import FittedJudge, PretrainedJudge, fit_judge, label_index
@@ -28,7 +28,9 @@ WEAK_JUDGE = 0.7
 
 
 @dataclass(frozen=True)
-class StylePlan:
+class StylePlan(JudgePlan):
+    """The models and the examples that a style reward is built from."""
+
     # By their keys, such as task.judge.
     models: Mapping[str, Pretrained]
     # Without task.judge: the examples that one is fitted and tested on, and their styles in order.
@@ -45,8 +47,16 @@ class StylePlan:
         models = self.models
         content = Content(models["task.content_model"], device)
         fluency = Fluency(models["task.perplexity_model"], models.get("task.fluency_model"), self.acceptable, device)
-        if "task.judge" in models:
-            return StyleReward(content, PretrainedJudge(models["task.judge"], device), self.target, fluency)
+        source, named = models["task.content_model"], models.get("task.judge")
+        spec = StyleExport(
+            content_model=source.name,
+            content_revision=source.hub_revision,
+            judge=named.name if named else None,
+            judge_revision=named.hub_revision if named else None,
+            target=self.target,
+        )
+        if named:
+            return StyleReward(content, PretrainedJudge(named, device), spec, fluency)
         train, dev = self.examples["train"], self.examples["dev"]
         judge = fit_judge(content, train, dev, self.styles)
         said = f"The style judge, fitted on {len(train):,} examples, has a held-out accuracy of "
@@ -55,21 +65,8 @@ class StylePlan:
             log.warning("%s Its scores mean little. Add examples, or set task.judge.", said)
         else:
             log.info(said)
-        return StyleReward(content, judge, self.target, fluency)
-
-    def exported(self, reward: Reward) -> StyleExport:
-        assert isinstance(reward, StyleReward)
-        content, judge = self.models["task.content_model"], self.models.get("task.judge")
-        fitted = reward.judge if isinstance(reward.judge, FittedJudge) else None
-        return StyleExport(
-            content_model=content.name,
-            content_revision=content.hub_revision,
-            judge=judge.name if judge else None,
-            judge_revision=judge.hub_revision if judge else None,
-            weights=fitted.weights.tolist() if fitted else None,
-            held_out_accuracy=fitted.held_out_accuracy if fitted else None,
-            target=self.target,
-        )
+        fitted = {"weights": judge.weights.tolist(), "held_out_accuracy": judge.held_out_accuracy}
+        return StyleReward(content, judge, spec.model_copy(update=fitted), fluency)
 
 
 def plan_style(
@@ -107,5 +104,5 @@ def exported_reward(style: StyleExport, device: torch.device) -> StyleReward:
     content = Content(find(style.content_model, style.content_revision, "content_model"), device)
     if style.judge is not None:
         judge = PretrainedJudge(find(style.judge, style.judge_revision, "judge"), device)
-        return StyleReward(content, judge, style.target)
-    return StyleReward(content, FittedJudge(np.array(style.weights), style.held_out_accuracy or 0.0), style.target)
+        return StyleReward(content, judge, style)
+    return StyleReward(content, FittedJudge(np.array(style.weights), style.held_out_accuracy or 0.0), style)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from sacrebleu import sentence_bleu
 
-from promptopt.data.examples import Example
 from promptopt.errors import RunError
-from promptopt.tasks.interface import Pair
+from promptopt.prompts.prompt import Pair
+from promptopt.runs.records import StyleExport
+from promptopt.tasks.generation.judge import Judge
 from promptopt.tasks.style.content import Content
 from promptopt.tasks.style.fluency import Fluency
 from promptopt.tasks.style.judges import FittedJudge, PretrainedJudge
@@ -19,27 +20,32 @@ WINDOW = 1024
 
 
 @dataclass(frozen=True)
-class StyleReward:
+class StyleReward(Judge):
+    """The mean of how much content a rewrite keeps and how sure a classifier is of its style."""
+
+    picks_best = True
+
     content: Content
     judge: PretrainedJudge | FittedJudge
-    target: int
+    # The same two models as an export names them, and the index of the wanted class.
+    spec: StyleExport
     # Only `measure` needs it.
     fluency: Fluency | None = None
 
     def __call__(self, pairs: Sequence[Pair], outputs: Sequence[str]) -> np.ndarray:
         content, styles = self._contents([example.fields["text"] for _, example in pairs], outputs)
-        return _rewards(content, self._styles(outputs, styles)[:, self.target])
+        return _rewards(content, self._styles(outputs, styles)[:, self.spec.target])
 
-    def best(self, examples: Sequence[Example], groups: Sequence[Sequence[str]]) -> list[tuple[str, float]]:
+    def best(self, pairs: Sequence[Pair], groups: Sequence[Sequence[str]]) -> list[tuple[str, float]]:
         """The style judge reads a group in order of content, and only while a perfect style could still win."""
         groups = [list(dict.fromkeys(group)) for group in groups]
-        inputs = [example.fields["text"] for example, group in zip(examples, groups, strict=True) for _ in group]
+        inputs = [example.fields["text"] for (_, example), group in zip(pairs, groups, strict=True) for _ in group]
         contents, styles = self._contents(inputs, [text for group in groups for text in group])
         rest = iter(contents.tolist())
         waiting = [sorted(((next(rest), text) for text in group), reverse=True) for group in groups]
         best, size = [("", -1.0)] * len(groups), 1
         while turn := [(index, *each) for index, own in enumerate(waiting) for each in own[:size]]:
-            shares = self._styles([text for _, _, text in turn], styles)[:, self.target]
+            shares = self._styles([text for _, _, text in turn], styles)[:, self.spec.target]
             for (index, content, text), share in zip(turn, shares, strict=True):
                 best[index] = max(best[index], (text, float(_rewards(content, share))), key=lambda each: each[1])
             waiting = [
@@ -55,7 +61,7 @@ class StyleReward:
         content, known = self._contents(inputs, outputs)
         styles = self._styles(outputs, known)
         fluent, perplexity = self.fluency.measure(inputs, outputs)
-        right, fluent = (styles.argmax(1) == self.target) & _written(outputs), fluent & _written(outputs)
+        right, fluent = (styles.argmax(1) == self.spec.target) & _written(outputs), fluent & _written(outputs)
         found = {
             "joint": content * right * fluent,
             "content": content,
@@ -67,8 +73,11 @@ class StyleReward:
             found["bertscore"] = self._contents(references, outputs)[0]
         return found | {
             "perplexity": np.full(len(outputs), perplexity),
-            "reward": _rewards(content, styles[:, self.target]),
+            "reward": _rewards(content, styles[:, self.spec.target]),
         }
+
+    def exported(self) -> StyleExport:
+        return self.spec
 
     def about(self) -> dict[str, str | float]:
         return {

@@ -1,62 +1,37 @@
-"""The distribution over prompts, and the one loop that decodes from it."""
+"""The policy that writes a few words: an MLP between a frozen GPT-2 and its frozen head."""
 
+import base64
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor, nn
 from torch.nn import functional
 
+from promptopt.errors import UserError
 from promptopt.policy.adaptor import Adaptor
 from promptopt.policy.backbone import Backbone
+from promptopt.policy.interface import Rollout
+from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.prompts.wording import Wording
 from promptopt.settings import PolicySettings, PromptSettings
 
 FLUENT_CHOICES = 20
-WRITING_BATCH = 32
 # How strongly the adaptor is told which position it is at, beside inputs of deviation 1.
 POSITION_WEIGHT = 8.0
 
 
-@dataclass(frozen=True)
-class Vocabulary:
-    """The texts of the tokens that a prompt may use, and how promising each is at each position."""
+class WordPolicy:
+    """A `Policy` that picks each of a prompt's tokens from a vocabulary.
 
-    pieces: Sequence[str]
-    prior: Tensor | None = None  # [positions, pieces], unnormalised log-probabilities
-
-
-@dataclass(frozen=True)
-class Rollout:
-    """What sampling saw and chose. Nothing here has a graph, and updates re-run only the adaptor on it.
-
-    Each tensor starts with [prompts, positions].
+    Its rollouts' states are `features`, the adaptor's inputs. In fluent mode the choices depend on the state, so
+    `allowed` holds their indices in the vocabulary and `prior` their log-prior. Otherwise those two are empty.
     """
 
-    features: Tensor  # [..., adaptor inputs]
-    # Only in fluent mode do the choices depend on the state. Otherwise these two are [..., 0].
-    prior: Tensor  # [..., choices]
-    allowed: Tensor  # [..., choices], indices into the vocabulary
-    actions: Tensor  # indices into the choices
-    log_probs: Tensor
-    entropies: Tensor
-    values: Tensor  # of the state before each token
-
-    def tensors(self) -> dict[str, Tensor]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
-    def select(self, prompts: Tensor) -> "Rollout":
-        return Rollout(**{name: tensor[prompts] for name, tensor in self.tensors().items()})
-
-    @staticmethod
-    def stack(rollouts: Sequence["Rollout"], dim: int = 0) -> "Rollout":
-        names = rollouts[0].tensors()
-        return Rollout(**{name: torch.stack([getattr(each, name) for each in rollouts], dim) for name in names})
-
-
-class Policy:
     def __init__(
         self,
         backbone: Backbone,
@@ -89,21 +64,19 @@ class Policy:
             self._mean, self._deviation = states.mean(0), states.std(0) + 1e-3
 
     def prior(self, rollout: Rollout) -> Tensor:
-        """The log-prior in a rollout's states, to broadcast against its logits."""
-        return rollout.prior if self.prompt.fluent else self._prior
+        return rollout.states["prior"] if self.prompt.fluent else self._prior
 
-    def logits(self, rollout: Rollout, adaptor: Adaptor | None = None) -> Tensor:
-        """[..., choices]: the logits in the states of a rollout, under this adaptor or another."""
-        return self._logits(rollout.features, self.prior(rollout), rollout.allowed, adaptor or self.adaptor)
+    def logits(self, rollout: Rollout, adaptor: nn.Module | None = None) -> Tensor:
+        states = rollout.states
+        return self._logits(states["features"], self.prior(rollout), states["allowed"], adaptor or self.adaptor)
+
+    def values(self, rollout: Rollout) -> Tensor:
+        return self.adaptor.values(rollout.states["features"])
 
     @torch.no_grad()
     def sample(
         self, count: int, generator: torch.Generator | None, inputs: Sequence[str] = ()
     ) -> tuple[list[str], Rollout]:
-        """Prompts, and how they came about. Without a generator, decoding is greedy.
-
-        With `inputs`, the policy reads each and writes `count` prompts for it, in the order [count, inputs].
-        """
         context = self.settings.context or ""
         start = self.backbone.decoding(context, inputs, self.prompt.length) if inputs else self._start
         decoding = start.repeated(count)
@@ -117,8 +90,8 @@ class Policy:
             actions = (_top_k(log_probs, self.settings.top_k) + noise[position]).argmax(-1, keepdim=True)
             entropies = -(log_probs.exp() * log_probs).sum(-1)
             taken = log_probs.gather(-1, actions)
-            values = self.adaptor.values(features)
-            steps.append(Rollout(features, own_prior, allowed, actions[:, 0], taken[:, 0], entropies, values))
+            states = {"features": features, "prior": own_prior, "allowed": allowed}
+            steps.append(Rollout(actions[:, 0], taken[:, 0], entropies, self.adaptor.values(features), states))
             chosen.append((allowed.gather(-1, actions) if self.prompt.fluent else actions)[:, 0])
             if position + 1 < self.prompt.length:
                 decoding.advance(self.tokens[chosen[-1]])
@@ -126,18 +99,15 @@ class Policy:
         texts = [self._wording.enforce(text.strip() if self.prompt.strip else text) for text in texts]
         return texts, Rollout.stack(steps, dim=1)
 
-    def write(self, inputs: Sequence[str]) -> list[str]:
-        """The greedy prompt for each input."""
-        batches = (inputs[start : start + WRITING_BATCH] for start in range(0, len(inputs), WRITING_BATCH))
-        return [prompt for batch in batches for prompt in self.sample(1, None, batch)[0]]
+    def constants(self) -> dict[str, Tensor]:
+        return {} if self.vocabulary.prior is None else {"prior": self.vocabulary.prior.contiguous()}
 
     def weights(self) -> dict[str, Tensor]:
-        """A copy of all that `with_weights` needs to write as this policy does now."""
         scaling = {} if self._paper else {"mean": self._mean, "deviation": self._deviation}
         own = {name: tensor for name, tensor in self.adaptor.state_dict().items() if not name.startswith("value")}
         return {name: tensor.to("cpu", copy=True) for name, tensor in (own | scaling).items()}
 
-    def with_weights(self, weights: Mapping[str, Tensor]) -> "Policy":
+    def with_weights(self, weights: Mapping[str, Tensor]) -> Self:
         other, tensors = copy.copy(self), {name: tensor.to(self.backbone.device) for name, tensor in weights.items()}
         other.adaptor = copy.deepcopy(self.adaptor)
         other.adaptor.value = None
@@ -146,7 +116,26 @@ class Policy:
         other.adaptor.load_state_dict(tensors)
         return other
 
-    def _logits(self, features: Tensor, prior: Tensor, allowed: Tensor, adaptor: Adaptor) -> Tensor:
+    def exported(self) -> dict[str, Any]:
+        return {
+            "policy_lm": self.settings.model_copy(update={"revision": self.backbone.revision}),
+            "prompt": self.prompt,
+            "pieces": list(self.vocabulary.pieces),
+            "tensors": base64.b64encode(save(self.weights() | self.constants())).decode(),
+        }
+
+    @staticmethod
+    def from_export(
+        backbone: Backbone, policy_lm: PolicySettings, prompt: PromptSettings, pieces: Sequence[str], tensors: str
+    ) -> "WordPolicy":
+        try:
+            weights = load(base64.b64decode(tensors))
+            vocabulary = Vocabulary(pieces, weights.pop("prior", None))
+            return WordPolicy(backbone, vocabulary, policy_lm, prompt, torch.Generator()).with_weights(weights)
+        except (KeyError, RuntimeError, SafetensorError, ValueError) as error:
+            raise UserError(f"The export's policy is damaged, or was not made for {policy_lm.name}: {error}") from error
+
+    def _logits(self, features: Tensor, prior: Tensor, allowed: Tensor, adaptor: nn.Module) -> Tensor:
         output, prior = adaptor(features), prior + self.settings.logit_bias
         if self.prompt.fluent:
             return prior + (self.rows[allowed] @ output[..., None])[..., 0]

@@ -1,17 +1,21 @@
-"""Where the best prompt goes wrong: its confusion matrix and its most confident errors."""
+"""The report's section for classification: the confusion matrix and the most confident errors."""
 
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from promptopt.runs.records import Prediction
+from promptopt.runs.report.run_page import Section
 
 MAX_ERRORS = 12
 
 
 @dataclass(frozen=True)
 class Mistakes:
+    """Where the best prompt goes wrong on the reported split."""
+
     split: str
     # Each label as it is shown, in the run's order.
     names: dict[str, str]
@@ -24,6 +28,10 @@ class Mistakes:
     def confusions(self) -> list[tuple[tuple[str, str], int]]:
         """The cells off the diagonal, largest first."""
         return [(pair, count) for pair, count in self.counts.most_common() if pair[0] != pair[1]]
+
+
+def section(predictions: Sequence[Prediction], words: Mapping[str, Sequence[str]]) -> Section | None:
+    return Section(Path(__file__).with_suffix(".html"), find_mistakes(predictions, words)) if predictions else None
 
 
 def find_mistakes(predictions: Sequence[Prediction], words: Mapping[str, Sequence[str]]) -> Mistakes:

@@ -1,0 +1,55 @@
+"""Learn a prompt."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from promptopt.cli.arguments import add_config, add_overrides, overrides_of
+from promptopt.interrupts import holding
+
+EPILOG = """examples:
+  promptopt train                                      the bundled sample
+  promptopt train task=classify data.train=reviews.csv
+  promptopt train task=style data.train=texts.csv task.target=formal
+  promptopt train task=generate data.train=questions.csv
+  promptopt train task=custom task.reward=file.py:function
+  promptopt train task_lm=endpoint task_lm.url=URL task_lm.name=MODEL
+  promptopt train task=sst2 task_lm=roberta-large budget.minutes=30
+  promptopt train -m task=sst2,trec seed=0,1           a sweep of four runs
+
+common keys (docs/configuration.md has them all, and `promptopt list` the presets):
+  task=, task_lm=, learner=, experiment=, workers=     presets
+  data.train, data.dev, data.test, data.dir, data.hub  where the data is
+  data.text, data.label                                its columns
+  task.template, task.words, task.manual               '{text} {prompt} {mask} .', [bad,good], 'It was'
+  task_lm.name                                         any hub id or folder
+  budget.queries, .minutes, .steps, .patience          the first one reached ends the run
+  prompt.length, seed, device, run.dir"""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.epilog = EPILOG
+    add_overrides(parser, "settings, as Hydra overrides")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
+    add_config(parser)
+
+
+def run(arguments: Namespace) -> int:
+    from promptopt.cli import outcomes
+    from promptopt.config.compose import compose
+    from promptopt.runs.folder import check_unused
+    from promptopt.sweeps.running import plan_sweep
+    from promptopt.workflows.splits import read_splits
+
+    if arguments.multirun:
+        return outcomes.run_and_show_sweep(plan_sweep(overrides_of(arguments)), {})
+    settings = compose(overrides_of(arguments))
+    if settings.run.dir:
+        check_unused(Path(settings.run.dir).expanduser())
+    loaded = read_splits(settings)
+
+    with holding():
+        from promptopt.workflows import training
+
+    with outcomes.showing_best_so_far():
+        outcomes.show_run(training.start(settings, loaded))
+    return 0

@@ -1,0 +1,51 @@
+"""The predictor: what a run returns, and the one thing that `load`, `eval`, `predict` and the final evaluation use."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from promptopt.data.examples import Example
+from promptopt.prompts.prompt import PromptSource
+from promptopt.runs.records import Metrics, Record
+
+# It is told how many more rows are done.
+Advance = Callable[[int], object]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A predictor's scores on the rows of one split."""
+
+    # None where the rows had no prompt in common.
+    prompt: str | None
+    split: str
+    metrics: Metrics
+    # One for each row, as predictions.jsonl holds them.
+    records: Sequence[Record] = ()
+    # Each row's headline score, for paired intervals.
+    row_scores: np.ndarray | None = None
+    # What a reader should know of how the scores were judged.
+    judges: Mapping[str, str | float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor(ABC):
+    """A prompt, together with the way that the task LM's answers to it are read."""
+
+    prompt: PromptSource
+    # `promptopt predict` writes its output in batches of this many rows.
+    batch_rows: ClassVar[int] = 256
+
+    @abstractmethod
+    def predict(self, rows: Sequence[Example]) -> list[dict[str, Any]]:
+        """For each row, its `prediction` and any other columns that `promptopt predict` adds."""
+
+    @abstractmethod
+    def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = int) -> Evaluation: ...
+
+    def exported(self) -> dict[str, Any]:
+        """The fields of an export that say how the answers are read."""
+        return {}

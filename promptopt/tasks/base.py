@@ -1,0 +1,153 @@
+"""What a kind of task implements.
+
+Settings and data are checked before torch is imported, so a `Task` imports the rest of its folder only when needed.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from promptopt.errors import UserError
+from promptopt.prompts.template import Template
+
+if TYPE_CHECKING:
+    import torch
+
+    from promptopt.data.examples import Example, Splits
+    from promptopt.data.loading import Loaded
+    from promptopt.data.table import Table
+    from promptopt.models.interface import LMPlan, TaskLM
+    from promptopt.predictor import Predictor
+    from promptopt.prompts.prompt import Prompt, PromptSource
+    from promptopt.runs.folder import RunFolder
+    from promptopt.runs.records import Export
+    from promptopt.runs.report.run_page import Section
+    from promptopt.search.problem import ProblemFactory
+    from promptopt.settings import DataSettings, PromptSettings, Settings, TaskSettings
+
+
+class Need(NamedTuple):
+    """The fewest queries that a stage of a run can work with, and how to do without the stage."""
+
+    stage: str
+    queries: int
+    fix: str
+
+    @staticmethod
+    def for_init(prompt: PromptSettings, dev: Sequence[Example]) -> list[Need]:
+        stage = f"comparing with prompt.init on {len(dev):,} dev rows"
+        return [] if prompt.init is None else [Need(stage, 4 * len(dev), "use fewer dev rows")]
+
+
+@dataclass(frozen=True)
+class Plan(ABC):
+    """All that is known about a run's task before any weights load."""
+
+    # None where the task needs no task LM.
+    lm: LMPlan | None
+    template: Template
+    # The most tokens that an input may have.
+    max_length: int
+
+    @property
+    def revisions(self) -> dict[str, str]:
+        """Those of the models that the task uses, by their keys."""
+        return {"task_lm": self.lm.revision} if self.lm else {}
+
+    def needs(self, splits: Splits) -> list[Need]:
+        return []
+
+    def check_room(self, prompt: Prompt, row: Example) -> None:
+        if self.lm:
+            self.lm.check_room(prompt.render(row), self.max_length)
+
+    def exported(self) -> dict[str, Any]:
+        """The fields of an export that name the task LM."""
+        model = self.lm.exported() if self.lm else {"kind": "none", "task_lm": "", "revision": None}
+        return model | {"max_length": self.max_length}
+
+    @abstractmethod
+    def load(self, journal: Path | None = None) -> AbstractContextManager[ProblemFactory]:
+        """Load the models. `journal` is where an endpoint keeps its replies."""
+
+
+@dataclass(frozen=True)
+class EvalRequest:
+    """What `promptopt eval` was asked to score, and on which rows."""
+
+    # After a change in one of these keys of the task, a run's labels and their words no longer apply.
+    LABEL_KEYS = ("name", "labels", "words", "word_space")
+
+    settings: Settings
+    splits: Splits
+    # None stands for the prompts of the run.
+    prompts: Sequence[str] | None
+    # A file of outputs that are ready-made.
+    outputs: Path | None = None
+    # The run, if one was named: its settings, its best exports, and the revisions of the models that it keeps.
+    trained: Settings | None = None
+    exports: Sequence[Export] = ()
+    revisions: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def split(self) -> str:
+        return "test" if self.splits.test else "dev"
+
+    @property
+    def rows(self) -> Sequence[Example]:
+        return self.splits.test or self.splits.dev
+
+    def changed(self, section: str, *keys: str) -> bool:
+        """Whether any of these settings differs from the run's."""
+        now, then = getattr(self.settings, section), getattr(self.trained or self.settings, section)
+        return any(getattr(now, key) != getattr(then, key) for key in keys)
+
+
+class Task(ABC):
+    """A kind of task: its settings, its data, its plan for a run, and its predictors."""
+
+    # The keys of `task` that only some kinds use, and this one does.
+    own_keys: tuple[str, ...] = ()
+    # Whether it asks the task LM to write text. If not, it asks for the scores of words.
+    generates = False
+    # The preset that `experiment=paper` stands for.
+    paper_recipe: str | None = None
+
+    def check(self, settings: Settings) -> None:
+        """Refuse settings that do not suit this kind."""
+        if settings.search.layouts:
+            raise UserError("search.layouts is for classification. Set task.template instead.")
+
+    def check_export(self, export: Export, path: Path) -> None:  # noqa: B027
+        """Refuse an export that lacks what this kind needs. Users may edit exports."""
+
+    def slots(self, settings: TaskSettings) -> list[str]:
+        """The template's slots that the data must fill."""
+        return Template.parse(settings.template, self.generates).slots if settings.template else ["text"]
+
+    @abstractmethod
+    def read(
+        self, data: DataSettings, task: TaskSettings, tables: Mapping[str, Table] | None, test_is_enough: bool
+    ) -> Loaded:
+        """The splits. `tables` replaces any source that the settings name."""
+
+    @abstractmethod
+    def plan(self, settings: Settings, splits: Splits, revisions: Mapping[str, str]) -> Plan:
+        """`revisions` pins the models of a run that has begun."""
+
+    @abstractmethod
+    def open(self, export: Export, prompt: PromptSource, lm: TaskLM | None, device: torch.device) -> Predictor:
+        """The predictor that an export describes."""
+
+    @abstractmethod
+    def predictors(self, request: EvalRequest) -> Iterator[Predictor]:
+        """Those that `promptopt eval` scores. Their models stay loaded until the iterator ends."""
+
+    def report_section(self, folder: RunFolder, words: Mapping[str, Sequence[str]]) -> Section | None:
+        """The part of a finished run's report that shows its predictions."""
+        return None

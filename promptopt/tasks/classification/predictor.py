@@ -1,0 +1,103 @@
+"""The predictors of classification."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import accuracy_score, f1_score
+
+from promptopt.data.examples import Example
+from promptopt.models.interface import TaskLM
+from promptopt.predictor import Advance, Evaluation, Predictor
+from promptopt.prompts.prompt import PromptSource, paired
+from promptopt.prompts.verbalizer import Verbalizer, listed_words
+from promptopt.runs.records import Export, Metrics, Prediction
+from promptopt.tasks.classification.question import LabelScores
+from promptopt.tasks.classification.rewards import softmax, truth_of
+
+WINDOW = 512
+
+
+def measure(scores: np.ndarray, truth: np.ndarray) -> Metrics:
+    """From any scores [rows, labels] whose largest is the prediction."""
+    predicted = scores.argmax(1)
+    found = {"accuracy": accuracy_score(truth, predicted), "macro_f1": f1_score(truth, predicted, average="macro")}
+    return Metrics.of(found, len(truth))
+
+
+@dataclass(frozen=True, eq=False)
+class LabelPredictor(Predictor):
+    """A predictor that gives each label a probability."""
+
+    labels: Sequence[str]
+
+    @abstractmethod
+    def scores(self, rows: Sequence[Example]) -> np.ndarray:
+        """[rows, labels]: log-probabilities, up to a constant for each row."""
+
+    def probabilities(self, rows: Sequence[Example], advance: Advance = int) -> np.ndarray:
+        found = np.empty((len(rows), len(self.labels)))
+        # Rows of like length pack into fewer, larger batches.
+        order = sorted(range(len(rows)), key=lambda i: sum(map(len, rows[i].fields.values())))
+        for start in range(0, len(order), WINDOW):
+            window = order[start : start + WINDOW]
+            found[window] = softmax(self.scores([rows[i] for i in window]))
+            advance(len(window))
+        return found
+
+    def predict(self, rows: Sequence[Example]) -> list[dict[str, Any]]:
+        columns = [f"p_{label}" for label in self.labels]
+        return [
+            {"prediction": self.labels[shares.argmax()], **dict(zip(columns, shares.tolist(), strict=True))}
+            for shares in self.probabilities(rows)
+        ]
+
+    def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = int) -> Evaluation:
+        found = self.probabilities(rows, advance)
+        records = [
+            Prediction(
+                split=split,
+                fields=dict(row.fields),
+                label=row.label,
+                prediction=self.labels[shares.argmax()],
+                probabilities=dict(zip(self.labels, shares.tolist(), strict=True)),
+            )
+            for row, shares in zip(rows, found, strict=True)
+        ]
+        return Evaluation(self.prompt.text, split, measure(found, truth_of(rows, self.labels)), records)
+
+
+@dataclass(frozen=True, eq=False)
+class WordClassifier(LabelPredictor):
+    """It fills in the prompt, and compares the label words at the answer."""
+
+    lm: TaskLM
+    verbalizer: Verbalizer
+
+    @staticmethod
+    def of(prompt: PromptSource, lm: TaskLM, verbalizer: Verbalizer) -> "WordClassifier":
+        return WordClassifier(prompt, list(verbalizer.words), lm, verbalizer)
+
+    def scores(self, rows: Sequence[Example]) -> np.ndarray:
+        return self.verbalizer.adjust(LabelScores(self.lm, self.verbalizer.words)(paired(self.prompt, rows)))
+
+    def exported(self) -> dict[str, Any]:
+        verbalizer = self.verbalizer
+        return {"labels": list(self.labels), "words": listed_words(verbalizer.words), "offsets": verbalizer.offsets}
+
+
+@dataclass(frozen=True, eq=False)
+class Majority(LabelPredictor):
+    """The baseline that always predicts the commonest label of the training rows."""
+
+    train: Sequence[Example]
+
+    def scores(self, rows: Sequence[Example]) -> np.ndarray:
+        return np.tile(np.bincount(truth_of(self.train, self.labels), minlength=len(self.labels)), (len(rows), 1))
+
+
+def exported_classifier(export: Export, prompt: PromptSource, lm: TaskLM) -> LabelPredictor:
+    words = {label: export.words[label] for label in export.labels}
+    return WordClassifier.of(prompt, lm, Verbalizer(words, export.offsets))

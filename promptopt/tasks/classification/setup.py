@@ -1,0 +1,130 @@
+"""The choices that precede a classification run's first step: its layout, label words, precision and vocabulary."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from promptopt.models.interface import Abilities, Precision, TaskLM
+from promptopt.prompts.layouts import layouts
+from promptopt.prompts.prompt import Prompt
+from promptopt.prompts.template import Template
+from promptopt.prompts.verbalizer import LabelWords, listed_words
+from promptopt.prompts.vocabulary import Vocabulary
+from promptopt.prompts.wording import Wording
+from promptopt.search.evaluator import Objective, Question
+from promptopt.search.problem import Context
+from promptopt.search.proposal import Suggestions
+from promptopt.search.sampling import LARGEST_MINIBATCH, generator
+from promptopt.search.screening import Screening
+from promptopt.search.state import Setup
+from promptopt.tasks.classification import cloze
+from promptopt.tasks.classification.precision import PROBE_PROMPTS, first_faithful
+from promptopt.tasks.classification.question import LabelScores
+from promptopt.tasks.classification.rewards import LabelReward, RewardFunction, balanced_reward
+from promptopt.tasks.classification.verbalizers import VerbalizerChooser, VerbalizerOptions
+
+CLOZE_SHARE = 0.04
+SCREENED_ON, PROBED_ON = 16, 128
+LAYOUT_PROBES, BEST_PROBES = 8, 3
+
+
+@dataclass(frozen=True)
+class Classification:
+    """A run's loaded task LM, with the template, the verbalizers and the reward that its settings give."""
+
+    context: Context
+    lm: TaskLM
+    can: Abilities
+    template: Template
+    options: VerbalizerOptions
+    reward_function: RewardFunction
+
+    def reward(self, calibrate: bool) -> LabelReward:
+        return LabelReward(self.reward_function, self.context.splits.labels, float(calibrate))
+
+    def chooser(self) -> VerbalizerChooser:
+        """A run makes up to three choices, which together take at most a seventh of a usual budget."""
+        context = self.context
+        size = max(len(context.splits.labels), min(context.budget.nominal // 56, 512))
+        train, dev = context.train[:size], context.dev[: (size + 1) // 2]
+        return VerbalizerChooser(context.evaluator, self.lm, self.options, train, dev)
+
+    def set_up(self) -> Setup:
+        """Every choice but the vocabulary. Ties between layouts go to the user's own."""
+        if not self.context.settings.search.layouts:
+            setup = self._choose_words()
+            return setup.model_copy(update={"precision": self._choose_precision(setup)})
+        laid_out = [replace(self, template=each) for each in layouts(self.template, not self.can.fill_masks)]
+        best = max(laid_out, key=Classification._layout_score)
+        setup = best._choose_words()
+        return setup.model_copy(update={"precision": best._choose_precision(setup), "template": best.template.text()})
+
+    def propose(self, words: LabelWords, question: Question, calibrate: bool) -> Vocabulary:
+        context = self.context
+        if not self.can.fill_masks:
+            classes = len(words)
+            rows = context.train[: min(classes * max(2, -(-SCREENED_ON // classes)), LARGEST_MINIBATCH)]
+            # The gap tells single words apart best. It counts twice: as it is, and with the word's bias taken out.
+            rewards = [LabelReward(balanced_reward("gap"), list(words), share) for share in (float(calibrate), 1.0)]
+            screening = Screening(context.evaluator, question, rewards, self.template, rows)
+            return screening.vocabulary(context.proposer, context.width(), self._suggestions(words, len(rows)))
+        # A cloze holds only one word for each label, so it cannot compare labels that have several.
+        if any(len(synonyms) > 1 for synonyms in words.values()):
+            return self._likely_words(words)
+        groups = cloze.groups(context.splits.train, context.settings.seed, int(CLOZE_SHARE * context.budget.nominal))
+        return self._cloze(words).telling(groups, context.width(cloze.WORDS))
+
+    def _cloze(self, words: LabelWords) -> cloze.Cloze:
+        evaluator, proposer = self.context.evaluator, self.context.proposer
+        return cloze.Cloze(evaluator, self.lm, self.template, words, proposer.words, proposer.prompt.length)
+
+    def _likely_words(self, words: LabelWords, count: int = PROBED_ON) -> Vocabulary:
+        """The words that are likeliest in the prompt's place. Unlike the telling ones, they suit other label words."""
+        context = self.context
+        rows = context.train[: min(count, max(1, context.budget.nominal // 50))]
+        return self._cloze(words).likely(rows, context.width())
+
+    def _suggestions(self, words: LabelWords, count: int) -> Suggestions:
+        return self.context.proposer.before([each[0] for each in words.values()], self.context.train[:count])
+
+    def _sampled(self, vocabulary: Vocabulary, count: int, purpose: str) -> list[Prompt]:
+        random = generator(self.context.settings.seed, purpose)
+        texts, _ = self.context.proposer.policy(vocabulary).sample(count, random)
+        return [Prompt(text, self.template) for text in texts]
+
+    def _layout_score(self) -> float:
+        """The reward of a few likely prompts in this layout, for about a twentieth of the budget."""
+        context, words = self.context, self.options.given
+        size = max(len(words), min(context.budget.nominal // 240, 128))
+        if self.can.fill_masks:
+            vocabulary = self._likely_words(words, size)
+        else:
+            vocabulary = self._suggestions(words, size).vocabulary(context.width())
+        probes, dev = self._sampled(vocabulary, LAYOUT_PROBES, "layout"), context.dev[:size]
+        verbalizer, _ = replace(self.chooser(), train=context.train[:size], dev=dev).choose(probes[0])
+        # Automatic words are fitted on train, so the probes are judged on dev.
+        objective = Objective(LabelScores(self.lm, verbalizer.words), self.reward(verbalizer.offsets is not None))
+        return float(np.sort(context.evaluator.rewards(objective, probes, dev))[-BEST_PROBES:].mean())
+
+    def _choose_words(self) -> Setup:
+        options = self.options
+        if not options.automatic and len(options.calibrate) == 1:
+            return Setup(words=listed_words(options.given), calibrate=all(options.calibrate))
+        # Good words depend on the prompt, and there is none yet. So the empty and the likeliest prompt stand in.
+        probes = [""]
+        if self.can.fill_masks:
+            probes.append(Wording(self.context.proposer.prompt).enforce(self._likely_words(options.given).likeliest()))
+        tried = [(probe, *self.chooser().choose(Prompt(probe, self.template))) for probe in probes]
+        probe, best, _ = max(tried, key=lambda each: each[2])
+        return Setup(words=listed_words(best.words), calibrate=best.offsets is not None, seeded=[probe] * bool(probe))
+
+    def _choose_precision(self, setup: Setup) -> Precision:
+        context, lower = self.context, self.can.lower_precisions
+        asked, rows = context.settings.task_lm.precision, context.minibatches[0]
+        if asked != "auto":
+            return asked
+        if not lower or 10 * PROBE_PROMPTS * len(rows) > context.budget.max_queries:
+            return "fp32"
+        prompts = list(dict.fromkeys(self._sampled(context.proposer.vocabulary(), PROBE_PROMPTS, "precision")))
+        question = LabelScores(self.lm, setup.words)
+        return first_faithful(context.evaluator, question, self.reward(setup.calibrate), lower, prompts, rows)
