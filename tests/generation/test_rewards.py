@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModel
 
 from promptopt.data.examples import Example
 from promptopt.learners.losses import standardised
@@ -13,7 +12,7 @@ from promptopt.tasks.style.content import Content
 from promptopt.tasks.style.judges import PretrainedJudge, fit_judge
 from promptopt.tasks.style.reading import TextModel
 from promptopt.tasks.style.reward import StyleReward
-from tests.tiny import SHORT_ROWS
+from tests.tiny import ROOT, SHORT_ROWS
 
 CPU = torch.device("cpu")
 TEXTS = [text for text, _ in SHORT_ROWS]
@@ -41,6 +40,8 @@ def example(text):
         ("token_f1", "東京", "東京都", 80),
         ("rouge_l", "b c x d", "d b c y", 50),
         ("chrf", "same text", "same text", 100),
+        # Over 1-grams and 2-grams, precision is 1 and recall 7/12. Recall counts for more: 5PR / (4P + R).
+        ("chrf", "ab", "abc", 100 * 7 / 11),
         *((metric, "", "word", 0) for metric in overlap.METRICS),
     ],
 )
@@ -48,18 +49,32 @@ def test_overlap(metric, output, reference, score):
     assert overlap.METRICS[metric](output, reference) == pytest.approx(score)
 
 
-@torch.no_grad()
-def test_content_is_bertscore(reward, tiny):
-    source, model = find(tiny("roberta"), None, ""), AutoModel.from_pretrained(tiny("roberta"))
-    output = TEXTS[0] + " so"
-    a, b = (
-        torch.nn.functional.normalize(model(**source.tokenizer(text, return_tensors="pt")).last_hidden_state[0])
-        for text in (TEXTS[0], output)
-    )
-    recall, precision = (a @ b.T).amax(1)[1:-1].mean(), (a @ b.T).amax(0)[1:-1].mean()
-    baseline, f1 = reward.content._baseline, float(2 * recall * precision / (recall + precision))
-    (found,) = reward.content.scores([TEXTS[0]], [output], reward.content.embed([output, TEXTS[1] * 3]))
-    assert 0 < found == pytest.approx(100 * (f1 - baseline) / (1 - baseline), abs=0.05)
+def test_content_is_bertscore():
+    # These figures are from bert-score 0.3.13 on transformers 5.27.1, with the tokenizer's model_max_length at 96:
+    #     _, _, f1 = BERTScorer(model_type=folder, num_layers=2).score(outputs, inputs, batch_size=1)
+    # The baseline is its mean F1 between the first 64 texts of the bundled sample and the next 64.
+    baseline = 0.8577944
+    cases = [
+        ("The soup was cold.", "The soup was cold.", 1.0),
+        ("The soup was cold.", "The soup was very hot.", 0.9620483),
+        ("The soup was cold.", "Cold", 0.9390154),
+        ("we waited, and waited.", "  we waited for an hour, and then we left. ", 0.9095496),
+        ("Service was terrible", "Great service", 0.9548765),
+        ("The soup was cold.", "Trains leave at noon", 0.8426718),  # below the baseline
+    ]
+    inputs, outputs, f1 = zip(*cases, strict=True)
+    content = Content(find(str(ROOT / "tests" / "release" / "models" / "roberta"), None, ""), CPU)
+    expected = [max(0, 100 * (each - baseline) / (1 - baseline)) for each in f1]
+    assert content.scores(inputs, outputs, content.embed(outputs)) == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.real_models
+def test_content_uses_bertscores_own_layer_and_baseline_for_a_model_that_it_knows():
+    # As above, with the layer (5) and the baseline that bert-score ships for this model. On transformers 4 it gives
+    # these figures only with use_fast_tokenizer=True: otherwise it puts a space before each text.
+    inputs, outputs = ["The soup was cold."] * 3, ["The soup was very hot.", "Cold", "Trains leave at noon"]
+    content = Content(find("distilbert/distilroberta-base", None, ""), CPU)
+    assert content.scores(inputs, outputs, content.embed(outputs)) == pytest.approx([83.689, 34.975, 18.052], abs=0.01)
 
 
 def test_the_best_of_a_group_is_found_without_judging_all_of_it(reward, monkeypatch):
