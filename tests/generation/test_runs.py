@@ -59,7 +59,7 @@ def test_generate(cli, generate, tiny, family):
     _, result = train(cli, *generate, f"task_lm.name={tiny(family)}", "task.top_k=3", "task.stop=")
     assert list(result["metrics"]["test"])[1:] == ["chrf", "exact_match", "token_f1", "rouge_l"]
     _, stored = check_use(cli, result, "chrf")
-    assert all(each.fields["text"].startswith(each.reference) for each in stored)
+    assert all(each.reference == " ".join(each.fields["text"].split()[:2]) for each in stored)
 
 
 @pytest.mark.parametrize("family", ["t5", "chat"])
@@ -120,8 +120,17 @@ def test_the_race_takes_fresh_draws_and_no_gradient(cli, style, monkeypatch):
 
 
 def test_the_result_is_never_worse_on_dev_than_the_starting_prompt(cli, generate):
-    _, result = train(cli, *generate, "prompt.init=It was", "task.stop=")
-    assert result["metrics"]["dev"]["chrf"] >= result["baselines"]["init"]["dev"]["chrf"] > 0
+    # Dev's references are the starting prompt's own outputs, so whatever wins on train is worse there.
+    write_csv(Path("new.csv"), [(text, "?") for text, _ in SHORT_ROWS[30:36]], ("question", "answer"))
+    asking = [each for each in generate if not each.startswith("data.")]
+    cli("eval", *asking, "task.stop=", "data.test=new.csv", "--prompt", "It was", "--save", "said.jsonl")
+    said = [json.loads(line) for line in Path("said.jsonl").read_text().splitlines()]
+    write_csv(Path("dev.csv"), [(each["fields"]["text"], each["prediction"]) for each in said], ("question", "answer"))
+    # Without a race, the only finalist is its last greedy prompt, which a large rate takes far from the start.
+    straying = ["search.race=0", "search.validate_every=1000", "learner.lr=0.1", "budget.steps=5"]
+    _, result = train(cli, *generate, *straying, "data.dev=dev.csv", "prompt.init=It was", "task.stop=")
+    assert result["prompt"] == "It was" and len(result["candidates"]) == 2
+    assert result["metrics"]["dev"]["chrf"] == result["baselines"]["init"]["dev"]["chrf"] == 100
 
 
 def test_the_papers_recipe(cli, style):
