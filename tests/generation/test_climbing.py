@@ -26,7 +26,9 @@ def test_the_climb_finds_a_planted_prompt_within_its_queries(problem):
     words, budget = [word.strip() for word in list(built.backbone.words)[5:50:15]], built.budget()
     scorer = Scorer(Planted(words), [Example({"text": str(i)}, "") for i in range(20)], budget)
     climb = Climb(scorer, built.backbone, random.Random(0), [[] for _ in words])
-    climb.run(4000)
+    climb.run(700)  # too few to try every word
+    assert 500 < budget.queries <= 700
+    climb.run(3300)
     assert climb.milestones()[0].split() == words and len(climb.milestones()) > 1 and budget.queries <= 4000
     assert built.policy(climb.vocabulary(4)).sample(1, None)[0][0].split() == words
 
