@@ -14,8 +14,11 @@ MODES = [
 ]
 
 
-def sampled(problem, *overrides, count=8):
+def sampled(problem, *overrides, count=8, trained=False):
     policy = Search(problem(*overrides)).policy
+    if trained:  # a new adaptor gives about 0 whatever it reads
+        for layer in (policy.adaptor.first, policy.adaptor.last):
+            torch.nn.init.normal_(layer.weight, std=0.1, generator=generator(1))
     texts, rollout = policy.sample(count, generator(0))
     choices = (
         rollout.allowed.gather(-1, rollout.actions[..., None])[..., 0] if policy.prompt.fluent else rollout.actions
@@ -30,7 +33,7 @@ def whole_forward(policy, tokens):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_rollout_is_enough_to_recompute_its_log_probs(problem, mode):
-    policy, texts, rollout, tokens = sampled(problem, *mode)
+    policy, texts, rollout, tokens = sampled(problem, *mode, trained=True)
     again = policy.logits(rollout).log_softmax(-1).gather(-1, rollout.actions[..., None])[..., 0]
     torch.testing.assert_close(again, rollout.log_probs)
     decoded = policy.backbone.tokenizer.batch_decode(tokens)
@@ -71,7 +74,9 @@ def test_the_policy_starts_as_its_prior_and_samples_it(problem):
 def test_top_k_limits_sampling_but_not_the_distribution(problem):
     policy, _, rollout, _ = sampled(problem, "policy_lm.top_k=2", count=200)
     assert all(len(actions.unique()) == 2 for actions in rollout.actions.T)
-    assert policy.logits(rollout).isfinite().all()
+    whole = policy.logits(rollout).log_softmax(-1)
+    assert whole.isfinite().all()
+    torch.testing.assert_close(rollout.log_probs, whole.gather(-1, rollout.actions[..., None])[..., 0])
 
 
 def test_fluent_mode_keeps_to_the_twenty_likeliest(problem):
