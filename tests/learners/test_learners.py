@@ -85,7 +85,8 @@ def test_each_learner_finds_a_planted_prompt(problem, learner):
 
 def test_the_random_control_does_not(problem):
     found, planted = train_on_a_planted_prompt(problem, "learner=random")
-    assert found != planted
+    # A policy that is still flat picks its first word at every position.
+    assert found == [next(iter(problem().backbone.words)).strip()] * 4 != planted
 
 
 def test_the_target_follows_the_adaptor_slowly(problem):
