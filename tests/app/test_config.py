@@ -102,9 +102,11 @@ def test_commas_part_banned_words_in_a_file_too(tmp_path):
 
 
 def test_amending_changes_only_what_is_named():
-    before = settings("seed=4", "budget.steps=3")
+    stored = ["seed=4", "budget.steps=3", "learner.lr=0.5", "task.manual=It was"]
+    before = settings(*stored)
     after = amend(before, {"budget.queries": "99", "tracker": "wandb"})
     assert (after.seed, after.budget.steps, after.budget.queries, after.tracker.name) == (4, 3, 99, "wandb")
+    assert after == settings(*stored, "budget.queries=99", "tracker=wandb")
 
 
 def test_a_callers_own_hydra_is_left_alone(tmp_path):
@@ -116,6 +118,7 @@ def test_a_callers_own_hydra_is_left_alone(tmp_path):
 
 def test_every_key_is_documented():
     page = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
+    assert {"seed", "budget.queries"} <= set(known_keys())
     assert [key for key in known_keys() if f"`{key}`" not in page] == []
 
 
