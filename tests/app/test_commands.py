@@ -110,6 +110,7 @@ def test_reported_scores_are_exact_after_a_bf16_search(cli, quick):
     rows = json_lines(Path("run/predictions.jsonl").read_text())
     write_csv(Path("new.csv"), [[row["fields"]["text"]] for row in rows], ["text"])
     exact = json_lines(cli("predict", "run", "new.csv", "--format", "jsonl").out)
+    assert len(rows) == 18
     assert [r["p_positive"] for r in exact] == pytest.approx([r["probabilities"]["positive"] for r in rows], abs=1e-5)
 
 
@@ -148,6 +149,9 @@ def test_eval_on_new_data_and_on_another_model(cli, quick, tiny):
     assert json.loads(cli("eval", "run", "--json", "data.test=new.csv").out)["examples"] == 7
     other = json_lines(cli("eval", "run", f"task_lm.name={tiny('gpt2')}", "--json").out)
     assert [line["prompt"] for line in other] == [read("run/result.json")["prompt"], ""]
+    prompts = [f"--prompt={line['prompt']}" for line in other]
+    direct = json_lines(cli("eval", *quick, f"task_lm.name={tiny('gpt2')}", *prompts, "--json").out)
+    assert other == direct != json_lines(cli("eval", "run", *prompts, "--json").out)
 
 
 @pytest.mark.parametrize("family", ["roberta", "gpt2"])
@@ -181,6 +185,9 @@ def test_sentence_pairs(cli, quick):
     cli("train", *quick, f"data.train={data}", "task.template={premise} {prompt} {mask}, {claim}", "run.dir=run")
     rows = list(csv.DictReader(io.StringIO(cli("predict", "run", data).out)))
     assert [(row["premise"], row["claim"]) for row in rows] == [pair[:2] for pair in pairs]
+    write_csv(Path("crossed.csv"), [(a, b) for a in ("Good.", "Bad.") for b in ("Yes.", "No.")], ["premise", "claim"])
+    crossed = json_lines(cli("predict", "run", "crossed.csv", "--format", "jsonl").out)
+    assert len({round(row["p_positive"], 4) for row in crossed}) == 4
 
 
 def test_predict_keeps_rows_columns_and_order(cli, quick, monkeypatch):
