@@ -79,6 +79,9 @@ def test_a_signal_leaves_the_best_prompt_so_far(cli, train, number, target, call
     result = json.loads(Path("stopped/result.json").read_text())
     assert result["stop_reason"] == "interrupted" and result["steps"] >= 3
     assert cli("export", "stopped").out == result["prompt"] + "\n"
+    if (target, call) in ((UPDATE, 8), (SCORE, 4)):  # before the race, which has a ranking of its own
+        last_step = json.loads(Path("stopped/metrics.jsonl").read_text().splitlines()[-1])
+        assert result["prompt"] == last_step["best_prompt"]
     cli("resume", "stopped")
     cli(*train, "run.dir=whole")
     assert outcome("stopped") == outcome("whole")
