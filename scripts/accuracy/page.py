@@ -12,13 +12,40 @@ Runs = Mapping[tuple[str, ...], Figures]
 
 INTRODUCTION = """# Accuracy on the paper's data
 
-Test accuracy in per cent, with 16 training and 16 dev examples a class, the paper's label words and templates, and no
-calibration unless a row says so. Spreads are sample deviations over the data splits, with one seed each. Minutes are
-a rough guide: before the closing evaluation, with the score cache off, on {hardware}.
+This page shows how accurate the learned prompts are on the public data sets that the RLPrompt paper used. Each run has
+16 training and 16 dev examples for each class. It uses the paper's label words and templates, without calibration,
+unless its row says otherwise. [Method](method.md) defines these terms.
 
-`python scripts/accuracy/run.py DATA_ROOT` makes the missing runs and writes this page. {done} of its {planned} runs
-have been made.
+`python scripts/accuracy/run.py DATA_ROOT` makes any runs that are missing, and writes this page. `DATA_ROOT` is a
+folder with the paper's data in [its layout](data.md). Of the {planned} planned runs, {done} have been made.
+
+| Column | Meaning |
+|---|---|
+| Splits | The number of runs. Each has another of the paper's samples of training and dev examples, and one seed |
+| Queries | The mean number of (prompt, example) pairs that a run scored |
+| Minutes | The mean time before the final evaluation, with the score cache off |
+| Learned | The learned prompts' mean test accuracy in per cent, ± the sample standard deviation over the splits |
+| Empty, Manual | The test accuracy with no prompt, and with the task's hand-written prompt |
+| Prompts | The prompt that each run learned |
+
+The minutes are only a rough guide. Each run was made on
+{hardware}.
 """
+# What stands above a table, by the table's title.
+NOTES = {
+    "The defaults": "These runs use the default search, with the budget that the Queries column shows.",
+    "Controls: no learning, and the paper's recipe at the same budget": (
+        "`learner=random` has the same vocabulary and selection as the default, but never updates the policy, so it\n"
+        "shows how much the learning adds. `experiment=paper` is [the paper's recipe](method.md#the-papers-recipe),\n"
+        "stopped at our budget, which is a small part of the one that it was designed for."
+    ),
+    "Each learner": "These runs compare [the learners](method.md#the-learners) on one split. The default is `sql`.",
+    "Four times the budget": "For each task and model, a row has four times the budget of the row above it.",
+    "Beyond the paper": (
+        "Here the run also chooses [its verbalizer](method.md#the-verbalizer) and [its layout](method.md#the-layout),\n"
+        "so each prompt is shown in its template."
+    ),
+}
 COLUMNS = ("Task", "Task LM", "Setting", "Splits", "Queries", "Minutes", "Learned", "Empty", "Manual", "Prompts")
 
 
@@ -27,7 +54,8 @@ def write(runs: Runs) -> None:
     parts = [INTRODUCTION.format(hardware=hardware, done=len(RUNS.keys() & runs.keys()), planned=len(RUNS))]
     for title, rows in TABLES.items():
         if lines := [_line(row, found) for row in rows if (found := _finished(row, runs))]:
-            parts.append("\n".join([f"## {title}\n", _cells(*COLUMNS), "|---" * len(COLUMNS) + "|", *lines, ""]))
+            heading = f"## {title}\n" + (f"\n{NOTES[title]}\n" if title in NOTES else "")
+            parts.append("\n".join([heading, _cells(*COLUMNS), "|---" * len(COLUMNS) + "|", *lines, ""]))
     if _plot(runs):
         parts.append("## Accuracy against queries\n\n![Test accuracy against queries](accuracy.svg)\n")
     (DOCS / "accuracy.md").write_text("\n".join(parts), encoding="utf-8")
