@@ -56,7 +56,7 @@ class _Learned:
 
     def _predict(self, texts: Texts) -> list[dict[str, Any]]:
         rows = self._rows(texts)
-        if not self._export.task_lm:
+        if not self._export.predicts:
             raise UserError("This run had no task LM, so there is nothing to generate with. Use its prompt.")
         found = self._saved.predict(rows)
         self._saved.warn()

@@ -7,12 +7,16 @@ from contextlib import contextmanager
 
 
 class Interrupted(KeyboardInterrupt):
+    """A signal has stopped the work."""
+
     def __init__(self, number: int) -> None:
         super().__init__()
         self.exit_code = 128 + number
 
 
 class _State(threading.local):
+    """Whether signals are being held, and the one that is waiting."""
+
     held = False
     pending: int | None = None
 

@@ -24,6 +24,8 @@ MAX_PROMPT_TOKENS = 64
 
 
 class Section(BaseModel):
+    """The keys that share a prefix, such as `task.`. Each class below is named for its prefix."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
@@ -195,6 +197,8 @@ class WorkerSettings(Section):
 
 
 class Settings(Section):
+    """All the settings of one run."""
+
     task: TaskSettings
     data: DataSettings
     task_lm: TaskLMSettings

@@ -44,24 +44,10 @@ def quick(tiny, tmp_path_factory):
 
 @pytest.fixture
 def problem(quick):
-    """Build a search problem from the quick overrides and any others."""
-    from promptopt.config.compose import compose
-    from promptopt.config.overrides import from_arguments
-    from promptopt.policy.backbone import Backbone, find_backbone
-    from promptopt.prompts.wording import Wording
-    from promptopt.tasks.classification.plan import plan_task
-    from promptopt.tasks.classification.problem import ClassificationProblem
-    from promptopt.workflows.splits import read_splits
+    """Load a run from the quick overrides and any others."""
+    from tests.loaded import LoadedRun
 
-    def build(*more):
-        settings = compose(from_arguments([*quick, "cache.enabled=false", *more]))
-        splits = read_splits(settings).splits
-        plan = plan_task(settings, splits.labels)
-        backbone = Backbone(find_backbone(settings.policy_lm.name, None), plan.device, Wording(settings.prompt).bans)
-        with plan.load() as task:
-            return ClassificationProblem(settings, splits, backbone, task, plan.answers)
-
-    return build
+    return lambda *more: LoadedRun([*quick, "cache.enabled=false", *more])
 
 
 @dataclass

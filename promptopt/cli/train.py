@@ -31,6 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_overrides(parser, "settings, as Hydra overrides")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     add_config(parser)
+    parser.add_argument("--dry-run", action="store_true", help="print the plan and an estimate of its cost, and stop")
 
 
 def run(arguments: Namespace) -> int:
@@ -40,6 +41,8 @@ def run(arguments: Namespace) -> int:
     from promptopt.sweeps.running import plan_sweep
     from promptopt.workflows.splits import read_splits
 
+    if arguments.dry_run:
+        return _dry_run(arguments)
     if arguments.multirun:
         return outcomes.run_and_show_sweep(plan_sweep(overrides_of(arguments)), {})
     settings = compose(overrides_of(arguments))
@@ -52,4 +55,21 @@ def run(arguments: Namespace) -> int:
 
     with outcomes.showing_best_so_far():
         outcomes.show_run(training.start(settings, loaded))
+    return 0
+
+
+def _dry_run(arguments: Namespace) -> int:
+    """It loads no weights, writes nothing and sends no request."""
+    from promptopt.config.compose import compose
+    from promptopt.sweeps.running import planned_jobs
+    from promptopt.workflows.splits import read_splits
+
+    given = overrides_of(arguments)
+    for title, overrides in planned_jobs(given) if arguments.multirun else [("", given)]:
+        settings = compose(overrides)
+        splits = read_splits(settings).splits
+        with holding():
+            from promptopt.workflows.estimating import describe
+            from promptopt.workflows.planning import plan_new_run
+        print(f"\nJob {title}\n" * bool(title) + describe(plan_new_run(settings, splits)))
     return 0

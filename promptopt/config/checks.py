@@ -13,8 +13,9 @@ def check_together(settings: Settings) -> None:
         raise UserError("prompt.init is written for one layout. Unset it, or set search.layouts=false.")
     _check_budget(settings.budget, settings.learner)
     task = task_of(settings.task.kind)
-    _check_task(settings.task)
+    _check_own_keys(settings.task)
     task.check(settings)
+    _check_sampling(settings.task)
     check_task_lm(settings.task_lm, settings.budget, settings.workers)
 
 
@@ -29,11 +30,14 @@ def _check_budget(budget: BudgetSettings, learner: LearnerSettings) -> None:
         )
 
 
-def _check_task(task: TaskSettings) -> None:
+def _check_own_keys(task: TaskSettings) -> None:
     for key, value in task:
         owners = [kind for kind, each in TASKS.items() if key in each.own_keys]
         if owners and value is not None and task.kind not in owners:
             raise UserError(f"task.{key} is for task={' or '.join(owners)}, and task={task.name} would ignore it.")
+
+
+def _check_sampling(task: TaskSettings) -> None:
     if task.top_k == 1 and task.samples * task.groups > 1:
         raise UserError(
             "With task.top_k=1 all samples are the same. Raise it, or set task.samples=1 and task.groups=1."

@@ -23,6 +23,8 @@ KEEP = 2
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A search's state, as JSON and named tensors."""
+
     state: str
     tensors: Mapping[str, Tensor]
 

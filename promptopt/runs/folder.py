@@ -104,9 +104,8 @@ class RunFolder:
     def lost_steps(self, taken: int) -> list[str]:
         """A warning, if the log lacks any of the steps that were taken."""
         lost = taken - sum(each.step <= taken for each in self.steps())
-        return [
-            f"{self.steps_file} was cut short, and lacks {lost:,} of {taken:,} steps. Only the charts need them."
-        ] * (lost > 0)
+        warning = f"{self.steps_file} was cut short, and lacks {lost:,} of {taken:,} steps. Only the charts need them."
+        return [warning] if lost > 0 else []
 
     def _outcome(self, file: Path, kind: type[Stored]) -> Stored:
         if not file.is_file():

@@ -41,6 +41,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Spread:
+    """One score of several runs, with its mean and deviation."""
+
     values: tuple[float, ...]
 
     @property

@@ -13,6 +13,8 @@ CANDIDATES = 20
 
 
 class Record(BaseModel):
+    """Something that is stored as JSON."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
@@ -66,6 +68,8 @@ class Candidate(Record):
 
 
 class Result(Record):
+    """result.json: what a run found, how well that scores, and what it cost."""
+
     format: Literal[1] = 1
     prompt: str
     # If so, `prompt` and `candidates` are only those that the policy wrote most often on dev.
@@ -117,6 +121,8 @@ class StyleExport(Record):
 
 
 class GenerationExport(Record):
+    """How an exported prompt's outputs are decoded."""
+
     task: str
     samples: PositiveInt
     top_k: PositiveInt
@@ -174,6 +180,11 @@ class Export(Record):
     @property
     def task_kind(self) -> str:
         return self.task or (self.generation.task if self.generation else "classify")
+
+    @property
+    def predicts(self) -> bool:
+        """A custom reward that takes no outputs leaves a prompt, and nothing to predict with."""
+        return self.kind != "none" or self.generation is None
 
     def with_prompt(self, prompt: str) -> Self:
         template = Template.unchecked(self.source_template).text(prompt)

@@ -109,7 +109,7 @@ class Training:
         readings = [predictor.exported() for predictor in finalists]
         text = listed[0].prompt.text
         found = {"prompt": text, "template": best.template.text(text), "source_template": best.template.text()}
-        export = Export(**self.exported, **found, **best.exported(), **readings[0])
+        export = Export.model_validate({**self.exported, **found, **best.exported(), **readings[0]})
         self.folder.write_prompt(export)
         candidates = [
             Candidate(

@@ -25,6 +25,21 @@ log = logging.getLogger(__name__)
 
 def plan_sweep(overrides: Overrides) -> Path:
     """Check every job's settings, and write the sweep's folder."""
+    path, sweep, engines = _planned(overrides)
+    with locked(path):
+        check_unused(path)
+        _save(path, sweep)
+    log.info("Saving %d jobs in %s", engines.tuning.n_trials if engines.tuning else len(sweep.jobs), path)
+    return path
+
+
+def planned_jobs(overrides: Overrides) -> list[tuple[str, Overrides]]:
+    """Each job's name and settings. Of Optuna's jobs, only the first are known in advance."""
+    _, sweep, _ = _planned(overrides)
+    return [(job_name(job), from_arguments(sweep.overrides) | job.overrides) for job in sweep.jobs]
+
+
+def _planned(overrides: Overrides) -> tuple[Path, Sweep, Engines]:
     keys, overrides = part(overrides)
     if "run.dir" in overrides:
         raise UserError("A sweep has many runs, so run.dir does not apply. Set hydra.sweep.dir instead.")
@@ -49,11 +64,7 @@ def plan_sweep(overrides: Overrides) -> Path:
     else:
         jobs = _grid(swept)
     _check((common | job.overrides for job in jobs), engines)
-    with locked(path):
-        check_unused(path)
-        _save(path, sweep.model_copy(update={"jobs": jobs}))
-    log.info("Saving %d jobs in %s", engines.tuning.n_trials if engines.tuning else len(jobs), path)
-    return path
+    return path, sweep.model_copy(update={"jobs": jobs}), engines
 
 
 def run_sweep(path: Path, changes: Overrides) -> bool:

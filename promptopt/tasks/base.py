@@ -44,6 +44,16 @@ class Need(NamedTuple):
         return [] if prompt.init is None else [Need(stage, 4 * len(dev), "use fewer dev rows")]
 
 
+class Workload(NamedTuple):
+    """What a run asks of the task LM, as far as the kind of task decides it."""
+
+    # The queries of the final evaluation, which the budget does not count.
+    final_queries: int
+    requests_a_query: int = 1
+    # At most, in each reply. None stands for about as many as the input has.
+    output_tokens: int | None = 1
+
+
 @dataclass(frozen=True)
 class Plan(ABC):
     """All that is known about a run's task before any weights load."""
@@ -61,6 +71,9 @@ class Plan(ABC):
 
     def needs(self, splits: Splits) -> list[Need]:
         return []
+
+    def workload(self, splits: Splits) -> Workload:
+        return Workload(2 * (len(splits.dev) + len(splits.test)))
 
     def check_room(self, prompt: Prompt, row: Example) -> None:
         if self.lm:

@@ -1,7 +1,7 @@
 """All that can be checked about a run before any weights load."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from promptopt.data.examples import Splits
 from promptopt.errors import UserError
@@ -13,6 +13,7 @@ from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.wording import Wording
 from promptopt.runs.trackers import check_tracker
 from promptopt.search.budget import Budget
+from promptopt.search.sampling import capped
 from promptopt.settings import MAX_PROMPT_TOKENS, PromptSettings, Settings
 from promptopt.tasks import task_of
 from promptopt.tasks.base import Need, Plan
@@ -31,6 +32,10 @@ class RunPlan:
     @property
     def revisions(self) -> dict[str, str]:
         return self.task.revisions | {"policy_lm": self.policy_lm.revision}
+
+
+def plan_new_run(settings: Settings, splits: Splits) -> RunPlan:
+    return plan_run(settings, replace(splits, test=capped(splits.test, settings.data.max_test, settings.data.seed)), {})
 
 
 def plan_run(settings: Settings, splits: Splits, revisions: Mapping[str, str]) -> RunPlan:

@@ -35,7 +35,7 @@ def predict(source: Path, file: str, overrides: Overrides, form: str | None, out
     if not slots and not export.policy:
         raise UserError(f"The prompt of {source} takes no input, so there is nothing to predict. Use `export`.")
     inputs = open_inputs(file, slots or ["text"], export.columns, settings.data)
-    added = ["prediction"] * bool(export.task_lm) + ["prompt"] * bool(export.policy)
+    added = ["prediction"] * export.predicts + ["prompt"] * bool(export.policy)
     added += [f"p_{label}" for label in export.labels]
 
     with holding():

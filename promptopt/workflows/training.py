@@ -5,7 +5,6 @@ import platform
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -25,11 +24,11 @@ from promptopt.runs.records import Manifest
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.search.problem import Context, ProblemFactory
 from promptopt.search.proposal import Proposer
-from promptopt.search.sampling import capped
 from promptopt.search.starting import new_search, restored_search
 from promptopt.search.training import Training
 from promptopt.settings import Settings
-from promptopt.workflows.planning import RunPlan, plan_run, probed
+from promptopt.workflows.estimating import estimate
+from promptopt.workflows.planning import RunPlan, plan_new_run, probed
 from promptopt.workflows.splits import by_split, store_splits
 
 log = logging.getLogger(__name__)
@@ -41,8 +40,10 @@ def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> Run
     path = Path(settings.run.dir).expanduser() if settings.run.dir else fresh_path(settings.task.name)
     settings = probed(_with_absolute_paths(settings))
     warnings, whole = list(loaded.warnings), by_split(loaded.splits)
-    splits = replace(loaded.splits, test=capped(loaded.splits.test, settings.data.max_test, settings.data.seed))
-    plan = plan_run(settings, splits, {})
+    plan = plan_new_run(settings, loaded.splits)
+    splits = plan.splits
+    if plan.task.lm and plan.task.lm.can.count_tokens:
+        log.info(estimate(plan))
     if len(splits.test) < len(whole["test"]):
         warnings.append(
             f"Test scores are on a sample of {len(splits.test):,} of the {len(whole['test']):,} rows "

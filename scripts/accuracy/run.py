@@ -55,7 +55,7 @@ def measure(row: Row, overrides: list[str], root: str) -> figures.Figures:
 
 
 def on_a_sample(result: Result) -> list[Metrics]:
-    """The learned, empty and manual prompts' scores in the run's own closing evaluation."""
+    """The learned, empty and manual prompts' scores in the run's own final evaluation."""
     return [each["test"] for each in (result.metrics, result.baselines["empty"], result.baselines["manual"]) if each]
 
 

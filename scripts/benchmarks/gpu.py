@@ -16,7 +16,9 @@ import peers
 import torch
 
 from promptopt.config.compose import compose
-from promptopt.tasks.classification.plan import plan_task
+from promptopt.prompts.prompt import Prompt
+from promptopt.tasks.classification.plan import plan_classification
+from promptopt.tasks.classification.question import LabelScores
 from promptopt.workflows.splits import read_splits
 
 PROMPTS, PROMPT_TOKENS, REPEATS = 16, 5, 7
@@ -27,16 +29,20 @@ PRECISIONS = ("fp32", "tf32", "bf16")
 def run_case(name: str) -> str:
     settings = compose({"task_lm.name": name, "cache.enabled": "false", "device": "cuda"})
     splits = read_splits(settings).splits
-    plan = plan_task(settings, splits.labels)
-    with plan.load() as task:
-        lm: Any = task.lm
+    plan = plan_classification(settings, splits.labels)
+    lm: Any
+    with plan.lm.load(plan.max_length, None) as lm:
+        question = LabelScores(lm, plan.options.given)
     tokenizer = plan.lm.model.source.tokenizer
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     prompts = peers.random_prompts(lm, PROMPTS, PROMPT_TOKENS)
-    pairs = [(prompt, example) for prompt in prompts for example in splits.train]
+    pairs = [(Prompt(prompt, plan.template), example) for prompt in prompts for example in splits.train]
     ways = [
-        partial(peers.plain(lm.model, tokenizer, peers.label_ids(task)), peers.texts(task, tokenizer, prompts, splits)),
-        *(partial(replace(task, precision=precision).score, pairs) for precision in PRECISIONS),
+        partial(
+            peers.plain(lm.model, tokenizer, peers.label_ids(question)),
+            peers.texts(plan.template, tokenizer, prompts, splits),
+        ),
+        *(partial(replace(question, precision=precision), pairs) for precision in PRECISIONS),
     ]
     # Each way ends by copying its scores to the host, so the clock waits for the GPU. The first call warms up.
     times = [statistics.median(timeit.repeat(way, number=1, repeat=REPEATS + 1)[1:]) for way in ways]

@@ -24,9 +24,9 @@ def random_prompts(lm: Any, count: int, length: int) -> list[str]:
     return ["".join(drawn[i::count]).strip() for i in range(count)]
 
 
-def texts(task: Any, tokenizer: Any, prompts: list[str], splits: Splits) -> list[list[str]]:
+def texts(template: Any, tokenizer: Any, prompts: list[str], splits: Splits) -> list[list[str]]:
     """For each prompt, the training inputs as strings."""
-    templates = [task.template.text(prompt).replace("{mask}", tokenizer.mask_token or "") for prompt in prompts]
+    templates = [template.text(prompt).replace("{mask}", tokenizer.mask_token or "") for prompt in prompts]
     return [[t.removesuffix(" ").replace("{text}", e.fields["text"]) for e in splits.train] for t in templates]
 
 

@@ -22,7 +22,9 @@ import torch
 from promptopt.config.compose import compose
 from promptopt.models import packed, prefixes
 from promptopt.models.dense import Dense
-from promptopt.tasks.classification.plan import plan_task
+from promptopt.prompts.prompt import Prompt
+from promptopt.tasks.classification.plan import plan_classification
+from promptopt.tasks.classification.question import LabelScores
 from promptopt.workflows.splits import read_splits
 
 # The task LM, the task and the number of prompts.
@@ -88,16 +90,17 @@ def run_case(root: str, name: str, repeats: int) -> str:
         {"task": task_name, "task_lm": name, "data.root": root, "cache.enabled": "false", "device": "cpu"}
     )
     splits = read_splits(settings).splits
-    plan = plan_task(settings, splits.labels)
-    with plan.load() as task:
-        lm: Any = task.lm
-    tokenizer, label_ids = plan.lm.model.source.tokenizer, peers.label_ids(task)
+    plan = plan_classification(settings, splits.labels)
+    lm: Any
+    with plan.lm.load(plan.max_length, None) as lm:
+        question = LabelScores(lm, plan.options.given)
+    tokenizer, label_ids = plan.lm.model.source.tokenizer, peers.label_ids(question)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     prompts = peers.random_prompts(lm, count, PROMPT_TOKENS)
-    texts = peers.texts(task, tokenizer, prompts, splits)
+    texts = peers.texts(plan.template, tokenizer, prompts, splits)
 
     def ours() -> np.ndarray:
-        return task.score([(prompt, example) for prompt in prompts for example in splits.train])
+        return question([(Prompt(prompt, plan.template), example) for prompt in prompts for example in splits.train])
 
     tuned = peers.AnswerOnly(lm.model, label_ids)
     others = {

@@ -17,26 +17,29 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_arguments
-from promptopt.data.examples import Example
 from promptopt.models.interface import Decoding
 from promptopt.models.outputs import cut, token_limit
+from promptopt.prompts.prompt import Pair, Prompt
 from promptopt.search.sampling import Minibatches, generator
 from promptopt.tasks.generation.plan import GenerationPlan, plan_generation
+from promptopt.tasks.style import Style
 from promptopt.tasks.style.content import KNOWN
 from promptopt.workflows.splits import read_splits
 
 
 class PlainLoop:
     def __init__(self, plan: GenerationPlan) -> None:
-        self.plan, self.task, models = plan, plan.settings.task, plan.reward.models
+        self.plan, self.task, models = plan, plan.settings.task, plan.judge.models
         self.sources = lm, content, judge = plan.lm.model.source, models["task.content_model"], models["task.judge"]
         layer, self.baseline = KNOWN[content.name.rpartition("/")[2]]
         self.lm = lm.load(AutoModelForCausalLM, plan.device)
         self.content = content.load(AutoModel, plan.device, num_hidden_layers=layer)
         self.judge = judge.load(AutoModelForSequenceClassification, plan.device)
 
-    def score(self, pairs: Sequence[tuple[str, Example]]) -> list[float]:
-        return [self._reward(each.fields["text"], self._write(prompt, each.fields["text"])) for prompt, each in pairs]
+    def __call__(self, pairs: Sequence[Pair]) -> list[float]:
+        return [
+            self._reward(each.fields["text"], self._write(prompt.text, each.fields["text"])) for prompt, each in pairs
+        ]
 
     def _write(self, prompt: str, text: str) -> list[str]:
         tokenizer, decoding = self.sources[0].tokenizer, Decoding(self.task.top_k, '"', None, True)
@@ -61,7 +64,7 @@ class PlainLoop:
         f1 = torch.stack([2 * recall * precision / (recall + precision) for recall, precision in means])
         content = ((f1 - self.baseline) / (1 - self.baseline)).clamp(min=0)
         given = self.sources[2].tokenizer(outputs, padding=True, return_tensors="pt").to(self.plan.device)
-        style = self.judge(**given).logits.softmax(-1)[:, self.plan.reward.target]
+        style = self.judge(**given).logits.softmax(-1)[:, self.plan.judge.target]
         return float((50 * (content + style)).nan_to_num(0).view(self.task.groups, -1).amax(1).mean())
 
 
@@ -73,23 +76,27 @@ def main() -> None:
     arguments = parser.parse_args()
     settings = compose(from_arguments(["task=yelp_to_positive", f"data.dir={arguments.folder}", *arguments.overrides]))
     splits = read_splits(settings).splits
-    plan = plan_generation(settings, splits, {})
+    plan = plan_generation(Style(), settings, splits, {})
     words, batches = plan.lm.model.encoder.whole_words, Minibatches(splits.train, settings.search.examples, 0)
-    with plan.load() as task:
+    with plan.generation() as task:
         ways = {"plain": PlainLoop(plan), "ours": task}
         seconds, rewards = ({name: [] for name in ways} for _ in range(2))
         for way in ways.values():
-            way.score([("Warm up", splits.dev[0])])
+            way([(Prompt("Warm up", plan.template), splits.dev[0])])
         for step in range(arguments.steps):
             shape = (settings.search.prompts, settings.prompt.length)
             drawn = torch.randint(len(words), shape, generator=generator(0, step))
-            pairs = list(product(("".join(words[i] for i in row).strip() for row in drawn), batches[step]))
+            pairs = list(
+                product((Prompt("".join(words[i] for i in row).strip(), plan.template) for row in drawn), batches[step])
+            )
             for name, way in ways.items():
                 started = time.perf_counter()
-                found = way.score(pairs)
+                found = way(pairs)
                 seconds[name].append(time.perf_counter() - started)
                 rewards[name].append(float(torch.tensor(found).mean()))
-    print(f"{len(pairs)} pairs a step, {task.samples * task.groups} samples each, {torch.get_num_threads()} threads")
+    print(
+        f"{len(pairs)} pairs a step, {task.spec.samples * task.groups} samples each, {torch.get_num_threads()} threads"
+    )
     for name in ways:
         print(f"{name}: {median(seconds[name]):.1f} s a step, mean reward {fmean(rewards[name]):.1f}")
     print(f"Median speed-up: {median(a / b for a, b in zip(seconds['plain'], seconds['ours'], strict=True)):.2f}x")

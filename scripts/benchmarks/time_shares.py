@@ -29,12 +29,12 @@ def timed(method: Any) -> Any:
     return wrapper
 
 
-def report_then_evaluate(training: Training, result: Any, evaluate: Any = Training._evaluate) -> Any:
+def report_then_evaluate(training: Training, result: Any, finalists: Any, evaluate: Any = Training._evaluate) -> Any:
     print(
-        f"{time.perf_counter() - started:.0f} s from the imports to the closing evaluation. The search took "
+        f"{time.perf_counter() - started:.0f} s from the imports to the final evaluation. The search took "
         f"{result.seconds:.0f} s, and {1 - sum(in_task_lm) / result.seconds:.1%} of it was outside the task LM."
     )
-    return evaluate(training, result)
+    return evaluate(training, result, finalists)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,8 +20,11 @@ from promptopt.models.workers import RayLM, ray_lm
 from promptopt.policy.backbone import Backbone
 from promptopt.prompts.wording import Wording
 from promptopt.search.loop import Search
+from promptopt.search.problem import Context
+from promptopt.search.proposal import Proposer
+from promptopt.search.starting import checkpoint, new_search, restored_search
 from promptopt.tasks.classification.problem import ClassificationProblem
-from promptopt.tasks.classification.question import Classification
+from promptopt.tasks.classification.setup import Classification
 from promptopt.workflows.planning import plan_run
 from promptopt.workflows.splits import read_splits
 
@@ -97,20 +100,28 @@ def timed_steps(search: Search, lm: TimedLM) -> Iterator[Step]:
 def measure(overrides: list[str], steps: int) -> dict[int, list[Step]]:
     settings = compose(from_arguments(overrides))
     splits = read_splits(settings).splits
-    plan, policy = plan_run(settings, splits, {})
+    run, device = plan_run(settings, splits, {}), torch.device("cpu")
+    plan = run.task
     model, length, chosen = plan.lm.model, plan.max_length, settings.task_lm
 
     def build(device: torch.device) -> Any:
         return Clocked(model.load(device, length, chosen.batch_tokens, chosen.prefix_cache_mb))
 
-    with ray_lm(build, model.encoder.kind, settings.workers, plan.device) as spread:
+    with ray_lm(build, model.encoder.kind, settings.workers, device) as spread:
         one, two = (TimedLM(FirstWorkers(spread.pool, count), spread.kind) for count in (1, 2))
-        backbone = Backbone(policy, plan.device, Wording(settings.prompt).bans)
-        task = Classification(two, plan.template, plan.words)
-        problem = ClassificationProblem(settings, splits, backbone, task, plan.answers)
-        search = Search(problem)
+        backbone = Backbone(run.policy_lm, device, Wording(settings.prompt).bans)
+        proposer = Proposer(backbone, settings.policy_lm, settings.prompt, settings.seed)
+
+        def parts(lm: TimedLM) -> tuple[Any, ...]:
+            def problem(context: Context, setup: Any) -> ClassificationProblem:
+                task = Classification(context, lm, plan.lm.can, plan.template, plan.options, plan.reward)
+                return ClassificationProblem(task, setup)
+
+            return Context(settings, splits, proposer), problem, run.learner
+
+        search = new_search(*parts(two))
         # The same search from the same point, so that both cases score the same pairs.
-        twin = Search(replace(problem, task=replace(problem.task, lm=one)), search.checkpoint())
+        twin = restored_search(*parts(one), checkpoint(search))
         runs = {1: timed_steps(twin, one), 2: timed_steps(search, two)}
         times: dict[int, list[Step]] = {1: [], 2: []}
         for step in range(WARM_UP + steps):

@@ -23,7 +23,7 @@ def test_the_public_names_and_signatures():
             inspect.Signature([p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()])
         )
 
-    assert promptopt.__all__ == ["Classifier", "Generator", "RunError", "UserError", "load", "optimize"]
+    assert promptopt.__all__ == ["Classifier", "Generator", "Learner", "RunError", "UserError", "load", "optimize"]
     assert parameters(promptopt.optimize) == "(data, labels=None, *, dev=None, test=None, settings=None, progress=True)"
     assert parameters(promptopt.load) == "(path, *, device='auto', url=None)"
     common = {"predict": "(self, texts)", "save": "(self, path)"}

@@ -13,14 +13,16 @@ from promptopt.data.examples import Example
 from promptopt.models import readers
 from promptopt.models.interface import Decoding, Request
 from promptopt.models.loading import plan_model
+from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template
-from promptopt.tasks.interface import fill_in
 from tests.tiny import CAUSAL, MASKED, OTHERS, ROWS, SHORT_ROWS, write_csv
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 TEMPLATE = Template.parse("{text} {prompt} {mask} .")
-INPUTS = [fill_in(TEMPLATE, p, Example({"text": text}, "")) for p in ("", "It was", "It is") for text, _ in ROWS[:6]]
+INPUTS = [
+    Prompt(p, TEMPLATE).render(Example({"text": text}, "")) for p in ("", "It was", "It is") for text, _ in ROWS[:6]
+]
 
 
 def on_both(folder):
@@ -59,7 +61,7 @@ def test_generations_are_the_cpus(tiny, family, top_k):
 def test_sampling_a_longer_prompt_takes_no_more_host_syncs(problem):
     def syncs(length):
         built = problem("device=cuda", f"prompt.length={length}")
-        policy = built.policy(built.vocabulary())
+        policy = built.proposer.policy(built.proposer.vocabulary())
         return host_syncs(lambda: policy.sample(4, torch.Generator()))
 
     assert syncs(8) == syncs(2) != []

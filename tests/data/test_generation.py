@@ -4,14 +4,14 @@ import pytest
 
 from promptopt.config.compose import compose
 from promptopt.errors import UserError
-from promptopt.workflows.splits import read_splits, read_test
+from promptopt.workflows.splits import read_splits
 
 JUDGED = {"task": "style", "task.target": "formal", "task.judge": "any"}
 
 
 def rows(content, name="rows.csv", **overrides):
     Path(name).write_text(content, encoding="utf-8")
-    loaded = read_test(compose({"task": "generate", "data.test": name} | overrides))
+    loaded = read_splits(compose({"task": "generate", "data.test": name} | overrides), test_is_enough=True)
     return [(*each.fields.values(), each.reference) for each in loaded.splits.test], loaded.warnings
 
 

@@ -17,7 +17,7 @@ from tests.e2e.signalled import exit_code, start
 STEP = "promptopt.runs.folder.RunFolder.append_step"
 SCORE = "promptopt.models.local.LocalLM.score"
 UPDATE = "torch.optim.Adam.step"
-EVALUATE = "promptopt.tasks.classification.ending.Closing.baselines"
+EVALUATE = "promptopt.tasks.classification.problem.ClassificationProblem.baselines"
 
 
 @pytest.fixture

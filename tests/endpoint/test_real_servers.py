@@ -10,9 +10,11 @@ import pytest
 
 from promptopt.config.compose import compose
 from promptopt.data.examples import Example
-from promptopt.tasks.classification.plan import plan_task
+from promptopt.prompts.prompt import Prompt
+from promptopt.tasks.classification.plan import plan_classification
+from promptopt.tasks.classification.question import LabelScores
 from promptopt.tasks.classification.rewards import softmax
-from promptopt.workflows.training import probed
+from promptopt.workflows.planning import probed
 from tests.endpoint.servers import MODEL, Proxy, forwarding, serving
 from tests.tiny import ROWS, write_csv
 
@@ -43,8 +45,10 @@ def test_llama_server_agrees_with_the_local_model(tmp_path):
 
     def probabilities(overrides):
         settings = probed(compose({"task": "classify", "task_lm.name": MODEL, "cache.enabled": "false"} | overrides))
-        with plan_task(settings, ["0", "1"]).load() as task:
-            return softmax(task.score([("", Example({"text": text}, "")) for text, _ in ROWS[:16]]))
+        plan = plan_classification(settings, ["0", "1"])
+        pairs = [(Prompt("", plan.template), Example({"text": text}, "")) for text, _ in ROWS[:16]]
+        with plan.lm.load(plan.max_length, None) as lm:
+            return softmax(LabelScores(lm, plan.options.given)(pairs))
 
     cases = [
         {"task_lm.chat": "false", "task.words": "[terrible,great]", "task.template": "{text} {prompt} It was {mask}"},

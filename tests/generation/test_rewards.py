@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -5,8 +7,11 @@ import torch
 from promptopt.data.examples import Example
 from promptopt.learners.losses import standardised
 from promptopt.pretrained import find
+from promptopt.prompts.prompt import Prompt
+from promptopt.prompts.template import Template
+from promptopt.search.evaluator import mean_reward
+from promptopt.search.final_evaluation import interval
 from promptopt.tasks.generation import overlap
-from promptopt.tasks.generation.evaluation import interval
 from promptopt.tasks.generation.question import Generation
 from promptopt.tasks.style.content import Content
 from promptopt.tasks.style.judges import PretrainedJudge, fit_judge
@@ -21,7 +26,9 @@ TEXTS = [text for text, _ in SHORT_ROWS]
 @pytest.fixture
 def reward(tiny):
     return StyleReward(
-        Content(find(tiny("roberta"), None, ""), CPU), PretrainedJudge(find(tiny("judge"), None, ""), CPU), 2
+        Content(find(tiny("roberta"), None, ""), CPU),
+        PretrainedJudge(find(tiny("judge"), None, ""), CPU),
+        SimpleNamespace(target=2),
     )
 
 
@@ -81,13 +88,13 @@ def test_the_best_of_a_group_is_found_without_judging_all_of_it(reward, monkeypa
     groups = [[TEXTS[i] + end for end in ("", " so", "!", " bad")] + TEXTS[10:20] + [""] for i in range(6)]
     examples = [example(text) for text in TEXTS[:6]]
     full = [reward([("", each)] * len(group), group) for each, group in zip(examples, groups, strict=True)]
-    best = reward.best(examples, groups)
+    best = reward.best([("", each) for each in examples], groups)
     assert [text for text, _ in best] == [group[each.argmax()] for group, each in zip(groups, full, strict=True)]
     assert [score for _, score in best] == pytest.approx([each.max() for each in full], abs=1e-3)
     assert {each[-1] for each in full} == {0}
     judged = []
     monkeypatch.setattr(reward.judge, "probabilities", lambda texts: judged.extend(texts) or np.ones((len(texts), 3)))
-    reward.best(examples, groups)
+    reward.best([("", each) for each in examples], groups)
     assert judged == TEXTS[:6]
 
 
@@ -96,24 +103,25 @@ def test_duplicates_are_judged_once_and_an_input_is_embedded_once(reward, monkey
     monkeypatch.setattr(
         TextModel, "tokenize", lambda self, texts: read.extend((self, t) for t in texts) or tokenize(self, texts)
     )
-    reward.best([example("so bad")] * 3, [["so good", "so good", "great"]] * 3)
-    reward.best([example("so bad")], [["fine"]])
+    reward.best([("", example("so bad"))] * 3, [["so good", "so good", "great"]] * 3)
+    reward.best([("", example("so bad"))], [["fine"]])
     assert len(read) == len(set(read)) and [text for _, text in read].count("so bad") == 1
 
 
 def test_a_reward_is_the_mean_of_its_groups_best():
     class Numbers:
-        decoding = type("Decoding", (), {"top_k": 10})
+        picks_best = True
 
-        def write(self, pairs, count, draw):
-            return [list("153920")]
+        def generate(self, requests, decoding):
+            return [list("153920")[: request.samples] for request in requests]
 
-        def best(self, examples, groups):
+        def best(self, pairs, groups):
             return [(max(group), float(max(group))) for group in groups]
 
-    task = Generation(Numbers(), Numbers(), samples=3, groups=2)
-    scores = task.score([("", example(""))])
-    assert scores.tolist() == [[5, 9]] and task.reward(scores, []) == 7
+    spec = SimpleNamespace(samples=3, top_k=10, stop="", max_new_tokens=1, lowercase=False, seed=0)
+    prompt = Prompt("", Template.parse("{text} {prompt} {mask}"))
+    scores = Generation(Numbers(), spec, Numbers(), groups=2)([(prompt, example(""))])
+    assert scores.tolist() == [[5, 9]] and mean_reward(scores, []) == 7
 
 
 def test_a_fitted_judge_is_tested_on_rows_that_it_has_not_seen(reward):
@@ -134,4 +142,4 @@ def test_z_scores_are_for_each_input_over_all_its_groups():
 def test_the_interval_is_students(count, quantile):
     values = np.arange(count, dtype=float)
     found = interval(values)
-    assert (found.high - found.mean) / (values.std(ddof=1) / count**0.5) == pytest.approx(quantile, rel=0.01)
+    assert (found.high - found.mean) / (values.std(ddof=1) / count**0.5) == pytest.approx(quantile, abs=0.001)

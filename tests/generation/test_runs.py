@@ -12,7 +12,7 @@ import promptopt
 from promptopt.config.compose import compose
 from promptopt.models.local import LocalLM
 from promptopt.runs.folder import RunFolder
-from promptopt.tasks.generation.question import Writer
+from promptopt.tasks.generation.question import Generation
 from tests.tiny import SHORT_ROWS, write_csv
 
 STYLE_SCORES = ["joint", "content", "style", "fluency", "perplexity", "reward"]
@@ -86,7 +86,7 @@ def test_a_prompt_for_each_input(cli, style, more):
 @pytest.mark.parametrize("more", [[], ["prompt.mode=per_input", "search.validate_every=1"]])
 def test_a_resumed_run_ends_as_an_unbroken_one(cli, style, more, monkeypatch):
     _, whole = train(cli, *style, *more, name="whole")
-    calls, write = [], Writer.write
+    calls, write = [], Generation._write
 
     def failing(*arguments):
         calls.append(1)
@@ -94,7 +94,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(cli, style, more, monkeypatch):
             raise KeyboardInterrupt
         return write(*arguments)
 
-    monkeypatch.setattr(Writer, "write", failing)
+    monkeypatch.setattr(Generation, "_write", failing)
     cli("train", *style, *more, "run.dir=broken", code=130)
     assert 0 < RunFolder(Path("broken")).result().steps < whole["steps"]
     cli("resume", "broken")
@@ -111,7 +111,7 @@ def test_the_race_takes_fresh_draws_and_no_gradient(cli, style, monkeypatch):
             return generate(lm, requests, decoding)
 
     monkeypatch.setattr(LocalLM, "generate", watched)
-    monkeypatch.setattr("promptopt.search.training.Training._evaluate", lambda self, result: result)
+    monkeypatch.setattr("promptopt.search.training.Training._evaluate", lambda self, result, finalists: result)
     cli("train", *style, "search.propose=false")
     by_text = {}
     for text, seed in (each for each in seeds if isinstance(each, tuple)):
@@ -200,7 +200,7 @@ def test_the_api_gives_a_generator(small):
         (["task.perplexity_model={roberta}"], "must be a causal model"),
         (["task_lm.name={roberta}"], "cannot generate"),
         (["task.template={{prompt}} {{text}} {{label}}"], "only slot"),
-        (["task.reward=a.py:f"], "is for task=custom"),
+        (["task.reward=a.py:f"], "is for task=classify or custom"),
         (["task.source=positive"], "nothing to change"),
         (["task.top_k=1"], "all samples are the same"),
         (["task=generate", "experiment=paper"], "no recipe"),

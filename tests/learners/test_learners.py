@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from promptopt.learners import LEARNERS, losses
-from promptopt.policy.policy import Vocabulary
-from promptopt.search.loop import Search
+from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.search.sampling import generator
 from tests.tiny import SHARED
 
@@ -58,7 +57,7 @@ def train_on_a_planted_prompt(problem, *overrides):
     """The greedy prompt after training, and the planted one, which is one of 20**4."""
     built = problem("policy_lm.hidden=128", *overrides)
     settings, words = built.settings, list(built.backbone.words)[:20]
-    policy = built.policy(Vocabulary(words))
+    policy = built.proposer.policy(Vocabulary(words))
     learner = LEARNERS[settings.learner.name](policy, settings.learner)
     planted = [words[i].strip() for i in (11, 3, 17, 6)]
     for step in range(200):
@@ -90,24 +89,24 @@ def test_the_random_control_does_not(problem):
 
 
 def test_the_target_follows_the_adaptor_slowly(problem):
-    search = Search(problem("learner.updates=1", "learner.target_rate=0.25"))
+    search = problem("learner.updates=1", "learner.target_rate=0.25").search()
     next(search.steps())
-    trained = search.policy.adaptor.last.weight
+    trained = search.learner.policy.adaptor.last.weight
     assert trained.abs().max() > 0
     torch.testing.assert_close(search.learner.target.last.weight, 0.25 * trained, atol=0, rtol=1e-5)
 
 
 @pytest.mark.parametrize("boost", [1, 1.2])
 def test_a_wide_policy_raises_the_reward_scale_up_to_its_limit(problem, boost):
-    search = Search(problem(f"learner.max_boost={boost}", "learner.min_entropy=0", "budget.steps=6"))
+    search = problem(f"learner.max_boost={boost}", "learner.min_entropy=0", "budget.steps=6").search()
     assert len(list(search.steps())) == 6
-    assert search.learner.throttle.item() == pytest.approx(boost)
+    assert search.learner._scale_factor.item() == pytest.approx(boost)
 
 
 def test_the_entropy_floor_keeps_soft_q_from_collapsing(problem):
     def last_entropy(floor):
         sharp = ["learner.lr=1e-2", "learner.reward_scale=30", "learner.final_reward_scale=30", "search.words=12"]
-        search = Search(problem(*sharp, f"learner.min_entropy={floor}", "budget.queries=null", "budget.steps=40"))
+        search = problem(*sharp, f"learner.min_entropy={floor}", "budget.queries=null", "budget.steps=40").search()
         return sum(step.entropy for step in list(search.steps())[-10:]) / 10
 
     assert last_entropy(0) < 1.0 < last_entropy(2)

@@ -2,13 +2,12 @@ import pytest
 import torch
 
 from promptopt.learners import losses, ppo
-from promptopt.search.loop import Search
 from promptopt.search.sampling import generator
 
 
 def warmed_up(problem, *overrides):
     """A search whose adaptor and value head have left their start."""
-    search = Search(problem("learner=ppo", "learner.lr=3e-3", "budget.steps=3", *overrides))
+    search = problem("learner=ppo", "learner.lr=3e-3", "budget.steps=3", *overrides).search()
     list(search.steps())
     return search
 
@@ -30,7 +29,7 @@ def test_the_clipped_objective_stops_pushing_past_the_range():
 
 
 def test_a_value_belongs_to_the_state_before_its_token(problem):
-    _, rollout = warmed_up(problem, "search.words=3").policy.sample(200, generator(0))
+    _, rollout = warmed_up(problem, "search.words=3").learner.policy.sample(200, generator(0))
     for position in range(4):
         # The value is fixed by the tokens before it, though the token at its own position varies.
         starts = [tuple(row[:position]) for row in rollout.actions.tolist()]
@@ -46,7 +45,7 @@ def test_the_ratio_starts_at_one_and_the_loss_covers_the_prompt_alone(problem, m
     search = warmed_up(problem, f"learner.minibatch={size}", "learner.epochs=2", f"policy_lm.context={context}")
     seen = []
     monkeypatch.setattr(ppo, "clipped_loss", lambda *given: seen.append(given) or losses.clipped_loss(*given))
-    _, rollout = search.policy.sample(16, generator(0))
+    _, rollout = search.learner.policy.sample(16, generator(0))
     search.learner.update(rollout, torch.arange(16.0), 0.5, generator(1))
     assert [tuple(ratios.shape) for ratios, *_ in seen] == [(count, 4) for count in sizes] * 2
     assert (seen[0][0] - 1).abs().max() < 1e-4 < (seen[-1][0] - 1).abs().max()
@@ -62,7 +61,7 @@ def test_the_kl_weight_adapts_only_when_it_has_a_target(problem, target, directi
 
 def test_the_kl_weight_has_a_floor(problem):
     search = warmed_up(problem, "learner.kl_target=1e3", "learner.kl_weight=0.5", "learner.epochs=1", "budget.steps=1")
-    _, rollout = search.policy.sample(4, generator(0))
+    _, rollout = search.learner.policy.sample(4, generator(0))
     for step in range(30):
         search.learner.update(rollout, torch.arange(4.0), 0.5, generator(step))
     assert search.learner.kl_weight.item() == pytest.approx(0.05)
@@ -72,7 +71,7 @@ def test_the_kl_penalty_holds_the_policy_near_its_start(problem):
     def entropy(weight):
         search = warmed_up(problem, "learner.kl_target=null", f"learner.kl_weight={weight}", "budget.steps=1")
         for step in range(40):
-            _, rollout = search.policy.sample(16, generator(step))
+            _, rollout = search.learner.policy.sample(16, generator(step))
             search.learner.update(rollout, rollout.actions.sum(1).float(), 0.5, generator(step))
         return rollout.entropies.mean()
 

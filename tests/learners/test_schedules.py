@@ -4,7 +4,6 @@ from promptopt.config.compose import compose
 from promptopt.errors import UserError
 from promptopt.learners.schedules import learning_rate
 from promptopt.search.budget import Budget
-from promptopt.search.loop import Search
 from promptopt.search.state import History
 
 
@@ -13,7 +12,9 @@ from promptopt.search.state import History
     [("constant", [1, 1, 1]), ("linear", [1, 0.75, 0.5]), ("cosine", [1, 0.853553, 0.5])],
 )
 def test_the_optimizer_follows_the_schedule(problem, schedule, rates):
-    search = Search(problem(f"learner.schedule={schedule}", "learner.lr=1e-3", "budget.steps=4", "budget.queries=null"))
+    search = problem(
+        f"learner.schedule={schedule}", "learner.lr=1e-3", "budget.steps=4", "budget.queries=null"
+    ).search()
     found = [(step.lr, search.learner.optimizer.param_groups[0]["lr"]) for step in search.steps()]
     assert found[:3] == [pytest.approx((1e-3 * rate,) * 2, rel=1e-5) for rate in rates]
 
@@ -32,7 +33,7 @@ def test_a_decay_needs_an_end():
 
 
 def test_a_decay_starts_in_full_after_a_costly_proposal(problem, tiny):
-    search = Search(problem(f"task_lm.name={tiny('gpt2')}", "learner.schedule=linear", "learner.lr=1e-3"))
+    search = problem(f"task_lm.name={tiny('gpt2')}", "learner.schedule=linear", "learner.lr=1e-3").search()
     assert search.budget.queries > 200
     rates = [step.lr for step in search.steps()]
     assert rates[0] > 0.8e-3 and rates[-1] < 0.2e-3

@@ -12,8 +12,8 @@ from promptopt.models import steppers
 from promptopt.models.interface import Decoding, Request
 from promptopt.models.loading import plan_model
 from promptopt.models.outputs import cut, token_limit
+from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template
-from promptopt.tasks.interface import fill_in
 from tests.tiny import POSITIONS, SHORT_ROWS
 
 TEXTS = [text for text, _ in SHORT_ROWS[:3]] + ["Hm."]
@@ -27,7 +27,9 @@ def load(folder):
 
 
 def inputs(template="{text} {prompt} {mask}", texts=TEXTS):
-    return [fill_in(Template.parse(template), p, Example({"text": t}, "")) for p in ("It was", "So") for t in texts]
+    return [
+        Prompt(p, Template.parse(template)).render(Example({"text": t}, "")) for p in ("It was", "So") for t in texts
+    ]
 
 
 def own_ids(tokenizer, segments):

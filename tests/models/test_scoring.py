@@ -15,8 +15,8 @@ from promptopt.data.examples import Example
 from promptopt.errors import RunError, UserError
 from promptopt.models import architectures, forward, prefixes, readers
 from promptopt.models.loading import plan_model
+from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template
-from promptopt.tasks.interface import fill_in
 from tests.tiny import CAUSAL, MASKED, OTHERS, POSITIONS, ROWS
 
 TEXTS = [text for text, _ in ROWS[:6]] + ["Hm.", ROWS[0][0] + " Truly."]
@@ -33,7 +33,7 @@ loaded = cache(load)
 
 
 def inputs(template, prompts=PROMPTS, texts=TEXTS):
-    return [fill_in(Template.parse(template), p, Example({"text": text}, "")) for p in prompts for text in texts]
+    return [Prompt(p, Template.parse(template)).render(Example({"text": text}, "")) for p in prompts for text in texts]
 
 
 @torch.no_grad()
@@ -137,7 +137,7 @@ def test_a_long_input_loses_only_its_own_text(tiny, family, template, start, end
 def test_of_two_texts_the_longer_is_cut(tiny):
     lm, tokenizer = loaded(tiny("roberta"))
     example = Example({"a": "good " * 200, "b": "so bad"}, "")
-    (row,) = lm.encoder.encode([fill_in(Template.parse("{a} {prompt} {mask} {b}"), "It", example)], 30)
+    (row,) = lm.encoder.encode([Prompt("It", Template.parse("{a} {prompt} {mask} {b}")).render(example)], 30)
     assert tokenizer.decode(row.ids).endswith("It<mask> so bad</s>")
 
 

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from promptopt.prompts.words import is_plain_word, is_whole_word
-from promptopt.search.loop import Search
 from promptopt.search.sampling import generator
 
 MODES = [
@@ -15,13 +14,15 @@ MODES = [
 
 
 def sampled(problem, *overrides, count=8, trained=False):
-    policy = Search(problem(*overrides)).policy
+    policy = problem(*overrides).search().learner.policy
     if trained:  # a new adaptor gives about 0 whatever it reads
         for layer in (policy.adaptor.first, policy.adaptor.last):
             torch.nn.init.normal_(layer.weight, std=0.1, generator=generator(1))
     texts, rollout = policy.sample(count, generator(0))
     choices = (
-        rollout.allowed.gather(-1, rollout.actions[..., None])[..., 0] if policy.prompt.fluent else rollout.actions
+        rollout.states["allowed"].gather(-1, rollout.actions[..., None])[..., 0]
+        if policy.prompt.fluent
+        else rollout.actions
     )
     return policy, texts, rollout, policy.tokens[choices]
 
@@ -42,7 +43,9 @@ def test_a_rollout_is_enough_to_recompute_its_log_probs(problem, mode):
 
 def test_incremental_decoding_matches_a_whole_forward(problem):
     policy, _, rollout, tokens = sampled(problem, "experiment=paper")
-    torch.testing.assert_close(rollout.features, whole_forward(policy, tokens).hidden_states[-1], atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        rollout.states["features"], whole_forward(policy, tokens).hidden_states[-1], atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("context", ["", "It was so good"])
@@ -50,15 +53,15 @@ def test_the_context_steers_the_states_and_is_no_part_of_the_rollout(problem, co
     policy, texts, rollout, tokens = sampled(problem, "experiment=paper", "learner=ppo", f"policy_lm.context={context}")
     read = torch.tensor(policy.backbone.encode(f" {context}".rstrip()), dtype=torch.long).expand(len(tokens), -1)
     states = whole_forward(policy, torch.cat([read, tokens], 1)).hidden_states[-1]
-    torch.testing.assert_close(rollout.features, states[:, read.shape[1] :], atol=1e-4, rtol=0)
+    torch.testing.assert_close(rollout.states["features"], states[:, read.shape[1] :], atol=1e-4, rtol=0)
     assert {tensor.shape[:2] for tensor in rollout.tensors().values()} == {(8, 5)}
     assert texts == policy.backbone.tokenizer.batch_decode(tokens)
 
 
 def test_each_token_passes_through_the_backbone_once(problem):
-    search = Search(problem("prompt.length=5", "search.prompts=16"))
+    search = problem("prompt.length=5", "search.prompts=16").search()
     shapes = []
-    search.policy.backbone.model.base_model.wte.register_forward_hook(lambda m, i, o: shapes.append(i[0].shape))
+    search.learner.policy.backbone.model.base_model.wte.register_forward_hook(lambda m, i, o: shapes.append(i[0].shape))
     next(search.steps())
     assert shapes == [(16, 1)] * 4  # the start was read once for the whole run, and the last token has no successor
 
@@ -106,12 +109,12 @@ def test_prompts_are_made_of_whole_words(problem):
 
 
 def test_inputs_of_mixed_lengths_are_read_as_if_alone(problem):
-    policy = Search(problem("search.propose=false")).policy
+    policy = problem("search.propose=false").search().learner.policy
     torch.nn.init.normal_(policy.adaptor.last.weight, generator=generator(0))
     texts = ["Hm.", "The last train left before we had found the platform.", "on " * 500, "<|endoftext|>"]
     prompts, together = policy.sample(2, None, texts)
     for index, text in enumerate(texts * 2):
         (prompt,), alone = policy.sample(1, None, [text])
         assert prompt == prompts[index]
-        torch.testing.assert_close(together.features[index], alone.features[0], atol=1e-3, rtol=0)
+        torch.testing.assert_close(together.states["features"][index], alone.states["features"][0], atol=1e-3, rtol=0)
     assert len(set(prompts)) > 2

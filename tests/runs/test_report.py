@@ -5,8 +5,8 @@ from html.parser import HTMLParser
 import pytest
 
 from promptopt.errors import UserError
-from promptopt.runs.report import write_report
 from promptopt.runs.sweep import sweep_csv
+from promptopt.workflows.reporting import write_report
 from tests.runs import made_up
 
 MARKUP = '"><script src=x></script>{{ 7 }}'
@@ -49,7 +49,7 @@ def test_each_split_has_its_own_comparison(tmp_path):
     page = report(tmp_path, made_up.result())
     assert page.tables["test"][0][0] == "Test · 1,821 rows · took no part in the choice"
     assert page.tables["test"][1:] == [
-        ['"This movie simply" learned', "83.9", "82.1–85.5", "81.9"],
+        ['"This movie simply" learned', "83.9", "82.2–85.5", "81.9"],
         ['"It was" manual prompt', "82.2", "80.4–83.9", "80.2"],
         ["empty prompt", "52.2", "49.9–54.5", "50.2"],
         ["majority class", "49.9", "47.6–52.2", "47.9"],
@@ -193,6 +193,6 @@ def test_a_missing_run_is_refused_and_not_created(tmp_path):
 
 
 def test_reporting_loads_no_heavy_library():
-    code = "import sys, promptopt.runs.report, promptopt.runs.trackers; print(*sys.modules)"
+    code = "import sys, promptopt.workflows.reporting, promptopt.runs.trackers; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "transformers", "hydra", "wandb", "tensorboard"} & set(loaded.split())

@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-from promptopt.search.loop import Search
-
 
 @pytest.fixture(
     params=[
@@ -21,7 +19,7 @@ def built(request, problem, tiny):
     family, mode = request.param
     built = problem(mode, f"task_lm.name={tiny(family)}", "search.prompts=4", "budget.steps=3")
     # Thawed on purpose: the boundary must not rest on requires_grad alone.
-    built.task.lm.model.requires_grad_(True)
+    built.lm.model.requires_grad_(True)
     return built
 
 
@@ -31,19 +29,21 @@ def trained_names(built):
 
 
 def run(built):
-    search = Search(built)
-    before = {name: tensor.clone() for name, tensor in search.policy.adaptor.state_dict().items()}
+    search = built.search()
+    before = {name: tensor.clone() for name, tensor in search.learner.policy.adaptor.state_dict().items()}
     assert len(list(search.steps())) == 3
-    list(search.select())
+    list(search.selection.run(search.stop_reason))
     return search, before
 
 
 def test_the_task_lm_runs_with_grad_off_and_saves_nothing_for_backward(built, monkeypatch):
-    lm, grad_modes, saved = built.task.lm, [], {"task": 0, "elsewhere": 0}
+    lm, grad_modes, saved = built.lm, [], {"task": 0, "elsewhere": 0}
     read, where = lm.reader.read, ["elsewhere"]
+    reads = []
 
     def watched(*arguments):
         where[0] = "task"
+        reads.append(1)
         output = read(*arguments)
         where[0] = "elsewhere"
         assert output.grad_fn is None
@@ -58,12 +58,12 @@ def test_the_task_lm_runs_with_grad_off_and_saves_nothing_for_backward(built, mo
         module.register_forward_hook(lambda *_: grad_modes.append(torch.is_grad_enabled()))
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         run(built)
-    assert grad_modes and not any(grad_modes)
+    assert reads and grad_modes and not any(grad_modes)
     assert saved["task"] == 0 < saved["elsewhere"]
 
 
 def test_rewards_and_rollouts_carry_no_graph(built, monkeypatch):
-    search, given = Search(built), []
+    search, given = built.search(), []
     update = search.learner.update
     monkeypatch.setattr(search.learner, "update", lambda *arguments: given.append(arguments) or update(*arguments))
     list(search.steps())
@@ -82,13 +82,13 @@ def test_the_losss_leaves_are_exactly_the_adaptors_parameters(built, monkeypatch
     found, backward = [], torch.Tensor.backward
     monkeypatch.setattr(torch.Tensor, "backward", lambda loss: found.append(leaves(loss.grad_fn)) or backward(loss))
     search, _ = run(built)
-    expected = {id(parameter) for parameter in search.policy.adaptor.parameters()}
+    expected = {id(parameter) for parameter in search.learner.policy.adaptor.parameters()}
     assert len(expected) == len(trained_names(built)) and len(found) >= 3
     assert all(each == expected for each in found)
 
 
 def test_both_lms_stay_bit_identical_and_every_adaptor_tensor_changes(built):
-    models = (built.task.lm.model, built.backbone.model)
+    models = (built.lm.model, built.backbone.model)
 
     def bits():
         return [{name: t.numpy().tobytes() for name, t in model.state_dict().items()} for model in models]
@@ -97,5 +97,7 @@ def test_both_lms_stay_bit_identical_and_every_adaptor_tensor_changes(built):
     search, before = run(built)
     assert bits() == frozen
     assert all(parameter.grad is None for model in models for parameter in model.parameters())
-    changed = [name for name, tensor in search.policy.adaptor.state_dict().items() if not tensor.equal(before[name])]
+    changed = [
+        name for name, tensor in search.learner.policy.adaptor.state_dict().items() if not tensor.equal(before[name])
+    ]
     assert changed == trained_names(built)

@@ -1,7 +1,6 @@
 """The starting prompt, and banned and required words."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from promptopt.pretrained import Pretrained
+from promptopt.prompts.verbalizer import Verbalizer
 from promptopt.prompts.wording import Wording
-from promptopt.search.loop import Search
 from promptopt.search.sampling import generator
+from promptopt.search.starting import checkpoint
 from promptopt.settings import PromptSettings
-from promptopt.tasks.classification.answers import Answer, AnswerChooser
+from promptopt.tasks.classification.verbalizers import VerbalizerChooser
+from tests.loaded import best
 
 
 def wording(**rules):
@@ -23,22 +24,22 @@ def wording(**rules):
 
 @pytest.mark.parametrize("more", [[], ["search.propose=false"], ["prompt.length=1"]])
 def test_the_policy_starts_at_the_starting_prompt(problem, more):
-    search = Search(problem("prompt.init=It was, so good:", *more))
-    assert search.policy.sample(1, None)[0] == ["It was, so good:"]
-    texts, _ = search.policy.sample(400, generator(0))
+    search = problem("prompt.init=It was, so good:", *more).search()
+    assert search.learner.policy.sample(1, None)[0] == ["It was, so good:"]
+    texts, _ = search.learner.policy.sample(400, generator(0))
     assert 160 < sum(text.endswith(":") for text in texts) < 240
     assert not any(":" in text[:-1] for text in texts)
 
 
 def test_replay_does_not_store_the_prior_again_at_every_step(problem):
-    search = Search(problem("prompt.init=It was", "search.propose=false", "budget.steps=2"))
+    search = problem("prompt.init=It was", "search.propose=false", "budget.steps=2").search()
     list(search.steps())
-    width = len(search.policy.vocabulary.pieces)
-    assert [name for name, tensor in search.checkpoint().tensors.items() if width in tensor.shape] == ["prior"]
+    width = len(search.learner.policy.vocabulary.pieces)
+    assert [name for name, tensor in checkpoint(search).tensors.items() if width in tensor.shape] == ["prior"]
 
 
 def test_a_short_starting_prompt_takes_the_last_positions(problem):
-    words = Search(problem("prompt.init=It was")).policy.sample(1, None)[0][0].split()
+    words = problem("prompt.init=It was").search().learner.policy.sample(1, None)[0][0].split()
     assert len(words) == 4 and words[2:] == ["It", "was"]
 
 
@@ -64,21 +65,23 @@ class Overfitting:
 def test_the_result_is_never_worse_on_dev_than_the_starting_prompt(problem, race, flaw):
     more = ["search.propose=false", f"search.race={race}", "budget.queries=600"]
     built = problem("prompt.init=It was", *more)
-    search = Search(replace(built, task=replace(built.task, lm=Overfitting(built.splits, flaw))))
+    built.lm = Overfitting(built.splits, flaw)
+    search = built.search()
     list(search.steps())
-    list(search.select())
-    assert (search.standings(1)[0].prompt == "It was") == flaw
+    list(search.selection.run(search.stop_reason))
+    assert (best(search).prompt.text == "It was") == flaw
     assert search.budget.queries <= 600
 
 
 def test_offsets_that_harm_the_starting_prompt_on_dev_are_dropped(problem, monkeypatch):
     built = problem("prompt.init=It was", "search.propose=false", "task.calibrate=auto", "budget.queries=600")
-    harmful = Answer(built.task.words, {"negative": 50.0, "positive": 0.0})
-    monkeypatch.setattr(AnswerChooser, "choose", lambda *given, **named: (harmful, 1.0))
-    monkeypatch.setattr(built.task.lm, "score", Overfitting(built.splits, flaw=False).score)
-    search = Search(built)
+    harmful = Verbalizer(built.plan.task.options.given, {"negative": 50.0, "positive": 0.0})
+    monkeypatch.setattr(VerbalizerChooser, "choose", lambda *given, **named: (harmful, 1.0))
+    monkeypatch.setattr(built.lm, "score", Overfitting(built.splits, flaw=False).score)
+    search = built.search()
     for winner in ("It was", "Another"):
-        assert search.verdict.decide(winner) == "It was" and search.verdict.answers["It was"].offsets is None
+        chosen = search.problem.choose(search.problem.prompt(winner))
+        assert chosen.text == "It was" and search.problem.chosen[chosen].verbalizer.offsets is None
 
 
 def test_the_starting_prompt_is_a_baseline(cli, quick):
@@ -111,6 +114,7 @@ def test_enforced_text_always_keeps_the_rules(text, banned, required):
     if not rules.bans(" ".join(required)):
         result = rules.enforce(text)
         assert not rules.bans(result) and rules.enforce(result) == result
+        assert all(wording(banned=[phrase]).bans(result) for phrase in required)
 
 
 def test_words_match_whole_and_in_any_case():
@@ -141,9 +145,9 @@ def test_mistakes_are_caught_before_weights_load(cli, quick, monkeypatch, overri
 
 @pytest.mark.parametrize("setting", ["search.propose=false", "prompt.fluent=true"])
 def test_a_checkpoint_keeps_its_vocabulary_when_the_word_lists_change(problem, monkeypatch, setting):
-    search = Search(problem(setting, "budget.steps=2"))
+    search = problem(setting, "budget.steps=2").search()
     list(search.steps())
     later = problem(setting, "budget.steps=2")
     monkeypatch.setattr(later.backbone, "words", dict(list(later.backbone.words.items())[5:]))
-    assert Search(later).policy.vocabulary.pieces != search.policy.vocabulary.pieces
-    assert Search(later, search.checkpoint()).policy.vocabulary.pieces == search.policy.vocabulary.pieces
+    assert later.search().learner.policy.vocabulary.pieces != search.learner.policy.vocabulary.pieces
+    assert later.search(checkpoint(search)).learner.policy.vocabulary.pieces == search.learner.policy.vocabulary.pieces

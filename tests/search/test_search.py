@@ -1,7 +1,6 @@
 import itertools
 from collections import Counter
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,18 +9,20 @@ from hypothesis import strategies as st
 
 from promptopt.config.compose import compose
 from promptopt.data.examples import Example
+from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template
 from promptopt.search import budget as budget_module
 from promptopt.search.budget import Budget
-from promptopt.search.evaluator import Scorer
-from promptopt.search.loop import Search
+from promptopt.search.evaluator import Evaluator, Objective, grid
 from promptopt.search.sampling import Minibatches, balanced
-from promptopt.search.successive_halving import Standing, race
+from promptopt.search.successive_halving import successive_halving
 from promptopt.settings import BudgetSettings
-from promptopt.tasks.classification.answers import AnswerChooser, AnswerOptions
-from promptopt.tasks.classification.ending import ClassificationEnding
+from promptopt.tasks.classification.cloze import Cloze
 from promptopt.tasks.classification.precision import first_faithful
-from promptopt.tasks.classification.question import Classification
+from promptopt.tasks.classification.question import LabelScores
+from promptopt.tasks.classification.rewards import LabelReward, balanced_reward, truth_of
+from promptopt.tasks.classification.verbalizers import VerbalizerChooser, VerbalizerOptions
+from tests.loaded import best, finish
 
 TEMPLATE = Template.parse("{text} {prompt} {mask}")
 WORDS = {"0": [" no"], "1": [" yes"]}
@@ -47,25 +48,19 @@ class Planted:
         return np.array(rows)
 
 
-def finish(search):
-    steps = list(search.steps())
-    list(search.select())
-    return steps
-
-
 @pytest.mark.parametrize("family", ["roberta", "gpt2"])
 @pytest.mark.parametrize("mode", [[], ["experiment=paper"], ["prompt.length=1", "search.words=3"]])
 @pytest.mark.parametrize("queries", [1, 150, 2000])
 def test_no_pair_is_scored_twice_and_every_query_is_counted(problem, tiny, monkeypatch, family, mode, queries):
     built = problem(*mode, f"task_lm.name={tiny(family)}", f"budget.queries={queries}")
-    lm, asked = built.task.lm, []
+    lm, asked = built.lm, []
     for name in ("score", "fill"):
         method = getattr(lm, name)
-        monkeypatch.setattr(lm, name, lambda inputs, *rest, m=method: asked.extend(inputs) or m(inputs, *rest))
-    search = Search(built)
+        monkeypatch.setattr(lm, name, lambda inputs, *a, m=method, **k: asked.extend(inputs) or m(inputs, *a, **k))
+    search = built.search()
     finish(search)
     assert len(asked) == len(set(asked)) == search.budget.queries <= queries
-    assert search.standings(1)[0].prompt
+    assert best(search).prompt.text
     if not mode and queries == 2000:
         assert search.budget.queries > 0.95 * queries
 
@@ -80,30 +75,30 @@ def test_no_pair_is_scored_twice_and_every_query_is_counted(problem, tiny, monke
     ],
 )
 def test_the_first_limit_ends_the_search(problem, overrides, reason):
-    search = Search(problem(*overrides))
+    search = problem(*overrides).search()
     steps = finish(search)
     assert search.stop_reason == reason
     assert reason != "steps" or len(steps) == 2
-    assert search.standings(1)[0].examples > 8
+    assert best(search).examples > 8
 
 
-def test_the_race_fits_inside_a_budget_of_minutes(problem, monkeypatch):
+def test_selection_fits_inside_a_budget_of_minutes(problem, monkeypatch):
     built, clock = problem("budget.minutes=1", "budget.queries=null"), [0.0]
-    score = built.task.lm.score
+    score = built.lm.score
 
     def slowly(inputs, *rest):
         clock[0] += len(inputs) / 30
         return score(inputs, *rest)
 
-    monkeypatch.setattr(built.task.lm, "score", slowly)
+    monkeypatch.setattr(built.lm, "score", slowly)
     monkeypatch.setattr(budget_module.time, "monotonic", lambda: clock[0])
-    search = Search(built)
+    search = built.search()
     steps = finish(search)
     assert search.stop_reason == "minutes"
     assert 45 <= steps[-1].seconds < 55 < search.budget.seconds <= 60
 
 
-def test_cheap_queries_before_the_steps_do_not_set_the_races_pace():
+def test_cheap_queries_before_the_steps_do_not_set_the_pace_of_selection():
     budget = Budget(BudgetSettings(queries=None, minutes=2, steps=None, patience=None), 2)
     budget.carry_on_from(5050, 60, 0)
     budget.paced_from = (5000, 10)
@@ -112,40 +107,40 @@ def test_cheap_queries_before_the_steps_do_not_set_the_races_pace():
 
 def test_the_same_seed_gives_the_same_run(problem):
     def trace(seed):
-        search = Search(problem(f"seed={seed}"))
-        return [(step.reward, step.loss) for step in finish(search)], search.standings(20)
+        search = problem(f"seed={seed}").search()
+        return [(step.reward, step.loss) for step in finish(search)], search.selection.standings(20)
 
     assert trace(3) == trace(3) != trace(4)
 
 
 def test_the_papers_recipe(problem):
-    search = Search(problem("experiment=paper", "budget.steps=21", "budget.queries=null"))
-    assert search.scorer.task.objective == "gap" and not search.settings.search.lenient_start
-    assert search.budget.queries == 0 and search.policy.vocabulary.prior is None
+    search = problem("experiment=paper", "budget.steps=21", "budget.queries=null").search()
+    assert search.settings.objective == "gap" and not search.settings.lenient_start
+    assert search.budget.queries == 0 and search.learner.policy.vocabulary.prior is None
     steps = finish(search)
-    assert steps[0].queries == steps[0].distinct * len(search.problem.splits.train)
+    assert steps[0].queries == steps[0].distinct * len(search.problem.context.splits.train)
     assert 1 <= len(search.history.validated) <= 3
-    assert search.standings(1)[0].prompt == max(search.history.validated, key=search.history.validated.get)
+    assert best(search).prompt.text == max(search.history.validated, key=search.history.validated.get)
 
 
 @pytest.mark.parametrize(
     ("overrides", "progress", "winner"), [([], 0, 0), ([], 1, 1), (["search.lenient_start=false"], 0, 1)]
 )
 def test_a_lenient_start_prefers_separation_to_a_lack_of_bias(problem, overrides, progress, winner):
-    search = Search(problem(*overrides))
-    rows = search.problem.minibatches[0]
-    right = np.eye(2)[search.scorer.task.truth(rows)]
+    search = problem(*overrides).search()
+    rows = search.problem.context.minibatches[0]
+    right = np.eye(2)[truth_of(rows, ["negative", "positive"])]
     scores = np.stack([2 * right + [3, 0], 0.5 * right])
-    rewards = search.problem.step_rewards(search.scorer, scores, rows, progress)
-    assert rewards.taught.argmax() == winner and rewards.ranked.argmax() == 1
+    rewards = search.problem.step_rewards(scores, rows, progress)
+    assert rewards.shaped.argmax() == winner and rewards.raw.argmax() == 1
 
 
 @pytest.mark.parametrize(("words", "contrasted"), [("[terrible,great]", True), ("[[terrible,bad],great]", False)])
 def test_wrong_labels_are_tried_only_with_one_word_a_label(problem, monkeypatch, words, contrasted):
     built, asked = problem(f"task.words={words}"), []
-    cloze = Classification.cloze
-    monkeypatch.setattr(Classification, "cloze", lambda *a: asked.append(a[1].label == a[3]) or cloze(*a))
-    Search(built)
+    fill = Cloze._input
+    monkeypatch.setattr(Cloze, "_input", lambda *a: asked.append(a[1].label == a[2]) or fill(*a))
+    built.search()
     assert set(asked) == {True, not contrasted}
 
 
@@ -154,24 +149,41 @@ def test_the_default_budget_grows_with_the_classes():
     assert [Budget(settings, classes).max_queries for classes in (2, 6)] == [12_000, 14_000]
 
 
-def scorer(lm, rows):
-    return Scorer(Classification(lm, TEMPLATE, WORDS), rows, Budget(compose({"task": "sst2"}).budget, 2))
+GAP = LabelReward(balanced_reward("gap"), list(WORDS))
 
 
-def test_the_race_finds_the_best_and_reaches_dev():
+def evaluator(rows=()):
+    return Evaluator(Budget(compose({"task": "sst2"}).budget, 2), rows)
+
+
+def prompts(numbers):
+    return [Prompt(str(number), TEMPLATE) for number in numbers]
+
+
+def test_the_evaluator_takes_rows_without_labels_and_charges_each_query_once():
+    asking, question = evaluator(examples(4)), LabelScores(Planted(), WORDS)
+    unlabelled = [replace(row, label="") for row in examples(6, 2)]
+    labelled = asking.ask(question, grid(prompts([50]), examples(4)))
+    found = asking.ask(question, grid(prompts([50]), unlabelled))
+    assert found.argmax(1).tolist() == [0, 1] * 3 and (found[:2] == labelled[2:]).all()
+    assert asking.budget.queries == 8 and asking.cost(question, grid(prompts([50, 60]), unlabelled)) == 6
+    assert asking.cost(LabelScores(Planted(), WORDS), grid(prompts([50]), unlabelled)) == 6
+
+
+def test_successive_halving_finds_the_best_and_reaches_dev():
     train, dev = examples(32), examples(32, 32)
-    judge = scorer(Planted(), train + dev)
-    *_, standings = race([str(q) for q in range(1, 200, 3)], train, dev, judge, 3000, 16)
-    assert (standings[0].prompt, standings[0].examples) == ("199", 64)
-    assert len(judge.known("1")[0]) == 16
+    asking, objective = evaluator(train + dev), Objective(LabelScores(Planted(), WORDS), GAP)
+    *_, standings = successive_halving(prompts(range(1, 200, 3)), train, dev, asking, objective, 3000, 16)
+    assert (standings[0].prompt.text, standings[0].examples) == ("199", 64)
+    assert len(asking.known(objective.question, *prompts([1]))[0]) == 16
 
 
 @given(st.integers(0, 900), st.integers(1, 150), st.integers(1, 150), st.integers(1, 40))
-def test_the_race_never_overspends(queries, train_size, dev_size, entrants):
+def test_successive_halving_never_overspends(queries, train_size, dev_size, entrants):
     train, dev = examples(train_size), examples(dev_size, 300)
-    judge = scorer(Planted(), train + dev)
-    list(race([str(q) for q in range(entrants)], train, dev, judge, queries, 16))
-    assert judge.budget.queries <= queries
+    asking, objective = evaluator(train + dev), Objective(LabelScores(Planted(), WORDS), GAP)
+    list(successive_halving(prompts(range(entrants)), train, dev, asking, objective, queries, 16))
+    assert asking.budget.queries <= queries
 
 
 def test_minibatches_are_balanced_and_reach_every_example():
@@ -186,35 +198,37 @@ def test_minibatches_are_balanced_and_reach_every_example():
     ("rough", "expected"), [({"bf16": 1e-4}, "bf16"), ({"bf16": 1}, "tf32"), ({"bf16": 1, "tf32": 1}, "fp32")]
 )
 def test_lower_precision_must_keep_the_ranking(rough, expected):
-    task = Classification(Planted(rough=rough), TEMPLATE, WORDS)
-    assert first_faithful(task, ["bf16", "tf32"], [str(q) for q in range(32)], examples(8)) == expected
+    question, lower = LabelScores(Planted(rough=rough), WORDS), ["bf16", "tf32"]
+    assert first_faithful(evaluator(), question, GAP, lower, prompts(range(32)), examples(8)) == expected
 
 
 def test_dev_macro_f1_chooses_the_words_and_calibration():
     useless = {"0": [" this"], "1": [" that"]}
-    options = AnswerOptions([useless, WORDS], automatic=False, calibrate=(False, True))
+    options = VerbalizerOptions(WORDS, [useless, WORDS], automatic=False, calibrate=(False, True))
     for bias in (0.0, 5.0):
-        task = Classification(Planted(bias=bias), TEMPLATE, WORDS)
-        answer, score = AnswerChooser(task, options, examples(16), examples(16, 16)).choose("90")
-        assert (answer.words, answer.offsets is not None, score) == (WORDS, bias > 0, 1.0)
+        chooser = VerbalizerChooser(evaluator(), Planted(bias=bias), options, examples(16), examples(16, 16))
+        chosen, score = chooser.choose(*prompts([90]))
+        assert (chosen.words, chosen.offsets is not None, score) == (WORDS, bias > 0, 1.0)
+        assert chooser.evaluator.budget.queries == chooser.cost == 32
 
 
 def test_the_offsets_of_the_runners_up_are_fitted_on_train_alone(problem):
     built = problem("task.calibrate=true", "budget.steps=1")
-    search = Search(built)
-    finish(search)
-    blank = SimpleNamespace(model_copy=lambda update: SimpleNamespace(with_prompt=str))
-    search.scorer.task.lm.score = lambda inputs, *_: np.array([[0.0, len(each[0].text)] for each in inputs])
-    for prompt, rows in (("a", built.train), ("b", built.train + built.dev)):
-        search.scorer.scores([prompt], rows)
-    candidates, _ = ClassificationEnding(built, search).describe([Standing(p, 0.0, 0) for p in "ab"], blank)
-    assert candidates[0].offsets == pytest.approx(candidates[1].offsets)
+    search = built.search()
+    built.lm.score = lambda inputs, *_: np.array([[0.0, len(each[0].text)] for each in inputs])
+    offsets = []
+    for text, rows in (("a", built.splits.train), ("b", [*built.splits.train, *built.splits.dev])):
+        prompt = search.problem.prompt(text)
+        search.evaluator.rewards(search.problem.objective, [prompt], rows)
+        offsets.append(search.problem.predictor(prompt).verbalizer.offsets)
+    assert offsets[0] and offsets[0] == pytest.approx(offsets[1])
 
 
 def test_test_rows_have_no_say_in_the_search(problem):
     built = problem()
-    flipped = replace(built, splits=replace(built.splits, test=list(itertools.repeat(built.splits.train[0], 5))))
-    searches = [Search(built), Search(flipped)]
+    searches = [built.search()]
+    built.splits = replace(built.splits, test=list(itertools.repeat(built.splits.train[0], 5)))
+    searches.append(built.search())
     for search in searches:
         finish(search)
-    assert searches[0].standings(20) == searches[1].standings(20)
+    assert searches[0].selection.standings(20) == searches[1].selection.standings(20)

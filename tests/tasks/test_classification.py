@@ -4,10 +4,12 @@ import pytest
 from promptopt.config.compose import compose
 from promptopt.data.examples import Example
 from promptopt.errors import UserError
+from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template
 from promptopt.tasks.classification import rewards as metrics
 from promptopt.tasks.classification.label_words import automatic_words, check_distinct, given_words
-from promptopt.tasks.classification.question import Classification
+from promptopt.tasks.classification.predictor import measure
+from promptopt.tasks.classification.question import LabelScores
 
 
 def test_the_gap_reward():
@@ -31,8 +33,8 @@ def test_the_likelihood_reward():
 
 def test_macro_f1_counts_each_class_alike():
     predicted, truth = np.array([0, 0, 0, 0]), np.array([0, 0, 0, 1])
-    assert metrics.accuracy(predicted, truth) == 0.75
-    assert metrics.macro_f1(predicted, truth) == pytest.approx((6 / 7 + 0) / 2)
+    found = measure(np.eye(3)[predicted], truth).scores
+    assert found == pytest.approx({"accuracy": 0.75, "macro_f1": (6 / 7 + 0) / 2})
 
 
 def test_calibration_removes_a_bias_whatever_the_class_sizes():
@@ -47,11 +49,15 @@ class Fixed:
 
 
 def test_synonyms_add_up_and_rare_classes_weigh_as_much():
-    task = Classification(Fixed(), Template.parse("{text}{prompt}{mask}"), {"x": ["a", "b"], "y": ["c"]})
+    question, prompt = (
+        LabelScores(Fixed(), {"x": ["a", "b"], "y": ["c"]}),
+        Prompt("", Template.parse("{text}{prompt}{mask}")),
+    )
     examples = [Example({"text": ""}, label) for label in "xxxy"]
-    scores = task.score([("", example) for example in examples])
+    scores = question([(prompt, example) for example in examples])
     assert np.exp(scores[0]) == pytest.approx([0.4, 0.6])
-    assert task.reward(scores, examples) == pytest.approx((180 * -0.2 + 200 * 0.2) / 2)
+    reward = metrics.LabelReward(metrics.balanced_reward("gap"), "xy")
+    assert reward(scores, examples) == pytest.approx((180 * -0.2 + 200 * 0.2) / 2)
 
 
 @pytest.mark.parametrize(

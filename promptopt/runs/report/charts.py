@@ -12,6 +12,8 @@ MAX_POINTS = 300
 
 @dataclass(frozen=True)
 class Axis:
+    """The range and the ticks of a chart's axis."""
+
     ticks: tuple[float, ...]
     # Shares are labelled in per cent.
     label_scale: int = 1

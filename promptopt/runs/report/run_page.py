@@ -81,6 +81,8 @@ def run_page(folder: RunFolder, section: SectionReader) -> RunPage:
     steps = optional(folder.steps) or []
     warnings += (optional(lambda: folder.lost_steps(result.steps)) or []) if result else []
     words = export.words if export else {label: [] for label in manifest.labels}
+    # A run that was extended and then interrupted still holds its earlier prompt's predictions.
+    own_section = optional(lambda: section(folder, words)) if evaluated else None
     template = export.source_template if export else manifest.settings.task.template
     queries = [step.queries for step in steps]
     rewards = {"mean": [step.reward for step in steps], "best": [step.best_reward for step in steps]}
@@ -98,8 +100,7 @@ def run_page(folder: RunFolder, section: SectionReader) -> RunPage:
         comparisons=comparisons(result) if result else [],
         reward=curves(queries, rewards) if steps else None,
         entropy=curves(queries, {"entropy": [step.entropy for step in steps]}) if steps else None,
-        # A run that was extended and then interrupted still holds its earlier prompt's predictions.
-        section=optional(lambda: section(folder, words)) if evaluated else None,
+        section=own_section,
         judges=judge_lines(result.judges) if result else [],
         settings=_key_settings(manifest.settings.model_dump(exclude_none=True)),
     )

@@ -10,6 +10,8 @@ from promptopt.runs.sweep import by_scores, read_outcomes, read_sweep
 
 @dataclass(frozen=True)
 class Section:
+    """The jobs of a sweep whose scores can be compared."""
+
     # None for the settings with no scores yet.
     split: str | None
     names: tuple[str, ...]
@@ -19,6 +21,8 @@ class Section:
 
 @dataclass(frozen=True)
 class SweepPage:
+    """All that sweep.html shows."""
+
     name: str
     overrides: list[str]
     sections: list[Section]

@@ -21,6 +21,8 @@ TIMEOUT_SECONDS = 30
 
 
 class WeightsAndBiases:
+    """The backend that logs to Weights & Biases."""
+
     def __init__(self, folder: Path, project: str, config: Mapping[str, object]) -> None:
         # Asking for a tracker is not agreeing to send it crash reports. It reads this on import.
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")

@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 
 class Backend(Protocol):
+    """A service that a run's metrics are logged to."""
+
     def start(self, tensors: Mapping[str, Tensor]) -> None: ...
 
     def log_step(self, step: StepLog, tensors: Mapping[str, Tensor]) -> None: ...

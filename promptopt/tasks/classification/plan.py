@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from promptopt.data.examples import Splits
@@ -14,7 +15,7 @@ from promptopt.prompts.template import Template
 from promptopt.prompts.verbalizer import LabelWords
 from promptopt.search.problem import ProblemFactory
 from promptopt.settings import Settings, TaskSettings
-from promptopt.tasks.base import Need, Plan
+from promptopt.tasks.base import Need, Plan, Workload
 from promptopt.tasks.classification.label_words import check_distinct, given_words
 from promptopt.tasks.classification.problem import ClassificationProblem
 from promptopt.tasks.classification.rewards import RewardFunction, balanced_reward, own_reward
@@ -47,6 +48,12 @@ class ClassificationPlan(Plan):
         return needs + Need.for_init(
             settings.prompt, ClassificationProblem.rows_to_report(splits, settings.data)["dev"]
         )
+
+    def workload(self, splits: Splits) -> Workload:
+        settings, rows = self.settings, ClassificationProblem.rows_to_report(splits, self.settings.data)
+        optional = [not self.options.fixed, settings.task.manual is not None, settings.prompt.init is not None]
+        runners_up = ClassificationProblem.runners_up * len(rows["dev"])
+        return Workload((2 + sum(optional)) * sum(map(len, rows.values())) + runners_up)
 
     @contextmanager
     def load(self, journal: Path | None = None) -> Iterator[ProblemFactory]:
@@ -86,7 +93,16 @@ def _options(task: TaskSettings, given: LabelWords, lm: LMPlan, may_find_words: 
             raise
         log.info("The labels' names cannot serve as label words. %s", error)
         ready = []
-    return VerbalizerOptions(given, ready, automatic, (False, True) if task.calibrate == "auto" else (task.calibrate,))
+
+    @cache
+    def spell(words: tuple[str, ...]) -> Sequence[str]:
+        """An answer that opens a reply has no space before it, and without one some words take several tokens."""
+        if task.word_space and not lm.can.chat:
+            return words
+        return [word[1:] for word in words if lm.token_count(word[1:]) == 1]
+
+    calibrate = (False, True) if task.calibrate == "auto" else (task.calibrate,)
+    return VerbalizerOptions(given, ready, automatic, calibrate, spell)
 
 
 def _opening_a_reply(words: LabelWords) -> LabelWords:

@@ -1,6 +1,6 @@
 """Choosing a prompt's verbalizer: which label words, and whether to calibrate."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -29,6 +29,8 @@ class VerbalizerOptions:
     # Whether words that are found from the data are tried too.
     automatic: bool
     calibrate: Sequence[bool]
+    # From the task LM's whole words, each with its space, to those that automatic words are picked from.
+    spell: Callable[[tuple[str, ...]], Sequence[str]] = list
 
     @property
     def fixed(self) -> bool:
@@ -61,7 +63,7 @@ class VerbalizerChooser:
         if self.options.fixed:
             return Verbalizer(options[0]), 0.0
         if self.options.automatic:
-            candidates = [word for word in self.lm.whole_words() if is_plain_word(word)]
+            candidates = self.options.spell(tuple(filter(is_plain_word, self.lm.whole_words())))
             inputs = [each.render(row) for each, row in paired(prompt, self.train)]
             log_probs = ask(partial(self.lm.fill, words=candidates), inputs)
             options.append(automatic_words(log_probs[:, 0], truth_of(self.train, labels), labels, candidates))

@@ -19,7 +19,7 @@ from promptopt.prompts.template import Template
 from promptopt.runs.records import GenerationExport
 from promptopt.search.problem import Problem, ProblemFactory
 from promptopt.settings import Settings
-from promptopt.tasks.base import Need, Plan
+from promptopt.tasks.base import Need, Plan, Workload
 from promptopt.tasks.generation import GeneratingTask
 from promptopt.tasks.generation.judge import JudgePlan
 from promptopt.tasks.generation.problem import GenerationProblem
@@ -48,6 +48,12 @@ class GenerationPlan(Plan):
 
     def needs(self, splits: Splits) -> list[Need]:
         return Need.for_init(self.settings.prompt, Problem.rows_to_report(splits, self.settings.data)["dev"])
+
+    def workload(self, splits: Splits) -> Workload:
+        task, rows = self.settings.task, Problem.rows_to_report(splits, self.settings.data)
+        baselines = 2 + (task.manual is not None) + (self.settings.prompt.init is not None)
+        final = sum(map(len, rows.values())) + baselines * len(rows.get("test") or rows["dev"])
+        return Workload(final, task.samples * task.groups, self.spec.max_new_tokens)
 
     @contextmanager
     def load(self, journal: Path | None = None) -> Iterator[ProblemFactory]:

@@ -26,12 +26,16 @@ MANY_INPUTS = 128
 
 
 class Embedded(NamedTuple):
+    """A text as the content model sees it."""
+
     vectors: Tensor  # [tokens, width], of length 1
     # Special tokens may be matched, but their own matches do not count.
     weights: Tensor
 
 
 class Content:
+    """The content score: BERTScore between a text and its rewrite."""
+
     def __init__(self, source: Pretrained, device: torch.device) -> None:
         self.name = source.name
         owner, _, name = source.name.rpartition("/")

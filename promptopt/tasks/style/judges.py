@@ -31,6 +31,8 @@ def label_index(source: Pretrained, label: str, key: str) -> int:
 
 
 class PretrainedJudge:
+    """A style classifier from the hub."""
+
     def __init__(self, source: Pretrained, device: torch.device) -> None:
         self._model = TextModel(source, AutoModelForSequenceClassification, device)
         self._name = source.name

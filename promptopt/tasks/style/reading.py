@@ -16,6 +16,8 @@ MAX_TOKENS = 512
 
 
 class TextModel:
+    """A frozen model that reads whole texts in batches."""
+
     def __init__(self, source: Pretrained, auto_class: Any, device: torch.device, **options: object) -> None:
         self.model = source.load(auto_class, device, **options)
         self.limit = min(source.positions, MAX_TOKENS)

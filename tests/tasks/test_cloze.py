@@ -1,5 +1,4 @@
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +9,8 @@ from promptopt.config.compose import compose
 from promptopt.data.examples import Example
 from promptopt.prompts.template import Template
 from promptopt.search.budget import Budget
+from promptopt.search.evaluator import Evaluator
 from promptopt.tasks.classification import cloze
-from promptopt.tasks.classification.question import Classification
 
 WORDS = [" likely", " telling", " misleading", " partial", *(f" filler{i}" for i in range(40))]
 
@@ -37,12 +36,11 @@ class Planted:
 
 def propose(labels, queries=1000):
     rows = [Example({"text": f"{label}{i}"}, label) for i, label in enumerate(labels)]
-    task = Classification(Planted(), Template.parse("{text} {prompt} {mask}"), {label: [label] for label in labels})
+    lm, template = Planted(), Template.parse("{text} {prompt} {mask}")
     budget = Budget(compose({"task": "sst2"}).budget, 2)
-    found = cloze.Cloze(task, SimpleNamespace(words=WORDS), budget, 1).telling(
-        cloze.groups(rows, 0, queries), len(WORDS)
-    )
-    return dict(zip(found.pieces, found.prior[0].tolist(), strict=True)), task.lm.asked, budget
+    proposal = cloze.Cloze(Evaluator(budget), lm, template, {label: [label] for label in labels}, WORDS, 1)
+    found = proposal.telling(cloze.groups(rows, 0, queries), len(WORDS))
+    return dict(zip(found.pieces, found.prior[0].tolist(), strict=True)), lm.asked, budget
 
 
 @pytest.mark.parametrize("labels", ["ab" * 4, "abc" * 4, "a" * 9 + "bbc"])
