@@ -67,6 +67,7 @@ task_lm:
   concurrency: 8
   timeout: 60
   retries: 6
+  extra: {}
 
 policy_lm:
   name: distilbert/distilgpt2

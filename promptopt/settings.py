@@ -9,6 +9,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -87,6 +88,8 @@ class DataSettings(Section):
 
 
 class TaskLMSettings(Section):
+    """The frozen model that a prompt is learned for, which is local or behind an endpoint."""
+
     name: str
     revision: str | None
     max_length: Annotated[int, Field(ge=16)]
@@ -100,6 +103,8 @@ class TaskLMSettings(Section):
     concurrency: Annotated[int, Field(ge=1, le=512)] = 8
     timeout: PositiveFloat = 60.0
     retries: NonNegativeInt = 6
+    # Fields that are added to every request.
+    extra: dict[str, JsonValue] = {}
 
 
 class PolicySettings(Section):

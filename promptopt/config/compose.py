@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,17 @@ from pydantic import BaseModel, ValidationError
 
 from promptopt.config import values
 from promptopt.config.checks import check_together
-from promptopt.config.overrides import DATA_SOURCES, GROUPS, LIST_KEYS, NAME_KEYS, TEXT_KEYS, WORD_RULES, Overrides
+from promptopt.config.overrides import (
+    DATA_SOURCES,
+    EXTRA,
+    GROUPS,
+    LIST_KEYS,
+    NAME_KEYS,
+    TEXT_KEYS,
+    WORD_RULES,
+    Overrides,
+    is_extra,
+)
 from promptopt.config.presets import CONFIGS, presets
 from promptopt.errors import UserError
 from promptopt.settings import Settings
@@ -39,7 +49,7 @@ def amend(settings: Settings, overrides: Overrides) -> Settings:
 
 def choices(key: str, value: str) -> list[str]:
     """The values that an override stands for in a sweep."""
-    if key in TEXT_KEYS | LIST_KEYS | NAME_KEYS:
+    if key in TEXT_KEYS | LIST_KEYS | NAME_KEYS or is_extra(key):
         return values.split(value, ",")
     if key in GROUPS and not value.startswith(("glob(", "choice(")):
         return value.split(",")
@@ -84,7 +94,7 @@ def _compose(overrides: Overrides) -> dict[str, Any]:
             texts[key] = None if value == "null" else _text_value(key, value)
         elif key in NAME_KEYS and value != "null":
             arguments.append(f"{key}={QuotedString(values.unquote(value), Quote.single).with_quotes()}")
-        elif (key, value) != ("experiment", "null"):
+        elif (key, value) != ("experiment", "null") and not is_extra(key):
             arguments.append(f"{key}={value}")
     with _hydra():
         content: Any = OmegaConf.to_container(hydra.compose("config", arguments), resolve=True)
@@ -95,7 +105,18 @@ def _compose(overrides: Overrides) -> dict[str, Any]:
     for key, text in texts.items():
         section, name = key.split(".")
         content[section][name] = text
+    for key in sorted(filter(is_extra, overrides), key=len):
+        _set_extra(content, key, overrides[key])
     return dict(content)
+
+
+def _set_extra(content: Any, key: str, text: str) -> None:
+    *sections, name = key.split(".")
+    with suppress(UserError, AttributeError, TypeError):  # those messages would quote the text, which may hold a key
+        value = values.typed(text)
+        _section(content, sections)[name] = {**(value or {})} if key == EXTRA else value
+        return
+    raise UserError(f"Could not read {key}. Write it as in task_lm.extra='{{reasoning_effort:low,top_k:20}}'.")
 
 
 def _text_value(key: str, value: str) -> values.Value:
@@ -111,7 +132,7 @@ def _check(key: str, value: str) -> None:
     if key.startswith(("hydra.", "hydra/")):
         raise UserError(f"{key} has no effect here. The hydra keys need `train -m`. A single run's folder is run.dir.")
     known = [*GROUPS, *known_keys()]
-    if key not in known and not key.startswith("task.hub."):
+    if key not in known and not key.startswith("task.hub.") and not is_extra(key):
         close = difflib.get_close_matches(key, known, 1) or [k for k in known if k.endswith(f".{key}")]
         hint = f"Did you mean {close[0]}?" if close else "docs/configuration.md lists the keys."
         raise UserError(f"There is no setting {key}. {hint}")
@@ -140,7 +161,7 @@ def _validate(content: Mapping[str, Any]) -> Settings:
 
 
 def _section(content: Any, path: list[str]) -> Any:
-    return _section(content[path[0]], path[1:]) if path else content
+    return _section(content.setdefault(path[0], {}), path[1:]) if path else content
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """KEY=VALUE overrides: from the command line, a user's YAML file or a Python mapping."""
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -25,6 +27,12 @@ JUDGE_MODELS = ("task.judge", "task.content_model", "task.fluency_model", "task.
 NAME_KEYS = {*DATA_SOURCES, "data.split", "run.dir", "cache.dir", "task_lm.name", "policy_lm.name"}
 NAME_KEYS |= {"task_lm.revision", "policy_lm.revision", "task.name", "tracker.project", "hydra.sweep.dir"}
 NAME_KEYS |= {*JUDGE_MODELS, "task.reward", "task_lm.url", "workers.address"}
+# This key and those under it hold any JSON, and never reach Hydra either.
+EXTRA = "task_lm.extra"
+
+
+def is_extra(key: str) -> bool:
+    return f"{key}.".startswith(f"{EXTRA}.")
 
 
 def from_arguments(arguments: Sequence[str]) -> Overrides:
@@ -48,7 +56,9 @@ def from_mapping(mapping: Mapping[str, object], prefix: str = "") -> Overrides:
     overrides: Overrides = {}
     for name, value in mapping.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and key not in LIST_KEYS | TEXT_KEYS:
+        if is_extra(key) and not (key == EXTRA and isinstance(value, str)):
+            overrides[key] = json.dumps(value, default=str)
+        elif isinstance(value, Mapping) and key not in LIST_KEYS | TEXT_KEYS:
             overrides |= from_mapping(value, f"{key}.")
         elif key in TEXT_KEYS and isinstance(value, Mapping | list):
             raise UserError(f"{key} must be text. In YAML, put it in quotes.")
@@ -71,14 +81,18 @@ class _TextLoader(yaml.BaseLoader):
         return None if plain and node.value in ("", "~", "null") else node.value
 
 
-def from_file(path: Path) -> Overrides:
-    """A user's YAML. Its data paths may be relative to it, and `defaults` picks presets."""
+def _read_yaml(path: Path, loader: Any) -> Any:
     try:
-        content = yaml.load(path.read_bytes(), _TextLoader)
+        return yaml.load(path.read_bytes(), loader)
     except OSError as error:
         raise UserError(f"Could not read the config {path}: {error.strerror}.") from error
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{path} is not valid YAML (a template needs quotes around it): {error}") from error
+
+
+def from_file(path: Path) -> Overrides:
+    """A user's YAML. Its data paths may be relative to it, and `defaults` picks presets."""
+    content = _read_yaml(path, _TextLoader)
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold keys and values, such as `task: classify`.")
     overrides: Overrides = {}
@@ -89,6 +103,9 @@ def from_file(path: Path) -> Overrides:
         elif entry not in ("_self_", "config"):
             raise UserError(f"{path}: each entry of `defaults` must name a preset, such as `- task: sst2`.")
     overrides |= from_mapping(content)
+    if any(map(is_extra, overrides)):  # a request's fields keep YAML's numbers and booleans
+        typed = from_mapping(_read_yaml(path, yaml.SafeLoader))
+        overrides |= {key: value for key, value in typed.items() if is_extra(key)}
     for key in DATA_PATHS:
         if overrides.get(key, "null") != "null" and (beside := path.parent / values.unquote(overrides[key])).exists():
             overrides[key] = values.render(beside)

@@ -3,8 +3,11 @@
 A value may be wrapped in quotes, as for Hydra, but need not be. `007`, `no` and `${x}` keep their spelling.
 """
 
+import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
 from promptopt.errors import UserError
 
@@ -48,6 +51,17 @@ def parse(text: str) -> Value:
     if any(len(entry) < 2 for entry in entries):
         raise UserError(f"Each entry of {text} needs a colon, as in {{negative:bad,positive:good}}.")
     return {unquote(key.strip()): parse(":".join(rest)) for key, *rest in entries}
+
+
+def typed(value: Value) -> Any:
+    """The value, with each text that is valid JSON, such as `0.5` or `false`, read as JSON."""
+    if isinstance(value, dict):
+        return {key: typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(typed, value))
+    with suppress(ValueError):
+        return json.loads(value)
+    return typed(parse(value)) if value.startswith(("[", "{")) else unquote(value)
 
 
 def render(value: object) -> str:

@@ -1,22 +1,55 @@
 """Checks on the task LM's settings that need neither torch nor the model."""
 
+import json
+import os
+import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from promptopt.errors import UserError
 from promptopt.settings import BudgetSettings, TaskLMSettings, WorkerSettings
 
+KEY_VARIABLE, OPENAI_KEY_VARIABLE = "PROMPTOPT_API_KEY", "OPENAI_API_KEY"
+# The fields of a request that decide what is asked and how the reply is read.
+OWN_FIELDS = ("model", "messages", "prompt", "logprobs", "top_logprobs", "stream", "echo", "n")
+_SECRET = re.compile(
+    # A JSON field that is named as a secret.
+    r'("key|"token|auth|authorization|credentials?|headers|password|secret)":'
+    r'|(access|api|auth|bearer|hf|private|secret|session|subscription)[-_]?(key|token)":'
+    # A shell variable of that kind, unless its value comes from another variable or from a command.
+    r"""|(key|token|password|secret)=["']?[^$"']"""
+    # A value that is shaped like a well-known provider's key.
+    r"|\b(sk-|hf_|gsk_|AIza|Bearer )[\w-]{16,}",
+    re.IGNORECASE,
+)
+
 
 def check_task_lm(settings: TaskLMSettings, budget: BudgetSettings, workers: WorkerSettings) -> None:
     if settings.url is None:
         if budget.tokens:
             raise UserError("budget.tokens counts an endpoint's tokens. For a local model, set budget.queries.")
+        if settings.extra:
+            raise UserError("task_lm.extra adds fields to an endpoint's requests. Set task_lm.url, or unset it.")
         return
     check_url(settings.url)
     if not settings.name:
         raise UserError("An endpoint needs task_lm.name, the model's name on the server.")
     if workers.name != "none":
         raise UserError("An endpoint needs no workers. Raise task_lm.concurrency instead.")
+    check_no_secret("task_lm.extra", json.dumps(settings.extra))
+    if own := [name for name in OWN_FIELDS if name in settings.extra]:
+        raise UserError(f"task_lm.extra cannot set {own[0]}, because promptopt decides that field. Remove it.")
+
+
+def check_no_secret(setting: str, text: str) -> None:
+    """Refuse a setting that seems to hold a key, without repeating it."""
+    keys = (os.environ.get(name, "").strip() for name in (KEY_VARIABLE, OPENAI_KEY_VARIABLE))
+    # Local servers take placeholders such as `none`, which are ordinary values too.
+    if _SECRET.search(text) or any(len(key) >= 8 and key in text for key in keys):
+        raise UserError(
+            f"{setting} is stored with the run, so it may hold no key or password. "
+            f"Keep secrets in environment variables, and the endpoint's key in {KEY_VARIABLE}."
+        )
 
 
 def check_url(url: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
 from promptopt.prompts.template import Template
 from promptopt.settings import PolicySettings, PromptSettings, Settings, TaskLMSettings
@@ -138,9 +138,13 @@ class PolicyExport(Record):
 
 
 class EndpointExport(Record):
+    """The server that a prompt was learned on, and how to ask it."""
+
     url: str
     # The length of the list that is asked for, or 0 to classify from the generated text.
     logprobs: NonNegativeInt
+    # Fields that are added to every request.
+    extra: dict[str, JsonValue] = {}
 
 
 class Export(Record):
@@ -174,7 +178,7 @@ class Export(Record):
         """The settings of the model that this export names. Only an endpoint's address may be replaced."""
         found = {"name": self.task_lm, "revision": self.revision, "max_length": self.max_length, "chat": self.chat}
         if self.endpoint:
-            found |= {"url": given.url or self.endpoint.url, "logprobs": self.endpoint.logprobs}
+            found |= self.endpoint.model_dump() | {"url": given.url or self.endpoint.url}
         return given.model_copy(update=found | {"prefix_cache_mb": 64})
 
 
@@ -236,6 +240,8 @@ class Job(Record):
     folder: str
     overrides: dict[str, str]
     error: str | None = None
+    # Slurm's id for the job's latest submission, as `squeue` and `scancel` take it.
+    slurm_id: str | None = None
 
 
 class Sweep(Record):

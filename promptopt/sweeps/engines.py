@@ -4,6 +4,7 @@ The keys are those of Hydra's plugins, but the engines are driven directly. The 
 first crash and pass every value through OmegaConf, and two of them pin releases that conflict with the rest.
 """
 
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,32 +16,48 @@ from promptopt.config import values
 from promptopt.config.overrides import Overrides
 from promptopt.errors import UserError
 from promptopt.extras import require
+from promptopt.models.checks import check_no_secret
 from promptopt.settings import Section
+
+log = logging.getLogger(__name__)
 
 MAX_JOBS = 10_000
 LAUNCHER, SWEEPER, SAMPLER = "hydra/launcher", "hydra/sweeper", "hydra/sweeper/sampler"
+PARAMS, SBATCH = "hydra.sweeper.params", "hydra.launcher.additional_parameters"
 # These are written into a batch script.
 Line = Annotated[str, Field(pattern=r"^[^\n\r]+$")]
 
 
+def _commands(text: str) -> values.Value:
+    return values.parse(text) if text.startswith("[") and text.endswith("]") else [text]
+
+
 class Parallel(Section):
+    """The options of every launcher that gives each job a process of its own."""
+
     # joblib's -1 means every core, which here is the default, memory permitting.
     n_jobs: Annotated[PositiveInt | None, BeforeValidator(lambda given: None if given == "-1" else given)] = None
 
 
 class OnRay(Parallel):
+    """The options of `hydra/launcher=ray`."""
+
     address: str | None = Field(None, alias="ray.init.address")
     num_cpus: PositiveInt | None = Field(None, alias="ray.remote.num_cpus")
     num_gpus: NonNegativeFloat | None = Field(None, alias="ray.remote.num_gpus")
 
 
 class Submitted(Parallel):
+    """The options of both submitit launchers."""
+
     timeout_min: PositiveInt = 60
     cpus_per_task: PositiveInt | None = None
     gpus_per_node: NonNegativeInt | None = None
 
 
 class OnSlurm(Submitted):
+    """The options of `hydra/launcher=submitit_slurm`."""
+
     name: Line = "promptopt"
     mem_gb: PositiveInt | None = None
     partition: Line | None = None
@@ -54,9 +71,14 @@ class OnSlurm(Submitted):
     mem_per_gpu: Line | None = None
     array_parallelism: PositiveInt = 256
     signal_delay_s: PositiveInt = 120
+    # Shell commands that run before the job, and any other options of `sbatch`.
+    setup: Annotated[list[Line] | None, BeforeValidator(_commands)] = None
+    additional_parameters: Annotated[dict[Line, Line] | None, BeforeValidator(values.parse)] = None
 
 
 class Tuning(Section):
+    """The options of `hydra/sweeper=optuna`."""
+
     n_trials: Annotated[int, Field(ge=1, le=MAX_JOBS)] = 20
     n_jobs: PositiveInt | None = None
     sampler: Literal["tpe", "random"] = "tpe"
@@ -78,6 +100,8 @@ SWEEPERS: Catalogue = {"basic": (Section, None), "optuna": (Tuning, "optuna")}
 
 @dataclass(frozen=True)
 class Engines:
+    """A sweep's launcher and sweeper, with their options."""
+
     # None runs the jobs in this process, one after another.
     launcher: Parallel | None
     # None runs every combination.
@@ -85,9 +109,24 @@ class Engines:
 
 
 def part(overrides: Overrides) -> tuple[Overrides, Overrides]:
-    """The `hydra` keys, and the rest."""
+    """The `hydra` keys, and the rest. The entries of `hydra.sweeper.params` are among the rest."""
+    overrides, params = _take_map(overrides, PARAMS)
     own = {key: value for key, value in overrides.items() if re.match(r"hydra[./]", key)}
-    return own, {key: value for key, value in overrides.items() if key not in own}
+    for key in sorted(params.keys() & overrides.keys()):
+        log.warning("%s.%s takes the place of %s.", PARAMS, key, key)
+    return own, {key: value for key, value in overrides.items() if key not in own} | params
+
+
+def _take_map(overrides: Overrides, name: str) -> tuple[Overrides, Overrides]:
+    """The other overrides, and the entries of a map that is given as `name={a:b}` or as `name.a=b`."""
+    text = values.unquote(overrides.get(name, "null"))
+    whole = {} if text == "null" else values.parse(text)
+    if not isinstance(whole, dict):
+        raise UserError(f"{name} must be a map. Write it as {name}.KEY=VALUE.")
+    entries = {key: value if isinstance(value, str) else values.render(value) for key, value in whole.items()}
+    entries |= {key.removeprefix(f"{name}."): value for key, value in overrides.items() if key.startswith(f"{name}.")}
+    others = {key: value for key, value in overrides.items() if not f"{key}.".startswith(f"{name}.")}
+    return others, {key.lstrip("+"): value for key, value in entries.items()}
 
 
 def changed(stored: Overrides, changes: Overrides) -> Overrides:
@@ -101,6 +140,10 @@ def changed(stored: Overrides, changes: Overrides) -> Overrides:
 
 def read_engines(keys: Overrides) -> Engines:
     keys = {"hydra.sweeper.sampler" if key == SAMPLER else key: values.unquote(value) for key, value in keys.items()}
+    for key, value in keys.items():
+        check_no_secret(key, value)
+    keys, sbatch = _take_map(keys, SBATCH)
+    keys |= {SBATCH: values.render(sbatch)} if sbatch else {}
     for key in keys:
         if key not in (LAUNCHER, SWEEPER) and not key.startswith(("hydra.launcher.", "hydra.sweeper.")):
             raise UserError(f"{key} has no effect here. docs/scale.md lists the keys for launchers and sweepers.")

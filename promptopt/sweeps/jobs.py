@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from contextlib import chdir
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -45,6 +46,13 @@ class JobRequest(Record):
 
     def announce(self) -> None:
         log.info("Job %s", self.title)
+
+
+@dataclass(frozen=True)
+class Queued:
+    """Jobs that Slurm has accepted: its id for each, by the job's index."""
+
+    ids: dict[int, str]
 
 
 class JobReply(Record):
@@ -105,7 +113,7 @@ def error_of(request: JobRequest, otherwise: str) -> str | None:
 
 
 def _stop_when_input_closes() -> None:
-    """That is how the sweep asks, and it also happens if the sweep is killed."""
+    """The sweep stops a job by closing its standard input. That also happens if the sweep is killed."""
     os.read(sys.stdin.fileno(), 1)
     os.kill(os.getpid(), signal.SIGTERM)
 

@@ -16,7 +16,7 @@ from promptopt.runs.sweep import SWEEP_FILE, job_name, read_sweep
 from promptopt.settings import WorkerSettings
 from promptopt.sweeps import tuning
 from promptopt.sweeps.engines import MAX_JOBS, Engines, OnRay, OnSlurm, changed, part, read_engines
-from promptopt.sweeps.jobs import LOGS, JobRequest
+from promptopt.sweeps.jobs import LOGS, JobRequest, Queued
 from promptopt.sweeps.launchers import Launch, open_launcher, width
 from promptopt.workflows.splits import template_slots
 
@@ -112,8 +112,15 @@ def _run(path: Path, sweep: Sweep, due: Sequence[int], launch: Launch, engines: 
             (path / LOGS).mkdir(exist_ok=True)
             for request in requests:
                 request.reply_file.unlink(missing_ok=True)
-    with closing(launch(requests)) as errors:
-        for request, error in errors:
+    with closing(launch(requests)) as events:
+        for event in events:
+            if isinstance(event, Queued):
+                for index, slurm_id in event.ids.items():
+                    jobs[index] = jobs[index].model_copy(update={"slurm_id": slurm_id})
+                _save(path, sweep)
+                log.info("Slurm's ids for the jobs begin at %s. %s has them all.", event.ids[due[0]], SWEEP_FILE)
+                continue
+            request, error = event
             jobs[request.index] = jobs[request.index].model_copy(update={"error": error})
             _save(path, sweep)
             if engines.launcher and error:
@@ -143,7 +150,7 @@ def _next_trials(path: Path, sweep: Sweep, engines: Engines) -> list[Job]:
 def _check(jobs: Iterable[Overrides], engines: Engines) -> None:
     for settings in map(compose, jobs):
         template_slots(settings)
-        if settings.workers != WorkerSettings():  # or the checks would wait for torch
+        if settings.workers != WorkerSettings():  # importing the check loads torch, which is slow
             from promptopt.models.workers import check_workers
 
             check_workers(settings.workers)

@@ -11,7 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from promptopt.sweeps.launchers import limits
+from promptopt.config.overrides import from_file
+from promptopt.sweeps.engines import Submitted
+from promptopt.sweeps.jobs import JobRequest
+from promptopt.sweeps.launchers import limits, on_submitit
+from promptopt.sweeps.running import plan_sweep
 
 AWKWARD = "It's ${x} ???"
 
@@ -77,17 +81,81 @@ def test_a_sweep_outlives_a_crash_and_ctrl_c_and_ends_under_other_launchers(cli,
     assert len(cli("export", "s").out.splitlines()) == 2
 
 
-def test_slurm_is_asked_for_one_array(cli, quick, tmp_path, monkeypatch):
-    (programs := tmp_path / "bin").mkdir()
-    for name in ("sbatch", "srun"):
-        (programs / name).write_text(f'#!/bin/sh\ncp "$1" {tmp_path}/script\necho "no such partition" >&2\nexit 1\n')
-        (programs / name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{programs}{os.pathsep}{os.environ['PATH']}")
-    options = [f"hydra.launcher.{each}" for each in ("partition=short", "n_jobs=2", "gpus_per_node=1", "mem_gb=8")]
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
+    """Put stand-ins for Slurm's programs on the path. `sbatch` keeps its script, and then runs the given commands."""
+
+    def install(commands):
+        (programs := tmp_path / "bin").mkdir()
+        for name, text in {"sbatch": f'cp "$1" {tmp_path}/script\n{commands}', "srun": "", "scancel": ""}.items():
+            (programs / name).write_text(f"#!/bin/sh\n{text}\n")
+            (programs / name).chmod(0o755)
+        monkeypatch.setenv("PATH", f"{programs}{os.pathsep}{os.environ['PATH']}")
+
+    return install
+
+
+def test_slurm_is_asked_for_one_array(cli, quick, slurm):
+    slurm('echo "no such partition" >&2; exit 1')
+    options = ["partition=short", "n_jobs=2", "gpus_per_node=1", "mem_gb=8", "additional_parameters.requeue=true"]
+    options += ["additional_parameters={mail-type:END}", "setup=[module load cuda,export HF_TOKEN=$(cat token)]"]
+    options = [f"hydra.launcher.{each}" for each in options]
     refused = cli("train", "-m", *quick, "seed=0,1,2", "hydra/launcher=submitit_slurm", *options, code=1)
     assert "Could not submit the jobs: no such partition" in refused.err
-    asked = set(re.findall(r"#SBATCH --(\S+)", Path("script").read_text()))
+    script = Path("script").read_text()
+    asked = set(re.findall(r"#SBATCH --(\S+)", script))
     assert {"partition=short", "array=0-2%2", "gpus-per-node=1", "mem=8GB", "time=60"} <= asked
+    assert {"mail-type=END", "requeue"} <= asked and "\nmodule load cuda\nexport HF_TOKEN=$(cat token)\n" in script
+
+
+def test_slurms_ids_are_saved_while_the_jobs_wait(cli, quick, slurm, monkeypatch):
+    slurm("echo Submitted batch job 77")
+    seen = []
+
+    def done(job):
+        seen.append([each["slurm_id"] for each in read("s/sweep.json")["jobs"]])
+        return True
+
+    monkeypatch.setattr("submitit.SlurmJob.done", done)
+    cli("train", "-m", *quick, "seed=0,1", "hydra/launcher=submitit_slurm", "hydra.sweep.dir=s", code=1)
+    assert seen[0] == [each["slurm_id"] for each in read("s/sweep.json")["jobs"]] == ["77_0", "77_1"]
+
+
+@pytest.mark.parametrize(
+    ("visible", "count", "seen"),
+    [(None, None, None), ("2,3", None, "2,3"), ("2,3", 1, "2"), (None, 1, "0"), ("2", 0, "")],
+)
+def test_local_submitit_jobs_see_the_sweeps_gpus(monkeypatch, tmp_path, visible, count, seen):
+    found, name = [], on_submitit.GPUS
+
+    def run_here(executor, work, requests, threads):
+        monkeypatch.setenv(name, "0" if count else "")  # as submitit's local executor does
+        return [work(requests[0], 1)]
+
+    monkeypatch.delenv(name, raising=False) if visible is None else monkeypatch.setenv(name, visible)
+    monkeypatch.setattr("submitit.AutoExecutor.map_array", run_here)
+    monkeypatch.setattr(on_submitit, "_work", lambda *_: found.append(os.environ.get(name)))
+    request = JobRequest(index=0, title="0", folder=tmp_path, cwd=tmp_path, overrides={}, changes={})
+    on_submitit._submit(Submitted(gpus_per_node=count), tmp_path, [request], 1)
+    assert found == [seen]
+
+
+def test_the_sweepers_params_are_swept(caplog):
+    Path("own.yaml").write_text(
+        "seed: 5\nhydra:\n  sweeper:\n    params:\n      seed: range(2)\n      learner: sql,ppo"
+    )
+    for name, given in [
+        ("a", from_file(Path("own.yaml"))),
+        ("b", {"hydra.sweeper.params": "{seed:'0,1',learner:'sql,ppo'}"}),
+    ]:
+        jobs = read(plan_sweep(given | {"hydra.sweep.dir": name}) / "sweep.json")["jobs"]
+        assert [job["overrides"] for job in jobs] == [{"seed": s, "learner": n} for s in "01" for n in ("sql", "ppo")]
+    assert "hydra.sweeper.params.seed takes the place of seed" in caplog.text
+
+
+def test_the_memory_is_known_without_sysconf_as_on_windows(monkeypatch):
+    monkeypatch.delattr(os, "sysconf")
+    assert limits.memory() > 2**28
 
 
 @pytest.mark.parametrize(
@@ -111,6 +179,10 @@ def test_jobs_share_the_cores_and_the_memory(monkeypatch, count, n_jobs, gigabyt
         (["hydra/launcher=ray", "workers=ray"], "Drop one"),
         (["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "workers=ray"], "would fill this machine"),
         (["workers.count=1,2"], "without workers=ray"),
+        (["hydra/launcher=submitit_slurm", "hydra.launcher.setup=export HF_TOKEN=abc"], "no key or password"),
+        (["hydra/launcher=submitit_slurm", "hydra.launcher.additional_parameters=a"], "must be a map"),
+        (["hydra/launcher=submitit_slurm", "hydra.launcher.setup=[[a]]"], "hydra.launcher.setup is"),
+        (["hydra.sweeper.params.sed=0,1"], "Did you mean seed"),
         (["hydra.run.dir=x"], "has no effect"),
     ],
 )

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from functools import partial
 
 from promptopt.sweeps.engines import OnRay, OnSlurm, Parallel, Submitted
-from promptopt.sweeps.jobs import JobRequest, attempt
+from promptopt.sweeps.jobs import JobRequest, Queued, attempt
 from promptopt.sweeps.launchers.limits import local_jobs
 
-# Yields each job with its error as it ends. Closing the generator stops the rest, at a checkpoint.
-Launch = Callable[[Sequence[JobRequest]], Generator[tuple[JobRequest, str | None]]]
+# Yields each job with its error as it ends, and Slurm's ids before that. Closing the generator stops the
+# remaining jobs at a checkpoint.
+Launch = Callable[[Sequence[JobRequest]], Generator[tuple[JobRequest, str | None] | Queued]]
 # Optuna learns only between batches, so a cluster is not given every trial at once.
 CLUSTER_WIDTH = 4
 

@@ -1,8 +1,9 @@
 """How many jobs this machine runs at once, and with how many threads each."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from promptopt.models.cluster import usable_cores
 
@@ -20,7 +21,7 @@ def cores() -> int:
 
 
 def memory() -> int:
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    physical = int(psutil.virtual_memory().total)
     with suppress(OSError, ValueError):
         return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return physical

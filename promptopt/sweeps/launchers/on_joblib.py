@@ -27,11 +27,13 @@ def launch(options: engines.Parallel, requests: Sequence[JobRequest]) -> Generat
     finally:
         processes.stop()
         if errors is not None:
-            with warnings.catch_warnings(action="ignore"):  # of results that were never collected
+            with warnings.catch_warnings(action="ignore"):  # joblib warns of results that were never collected
                 errors.close()
 
 
 class _Processes:
+    """The processes of the jobs that are running."""
+
     def __init__(self, threads: int) -> None:
         self._command = [sys.executable, "-P", "-m", jobs.__name__, str(threads)]
         self._running: set[subprocess.Popen[bytes]] = set()
