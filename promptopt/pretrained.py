@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers import AutoConfig, AutoTokenizer
+from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file, logging
 
 from promptopt.errors import UserError
@@ -33,33 +35,49 @@ class Pretrained:
     def positions(self) -> int:
         """The longest sequence that the model takes."""
         config = self.config
-        positions = getattr(config, "max_position_embeddings", None) or self.tokenizer.model_max_length
+        # XLNet, which has no limit, gives -1.
+        positions = max(getattr(config, "max_position_embeddings", 0) or 0, 0) or self.tokenizer.model_max_length
         # These families' positions start at 2.
         return int(positions) - 2 * ("roberta" in config.model_type or config.model_type in {"camembert", "mpnet"})
 
     def load(self, auto_class: Any, device: torch.device, **options: object) -> Any:
+        quantised = getattr(self.config, "quantization_config", None)
         try:
-            with _quiet():
+            # transformers would load an unknown format's numbers as if they were plain weights.
+            if quantised and not AutoHfQuantizer.supports_quant_method(quantised):
+                raise ValueError("transformers does not know its quantisation method.")
+            with _quiet(), _without_hub_kernels():
                 model, report = auto_class.from_pretrained(
                     self.name,
                     revision=self.hub_revision,
                     dtype=torch.float32,
                     use_safetensors=True,
                     trust_remote_code=False,
+                    use_kernels=False,
+                    # A model's config.json can name a hub kernel in either of these.
+                    attn_implementation=None,
+                    experts_implementation=None,
                     output_loading_info=True,
                     **options,
                 )
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"Could not load the weights of {self.name}, which must be safetensors: {_gist(error)}"
-            ) from error
+            model.to(device)
+        except (ImportError, OSError, RuntimeError, ValueError) as error:
+            if quantised:
+                raise UserError(
+                    f"{self.name} is quantised and cannot be loaded here: {_gist(error)} "
+                    "Install what it needs, use an unquantised checkpoint, or serve it and set task_lm.url."
+                ) from error
+            if isinstance(error, RuntimeError):
+                raise
+            rule = "" if isinstance(error, ImportError) else ", which must be safetensors"
+            raise UserError(f"Could not load the weights of {self.name}{rule}: {_gist(error)}") from error
         # A pooler serves only classifiers, whose own head is then missing too.
         if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
             raise UserError(
                 f"{self.name} is not a whole {type(model).__name__}: it has no weights for {min(missing)}. "
                 "Use a checkpoint that has the head for this use."
             )
-        return model.to(device).eval().requires_grad_(False)
+        return model.eval().requires_grad_(False)
 
 
 def find(name: str, revision: str | None, key: str) -> Pretrained:
@@ -72,6 +90,8 @@ def find(name: str, revision: str | None, key: str) -> Pretrained:
         options = {"revision": hub_revision(revision), "trust_remote_code": False}
         config = AutoConfig.from_pretrained(name, **options)
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    except ImportError as error:
+        raise UserError(f"{name} needs a package that is not installed: {_gist(error)}") from error
     except (OSError, ValueError) as error:
         raise UserError(
             f"Could not find the model {name!r}. Set {key} to a hub id or a model's folder. ({_gist(error)})"
@@ -110,6 +130,15 @@ def _folder_revision(folder: Path) -> str:
 
 
 _READ_WHOLE, _STRIDE, _SAMPLE = 2**30, 2**18, 2**12
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """Kernels from the hub are remote code. RWKV and some quantisers fetch theirs in spite of `use_kernels`."""
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # for those that are fetched in the first forward pass
+    refusal = ImportError("it needs a kernel from the hub, and promptopt loads no remote code.")
+    with mock.patch("transformers.integrations.hub_kernels.get_kernel_hub", side_effect=refusal, create=True):
+        yield
 
 
 @contextmanager

@@ -40,6 +40,7 @@ def _byte_level(specials):
 
 
 def _tokenizer(family):
+    family = {"fnet": "bert", "bart": "roberta", "t5gemma": "t5"}.get(family, family)
     if family in ("bert", "distilbert", "albert", "judge"):
         words = Counter(word for text in CORPUS for word in text.lower().split() if word.isalpha())
         letters = [chr(code) for code in range(33, 127) if not chr(code).isupper()]
@@ -108,6 +109,24 @@ def _model(family, vocabulary, layers):
             return hf.BertForSequenceClassification(hf.BertConfig(**sizes, **labels))
         case "neox":
             return hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**sizes, rotary_pct=0.5))
+        case "mamba":
+            return hf.MambaForCausalLM(hf.MambaConfig(**common, state_size=4))
+        case "rwkv":
+            return hf.RwkvForCausalLM(hf.RwkvConfig(**common, context_length=POSITIONS))
+        case "openai-gpt":
+            return hf.OpenAIGPTLMHeadModel(hf.OpenAIGPTConfig(**common, n_positions=POSITIONS))
+        case "xlnet":
+            return hf.XLNetLMHeadModel(hf.XLNetConfig(**common, d_head=4, d_inner=32))
+        case "fnet":
+            return hf.FNetForMaskedLM(hf.FNetConfig(**sizes))
+        case "bart":
+            shape = {"d_model": 16, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "init_std": 0.3}
+            shape |= {"encoder_layers": layers, "decoder_layers": layers, "max_position_embeddings": POSITIONS}
+            return hf.BartForConditionalGeneration(hf.BartConfig(vocab_size=vocabulary, **shape))
+        case "t5gemma":
+            half = sizes | {"num_key_value_heads": 2, "head_dim": 4, "bos_token_id": 2, "eos_token_id": 1}
+            config = hf.T5GemmaConfig(encoder=half, decoder=half, vocab_size=vocabulary, initializer_range=0.3)
+            return hf.T5GemmaForConditionalGeneration(config)
 
 
 def save_model(family, folder, layers=2):

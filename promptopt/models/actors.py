@@ -29,6 +29,8 @@ MAX_FAILED_LOADS = 3
 
 @dataclass(frozen=True)
 class Shape:
+    """How many workers there are, and what each one gets."""
+
     count: int
     threads: int
     gpu: bool
@@ -60,7 +62,7 @@ def choose_shape(nodes: Sequence[Node], settings: WorkerSettings) -> Shape:
 
 @dataclass(frozen=True)
 class Reply:
-    """Explained errors travel as values, because Ray would bury their messages in a traceback."""
+    """What a worker sends back. It carries any error as a value, since Ray would bury its message in a traceback."""
 
     value: Any
     error: UserError | RunError | None
@@ -68,7 +70,7 @@ class Reply:
 
 
 class Host:
-    """What runs inside an actor."""
+    """The object inside a Ray actor, which holds one copy of the task LM."""
 
     def __init__(self) -> None:
         self._warnings = BufferingHandler(1000)
@@ -98,12 +100,13 @@ class Host:
 
 
 class WorkerDied(Exception):
-    pass
+    """A worker's process or node was lost before it replied."""
 
 
 class Pool:
-    """Workers, by number. Ray's own restarts would stall the run for as long as a lost node is not replaced.
+    """The workers of a run, each known by a number.
 
+    The pool replaces dead workers itself, since Ray's restarts would stall the run until a lost node came back.
     All waiting is on futures: `ray.get` would turn SIGTERM's `Interrupted` into a plain Ctrl-C.
     """
 

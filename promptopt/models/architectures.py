@@ -17,6 +17,8 @@ Layer = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Block:
+    """The layers of one transformer block."""
+
     query: Dense
     key: Dense
     value: Dense
@@ -31,6 +33,8 @@ class Block:
 
 @dataclass(frozen=True)
 class Network:
+    """The parts of a model that the fast path runs."""
+
     embed: Callable[[Tensor, Tensor], Tensor]  # token ids, positions from 0
     blocks: list[Block]
     head: Layer  # all between the last block and the output embedding

@@ -114,7 +114,7 @@ class ScoreStore:
         self.close()
         aside = self.path.with_suffix(".damaged")
         with FileLock(f"{self.path}.lock"), suppress(FileNotFoundError):
-            if self.path.stat().st_ino == self._inode:  # or another run has already replaced it
+            if self.path.stat().st_ino == self._inode:  # if not, another run has already replaced it
                 self.path.replace(aside)
                 Path(f"{self.path}-journal").unlink(missing_ok=True)
         log.warning("The score cache was damaged (%s). It is set aside as %s, and starts anew.", error, aside)

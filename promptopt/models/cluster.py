@@ -23,6 +23,8 @@ NO_TPUS = {"TPU": 0}
 
 @dataclass(frozen=True)
 class Node:
+    """The resources of one machine in a Ray cluster."""
+
     cpus: int
     gpus: int
 

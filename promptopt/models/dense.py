@@ -56,6 +56,8 @@ def can_prepack(model: torch.nn.Module) -> bool:
 
 
 class Dense:
+    """A frozen linear layer and its activation."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None, activation: str | None, prepack: bool) -> None:
         self.weight, self.bias = weight, bias  # [out, in], [out]
         self._activate, self._post_op, self._algorithm = ACTIVATIONS[activation]

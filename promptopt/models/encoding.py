@@ -9,7 +9,7 @@ import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -21,6 +21,8 @@ Tokens = tuple[int, ...]
 # What a chat template puts before and after the user's message.
 Chat = tuple[str, str]
 MAX_WORD_TOKENS = 32
+# Cutting or joining strings changes their tokens for at most this far. WordPiece gives a word up to 100 tokens.
+SEAM_TOKENS, SEAM_CHARACTERS = 128, 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,13 +35,17 @@ class Row:
     ids: Tokens
     reads: tuple[int, ...]
     shared: int = 0
+    # For each text of the input, whether it lost its end. It is empty if none did.
+    cut: tuple[bool, ...] = ()
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, kind: Kind, chat: Chat | None = None, decoder_start: int = 0) -> None:
+    """A model's tokenizer, set up so that users' text can never become a control token."""
+
+    def __init__(self, tokenizer: Any, kind: Kind, chat: Chat | None = None, decoder_start: Tokens = ()) -> None:
         self.kind = kind
         self.chat = chat
-        self._decoder_start = decoder_start
+        self.decoder_start = decoder_start
         self._decoder = tokenizer.backend_tokenizer
         self.mask_id: int = tokenizer.mask_token_id
         self.end_id: int | None = tokenizer.eos_token_id
@@ -71,18 +77,24 @@ class Encoder:
     def encode(self, inputs: Sequence[Input], max_length: int) -> list[Row]:
         """Rows of at most `max_length` tokens that read each answer slot."""
         inputs = [self._visible(segments) for segments in inputs]
-        pieces = [[self._piece(*segment) for segment in segments] for segments in inputs]
+        piece = cache(partial(self._piece, max_length=max_length))
+        pieces = [[piece(*segment) for segment in segments] for segments in inputs]
         # A chat template writes its own first token.
         encodings = self._backend.encode_batch(["".join(piece) for piece in pieces], add_special_tokens=not self.chat)
         return [self._row(*each, max_length) for each in zip(inputs, pieces, encodings, strict=True)]
 
     def texts(self, texts: Sequence[str], max_length: int) -> list[list[int]]:
         """Whole texts, with the model's own special tokens around them."""
+        texts = [self._abridged(text, max_length) for text in texts]
         self._backend.enable_truncation(max_length)
         try:
-            return [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts))]
+            return [encoding.ids for encoding in self._backend.encode_batch_fast(texts)]
         finally:
             self._backend.no_truncation()
+
+    def count(self, text: str, limit: int) -> int:
+        """The number of tokens in a text, or `limit` if it has more."""
+        return min(limit, len(self.words([self._abridged(text, limit)])[0]))
 
     def decode(self, rows: list[Tokens]) -> list[str]:
         return list(self._decoder.decode_batch(rows, skip_special_tokens=True))
@@ -119,7 +131,22 @@ class Encoder:
             return before_answer(segments)
         return (Segment("template", self.chat[0]), *before_answer(segments), Segment("template", self.chat[1]))
 
-    def _piece(self, role: str, text: str) -> str:
+    def _abridged(self, text: str, tokens: int) -> str:
+        """A text with the same first `tokens` tokens, which spares the tokenizer the middle of a very long one.
+
+        The last characters stay, since they can join the template's next characters in one token.
+        """
+        wanted = tokens + SEAM_TOKENS
+        size = 8 * wanted
+        while size + SEAM_CHARACTERS < len(text):
+            if len(self._backend.encode(text[:size], add_special_tokens=False)) > wanted:
+                return text[:size] + text[-SEAM_CHARACTERS:]
+            size *= 4
+        return text
+
+    def _piece(self, role: str, text: str, max_length: int) -> str:
+        if role == "text":
+            return self._abridged(text, max_length)
         if role == "answer":
             return self._aliases[self._mask]
         return self._control.sub(lambda match: self._aliases[match[0]], text) if role == "template" else text
@@ -131,17 +158,18 @@ class Encoder:
             spans.append((segment.role, position, position + len(piece)))
             position += len(piece)
         ends = [end for _, end in encoding.offsets] if len(ids) > max_length or self.kind == "causal" else []
+        cut: tuple[bool, ...] = ()
         if len(ids) > max_length:
-            keep = _shorten(ends, [(start, end) for role, start, end in spans if role == "text"], max_length)
+            keep, cut = _shorten(ends, [(start, end) for role, start, end in spans if role == "text"], max_length)
             ids, ends = [ids[i] for i in keep], [ends[i] for i in keep]
         if self.kind == "masked":
-            return Row(tuple(ids), tuple(i for i, token in enumerate(ids) if token == self.mask_id))
+            return Row(tuple(ids), tuple(i for i, token in enumerate(ids) if token == self.mask_id), 0, cut)
         if self.kind == "seq2seq":
-            return Row((*ids, self._decoder_start), (len(ids),), len(ids))
-        # What comes first, the text or the prompt, recurs with each of the other.
+            return Row((*ids, *self.decoder_start), (len(ids) + len(self.decoder_start) - 1,), len(ids), cut)
+        # A leading text is scored with many prompts, and a leading prompt with many texts, so rows share it.
         varying = [(role, start) for role, start, _ in spans if role != "template"]
         boundary = next((start for role, start in varying if role != varying[0][0]), 0)
-        return Row(tuple(ids), (len(ids) - 1,), min(sum(end <= boundary for end in ends), len(ids) - 1))
+        return Row(tuple(ids), (len(ids) - 1,), min(sum(end <= boundary for end in ends), len(ids) - 1), cut)
 
 
 def _without_control_tokens(backend: Tokenizer, control_ids: list[int]) -> Tokenizer:
@@ -159,8 +187,8 @@ def _without_control_tokens(backend: Tokenizer, control_ids: list[int]) -> Token
     return copy
 
 
-def _shorten(ends: list[int], texts: list[tuple[int, int]], max_length: int) -> list[int]:
-    """The indices of the tokens to keep. The longest text loses its last token, again and again."""
+def _shorten(ends: list[int], texts: list[tuple[int, int]], max_length: int) -> tuple[list[int], tuple[bool, ...]]:
+    """The indices of the tokens to keep, and which texts were cut. The longest text always loses the next token."""
     owned = [[i for i, end in enumerate(ends) if start < end <= stop] for start, stop in texts]
     excess = len(ends) - max_length
     if sum(map(len, owned)) <= excess:
@@ -168,5 +196,7 @@ def _shorten(ends: list[int], texts: list[tuple[int, int]], max_length: int) -> 
             f"The template and prompt leave no room for the text within {max_length} tokens. "
             "Shorten them, or raise task_lm.max_length."
         )
+    lengths = list(map(len, owned))
     dropped = {max(owned, key=len).pop() for _ in range(excess)}
-    return [i for i in range(len(ends)) if i not in dropped]
+    cut = tuple(len(tokens) < length for tokens, length in zip(owned, lengths, strict=True))
+    return [i for i in range(len(ends)) if i not in dropped], cut

@@ -1,8 +1,9 @@
 """What a task LM is given, and what it gives back: text in, plain numbers out."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
@@ -38,6 +39,8 @@ class Request(NamedTuple):
 
 
 class Decoding(NamedTuple):
+    """How outputs are sampled, and where they end."""
+
     # 1 is greedy.
     top_k: int
     stop: str
@@ -48,23 +51,39 @@ class Decoding(NamedTuple):
 
 @dataclass
 class Usage:
-    """What an endpoint has been asked in this process. A local model leaves it at zero."""
+    """What a task LM was asked in this process, and what it could not answer in full."""
 
+    # An endpoint's tokens, including those of replies that came from the journal.
     tokens: int = 0
-    # Unlike `tokens`, this counts each request once, and earlier processes of the run too.
+    # The tokens that the whole run was charged for, in this process and in earlier ones.
     paid: int = 0
     inputs: int = 0
     # Inputs whose reply had no label word.
     unanswered: int = 0
+    # Inputs that got no usable reply, by the cause.
+    failed: Counter[str] = field(default_factory=Counter)
+    # The hashes of the texts that were cut to fit the model.
+    cut: set[int] = field(default_factory=set)
 
     def report(self, warn: Callable[[str], object] = str) -> None:
-        """Warn of any such inputs, and count afresh."""
+        """Warn of unanswered inputs and cut texts, and start counting them again."""
         if self.unanswered:
             warn(
                 f"For {self.unanswered:,} of {self.inputs:,} inputs, the server's reply had no label word. All labels "
                 "tie there, so the first is predicted. Name the labels in task.template, or change task.words."
             )
-        self.inputs = self.unanswered = 0
+        for cause, count in sorted(self.failed.items()):
+            warn(
+                f"{count:,} of {self.inputs:,} inputs went unanswered, so they got the first label or an empty "
+                f"output. {cause}"
+            )
+        if self.cut:
+            texts = "1 text was" if len(self.cut) == 1 else f"{len(self.cut):,} texts were"
+            warn(
+                f"{texts} cut to fit the task LM, which read only the start. The limit is task_lm.max_length, "
+                "or the model's own if that is lower."
+            )
+        self.inputs, self.unanswered, self.failed, self.cut = 0, 0, Counter(), set()
 
 
 @dataclass(frozen=True)

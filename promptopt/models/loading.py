@@ -1,6 +1,8 @@
 """From settings to a task LM, in two stages, so that mistakes surface before the weights load."""
 
+import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import jinja2
@@ -8,7 +10,7 @@ import torch
 import transformers
 
 from promptopt.errors import UserError
-from promptopt.models.encoding import Chat, Encoder
+from promptopt.models.encoding import Chat, Encoder, Tokens
 from promptopt.models.interface import Kind
 from promptopt.models.local import LocalLM
 from promptopt.pretrained import Pretrained, find
@@ -16,10 +18,13 @@ from promptopt.pretrained import Pretrained, find
 AUTO_CLASSES = {"masked": "AutoModelForMaskedLM", "causal": "AutoModelForCausalLM", "seq2seq": "AutoModelForSeq2SeqLM"}
 # On a CPU, a batch's activations should stay near the cache. A GPU needs large batches to be busy.
 BATCH_TOKENS = {"cpu": 1536, "mps": 4096, "cuda": 32768}
+_OPEN_THOUGHT = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>\s*$")
 
 
 @dataclass(frozen=True)
 class ModelPlan:
+    """A local model's config and tokenizer, from which its weights can be loaded in any process."""
+
     source: Pretrained
     encoder: Encoder
 
@@ -28,6 +33,12 @@ class ModelPlan:
         positions = self.source.positions
         kept = 0 if self.encoder.kind == "seq2seq" else min(answer_tokens, positions // 2) - 1
         return min(max_length, positions - kept)
+
+    @property
+    def framing(self) -> str:
+        """What surrounds every input, for the score cache's key. The config's own start token adds nothing."""
+        start, usual = self.encoder.decoder_start, getattr(self.source.config, "decoder_start_token_id", None) or 0
+        return "".join(self.encoder.chat or ()) + ("" if start in ((), (usual,)) else str(start))
 
     def load(self, device: torch.device, max_length: int, batch_tokens: int | None, prefix_cache_mb: int) -> LocalLM:
         model = self.source.load(getattr(transformers, AUTO_CLASSES[self.encoder.kind]), device)
@@ -41,7 +52,7 @@ def plan_model(name: str, revision: str | None, chat: bool | Literal["auto"] = F
     can_chat = kind == "causal" and bool(source.tokenizer.chat_template)
     if chat is True and not can_chat:
         raise UserError(f"task_lm.chat is true, but {name} has no chat template. Set task_lm.chat=auto.")
-    start = getattr(source.config, "decoder_start_token_id", None) or 0
+    start = _decoder_start(source) if kind == "seq2seq" else ()
     return ModelPlan(source, Encoder(source.tokenizer, kind, _chat(source) if chat and can_chat else None, start))
 
 
@@ -61,12 +72,44 @@ def _kind(source: Pretrained) -> Kind:
     )
 
 
+def _decoder_start(source: Pretrained) -> Tokens:
+    """The tokens that transformers' `generate` gives a decoder before the first one that it may choose."""
+    read = partial(transformers.GenerationConfig.from_pretrained, source.name, revision=source.hub_revision)
+    try:
+        generation = read()
+    except OSError:  # older checkpoints keep these settings with the model's
+        generation = read(config_file_name="config.json")
+    decoder = source.config.get_text_config(decoder=True)
+    places = [(each, key) for key in ("decoder_start_token_id", "bos_token_id") for each in (generation, decoder)]
+    start = next((token for each, key in places if (token := getattr(each, key, None)) is not None), None)
+    if start is None:
+        raise UserError(f"{source.name} does not say how its decoder starts: it needs a decoder_start_token_id.")
+    return (start,) if generation.forced_bos_token_id is None else (start, generation.forced_bos_token_id)
+
+
 def _chat(source: Pretrained) -> Chat:
     marker = "\ufdd3"
     try:
-        message = {"role": "user", "content": marker}
-        text = source.tokenizer.apply_chat_template([message], tokenize=False, add_generation_prompt=True)
+        text = source.tokenizer.apply_chat_template(
+            [{"role": "user", "content": marker}],
+            tokenize=False,
+            add_generation_prompt=True,
+            # Templates differ in what they call this switch.
+            enable_thinking=False,
+            thinking=False,
+        )
         before, after = text.split(marker)
     except (ValueError, jinja2.TemplateError) as error:
         raise UserError(f"Cannot use the chat template of {source.name} ({error}). Set task_lm.chat=false.") from error
-    return before, after
+    return before, after + _end_of_thought(after, source.tokenizer.get_chat_template())
+
+
+def _end_of_thought(opening: str, template: str) -> str:
+    """What must follow the opening of a reply, so that a model that always thinks goes straight to its answer."""
+    if opened := _OPEN_THOUGHT.search(opening):  # DeepSeek-R1, QwQ
+        return f"\n</{opened[1]}>\n\n"
+    if "</think>" in template and "</think>" not in opening:  # the model would open the block itself
+        return "<think>\n\n</think>\n\n"
+    if "<|channel|>final<|message|>" in template and "<|channel|>" not in opening:  # gpt-oss
+        return "<|channel|>final<|message|>"
+    return ""

@@ -5,19 +5,21 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from promptopt.errors import RunError
+from promptopt.models.agreement import PROBES, can_step, choose_reader
 from promptopt.models.encoding import Encoder, Row, Tokens
 from promptopt.models.forward import by_tokens
-from promptopt.models.interface import Decoding, Input, Precision, Request, Segment
+from promptopt.models.interface import Decoding, Input, Precision, Request
 from promptopt.models.outputs import MAX_NEW_TOKENS, source_text, token_limit
-from promptopt.models.readers import choose_reader
+from promptopt.models.readers import PlainReader, UncachedStepper
 from promptopt.models.sampling import Job, sample
+from promptopt.models.steppers import Stepper
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,8 @@ Value = TypeVar("Value")
 
 
 class LocalLM:
+    """A masked, causal or seq2seq model whose weights are in this process."""
+
     def __init__(
         self, model: Any, encoder: Encoder, max_length: int, positions: int, batch_tokens: int, prefix_cache_bytes: int
     ) -> None:
@@ -39,13 +43,17 @@ class LocalLM:
         self.max_length = max_length
         self.positions = min(positions, max_length + MAX_NEW_TOKENS)
         self.batch_tokens = batch_tokens
-        probes = encoder.encode(_PROBES, max_length)
-        self.reader = choose_reader(model, self.kind, self.positions, prefix_cache_bytes, probes)
+        self._probes = encoder.encode(PROBES, max_length)
+        self.reader = choose_reader(model, self.kind, self.positions, prefix_cache_bytes, self._probes)
         self._tokenize = lru_cache(maxsize=4096)(encoder.word)
         self._precision: Precision = "fp32"
 
     def whole_words(self) -> list[str]:
         return self.encoder.whole_words
+
+    def allows_padding(self) -> bool:
+        """False for a model whose scores padding would change, so that the cache serves it no padded scores."""
+        return not isinstance(self.reader, PlainReader) or self.reader.batched
 
     def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision = "fp32") -> np.ndarray:
         phrases = [self._tokenize(word) for word in words]
@@ -62,9 +70,9 @@ class LocalLM:
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
         texts = [source_text(request.input) for request in requests]
         rows, jobs = self._encode([request.input for request in requests]), []
-        for request, row, text, tokens in zip(requests, rows, texts, self.encoder.words(texts), strict=True):
-            room = self.positions - (1 if self.kind == "seq2seq" else len(row.ids) - 1)
-            limit = min(token_limit(decoding, len(tokens)), room)
+        for request, row, text in zip(requests, rows, texts, strict=True):
+            room = self.positions - (len(self.encoder.decoder_start) or len(row.ids) - 1)
+            limit = min(token_limit(decoding, self.encoder.count(text, MAX_NEW_TOKENS)), room)
             jobs.append(Job(row, request.samples, request.seed, limit, text))
         ends = self.model.generation_config.eos_token_id
         end_ids = frozenset(ends if isinstance(ends, list) else [ends]) | {self.encoder.end_id}
@@ -73,10 +81,17 @@ class LocalLM:
             batches = by_tokens(
                 jobs, lambda job: len(job.row.ids) + job.samples * job.max_tokens, GENERATION_ROOM * self.batch_tokens
             )
-            found = (sample(self.reader.stepper(), each, decoding, self.encoder.decode, end_ids) for each in batches)
+            found = (sample(self._stepper(), each, decoding, self.encoder.decode, end_ids) for each in batches)
             return [samples for batch in found for samples in batch]
 
         return self._compute(run, rows, "fp32")
+
+    def _stepper(self) -> Stepper:
+        return self.reader.stepper() if self._can_step else UncachedStepper(self.reader, self.batch_tokens)
+
+    @cached_property
+    def _can_step(self) -> bool:
+        return can_step(self.model, self.reader, self._probes)
 
     def _encode(self, inputs: Sequence[Input]) -> list[Row]:
         rows = self.encoder.encode(inputs, self.max_length)
@@ -158,11 +173,3 @@ def _computing_in(precision: Precision, device: torch.device) -> Iterator[None]:
 def _is_out_of_memory(error: Exception) -> bool:
     message = str(error).lower()
     return isinstance(error, MemoryError) or "out of memory" in message or "allocate memory" in message
-
-
-# Mixed lengths, a shared text and prompts that share a start, so that every mechanism is exercised.
-_PROBES: list[Input] = [
-    (Segment("text", text), Segment("prompt", prompt), Segment("answer"))
-    for text in ("Rain.", "The last train left before we had found the right platform.")
-    for prompt in (" It is", " It was")
-]

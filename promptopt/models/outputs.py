@@ -1,6 +1,7 @@
 """Where a generated text ends, for local models and endpoints alike."""
 
 import re
+from functools import lru_cache
 
 from promptopt.models.interface import Decoding, Input
 
@@ -28,16 +29,21 @@ def cut(raw: str, decoding: Decoding, source: str) -> tuple[str, bool]:
     text, stop = raw.lstrip(), decoding.stop
     searched = text = text.replace("\u201d", '"') if stop == '"' else text
     if decoding.first_sentence and stop in source:
-        # The rewrite may hold the stop too. Of quotes, those that it opens itself do not end it.
+        # The source holds the stop, so the rewrite may too. A quote ends it only if it closes no inner quote.
         searched = _INNER_QUOTE.sub(lambda inner: " " * len(inner[0]), text) if stop == '"' else ""
     end = searched.find(stop) if stop else -1
-    text, done, sentences = text[:end] if end >= 0 else text, end >= 0, len(_sentence_ends(source.strip())) + 1
+    text, done = text[:end] if end >= 0 else text, end >= 0
     if decoding.first_sentence:
-        if len(ends := _sentence_ends(text)) >= sentences:
+        if len(ends := _sentence_ends(text)) >= (sentences := _sentence_count(source)):
             text, done = text[: ends[sentences - 1]], True
         if text.startswith('"') and '"' not in text.rstrip()[1:-1]:
             text = text.rstrip().strip('"')
     return text.strip(), done
+
+
+@lru_cache(maxsize=64)  # it is asked again for every new token
+def _sentence_count(text: str) -> int:
+    return len(_sentence_ends(text.strip())) + 1
 
 
 def _sentence_ends(text: str) -> list[int]:

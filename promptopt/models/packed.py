@@ -13,6 +13,8 @@ from promptopt.models.forward import by_tokens, run
 
 
 class PackedRows:
+    """Runs a masked model on many rows at once, without padding."""
+
     def __init__(self, network: Network) -> None:
         self.network = network
 

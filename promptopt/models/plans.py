@@ -20,6 +20,7 @@ from promptopt.models.endpoint.lm import EndpointLM, input_text
 from promptopt.models.endpoint.probe import probe
 from promptopt.models.interface import Abilities, Input, LMPlan, TaskLM, Usage
 from promptopt.models.loading import ModelPlan, plan_model
+from promptopt.models.truncation import TruncationCounter
 from promptopt.models.workers import check_workers, ray_lm
 from promptopt.pretrained import pick_device
 from promptopt.settings import CacheSettings, TaskLMSettings, WorkerSettings
@@ -98,7 +99,7 @@ class LocalPlan:
             prefix_cache_mb=settings.prefix_cache_mb,
         )
         with ExitStack() as stack:
-            lm: TaskLM
+            lm: Any
             if self.workers.name == "ray":
                 lm = stack.enter_context(ray_lm(build, kind, self.workers, self.device))
             else:
@@ -107,8 +108,8 @@ class LocalPlan:
                 folder = Path(cache.dir).expanduser() if cache.dir else default_folder()
                 store = stack.enter_context(closing(ScoreStore(folder, int(cache.max_mb * 2**20))))
                 identity = f"{settings.name}@{self.revision} {max_length} {self.device.type}"
-                lm = CachedLM(lm, store, identity + "".join(self.model.encoder.chat or ()))
-            yield lm
+                lm = CachedLM(lm, store, identity + self.model.framing + " unpadded" * (not lm.allows_padding()))
+            yield TruncationCounter(lm, self.model.encoder, max_length, self.usage)
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,8 @@ class EndpointPlan:
     def exported(self) -> dict[str, Any]:
         settings = self.settings
         model = {"kind": "endpoint", "task_lm": settings.name, "revision": None, "chat": self.can.chat}
-        return model | {"endpoint": {"url": str(settings.url), "logprobs": int(settings.logprobs)}}
+        endpoint = {"url": str(settings.url), "logprobs": int(settings.logprobs), "extra": settings.extra}
+        return model | {"endpoint": endpoint}
 
     @contextmanager
     def load(self, max_length: int, journal: Path | None) -> Iterator[TaskLM]:

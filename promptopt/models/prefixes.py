@@ -57,6 +57,8 @@ class Trie:
 
 
 class PrefixTries:
+    """Runs a causal model, and keeps the keys and values of the starts that rows share."""
+
     def __init__(self, network: Network, cache_bytes: int) -> None:
         self.network = network
         self.cache_bytes = cache_bytes

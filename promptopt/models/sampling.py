@@ -14,6 +14,8 @@ from promptopt.models.steppers import Stepper
 
 @dataclass(frozen=True)
 class Job:
+    """One input to sample from. `source` is the user's text in it."""
+
     row: Row
     samples: int
     seed: int
@@ -23,6 +25,8 @@ class Job:
 
 @dataclass(frozen=True)
 class _Branch:
+    """The samples of one job that have drawn the same tokens so far."""
+
     job: int
     tokens: Tokens
     samples: np.ndarray

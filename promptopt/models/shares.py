@@ -14,6 +14,8 @@ MAX_REMEMBERED = 200_000
 
 @dataclass(frozen=True, slots=True)
 class Work:
+    """The estimated cost of one input, in characters."""
+
     cost: float
     # Items with the same start are cheaper together. None shares nothing.
     start: Hashable | None = None
@@ -23,7 +25,7 @@ def reading(segments: Input, kind: Kind) -> Work:
     if kind != "causal":
         return Work(FIXED_COST + _length(segments))
     start = _shared_start(segments)
-    # A cached start is only attended to.
+    # A cached start is not computed again, so it costs about an eighth as much.
     return Work(FIXED_COST + _length(segments) - _length(start) * 7 / 8, start)
 
 
@@ -33,6 +35,8 @@ def writing(segments: Input, samples: int, kind: Kind) -> Work:
 
 
 class Divider:
+    """Divides batches between workers, and remembers which worker has cached which start."""
+
     def __init__(self) -> None:
         self._seen: dict[int, set[int]] = {}  # a start's hash -> the workers that have run it
 
@@ -82,7 +86,7 @@ def _fitting(costs: list[float], room: float, slack: float) -> int:
 
 
 def _shared_start(segments: Input) -> Input:
-    """What comes first, the text or the prompt, recurs with each of the other."""
+    """A leading text is scored with many prompts, and a leading prompt with many texts, so inputs share it."""
     varying = [(index, role) for index, (role, _) in enumerate(segments) if role != "template"]
     return segments[: next((index for index, role in varying if role != varying[0][1]), len(segments))]
 

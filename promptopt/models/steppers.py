@@ -19,6 +19,8 @@ from promptopt.models.prefixes import PrefixTries
 
 
 class Stepper(Protocol):
+    """Gives the next token's logits for a batch of rows that grow by a token at a time."""
+
     def start(self, rows: Sequence[Row]) -> Tensor:
         """[rows, vocabulary]: the logits of each row's first new token."""
 
@@ -36,6 +38,8 @@ class _Family:
 
 
 class SharedStepper:
+    """The fast path's stepper, in which the samples of an input share its keys and values."""
+
     def __init__(self, engine: PrefixTries, output_embedding: Any) -> None:
         self.engine = engine
         self.weight, self.bias = output_embedding.weight, output_embedding.bias
@@ -94,7 +98,7 @@ class SharedStepper:
 
 
 class PlainStepper:
-    """Any causal or seq2seq model. Each input still runs once, but a row has its own copy of the cache."""
+    """A stepper that uses the model's own forward pass and cache. Each row has its own copy of the cache."""
 
     def __init__(self, model: Any) -> None:
         self.model = model

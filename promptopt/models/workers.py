@@ -12,13 +12,13 @@ from promptopt.errors import RunError, UserError
 from promptopt.extras import require
 from promptopt.models.actors import Build, Pool, WorkerDied, choose_shape
 from promptopt.models.cluster import connected, live_nodes
-from promptopt.models.interface import Decoding, Input, Kind, Precision, Request, TaskLM
+from promptopt.models.interface import Decoding, Input, Kind, Precision, Request
 from promptopt.models.shares import Divider, Work, reading, writing
 from promptopt.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
-# Beyond one for each worker, since a lost node may take several and each is found dead only when asked.
+# A batch is tried once for each worker, since a lost node may take several with it, and then this many times more.
 SPARE_TRIES = 2
 
 
@@ -30,7 +30,7 @@ def check_workers(settings: WorkerSettings) -> None:
 
 
 @contextmanager
-def ray_lm(build: Build, kind: Kind, settings: WorkerSettings, device: torch.device) -> Iterator[TaskLM]:
+def ray_lm(build: Build, kind: Kind, settings: WorkerSettings, device: torch.device) -> Iterator["RayLM"]:
     """`build` is pickled, and loads the model in each actor.
 
     `device` is the driver's. A private Ray offers GPUs only if that is one; a cluster's GPUs are always used.
@@ -45,18 +45,20 @@ def ray_lm(build: Build, kind: Kind, settings: WorkerSettings, device: torch.dev
 
 
 class RayLM:
+    """A task LM that divides each batch between the workers of a pool."""
+
     def __init__(self, pool: Pool, kind: Kind) -> None:
         self.pool = pool
         self.kind = kind
         self._divider = Divider()
-        self._whole_words: list[str] | None = None
+        self._whole_words: list[str] = []
 
     def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision) -> np.ndarray:
         rows = self._spread("score", inputs, [reading(each, self.kind) for each in inputs], list(words), precision)
         return np.stack(rows) if rows else np.empty((0, len(words)), np.float32)
 
     def fill(self, inputs: Sequence[Input], words: Sequence[str]) -> np.ndarray:
-        # Filling shares no starts.
+        # `fill` is divided by length alone, as for a masked model.
         rows = self._spread("fill", inputs, [reading(each, "masked") for each in inputs], list(words))
         return np.stack(rows) if rows else np.empty((0, 0, len(words)), np.float32)
 
@@ -65,13 +67,17 @@ class RayLM:
         return self._spread("generate", requests, work, decoding)
 
     def whole_words(self) -> list[str]:
-        tries = self._tries()
-        while self._whole_words is None:
-            next(tries)
+        self._whole_words = self._whole_words or self._ask_one("whole_words")
+        return self._whole_words
+
+    def allows_padding(self) -> bool:
+        return self._ask_one("allows_padding")
+
+    def _ask_one(self, method: str) -> Any:
+        for _ in self._tries():
             worker = self.pool.ready()[0]
             with suppress(WorkerDied):
-                self._whole_words = self.pool.receive(worker, self.pool.send(worker, "whole_words"))
-        return self._whole_words
+                return self.pool.receive(worker, self.pool.send(worker, method))
 
     def _spread(self, method: str, items: Sequence[Any], work: Sequence[Work], *arguments: Any) -> list[Any]:
         """One answer an item. A dead worker's share is divided between the others."""

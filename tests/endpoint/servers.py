@@ -62,6 +62,7 @@ class Proxy(ThreadingHTTPServer):
         self.upstream, self.fault, self.retry_after = upstream, lambda number: None, "0"
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.arrivals, self.answered, self.keys, self.tokens = [], [], set(), 0
+        self.header_values = set()
         self.busy = self.most_busy = 0
         self.lock, self.closing = threading.Lock(), threading.Event()
 
@@ -82,6 +83,7 @@ class _Handler(BaseHTTPRequestHandler):
             fault = proxy.fault(len(proxy.arrivals))
             proxy.arrivals.append(time.monotonic())
             proxy.keys.add(self.headers["Authorization"])
+            proxy.header_values.update(self.headers.values())
             proxy.busy += 1
             proxy.most_busy = max(proxy.most_busy, proxy.busy)
         if fault == "stall":

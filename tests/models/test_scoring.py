@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from promptopt.data.examples import Example
 from promptopt.errors import RunError, UserError
-from promptopt.models import architectures, forward, prefixes, readers
+from promptopt.models import agreement, architectures, forward, prefixes, readers
 from promptopt.models.loading import plan_model
 from promptopt.prompts.template import Template
 from promptopt.tasks.interface import fill_in
@@ -95,7 +95,7 @@ def test_any_seam_and_any_batch_match(tiny, family, texts, prompts, template):
 
 
 def test_a_fast_path_that_disagrees_is_not_used(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(readers, "describe", lambda *a: replace(architectures.describe(*a), norm_first=True))
+    monkeypatch.setattr(agreement, "describe", lambda *a: replace(architectures.describe(*a), norm_first=True))
     lm, _ = load(tiny("roberta"))
     assert isinstance(lm.reader, readers.PlainReader)
     assert "does not match" in caplog.text

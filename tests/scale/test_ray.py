@@ -129,6 +129,7 @@ def cluster():
 def test_a_two_node_cluster(cluster, cli, quick, tiny):
     assert cluster.address.startswith("127.0.0.1:")
     train = ["train", *quick, f"task_lm.name={tiny('gpt2')}", "budget.queries=400", "cache.enabled=false"]
+    train.append("task_lm.max_length=16")
     _gives_the_scores_of_one_process(cli, train, cluster.address)
     _runs_a_sweep(cli, train, cluster.address)
     _survives_a_killed_worker_and_a_killed_node(cluster)
@@ -137,8 +138,10 @@ def test_a_two_node_cluster(cluster, cli, quick, tiny):
 def _gives_the_scores_of_one_process(cli, train, address):
     joined = ["workers=ray", f"workers.address={address}"]
     assert "hold 2 workers" in cli(*train, *joined, "workers.count=3", code=2).err
-    assert "Ray workers: 2" in cli(*train, *joined, "run.dir=spread").err
+    assert "Ray workers: 2" in cli(*train, *joined, "cache.enabled=true", "run.dir=spread").err
     cli(*train, "run.dir=alone")
+    spread, alone = (json.loads(Path(run, "result.json").read_text())["warnings"] for run in RUNS)
+    assert spread == alone and any("cut to fit" in warning for warning in alone)
     for file, key in [("predictions.jsonl", "probabilities"), ("metrics.jsonl", "reward")]:
         spread, alone = ([json.loads(s)[key] for s in Path(run, file).read_text().splitlines()] for run in RUNS)
         assert alone and spread == [pytest.approx(each, abs=1e-3) for each in alone]

@@ -10,12 +10,17 @@ FORMAT = 1
 
 
 class Entry(NamedTuple):
+    """The scores or the text that were read from one reply, and the tokens that it cost."""
+
     answer: Any
     tokens: int
 
 
 class Journal:
-    """JSON Lines: a header, then `[key, answer, tokens]`. Without a path, nothing is kept."""
+    """A run's answers, in a JSON Lines file: a header, then `[key, answer, tokens]`.
+
+    Without a path, nothing is kept.
+    """
 
     def __init__(self, path: Path | None) -> None:
         self.path = path

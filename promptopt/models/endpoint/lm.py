@@ -4,17 +4,23 @@ import hashlib
 import json
 import logging
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from promptopt.errors import ServerDown, UserError
-from promptopt.models.endpoint.client import Body, Client
+from promptopt.errors import RunError, UserError
+from promptopt.models.endpoint.client import Client
 from promptopt.models.endpoint.journal import Entry, Journal
-from promptopt.models.endpoint.replies import CHARACTERS_A_TOKEN, Reply, scores_from_log_probs, scores_from_text
+from promptopt.models.endpoint.replies import (
+    CHARACTERS_A_TOKEN,
+    JsonRequest,
+    Reply,
+    scores_from_log_probs,
+    scores_from_text,
+)
 from promptopt.models.interface import Decoding, Input, Kind, Precision, Request, Usage, before_answer
 from promptopt.models.outputs import cut, source_text, token_limit
 
@@ -25,17 +31,21 @@ ANSWER_TOKENS = 16
 # The API has no top-k, so sampling keeps this share of the probability instead.
 TOP_P = 0.9
 WARN_AFTER_INPUTS = 32
+# A run stops when most of its recent requests fail. They must be many, and for several texts, since one
+# refused text is sent with every prompt.
+RECENT_REQUESTS, MANY_FAILURES, MANY_TEXTS = 256, 16, 4
 
 
-def request_body(name: str, text: str, chat: bool, max_tokens: int, logprobs: int = 0) -> Body:
-    body: Body = {"model": name, "max_tokens": max_tokens, "temperature": 0}
-    body |= {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
+def build_request(name: str, text: str, chat: bool, max_tokens: int, logprobs: int = 0) -> JsonRequest:
+    """Journal keys are hashes of this, so its fields and their order must stay. dialect.py adapts it to a server."""
+    request: JsonRequest = {"model": name, "max_tokens": max_tokens, "temperature": 0}
+    request |= {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
     if logprobs:
-        body |= {"logprobs": True, "top_logprobs": logprobs} if chat else {"logprobs": logprobs}
-    return body
+        request |= {"logprobs": True, "top_logprobs": logprobs} if chat else {"logprobs": logprobs}
+    return request
 
 
-def input_text(segments: Input, max_length: int) -> str:
+def input_text(segments: Input, max_length: int, usage: Usage | None = None) -> str:
     """The server's tokenizer is unknown, so the limit is in characters. The longest texts lose their ends."""
     seen = before_answer(segments)
     room = max_length * CHARACTERS_A_TOKEN - sum(len(text) for role, text in seen if role != "text")
@@ -49,10 +59,14 @@ def input_text(segments: Input, max_length: int) -> str:
         if length > longest:
             break
         room -= length
+    if usage:
+        usage.cut.update(hash(text) for role, text in seen if role == "text" and len(text) > longest)
     return "".join(text[:longest] if role == "text" else text for role, text in seen)
 
 
 class EndpointLM:
+    """A task LM behind an OpenAI-compatible server. It sends only the requests that the journal cannot answer."""
+
     kind: Kind = "endpoint"
 
     def __init__(self, client: Client, journal: Journal, usage: Usage) -> None:
@@ -61,40 +75,36 @@ class EndpointLM:
         self.settings = client.settings
         self._logprobs = int(self.settings.logprobs)
         self._warned = False
+        # For each of the latest requests, None if it was answered, and otherwise the hash of its text.
+        self._recent: deque[int | None] = deque(maxlen=RECENT_REQUESTS)
         usage.paid = sum(entry.tokens for entry in journal.entries.values())
 
     def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision = "fp32") -> np.ndarray:
         def read(reply: Reply) -> list[float] | None:
             if not self._logprobs:
                 return scores_from_text(reply.text, words)
-            if reply.text.strip() and not reply.top:
-                raise ServerDown(f"The server at {self.settings.url} has stopped giving log-probabilities.")
             # Some tokenizers start a chat reply with a space, which its label words lack.
             bare = {token.lstrip(): value for token, value in reply.top.items() if self.settings.chat is True}
             return scores_from_log_probs(bare | reply.top, words)
 
         length = 1 if self._logprobs else ANSWER_TOKENS + max(map(len, words)) // CHARACTERS_A_TOKEN
-        found = self._answers([self._body(each, length, self._logprobs) for each in inputs], read, list(words))
-        self.usage.inputs += len(found)
-        self.usage.unanswered += found.count(None)
-        if (
-            not self._warned
-            and self.usage.inputs >= WARN_AFTER_INPUTS
-            and 2 * self.usage.unanswered > self.usage.inputs
-        ):
+        requests = [(self._request(each, length, self._logprobs), source_text(each)) for each in inputs]
+        found, usage = self._answers(requests, read, list(words)), self.usage
+        usage.unanswered += found.count(None)
+        if not self._warned and usage.inputs >= WARN_AFTER_INPUTS and 2 * usage.unanswered > usage.inputs:
             self._warned = True
-            replace(self.usage).report(log.warning)
+            Usage(inputs=usage.inputs, unanswered=usage.unanswered).report(log.warning)
         return np.array([row or [0.0] * len(words) for row in found], np.float32).reshape(len(inputs), len(words))
 
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
-        bodies, texts = [], [source_text(request.input) for request in requests]
+        sent, texts = [], [source_text(request.input) for request in requests]
         for request, text in zip(requests, texts, strict=True):
-            body = self._body(request.input, token_limit(decoding, math.ceil(len(text) / CHARACTERS_A_TOKEN)))
+            greedy = self._request(request.input, token_limit(decoding, math.ceil(len(text) / CHARACTERS_A_TOKEN)))
             # Not every server honours `n`, so each sample is a request.
             for seed in range(request.seed, request.seed + request.samples):
                 sampling = {"temperature": 1, "top_p": TOP_P, "seed": seed % 2**31}
-                bodies.append(body | sampling if decoding.top_k > 1 else body)
-        found = iter(self._answers(bodies, lambda reply: reply.text, None))
+                sent.append((greedy | sampling if decoding.top_k > 1 else greedy, text))
+        found = iter(self._answers(sent, lambda reply: reply.text, None))
         return [
             [cut(raw, decoding, text)[0] for raw in islice(found, request.samples)]
             for request, text in zip(requests, texts, strict=True)
@@ -106,23 +116,43 @@ class EndpointLM:
     def whole_words(self) -> list[str]:
         return []
 
-    def _body(self, segments: Input, max_tokens: int, logprobs: int = 0) -> Body:
-        text = input_text(segments, self.settings.max_length)
-        return request_body(self.settings.name, text, self.settings.chat is True, max_tokens, logprobs)
+    def _request(self, segments: Input, max_tokens: int, logprobs: int = 0) -> JsonRequest:
+        text = input_text(segments, self.settings.max_length, self.usage)
+        return build_request(self.settings.name, text, self.settings.chat is True, max_tokens, logprobs)
 
-    def _answers(self, bodies: Sequence[Body], read: Callable[[Reply], Any], reading: object) -> list[Any]:
-        """`reading` is whatever else decides what `read` makes of a reply."""
-        keys = [hashlib.blake2b(json.dumps([body, reading]).encode(), digest_size=12).hexdigest() for body in bodies]
+    def _answers(
+        self, requests: Sequence[tuple[JsonRequest, str]], read: Callable[[Reply], Any], words: list[str] | None
+    ) -> list[Any]:
+        """What `read` makes of each reply, or "" where there was none to read. Each request comes with its text."""
+        contents = (json.dumps([request | self.settings.extra, words]) for request, _ in requests)
+        keys = [hashlib.blake2b(content.encode(), digest_size=12).hexdigest() for content in contents]
         known = {key: self.journal.entries[key] for key in keys if key in self.journal.entries}
-        missing = list({key: body for key, body in zip(keys, bodies, strict=True) if key not in known}.items())
+        missing = list({key: each for key, each in zip(keys, requests, strict=True) if key not in known}.items())
+        failures: dict[str, str] = {}
+        self._recent.extend([None] * len(known))
 
         def keep(index: int, reply: Reply) -> None:
-            key = missing[index][0]
-            known[key] = Entry(read(reply), reply.tokens)
+            key, (_, text) = missing[index]
+            known[key] = Entry("" if reply.failure else read(reply), reply.tokens)
             self.usage.paid += reply.tokens
-            self.journal.add(key, known[key])
+            # A task without data has no texts, so there each request counts as its own.
+            self._recent.append(hash(text or key) if reply.failure else None)
+            if reply.failure:  # it stays out of the journal, so that a resumed run asks again
+                failures[key] = reply.failure
+                self._check_failures(reply.failure)
+            else:
+                self.journal.add(key, known[key])
 
-        self.client.ask_all([body for _, body in missing], keep)
+        self.client.send_all([request for _, (request, _) in missing], keep)
         # Answers from the journal count too, so that a resumed run stops where an unbroken one would.
         self.usage.tokens += sum(entry.tokens for entry in known.values())
+        self.usage.inputs += len(keys)
+        self.usage.failed.update(failures[key] for key in keys if key in failures)
         return [known[key].answer for key in keys]
+
+    def _check_failures(self, cause: str) -> None:
+        failed, count = [text for text in self._recent if text is not None], len(self._recent)
+        if len(failed) >= MANY_FAILURES and 2 * len(failed) > count and len(set(failed)) >= MANY_TEXTS:
+            raise RunError(
+                f"{len(failed)} of the last {count} requests to {self.settings.url} went unanswered. {cause}"
+            )

@@ -5,15 +5,14 @@ from contextlib import closing
 
 from promptopt.errors import ServerDown, UserError
 from promptopt.models.endpoint.client import Client, Refused
-from promptopt.models.endpoint.lm import request_body
+from promptopt.models.endpoint.lm import build_request
+from promptopt.models.endpoint.replies import UNFINISHED_THOUGHT
 from promptopt.settings import TaskLMSettings
 
 log = logging.getLogger(__name__)
 
 # The longest list that the server accepts is used. OpenAI's limits are 20 for chat and 5 for completions.
 LIST_LENGTHS = (1000, 20, 5)
-# A mistyped address should fail within seconds.
-PROBE_RETRIES = 2
 
 
 def probe(settings: TaskLMSettings, classifying: bool) -> TaskLMSettings:
@@ -22,13 +21,14 @@ def probe(settings: TaskLMSettings, classifying: bool) -> TaskLMSettings:
     lengths = [0] if not classifying else [*LIST_LENGTHS, 0] if settings.logprobs == "auto" else [settings.logprobs]
     answering: list[bool] = []
     refusals: dict[bool, UserError] = {}
-    with closing(Client(settings)) as client:
+    with closing(Client(settings, probing=True)) as client:
         for chat in routes:
             for length in lengths:
-                body = request_body(settings.name, "The capital of France is", chat, 1, length)
                 try:
-                    reply = client.ask(body, min(settings.retries, PROBE_RETRIES))
+                    reply = client.send(build_request(settings.name, "The capital of France is", chat, 1, length))
                 except Refused as refusal:
+                    if refusal.status in (401, 402) and not answering:
+                        raise
                     refusals[chat] = refusal
                     if refusal.status in (404, 405):
                         break
@@ -36,6 +36,9 @@ def probe(settings: TaskLMSettings, classifying: bool) -> TaskLMSettings:
                 except ServerDown as error:
                     refusals[chat] = UserError(f"{error} Check that it is running, and task_lm.url and task_lm.name.")
                     break
+                if reply.failure == UNFINISHED_THOUGHT:
+                    refusals[chat] = UserError(f"The server at {settings.url} gave no answer. {reply.failure}")
+                    continue
                 if len(reply.top) > 1 or lengths == [0]:
                     return _announce(settings, chat, length, classifying)
                 answering.append(chat)

@@ -13,32 +13,75 @@ SHORTEST_START = 3
 UNLISTED_PENALTY = 1.0
 UNSAID_SCORE = -10.0
 LOWEST_LOG_PROB = -100.0
+# The causes of an input going unanswered, each with what to do about it.
+FILTERED = "The server's content filter refused them. Remove such rows, or use a server that accepts them."
+NO_LOG_PROBS = "The replies had no log-probabilities. Fix the provider with task_lm.extra, or set task_lm.logprobs=0."
+UNFINISHED_THOUGHT = (
+    "The model spent all its output tokens on reasoning. Limit that, as with task_lm.extra.reasoning_effort=low, "
+    "or allow more with task_lm.extra.max_completion_tokens. To classify, such a model needs task_lm.logprobs=0."
+)
+# How providers word a refusal of the input's content.
+FILTER = re.compile(
+    r"content[ _-]?(filter|policy|management|exists risk)|invalid_prompt|moderation|flagged|data_inspection|prohibited",
+    re.IGNORECASE,
+)
+# A thought that the server left in the text. The chat template may have opened it, and the limit may have cut it.
+_THOUGHT = re.compile(r".*</(?:think|thought)>\s*|\s*(?:<think>|<thought>|<\|channel\|>).*", re.DOTALL)
+JsonRequest = dict[str, Any]
 
 
 class Reply(NamedTuple):
+    """What promptopt keeps of a server's reply."""
+
+    # The answer, without any reasoning.
     text: str
-    # The likeliest first tokens and their log-probabilities, where the server gave them.
+    # The likeliest first tokens of the answer and their log-probabilities, where the server gave them.
     top: dict[str, float]
     tokens: int
+    # Why the reply holds no answer, if it does not.
+    failure: str | None = None
 
 
-def parse_reply(content: bytes, request: Mapping[str, Any]) -> Reply:
+def prompt_of(request: JsonRequest) -> str:
+    return request["messages"][0]["content"] if "messages" in request else request["prompt"]
+
+
+def parse_reply(content: bytes, request: JsonRequest) -> Reply:
     """Raises ValueError for anything but a whole completion."""
     try:
         reply = json.loads(content)
-        choice = reply["choices"][0]
-        text = (choice["message"].get("content") if "messages" in request else choice["text"]) or ""
-        if not isinstance(text, str) or choice.get("finish_reason") in ("error", "abort"):
-            raise TypeError
-        usage = reply.get("usage") or {}
+        if FILTER.search(str(reply.get("error"))):  # routers report a provider's refusal with status 200
+            return Reply("", {}, 0, FILTERED)
+        choice, usage = reply["choices"][0], reply.get("usage") or {}
+        ending, message = str(choice.get("finish_reason")), choice.get("message") or {}
         tokens = usage.get("total_tokens") or usage.get("prompt_tokens", 0) + usage.get("completion_tokens", 0)
-        asked = request["messages"][0]["content"] if "messages" in request else request["prompt"]
-        estimate = math.ceil(len(asked + text) / CHARACTERS_A_TOKEN)
-        return Reply(
-            text.encode(errors="replace").decode(), _top(choice.get("logprobs") or {}), int(tokens or estimate)
+        if FILTER.search(ending) or ending == "refusal" or message.get("refusal"):
+            return Reply("", {}, int(tokens), FILTERED)
+        # Gemini leaves the message out when its thought takes all the tokens.
+        whole = message or ending == "length" if "messages" in request else "text" in choice
+        text = message.get("content") or choice.get("text") or ""
+        if not whole or not isinstance(text, str) or ending in ("error", "abort"):
+            raise TypeError
+        tokens = int(tokens or math.ceil(len(prompt_of(request) + text) / CHARACTERS_A_TOKEN))
+        top = _top(choice.get("logprobs") or {})
+        reasoned = bool(
+            message.get("reasoning_content")
+            or message.get("reasoning")
+            or (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+            or _THOUGHT.match(text)
+            or _THOUGHT.match(max(top, key=top.__getitem__, default=""))
         )
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError("it is not a completion") from error
+    answer = text[thought.end() :] if (thought := _THOUGHT.match(text)) else text
+    # Some servers hide a thought altogether, and only the empty reply shows it.
+    hidden = "messages" in request and not text and not top
+    if (ending == "length" and (reasoned or hidden)) or (reasoned and not answer.strip()):
+        return Reply("", {}, tokens, UNFINISHED_THOUGHT)
+    # After a thought, the first token's log-probabilities are not the answer's.
+    top = {} if reasoned else top
+    failure = NO_LOG_PROBS if "logprobs" in request and answer.strip() and not top else None
+    return Reply(answer.encode(errors="replace").decode(), top, tokens, failure)
 
 
 def _top(logprobs: Mapping[str, Any]) -> dict[str, float]:
@@ -50,6 +93,8 @@ def _top(logprobs: Mapping[str, Any]) -> dict[str, float]:
     top: dict[str, float] = {}
     for token, value in pairs:
         if value is not None and value > LOWEST_LOG_PROB:
+            # Some servers list a token as the vocabulary spells it, with a mark for its space.
+            token = re.sub("^[\u0120\u2581]", " ", token)
             top[token] = max(float(value), top.get(token, LOWEST_LOG_PROB))
     return top
 
@@ -59,6 +104,9 @@ def scores_from_log_probs(top: Mapping[str, float], words: Sequence[str]) -> lis
 
     A word with neither is less likely than all that are listed. None means that no word was found.
     """
+    # With a SentencePiece model, vLLM can list every token without its leading space.
+    if not any(token.startswith(" ") and token.strip() for token in top):
+        words = [word.lstrip() for word in words]
     found = []
     for word in words:
         starts = (word[:end] for end in range(len(word), 0, -1) if len(word[:end].strip()) >= SHORTEST_START)
