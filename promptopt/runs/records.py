@@ -245,7 +245,7 @@ class Job(Record):
 
 
 class Sweep(Record):
-    """sweep.json: the command, so that `resume` can finish it, and the jobs it stands for."""
+    """The content of sweep.json: a sweep's command and its jobs, from which `resume` can finish it."""
 
     format: Literal[1] = 1
     cwd: str

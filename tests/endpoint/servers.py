@@ -40,6 +40,16 @@ class MadeUp:
         return 200, {"choices": [choice], "usage": {"total_tokens": len(text.split()) + 1}}
 
 
+class Pauses:
+    """Stands in for the event that a client waits on, and records each wait instead."""
+
+    def __init__(self):
+        self.seconds = []
+
+    def wait(self, seconds):
+        self.seconds.append(seconds)
+
+
 def forwarding(url):
     def upstream(path, body):
         request = urllib.request.Request(url + path, json.dumps(body).encode(), {"Content-Type": "application/json"})

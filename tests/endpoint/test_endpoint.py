@@ -1,7 +1,7 @@
 import json
-import time
 from email.utils import formatdate
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +13,7 @@ from promptopt.models.endpoint.lm import input_text
 from promptopt.models.endpoint.replies import scores_from_log_probs, scores_from_text
 from promptopt.models.interface import Segment
 from promptopt.runs.folder import RunFolder
-from tests.endpoint.servers import MadeUp, Proxy, free_port
+from tests.endpoint.servers import MadeUp, Pauses, Proxy, free_port
 
 KEY = "sk-made-up-0123456789"
 
@@ -76,11 +76,12 @@ def test_faults_change_no_score(cli, remote, server):
     assert len(server.arrivals) >= 2 * start + 6
 
 
-def test_retry_after_is_honoured(cli, remote, server):
-    server.fault, server.retry_after = {3: 429}.get, "0.5"
-    scored(cli, remote, "task_lm.concurrency=1")
-    assert server.arrivals[4] - server.arrivals[3] >= 0.5
-    assert 8 < retry_after({"retry-after": formatdate(time.time() + 10, usegmt=True)}) <= 10
+def test_retry_after_is_honoured(server, monkeypatch):
+    server.fault, server.retry_after, pauses = {0: 429}.get, "30", Pauses()
+    settings = compose({"task_lm.url": server.url, "task_lm.name": "made-up"}).task_lm
+    monkeypatch.setattr("promptopt.models.endpoint.client.time", SimpleNamespace(monotonic=lambda: 0, time=lambda: 0))
+    assert Client(settings).send({"model": "made-up", "prompt": "Hm"}, pauses).text and pauses.seconds == [0, 30]
+    assert retry_after({"retry-after": formatdate(10, usegmt=True)}) == 10
     assert retry_after({"retry-after": "soon"}) == 0
 
 

@@ -1,7 +1,6 @@
 """Servers that behave as the providers' documents say that theirs do."""
 
 import json
-import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from promptopt.models.endpoint.replies import parse_reply, scores_from_log_probs
 from promptopt.models.interface import Decoding, Request, Segment
 from promptopt.models.plans import plan_lm, probed
 from promptopt.runs.folder import RunFolder
-from tests.endpoint.servers import MadeUp
+from tests.endpoint.servers import MadeUp, Pauses
 from tests.tiny import SHORT_ROWS
 
 KEY = "sk-made-up-0123456789abcdef"
@@ -140,7 +139,7 @@ def test_a_refusal_that_only_quotes_the_request_changes_nothing(server):
 
 def test_a_reasoning_model_works_in_every_command_with_the_users_fields(cli, remote, server):
     server.upstream = openai_reasoning
-    short = ["budget.queries=null", "budget.steps=1", "task_lm.extra={reasoning_effort:low}"]
+    short = ["budget.steps=1", "task_lm.extra={reasoning_effort:low}"]
     assert "reasons before it answers" in cli("train", *remote, *short, "run.dir=run").err
     for command in (["resume", "run", "budget.steps=2"], ["eval", "run"]):
         err = cli(*command).err
@@ -203,18 +202,13 @@ def test_an_occasional_reply_without_log_probabilities_is_asked_for_again(server
 
 
 def test_retries_outlast_a_limit_of_requests_a_minute(server, monkeypatch):
-    class Recording(threading.Event):
-        def wait(self, seconds):
-            waits.append(seconds)
-            return False
-
     monkeypatch.setattr(client, "FIRST_WAIT", FIRST_WAIT)
     server.fault, settings = lambda number: 429, compose(ENDPOINT | {"task_lm.url": server.url}).task_lm
     for probing in (True, False):
-        waits = []
+        pauses = Pauses()
         with pytest.raises(ServerDown):
-            client.Client(settings, probing).send({"prompt": "Hm"}, Recording())
-        assert 90 < sum(waits) < 180
+            client.Client(settings, probing).send({"prompt": "Hm"}, pauses)
+        assert 90 < sum(pauses.seconds) < 180
 
 
 def test_an_empty_account_is_not_tried_again(server):
