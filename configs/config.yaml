@@ -43,6 +43,7 @@ data:
   train: null
   dev: null
   test: null
+  unlabelled: null
   hub: null
   root: null
   split: null
@@ -51,6 +52,8 @@ data:
   reference: null
   header: null
   encoding: null
+  separator: null
+  no_label: null
   shots: null
   seed: 0
   max_test: 2500

@@ -69,10 +69,13 @@ class TaskSettings(Section):
 
 
 class DataSettings(Section):
+    """Where the data is, how to read it and how to split it."""
+
     dir: str | None = None
     train: str | None = None
     dev: str | None = None
     test: str | None = None
+    unlabelled: str | None = None
     hub: str | None = None
     root: str | None = None
     split: str | None = None
@@ -81,6 +84,9 @@ class DataSettings(Section):
     reference: str | None = None
     header: bool | None = None
     encoding: str | None = None
+    separator: Annotated[str, Field(pattern=r'^[^"\r\n]+$')] | None = None
+    # The labels that mean "no label". Unset, the usual markers are recognised or warned about.
+    no_label: str | list[str] | None = None
     shots: PositiveInt | None = None
     seed: Seed = 0
     max_test: PositiveInt | None = None

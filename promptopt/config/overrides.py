@@ -14,11 +14,11 @@ Overrides = dict[str, str]
 GROUPS = ("task", "task_lm", "learner", "experiment", "tracker", "workers")
 # These never reach Hydra.
 TEXT_KEYS = {"task.template", "task.masked_template", "task.manual", "data.text", "data.label"}
-TEXT_KEYS |= {"prompt.init", "policy_lm.context", "data.reference", "task.stop"}
+TEXT_KEYS |= {"prompt.init", "policy_lm.context", "data.reference", "data.separator", "task.stop"}
 TEXT_KEYS |= {"task.target", "task.source", "task.judge_label", "task.fluency_label"}
 WORD_RULES = {"prompt.banned", "prompt.required"}
-LIST_KEYS = {"task.labels", "task.words", *WORD_RULES}
-DATA_PATHS = ("data.dir", "data.train", "data.dev", "data.test", "data.root")
+LIST_KEYS = {"task.labels", "task.words", "data.no_label", *WORD_RULES}
+DATA_PATHS = ("data.dir", "data.train", "data.dev", "data.test", "data.unlabelled", "data.root")
 DATA_SOURCES = (*DATA_PATHS, "data.hub")
 JUDGE_MODELS = ("task.judge", "task.content_model", "task.fluency_model", "task.perplexity_model")
 # These reach Hydra in quotes, so that any file name works, and `${seed}` does too.

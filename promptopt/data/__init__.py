@@ -1,1 +1,1 @@
-"""Reading files and hub sets, making splits, and templates."""
+"""Reading files and hub sets, and making splits."""

@@ -1,10 +1,13 @@
 """A cell of any type as text, and what a column of cells looks like."""
 
+import ast
 import datetime
 import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/T -]*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -33,14 +36,24 @@ def cell_text(value: object) -> str:
     return str(value)
 
 
+def parsed(value: object) -> Any:
+    """A list or an object that JSON, Python or NumPy printed, as itself. Any other value is returned as it is."""
+    if not isinstance(value, str) or value.strip()[:1] + value.strip()[-1:] not in ("[]", "{}", "()"):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        literal = ast.literal_eval(re.sub(r"(?<=['\"])\s+(?=['\"])", ", ", value.strip()))  # NumPy prints no commas
+        return list(literal) if isinstance(literal, tuple | set) else literal if is_nested(literal) else value
+    return value
+
+
 def whole_characters(text: str) -> str:
     """Half an emoji, left where a text was cut, can be neither tokenized nor written to a file."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def is_nested(value: object) -> bool:
-    if value is None or isinstance(value, str | int | float):
-        return False
     return isinstance(value, list | tuple | set | Mapping) or getattr(value, "ndim", 0) > 0
 
 

@@ -21,7 +21,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Splits:
-    """Train and dev are never empty, and train has every label. Test is empty when there is none."""
+    """The examples of a run. Train and dev are never empty, and train has every label. Test may be empty."""
 
     train: Sequence[Example]
     dev: Sequence[Example]
@@ -29,6 +29,8 @@ class Splits:
     labels: Sequence[str]
     # For fitting a style judge: `train` and `dev` examples, labelled by style.
     styles: Mapping[str, Sequence[Example]] = field(default_factory=dict)
+    # Texts without a label, for training. None of them is a text of dev or test.
+    unlabelled: Sequence[Example] = ()
 
 
 def fingerprint(examples: Sequence[Example]) -> str:

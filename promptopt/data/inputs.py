@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
 
 from promptopt.data.cells import cell_text, is_nested
 from promptopt.data.columns import slot_columns
 from promptopt.data.files import open_records
 from promptopt.data.limits import check_length
-from promptopt.data.records import PIPE_SAMPLE_ROWS, Reading
+from promptopt.data.nested import inner_cells
+from promptopt.data.records import PIPE_SAMPLE_ROWS, peek, reading_for
 from promptopt.data.remarks import listed
 from promptopt.data.sources import expand
 from promptopt.data.table import collect
@@ -18,15 +18,15 @@ from promptopt.settings import DataSettings
 
 @dataclass(frozen=True)
 class InputRow:
-    # Every column of the input, with JSON and Parquet values as they were.
+    """One row: all of its `cells`, with JSON and Parquet values as they were, and the text for each slot."""
+
     cells: dict[str, object]
-    # The text for each slot.
     fields: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """A mistake far down the file is raised while `rows` is read, and `warnings` can grow until it ends."""
+    """An open file of rows. A bad row raises only once `rows` reaches it, and `warnings` grows until the end."""
 
     columns: list[str]
     is_json: bool
@@ -36,37 +36,28 @@ class Inputs:
 
 def open_inputs(path: str, slots: Sequence[str], preferred: Mapping[str, str], data: DataSettings) -> Inputs:
     """`path` may be `-`. `preferred` holds the column that filled each slot in training."""
-    names = [name for name in (data.text, data.label, *preferred.values(), *slots) if name]
-    reading = Reading(data.header, data.encoding, names, labelled=False)
-    records = open_records(None if path == "-" else expand(path), reading)
-    sample = list(islice(records.rows, PIPE_SAMPLE_ROWS))
-    warnings = reading.remarks.warnings
+    reading = reading_for(data, [*preferred.values(), *slots], labelled=False)
+    records, warnings = open_records(None if path == "-" else expand(path), reading), reading.remarks.warnings
+    sample, everything = peek(records.rows, PIPE_SAMPLE_ROWS)
     if not sample:
         return Inputs(list(records.columns) or list(slots), records.is_json, iter(()), warnings)
-    start = collect(replace(records, rows=iter(sample)))
+    columns = list(dict.fromkeys([*records.columns, *(column for _, cells in sample for column in cells)]))
+    start = collect(replace(records, rows=((n, cells | inner_cells(cells, reading.names)) for n, cells in sample)))
+    # A list far down a column is that row's mistake, and no reason to pass over the column.
+    start = replace(start, nested={each: number for each, number in start.nested.items() if number == sample[0][0]})
     chosen = slot_columns(start, slots, data, preferred)
-    # JSON records each keep their own keys.
-    blank: dict[str, object] = {} if records.is_json else dict.fromkeys(start.columns, "")
+    blank: dict[str, object] = {} if records.is_json else dict.fromkeys(columns, "")  # JSON rows keep their own keys
 
     def rows() -> Iterator[InputRow]:
-        warned = False
-        for record in chain(sample, records.rows):
-            place = f"{records.source}, {records.unit} {record.number}"
-            fields = {}
-            for slot, column in chosen.items():
-                if is_nested(value := record.cells.get(column)):
-                    raise UserError(
-                        f"{place}: {column!r} holds a list or an object, not one text. "
-                        "Correct the row, or set data.text to another column."
-                    )
-                fields[slot] = cell_text(value)
+        warned, names = False, listed(list(chosen.values()))
+        for number, cells in everything:
+            place, flat = f"{records.source}, {records.unit} {number}", cells | inner_cells(cells, reading.names)
+            if any(is_nested(flat.get(column)) for column in chosen.values()):
+                raise UserError(f"{place}: {names} holds a list or an object. Correct the row, or set data.text.")
+            fields = {slot: cell_text(flat.get(column)) for slot, column in chosen.items()}
             check_length(place, sum(map(len, fields.values())))
-            if not warned and not any(text.strip() for text in fields.values()):
-                warned = True
-                warnings.append(
-                    f"{place} has no text in {listed(list(chosen.values()))}. "
-                    "Such rows are kept, but their predictions mean nothing."
-                )
-            yield InputRow(blank | record.cells, fields)
+            if not warned and (warned := not any(map(str.strip, fields.values()))):
+                warnings.append(f"{place} has no text in {names}. Such rows are kept, but their results mean nothing.")
+            yield InputRow(blank | cells, fields)
 
-    return Inputs(list(start.columns), records.is_json, rows(), warnings)
+    return Inputs(columns, records.is_json, rows(), warnings)

@@ -8,23 +8,18 @@ MAX_ROW_CHARS = 1_000_000
 MAX_CLASSES = 200
 # An xlsx or Parquet file of a legal size can unpack to many times that.
 MAX_UNPACKED_BYTES = 1_000_000_000
+_FIX = "Save a sample of its rows: a few thousand are plenty to learn a prompt."
 
 
 def check_size(source: str, size: int, *, unpacked: bool = False) -> None:
-    limit = MAX_UNPACKED_BYTES if unpacked else MAX_FILE_BYTES
+    limit, verb = (MAX_UNPACKED_BYTES, "unpacks to") if unpacked else (MAX_FILE_BYTES, "is")
     if size > limit:
-        raise UserError(
-            f"{source} {'unpacks to' if unpacked else 'is'} {size / 1e6:,.0f} MB, over the limit of "
-            f"{limit / 1e6:,.0f} MB. Save a sample of its rows: a few thousand are plenty to learn a prompt."
-        )
+        raise UserError(f"{source} {verb} {size / 1e6:,.0f} MB, over the limit of {limit / 1e6:,.0f} MB. {_FIX}")
 
 
 def check_rows(source: str, count: int) -> None:
     if count > MAX_ROWS:
-        raise UserError(
-            f"{source} has more rows than the limit of {MAX_ROWS:,}. "
-            "Save a sample of them: a few thousand are plenty to learn a prompt."
-        )
+        raise UserError(f"{source} has more rows than the limit of {MAX_ROWS:,}. {_FIX}")
 
 
 def check_length(place: str, length: int) -> None:

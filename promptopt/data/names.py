@@ -1,36 +1,23 @@
-"""The column names that people give to texts, labels and references."""
+"""The names that people give to columns and to splits."""
 
 import re
 import unicodedata
 from collections.abc import Iterable
 
-# Each has ranks: a name of the first beats any of the second.
-TEXT_NAMES = (
-    frozenset({"text", "texts"}),
-    frozenset(
-        re.findall(
-            r"\w+",
-            "sentence sentences review reviews content body message messages comment comments tweet tweets "
-            "question description input utterance document phrase query feedback post ticket headline "
-            "abstract article texte texto testo tekst",
-        )
-    ),
+_TEXTS = (
+    "sentence sentences review reviews content body message messages comment comments tweet tweets question "
+    "description input utterance document phrase query feedback post ticket headline abstract article texte texto "
+    "testo tekst"
 )
-LABEL_NAMES = (
-    frozenset({"label", "labels"}),
-    frozenset(
-        re.findall(
-            r"\w+",
-            "class classes classification category categories target sentiment intent topic tag polarity "
-            "emotion y gold kategorie catégorie categoria categoría etiqueta étiquette klasse classe",
-        )
-    ),
+_LABELS = (
+    "class classes classification category categories target sentiment intent topic tag polarity emotion y gold "
+    "kategorie catégorie categoria categoría etiqueta étiquette klasse classe"
 )
-REFERENCE_NAMES = (
-    frozenset({"reference", "references"}),
-    frozenset(re.findall(r"\w+", "answer answers output rewrite summary translation response completion expected")),
-    frozenset({"target", "label", "gold"}),
-)
+# A name in the first set is preferred to any in the second.
+TEXT_NAMES = ({"text", "texts"}, set(_TEXTS.split()))
+LABEL_NAMES = ({"label", "labels"}, set(_LABELS.split()))
+SPLIT_NAMES = {"train": ("train",), "dev": ("dev", "validation", "valid", "val"), "test": ("test",)}
+_SPLIT_OF = {name: split for split, names in SPLIT_NAMES.items() for name in names}
 
 
 def name_key(name: str) -> str:
@@ -39,5 +26,10 @@ def name_key(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())) or name
 
 
-def known_names(wanted: Iterable[str]) -> frozenset[str]:
-    return frozenset(map(name_key, wanted)).union(*TEXT_NAMES, *LABEL_NAMES)
+def known_names(wanted: Iterable[str]) -> set[str]:
+    return set(map(name_key, wanted)).union(*TEXT_NAMES, *LABEL_NAMES)
+
+
+def split_of(name: str) -> str | None:
+    """The split that a name such as `Validation` or `training` means, if any."""
+    return _SPLIT_OF.get(name.strip().lower().removesuffix("ing"))

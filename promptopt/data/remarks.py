@@ -1,13 +1,35 @@
 """What reading the data has to tell the user, and the wording that its messages share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+from promptopt.errors import UserError
 
 
 @dataclass(frozen=True)
 class Remarks:
+    """The notes and warnings that reading has gathered so far."""
+
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def note(self, message: str) -> None:
+        self.notes.append(message)
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+
+
+@contextmanager
+def explained(problem: str, fix: str) -> Iterator[None]:
+    """Turns whatever a library raises on bad input into a UserError."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{problem} ({' '.join(str(error.__cause__ or error).split())[:400]}). {fix}") from None
 
 
 def quoted(text: str, width: int = 50) -> str:

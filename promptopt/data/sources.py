@@ -2,13 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
+from promptopt.data.columns import find_column
 from promptopt.data.files import SUFFIXES, open_records
-from promptopt.data.hub import SPLIT_NAMES, is_saved, read_hub, read_saved
+from promptopt.data.folders import entries, read_class_folders, read_parallel_files
+from promptopt.data.hub import is_saved, read_hub, read_saved
+from promptopt.data.limits import check_length
+from promptopt.data.names import SPLIT_NAMES, name_key, split_of
+from promptopt.data.nested import unnested
 from promptopt.data.records import Reading
-from promptopt.data.remarks import listed
+from promptopt.data.remarks import counted, explained, listed
 from promptopt.data.table import Table, collect
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
@@ -17,56 +22,24 @@ SAMPLE = Path(__file__).with_name("sample.csv")
 DEFAULT_SPLIT = "16-100"
 
 
-@dataclass(frozen=True)
-class Source:
-    tables: Mapping[str, Table]
-    is_hub: bool = False
-
-
-def read_source(data: DataSettings, task: TaskSettings, reading: Reading) -> Source:
-    files = {split: name for split in SPLIT_NAMES if (name := getattr(data, split))}
-    if data.split not in (None, DEFAULT_SPLIT) and not data.root:
-        reading.remarks.warnings.append(f"data.split={data.split} has no effect without data.root")
-    if data.dir and data.root:
-        reading.remarks.warnings.append("data.root has no effect, because data.dir is set")
+def read_source(
+    data: DataSettings, task: TaskSettings, reading: Reading, given: Mapping[str, Table] | None = None
+) -> tuple[Mapping[str, Table], bool]:
+    """The tables in the order train, dev, test, and whether they are a hub set. `given` replaces the settings."""
+    if unknown := sorted(set(given or ()) - set(SPLIT_NAMES)):
+        raise UserError(f"The splits are train, dev and test, not {listed(unknown)}.")
+    found, is_hub = _read_named(data, task, reading) if given is None else (given, False)
     tables: dict[str, Table] = {}
-    is_hub = False
-    if folder := _folder(data, task):
-        tables = _read_folder(folder, files, reading)
-    elif data.hub and not files:
-        tables, is_hub = read_hub(data.hub, reading, data.seed if data.shots else None), True
-    elif task.hub and not files:
-        tables, is_hub = read_hub(task.hub.id, reading, data.seed), True
-    elif task.name == "sample" and not files:
-        tables = {"train": collect(open_records(SAMPLE, Reading()))}
-    if data.hub and not is_hub:
-        reading.remarks.warnings.append(f"data.hub={data.hub} has no effect, because local data is named")
-    for split, name in files.items():
-        tables[split] = _read_file(name, f"data.{split}", reading)
-    return Source(tables, is_hub)
-
-
-def _folder(data: DataSettings, task: TaskSettings) -> Path | None:
-    if data.dir:
-        folder = expand(data.dir)
-        if os.path.isfile(folder):  # noqa: PTH113 (unlike Path's, it never raises)
-            raise UserError(f"data.dir={data.dir} is a file, not a folder. Set data.train={data.dir} instead.")
-        fix = "data.dir"
-    elif data.root:
-        if not task.folder:
-            raise UserError(
-                f"data.root is for the presets, and task={task.name} has no folder under it. "
-                "Set data.dir or data.train instead, or set task.folder."
-            )
-        folder, fix = (
-            expand(data.root) / task.folder / (data.split or DEFAULT_SPLIT),
-            "data.root and data.split",
-        )
-    else:
-        return None
-    if not os.path.isdir(folder):  # noqa: PTH112
-        raise UserError(f"There is no folder {folder}.{_neighbours(folder)} Check {fix}.")
-    return folder
+    for split in filter(found.__contains__, SPLIT_NAMES):
+        table = unnested(found[split], reading.names, data.label, reading.remarks)
+        for index, row in enumerate(table.rows):
+            check_length(table.place(index), sum(map(len, row)))
+        parts = _by_split_column(table, reading)
+        wanted = {
+            name: part for name, part in parts.items() if name == split or (split == "train" and name not in found)
+        }
+        tables |= wanted if split in parts else {split: table}
+    return {split: tables[split] for split in SPLIT_NAMES if split in tables}, is_hub
 
 
 def expand(name: str) -> Path:
@@ -74,51 +47,87 @@ def expand(name: str) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
-def _neighbours(path: Path) -> str:
-    try:
-        names = sorted(entry.name for entry in path.parent.iterdir() if not entry.name.startswith("."))
-    except (OSError, ValueError):
-        return ""
-    return f" {path.parent.resolve()} holds {listed(names)}." if names else ""
+def _by_split_column(table: Table, reading: Reading) -> dict[str, Table]:
+    """The parts of a table that has a column which assigns its rows to splits. Empty for any other table."""
+    asked = {find_column(table, name) for name in reading.names}
+    for column in (each for each in table.columns if each not in asked):
+        is_named = name_key(column).rpartition(" ")[2] in ("split", "set", "subset", "dataset", "partition", "fold")
+        splits = list(map(split_of, table.cells(column))) if is_named else []
+        if len(set(splits) - {None}) > 1:
+            rows = {split: [at for at, each in enumerate(splits) if each == split] for split in set(splits)}
+            if lost := table.only(rows.pop(None, [])).numbers:
+                which = f"{counted(len(lost), 'row')} whose {column!r} is not train, dev or test"
+                reading.remarks.warn(f"{table.source}: left out {which} ({table.unit} {listed(lost)})")
+            return {
+                str(split): replace(table.only(at), source=f"{table.source} ({split})") for split, at in rows.items()
+            }
+    return {}
 
 
-def _read_folder(folder: Path, overridden: Mapping[str, str], reading: Reading) -> dict[str, Table]:
-    try:
+def _read_named(data: DataSettings, task: TaskSettings, reading: Reading) -> tuple[Mapping[str, Table], bool]:
+    files = {split: name for split in SPLIT_NAMES if (name := getattr(data, split))}
+    if data.split not in (None, DEFAULT_SPLIT) and not data.root:
+        reading.remarks.warn(f"data.split={data.split} has no effect without data.root")
+    tables: dict[str, Table] = {}
+    if data.dir:
+        tables = _read_folder(expand(data.dir), "data.dir", files, reading)
+        reading.remarks.warnings.extend(["data.root has no effect, because data.dir is set"] if data.root else [])
+    elif data.root:
+        if not task.folder:
+            raise UserError(f"data.root is for the presets, and task={task.name} has no task.folder. Set data.dir.")
+        folder = expand(data.root) / task.folder / (data.split or DEFAULT_SPLIT)
+        tables = _read_folder(folder, "data.root and data.split", files, reading)
+    elif not files and (name := data.hub or (task.hub and task.hub.id)):
+        return read_hub(name, reading, data.seed if data.shots or not data.hub else None), True
+    elif not files and task.name == "sample":
+        tables = {"train": collect(open_records(SAMPLE, Reading()))}
+    if data.hub:
+        reading.remarks.warn(f"data.hub={data.hub} has no effect, because local data is named")
+    return tables | {split: _read_path(name, f"data.{split}", reading) for split, name in files.items()}, False
+
+
+def _read_folder(folder: Path, key: str, overridden: Mapping[str, str], reading: Reading) -> dict[str, Table]:
+    if os.path.isfile(folder):  # noqa: PTH113 (unlike Path's, it never raises)
+        raise UserError(f"{folder} is a file, not a folder. Set data.train={folder} instead.")
+    with explained(f"Cannot read the folder {folder}", f"{_neighbours(folder)}Check {key}."):
         if is_saved(folder):
             return read_saved(folder, reading)
-        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    except OSError as error:
-        raise UserError(f"Cannot read {folder}: {error.strerror}. Check data.dir.") from None
-    readable = [entry for entry in entries if entry.suffix.lower() in SUFFIXES or is_saved(entry)]
-    tables = {}
-    for split, names in SPLIT_NAMES.items():
-        matches = [entry for entry in readable if entry.stem.lower() in names and split not in overridden]
+        held = entries(folder)
+    tables, unread = {}, []
+    for split in (split for split in SPLIT_NAMES if split not in overridden):
+        named = [entry for entry in held if split_of(entry.stem.removesuffix("_text")) == split]
+        named = [entry for entry in named if entry.stem.lower() in SPLIT_NAMES[split]] or named
+        matches = [each for each in named if each.suffix.lower() in SUFFIXES] or list(filter(Path.is_dir, named))
         if len(matches) > 1:
             raise UserError(
-                f"{folder} has several {split} files: {listed([match.name for match in matches])}. "
-                f"Set data.{split} to the one to use."
+                f"{folder} has several {split} files: {listed([each.name for each in matches])}. Set data.{split}."
             )
         if matches:
-            tables[split] = _read_file(str(matches[0]), "data.dir", reading)
+            tables[split] = _read_path(str(matches[0]), "data.dir", reading)
+        elif near := [each.name for each in held if any(name in each.stem.lower() for name in SPLIT_NAMES[split])]:
+            unread.append(f"{folder}: did not read {listed(near)}. To use one, set data.{split}.")
     if not tables and not overridden:
+        if not unread and (records := read_class_folders(folder, reading)):
+            return {"train": collect(records)}
+        fix = "Set data.train to a file or to a folder of class folders, or data.hub to a folder in the hub's layout."
         raise UserError(
-            f"{folder} has no file named train ({', '.join(SUFFIXES)}). It holds "
-            f"{listed([entry.name for entry in entries]) or 'nothing'}. Set data.train to a file, or "
-            "data.dir to a folder with train, dev and test files, or data.hub to one in the hub's layout."
+            f"{folder} has no file named train. It holds {listed([each.name for each in held]) or 'nothing'}. {fix}"
         )
-    for split in SPLIT_NAMES.keys() - tables.keys() - overridden.keys():
-        if near := [entry.name for entry in entries if any(name in entry.stem.lower() for name in SPLIT_NAMES[split])]:
-            reading.remarks.warnings.append(f"{folder}: did not read {listed(near)}. To use one, set data.{split}.")
+    reading.remarks.warnings.extend(unread)
     return tables
 
 
-def _read_file(name: str, key: str, reading: Reading) -> Table:
-    path = expand(name)
-    if not os.path.exists(path):  # noqa: PTH110
-        hint = " Download it first, or set data.hub to a hub id." if "://" in name else _neighbours(path)
-        raise UserError(f"{key}={name}: there is no such file.{hint}")
-    if not path.is_dir():
-        return collect(open_records(path, reading))
+def _read_path(name: str, key: str, reading: Reading) -> Table:
+    if not os.path.exists(path := expand(name)):  # noqa: PTH110
+        hint = "Download it first, or set data.hub to a hub id." if "://" in name else _neighbours(path)
+        raise UserError(f"{key}={name}: there is no such file. {hint}".strip())
     if (path / "state.json").is_file():
         return read_saved(path, reading)["train"]
-    raise UserError(f"{key}={name} is a folder, not a file. Set data.dir={name} instead.")
+    return collect(read_parallel_files(path, reading) or open_records(path, reading))
+
+
+def _neighbours(path: Path) -> str:
+    try:
+        return f"{path.parent.resolve()} holds {listed([entry.name for entry in entries(path.parent)]) or 'nothing'}. "
+    except (OSError, ValueError):
+        return ""

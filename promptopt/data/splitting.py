@@ -6,8 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
 
-from promptopt.data.examples import Example
-from promptopt.data.remarks import counted, listed, quoted
+from promptopt.data.examples import Example, Splits
+from promptopt.data.remarks import Remarks, counted, listed, quoted
+from promptopt.errors import UserError
+from promptopt.settings import DataSettings
 
 TextKey = tuple[str, ...]
 # Given a class's number of distinct texts, how many go to train and to dev. The rest go to test.
@@ -15,12 +17,51 @@ Quota = Callable[[int], tuple[int, int]]
 Parts = tuple[list[Example], list[Example], list[Example]]
 
 
+def arrange(
+    given: Mapping[str, list[Example]],
+    labels: Sequence[str],
+    data: DataSettings,
+    remarks: Remarks,
+    test_is_enough: bool,
+) -> Splits:
+    """The given splits, and the missing ones drawn from train."""
+    pool, dev, test, shots, seed = given.get("train"), given.get("dev"), given.get("test"), data.shots, data.seed
+    if not pool:
+        if test and test_is_enough:
+            remarks.warnings.extend(repeat_warnings({"test": test}))
+            return Splits([], [], test, labels)
+        key, what = ("data.test", "data to evaluate on") if test_is_enough else ("data.train", "training data")
+        raise UserError(f"There is no {what}. Set {key} to a file, or data.dir to a folder with a file for each split.")
+    if dev is not None:
+        train, dev = (split_by_shots(part, seed, shots, with_dev=False)[0] if shots else part for part in (pool, dev))
+        taken = f"Took {shots} a class from train and dev:" if shots else "Using"
+        remarks.note(f"{taken} {len(train):,} train, {len(dev):,} dev, {len(test or ()):,} test rows")
+    else:
+        train, dev, rest = split_by_shots(pool, seed, shots) if shots else split_by_share(pool, seed, test is None)
+        made = f"{len(train):,} train, {len(dev):,} dev"
+        if test is None:
+            remarks.note(f"Split {counted(len(pool), 'row')} into {made}, {len(test := rest):,} test")
+        else:
+            remarks.note(f"Drew {made} from {counted(len(pool), 'training row')}; {len(test):,} test")
+    used = {"train": train, "dev": dev, "test": test or []}
+    remarks.warnings.extend(repeat_warnings(given if len(given) == 1 else used))
+    if not dev:
+        remarks.warn("No class has an example to spare, so dev is a copy of train. Add more rows.")
+    sizes = Counter(example.label for example in pool)
+    if shots and (few := [label for label in labels if sizes[label] < shots * (1 if "dev" in given else 2)]):
+        remarks.warn(f"Too few rows for data.shots={shots} of {listed(few)}: used what there is.")
+    elif rare := [label for label in labels if sizes[label] < 3 and "dev" not in given]:
+        fix = "Check the spelling, or add rows."
+        remarks.warn(f"Fewer than 3 rows have the label {listed(rare)}, too few to be in every split. {fix}")
+    return Splits(train, dev or train, test or [], labels)
+
+
 def text_key(example: Example) -> TextKey:
     """Texts that differ only in case or spacing would leak between splits just as copies do."""
     return tuple(" ".join(unicodedata.normalize("NFC", text).casefold().split()) for text in example.fields.values())
 
 
-def split_by_share(examples: Sequence[Example], seed: int, *, with_test: bool) -> Parts:
+def split_by_share(examples: Sequence[Example], seed: int, with_test: bool) -> Parts:
     """50/20/30, or the same 5:2 when test comes from elsewhere."""
     whole = 10 if with_test else 7
     seen = in_train = in_dev = 0

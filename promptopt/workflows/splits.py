@@ -6,7 +6,6 @@ from functools import partial
 from itertools import chain, repeat
 
 from promptopt.data.examples import Example, Splits
-from promptopt.data.generation import load_inputs
 from promptopt.data.loading import Loaded, load_splits, load_test
 from promptopt.data.table import Table
 from promptopt.errors import UserError
@@ -15,17 +14,22 @@ from promptopt.runs.folder import RunFolder
 from promptopt.runs.records import StoredData
 from promptopt.runs.storage import read_record, write_atomically
 from promptopt.settings import Settings
+from promptopt.tasks.custom import data as custom
+from promptopt.tasks.generation import data as generation
+from promptopt.tasks.style import data as style
 
 log = logging.getLogger(__name__)
+_LOADERS = {"style": style.load, "generate": generation.load, "custom": custom.load}
 
 
 def read_splits(settings: Settings, tables: Mapping[str, Table] | None = None) -> Loaded:
-    load = load_splits if settings.task.kind == "classify" else load_inputs
+    load = load_splits if settings.task.kind == "classify" else _LOADERS[settings.task.kind]
     return _announce(load(settings.data, settings.task, template_slots(settings), tables))
 
 
 def read_test(settings: Settings) -> Loaded:
-    load = load_test if settings.task.kind == "classify" else partial(load_inputs, test_is_enough=True)
+    kind = settings.task.kind
+    load = load_test if kind == "classify" else partial(_LOADERS[kind], test_is_enough=True)
     return _announce(load(settings.data, settings.task, template_slots(settings)))
 
 

@@ -1,8 +1,8 @@
 import csv
 import io
 import json
+import re
 from collections import Counter
-from contextlib import suppress
 
 import pytest
 from hypothesis import assume, given, settings
@@ -36,7 +36,11 @@ json_values = st.recursive(
     st.none() | st.booleans() | st.floats() | st.integers() | texts,
     lambda inner: (
         st.lists(inner, max_size=3)
-        | st.dictionaries(st.sampled_from(["text", "label", "data", "columns", "0"]), inner, max_size=3)
+        | st.dictionaries(
+            st.sampled_from(["text", "label", "data", "columns", "0", "train", "messages", "annotations", "cats"]),
+            inner,
+            max_size=3,
+        )
     ),
     max_leaves=8,
 )
@@ -89,6 +93,7 @@ def test_an_unquoted_tsv_keeps_every_row(load, folder, lines, order):
         st.binary(max_size=60),
         noise.map(str.encode),
         noise.map(lambda text: f"text,label\n{text}".encode()),
+        noise.map(lambda text: f"text,label\none,a\ntwo,b\n{text}".encode()),
         st.lists(json_values, max_size=3).map(lambda values: "\n".join(map(json.dumps, values)).encode()),
     ),
     suffix=st.sampled_from(["csv", "tsv", "txt", "json", "jsonl"]),
@@ -97,10 +102,21 @@ def test_an_unquoted_tsv_keeps_every_row(load, folder, lines, order):
 def test_any_bytes_are_read_or_explained(load, folder, content, suffix, header):
     path = folder / f"data.{suffix}"
     path.write_bytes(content)
-    with suppress(UserError):
-        load(train=path, header=header)
-    with suppress(UserError):
-        list(open_inputs(str(path), ["text"], {}, DataSettings(header=header)).rows)
+    try:
+        splits = load(train=path, header=header).splits
+    except UserError as error:
+        assert str(path) in str(error)
+    else:
+        assert len(splits.labels) > 1 and {example.label for example in splits.train} == set(splits.labels)
+        assert all(example.fields["text"].strip() for example in [*splits.train, *splits.dev, *splits.test])
+    try:
+        rows = list(open_inputs(str(path), ["text"], {}, DataSettings(header=header)).rows)
+    except UserError as error:
+        assert str(path) in str(error)
+    else:
+        assert all(
+            list(row.fields) == ["text"] and not re.search("[\ud800-\udfff]", row.fields["text"]) for row in rows
+        )
 
 
 @quick

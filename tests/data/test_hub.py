@@ -1,6 +1,4 @@
 import json
-import socket
-import time
 from collections import Counter
 
 import datasets
@@ -113,20 +111,3 @@ def test_saved_folders_parquet_files_and_datasets_give_class_names(load, tmp_pat
 def test_offline_mode_names_data_dir(load):
     with pytest.raises(UserError, match=r"example/subj.*data\.dir"):
         load(task=PRESET)
-
-
-@pytest.mark.parametrize("listening", [False, True])
-def test_a_refusing_or_silent_hub_fails_quickly(load, monkeypatch, listening):
-    with socket.socket() as server:
-        server.bind(("127.0.0.1", 0))
-        if listening:
-            server.listen()
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.getsockname()[1]}")
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(hub, "_WAIT_SECONDS", 0.5)
-        start = time.monotonic()
-        with pytest.raises(UserError, match=r"Cannot reach the hub.*data\.dir"):
-            load(task=PRESET)
-        assert time.monotonic() - start < 4

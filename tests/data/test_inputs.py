@@ -118,3 +118,30 @@ def test_standard_input_is_streamed(monkeypatch, header, line):
     rows = open_inputs("-", ["text"], {}, DataSettings()).rows
     assert next(rows).fields == {"text": "a, line"}
     assert raw.tell() < 50_000
+
+
+@pytest.mark.parametrize("count", [1, 50, 1501])
+@pytest.mark.parametrize(
+    ("name", "header", "good", "bad"),
+    [
+        ("new.csv", b"id,text\n", b"1,fine\n", b"2,one,too many\n"),
+        ("new.csv", b"id,text\n", b"1,fine\n", b"2,\xff\n"),
+        ("new.txt", b"", b"fine\n", b"x" * 1_000_001 + b"\n"),
+        ("new.jsonl", b"", b'{"text": "fine"}\n', b'{"text": \n'),
+        ("new.jsonl", b"", b'{"text": "fine"}\n', b'{"text": "\xff"}\n'),
+        ("new.jsonl", b"", b'{"body": "fine"}\n', b'{"body": ["a", "b"]}\n'),
+    ],
+    ids=range(6),
+)
+def test_every_row_before_a_bad_one_is_given(inputs, name, header, good, bad, count):
+    rows = inputs(header + good * count + bad + good, name, encoding="utf-8").rows
+    assert [next(rows).fields["text"] for _ in range(count)] == ["fine"] * count
+    with pytest.raises(UserError, match=rf"(row|line) {count + bool(header) + 1}\b"):
+        next(rows)
+
+
+def test_rows_between_a_stray_quote_and_a_bad_line_are_given(inputs):
+    rows = inputs(b'id,text\n1,"open\n2,fine\n3,\xff\n', "new.csv", encoding="utf-8").rows
+    assert [next(rows).fields["text"] for _ in range(2)] == ['"open', "fine"]
+    with pytest.raises(UserError, match="line 4"):
+        next(rows)

@@ -138,29 +138,34 @@ def test_an_ambiguous_first_row_asks_for_data_header(read):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("Очень хорошо", "cp1251"),
-        ("非常好的电影", "gbk"),
-        ("とても良い", "shift_jis"),
-        ("it’s a café", "mac_roman"),
-        ("był mały", "cp1250"),
+        ("Die Größe passt, und die Farbe ist süß", "cp1252"),
+        ("Não é uma boa opção para mim", "cp1252"),
+        ("¡Sí! ¿Qué más se puede pedir?", "cp1252"),
+        ("Déjà vu : le café était fermé", "cp1252"),
+        ("It wasn’t worth £5 – or “half” of that…", "cp1252"),
+        ("Zboží přišlo pozdě, ale děkuji", "cp1250"),
+        ("Очень хорошо, всем советую", "cp1251"),
+        ("非常好的电影，我很喜欢", "gbk"),
+        ("とても良い映画でした", "shift_jis"),
     ],
 )
-def test_other_encodings_ask_for_data_encoding(read, text, encoding):
-    content = saved([("plain", "a"), (text, "b")]).encode(encoding)
-    with pytest.raises(UserError, match=r"line 3 .*data\.encoding"):
-        read(content)
-    assert read(content, encoding=encoding)[0][1] == (text, "b")
-
-
-@pytest.mark.parametrize(
-    "text",
-    ["Größe: süß", "não é opção", "« été » – 5 € ½", "¡Sí! ¿Qué?", "don´t", "CAFÉ…", "„groß“", "so groß“"],
-)
-def test_western_text_reads_as_cp1252_with_a_warning(read, text):
-    expected = [("déjà vu", "a"), (text, "b")]
-    rows, warnings = read(saved(expected).encode("cp1252"))
+def test_another_encoding_is_read_and_named(read, text, encoding):
+    expected = [("plain", "a"), (text, "b")]
+    rows, (warning,) = read(saved(expected).encode(encoding))
     assert rows == expected
-    assert "cp1252" in warnings[0]
+    assert "was read as" in warning and "line 3" in warning and "data.encoding" in warning
+
+
+def test_data_encoding_decides_unless_the_file_is_marked(load, write, read):
+    expected = [("it’s a café", "a")]
+    for encoding in ("mac_roman", "utf-8-sig", "utf-16"):
+        assert read(saved(expected).encode(encoding), encoding="mac_roman") == (expected, [])
+    assert load(test=write(CLEAN.encode("utf-16")), test_only=True).notes[1].endswith("as utf-16")
+
+
+def test_a_lone_accent_far_down_a_file_decides_its_encoding(read):
+    rows = [*((f"This is plain text number {n}", "a") for n in range(10_000)), ("The café was shut", "b")]
+    assert read(saved(rows).encode("cp1252"))[0] == rows
 
 
 @pytest.mark.parametrize(
@@ -178,7 +183,7 @@ def test_western_text_reads_as_cp1252_with_a_warning(read, text):
         (
             saved([(*row, row[1]) for row in ROWS], ("text", "label", "label")),
             {},
-            r"could be in.*data\.label",
+            r"'label', 'label \(2\)'.*data\.label",
         ),
         (saved([(*row, row[1]) for row in ROWS], ("text", "sam", "kim")), {}, r"'sam', 'kim'.*data\.label"),
         (
@@ -190,7 +195,7 @@ def test_western_text_reads_as_cp1252_with_a_warning(read, text):
         (CLEAN, {"encoding": "ascii"}, "line 3 is not valid ascii"),
         (CLEAN.encode("utf-16")[:-1], {}, "not valid utf-16"),
         (b"\x1f\x8b\x08", {}, "gzip"),
-        (b"\x80\x04\x95", {}, "pickle"),
+        (b"\x80\x04\x95", {"name": "data.pkl"}, r"looks like \.pkl.*CSV"),
         (bytes(range(1, 9)) * 9, {}, "not a text file"),
     ],
 )
@@ -212,7 +217,7 @@ def test_rows_without_a_text_or_a_label_are_named(read):
 
 def test_limits(read, load, write, monkeypatch):
     assert len(read(saved([("word, " * 50_000, "a")]))[0][0][0]) == 300_000
-    with pytest.raises(UserError, match="line 2 is longer than the limit"):
+    with pytest.raises(UserError, match="row 2 is longer than the limit"):
         read(saved([("x" * limits.MAX_ROW_CHARS, "a")]))
     with pytest.raises(UserError, match=r"201 different labels.*data\.label"):
         read(saved([(f"text {n}", n) for n in range(201)]))
@@ -221,8 +226,6 @@ def test_limits(read, load, write, monkeypatch):
         file.truncate(limits.MAX_FILE_BYTES + 1)
     with pytest.raises(UserError, match="over the limit of 250 MB"):
         load(train=path)
-    with pytest.raises(UserError, match="more rows than the limit"):
-        read("text,label\n" + '"a",1\n' * (limits.MAX_ROWS + 100))
     monkeypatch.setattr(limits, "MAX_ROWS", len(ROWS))
     assert read(CLEAN + ",\n" * 20)[0] == ROWS
     monkeypatch.setattr(limits, "MAX_ROWS", 5)

@@ -1,5 +1,123 @@
 """Texts to rewrite, and labelled examples for the style judge."""
 
-from promptopt.data.generation import load_inputs as load
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
-__all__ = ["load"]
+from promptopt.data.columns import asked_for, label_column, names_a_label, slot_columns
+from promptopt.data.examples import Example, Splits
+from promptopt.data.extraction import usable_rows
+from promptopt.data.label_cells import row_labels
+from promptopt.data.labels import label_key, natural_order, tidy
+from promptopt.data.lines import matching_lines, read_lines
+from promptopt.data.loading import Loaded
+from promptopt.data.names import SPLIT_NAMES, name_key
+from promptopt.data.records import Reading
+from promptopt.data.remarks import Remarks, listed
+from promptopt.data.sources import expand, read_source
+from promptopt.data.table import Table
+from promptopt.errors import UserError
+from promptopt.settings import DataSettings, TaskSettings
+from promptopt.tasks.generation.data import Columns, Given, free_columns, read_examples, split_examples, start_reading
+
+# A style judge is fitted on at most this many examples of each style, and tested on as many.
+JUDGE_EXAMPLES = 500
+
+
+def load(
+    data: DataSettings,
+    task: TaskSettings,
+    slots: Sequence[str],
+    tables: Mapping[str, Table] | None = None,
+    test_is_enough: bool = False,
+) -> Loaded:
+    """Without `task.judge` a judge has to be fitted, so each row needs its style."""
+    reading = start_reading(data, slots, needs_table=not task.judge)
+    given = _read_style_files(expand(data.dir), reading) if tables is None and data.dir else {}
+    tables, _ = read_source(data.model_copy(update={"dir": None}) if given else data, task, reading, tables)
+
+    def extract(table: Table, like: Columns) -> tuple[list[Example], Columns]:
+        return _examples(table, like, data, task, slots, reading.remarks)
+
+    from_tables, columns = read_examples(tables, extract, reading)
+    loaded = split_examples(given | from_tables, columns, slots, data, reading, test_is_enough)
+    return replace(loaded, splits=_by_style(loaded.splits, task, data.seed, reading.remarks))
+
+
+def _read_style_files(folder: Path, reading: Reading) -> Given:
+    """The files named STYLE.SPLIT.txt, with any rewrites from STYLE.SPLIT.reference.txt."""
+    given: Given = {}
+    for split, names in SPLIT_NAMES.items():
+        paths = sorted(path for name in names for path in folder.glob(f"[!.]*.{name}.txt"))
+        for style, path in {path.name.rsplit(".", 2)[0]: path for path in paths}.items():
+            texts, beside = read_lines(path, reading), path.with_suffix(".reference.txt")
+            while texts and not texts[-1]:
+                texts.pop()
+            rewrites = [""] * len(texts)
+            if beside.is_file():
+                rewrites = matching_lines(beside, len(texts), f"lines of {path.name}", reading)
+            pairs = zip(texts, rewrites, strict=True)
+            given.setdefault(split, []).extend(Example({"text": text}, style, each) for text, each in pairs if text)
+    return given
+
+
+def _examples(
+    table: Table, like: Columns, data: DataSettings, task: TaskSettings, slots: Sequence[str], remarks: Remarks
+) -> tuple[list[Example], Columns]:
+    """The rows, with their style and their reference rewrite where the table has columns for those."""
+    named = (column for column in free_columns(table, data, slots) if name_key(column) in ("reference", "rewrite"))
+    reference = asked_for(table, data.reference, "data.reference") if data.reference else next(named, None)
+    columns = slot_columns(table, slots, data, like, [reference])
+    found, style = dict(columns), None
+    styles = references = [""] * len(table.rows)
+    if reference:
+        table.check_flat(reference, "data.reference")
+        found["reference"], references = reference, table.cells(reference)
+    if data.label or (len(table.columns) > len(found) and (not task.judge or names_a_label(table, "style"))):
+        found["style"] = style = label_column(table, data, list(found.values()), like.get("style", "style"))
+        fixed = [name for name in (task.target, task.source, *(task.labels or ())) if name]
+        styles = row_labels(table, style, table.cells(style), data, fixed, remarks)
+    rows = usable_rows(table, columns, ("label", style), styles, remarks)
+    return [Example(table.fields(row, columns), tidy(styles[row]), references[row].strip()) for row in rows], found
+
+
+def _by_style(splits: Splits, task: TaskSettings, seed: int, remarks: Remarks) -> Splits:
+    """The inputs are the rows that lack the target style. A judge is fitted on all styles."""
+    parts = [splits.train, splits.dev, splits.test]
+    spelled = {label_key(e.label): e.label for part in parts for e in part if e.label}
+    styles, target, source = natural_order(list(spelled.values())), label_key(task.target or ""), task.source
+    if source is not None and styles and label_key(source) not in spelled:
+        raise UserError(f"task.source is {source!r}, but the styles in the data are {listed(styles)}.")
+    if target not in spelled and styles and source is None:
+        fix = "Set task.target to one of them" + ", or task.source to the one to rewrite" * bool(task.judge)
+        raise UserError(f"task.target is {task.target!r}, but the styles in the data are {listed(styles)}. {fix}.")
+
+    def is_input(example: Example) -> bool:
+        key = label_key(example.label)
+        return not key or (key != target if source is None else key == label_key(source))
+
+    train, dev, test = ([replace(example, label="") for example in part if is_input(example)] for part in parts)
+    if not (train and dev if splits.train else test):
+        raise UserError(f"There are too few texts to rewrite. Add some whose style is not {task.target!r}.")
+    if styles:
+        remarks.note(f"Rewriting {len(train):,} train, {len(dev):,} dev, {len(test):,} test rows")
+    if task.judge:
+        return Splits(train, dev, test, [])
+    fitting = {split: _sample(part, seed) for split, part in zip(("train", "dev"), parts, strict=False)}
+    known = {example.label for example in fitting["train"]}
+    fitting["dev"] = [example for example in fitting["dev"] if example.label in known]
+    if target not in known or len(known) < 2 or not fitting["dev"]:
+        raise UserError(
+            f"Without task.judge, a judge is fitted on the training data, which needs labelled examples of "
+            f"{task.target!r} and of another style. Add those, or set task.judge to a Hugging Face classifier."
+        )
+    return Splits(train, dev, test, [], fitting)
+
+
+def _sample(examples: Sequence[Example], seed: int) -> list[Example]:
+    by_style: dict[str, list[Example]] = {}
+    for example in random.Random(seed).sample(list(examples), len(examples)):
+        if key := label_key(example.label):
+            by_style.setdefault(key, []).append(Example(example.fields, key))
+    return [example for each in by_style.values() for example in each[:JUDGE_EXAMPLES]]

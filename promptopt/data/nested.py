@@ -1,0 +1,99 @@
+"""Texts and labels that lie inside nested records: at a path, or where a labelling tool puts them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from promptopt.data.cells import cell_text, parsed
+from promptopt.data.records import Records
+from promptopt.data.remarks import Remarks, counted, listed
+from promptopt.data.table import Table, collect
+
+_KEYS = {"messages", "conversations", "annotations", "completions", "accept", "cats"}
+_PRODIGY_KEYS = {"_input_hash", "_task_hash", "_view_id", "accept", "label"}
+
+
+def inner_cells(cells: Mapping[str, Any], paths: Sequence[str]) -> dict[str, Any]:
+    """The columns that a record gains from its nested fields. Each of the `paths` that it has is one."""
+    record = {key: parsed(cells[key]) for key in (*_KEYS, "data") if key in cells}
+    found = _chat(_at(record, "messages") or _at(record, "conversations"))
+    if isinstance(record.get("cats"), dict | list):  # spaCy
+        found["label"] = record["cats"]
+    found = {key: value for key, value in found.items() if key not in cells}
+    if isinstance(record.get("accept"), list):  # Prodigy
+        found["label"] = record["accept"]
+    if isinstance(record.get("data"), dict) and "text" not in cells:
+        found |= record["data"] | _label_studio(_at(record, "annotations") or _at(record, "completions"))
+    for path in paths:
+        if path not in cells and path not in found and (values := _at(cells, path)):
+            found[path] = values if len(values) > 1 else values[0]
+    return found
+
+
+def unnested(table: Table, paths: Sequence[str], label: str | None, remarks: Remarks) -> Table:
+    """The table with its `inner_cells`, and without the rows that an annotator rejected or skipped."""
+    answers = set(table.cells("answer")) - {""} if "answer" in table.columns else set()
+    is_prodigy = answers and answers <= {"accept", "reject", "ignore"} and not _PRODIGY_KEYS.isdisjoint(table.columns)
+    if not (is_prodigy or table.nested or _KEYS.intersection(table.columns) or re.search(r"[.\[]", "".join(paths))):
+        return table
+    # With data.label=answer the task is to accept or reject, so only ignored rows go.
+    refusals = ("ignore", "reject")[: 1 + (label != "answer")] if is_prodigy else ()
+    kept, refused = [], []
+    for number, row in zip(table.numbers, table.rows, strict=True):
+        cells = dict(zip(table.columns, row, strict=True))
+        cancelled = _at(cells, "annotations.was_cancelled")
+        if cells.get("answer") in refusals or (cancelled and all(cancelled)):
+            refused.append(number)
+        else:
+            kept.append((number, cells | inner_cells(cells, paths)))
+    if refused:
+        which = f"{counted(len(refused), 'row')} that the annotator rejected or skipped"
+        remarks.note(f"{table.source}: left out {which} ({table.unit} {listed(refused)})")
+    new = collect(Records(table.source, table.columns, iter(kept)))
+    return replace(
+        table, columns=new.columns, rows=new.rows, numbers=new.numbers, nested={**table.nested, **new.nested}
+    )
+
+
+def _at(value: Any, path: str) -> list[Any]:
+    """The values at a path such as `a.b[0].c`. Where a list has no index in the path, every item is followed."""
+    values = [value]
+    for step in re.findall(r"[^.\[\]*$]+", path):
+        found = []
+        for each in map(parsed, values):
+            if isinstance(each, list) and re.fullmatch(r"-?\d{1,9}", step):
+                found += each[int(step) :][:1]
+            else:
+                found += [item[step] for item in _each(each) if isinstance(item, dict) and step in item]
+        values = found
+    return [item for each in values for item in _each(each)]
+
+
+def _each(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _chat(messages: list[Any]) -> dict[str, Any]:
+    """The user's last message and the reply to it."""
+    found: dict[str, Any] = {}
+    for message in messages:
+        role, parts = _at(message, "role") + _at(message, "from"), _at(message, "content") + _at(message, "value")
+        text = "\n".join(cell_text(part.get("text") if isinstance(part, dict) else part) for part in parts)
+        if role in (["user"], ["human"]):
+            found = {"text": text, "label": ""}
+        elif found and role in (["assistant"], ["gpt"], ["model"]):
+            found["label"] = text
+    return found
+
+
+def _label_studio(annotations: list[Any]) -> dict[str, Any]:
+    """The answers to each question under its name, and all of them under `label`. Ground truth beats the rest."""
+    done = [each for each in annotations if not any(_at(each, "was_cancelled"))]
+    found: dict[str, Any] = {"label": []} if annotations else {}
+    for result in _at([each for each in done if any(_at(each, "ground_truth"))] or done, "result"):
+        answers = [answer for kind in ("choices", "rating", "taxonomy") for answer in _at(result, f"value.{kind}")]
+        answers = [" > ".join(map(str, _each(answer))) for answer in answers]
+        for name in dict.fromkeys(["label", *map(str, _at(result, "from_name"))]):
+            found[name] = found.get(name, []) + answers
+    return found
