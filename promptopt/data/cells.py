@@ -9,31 +9,23 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-_NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/T -]*")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-# Scripts written without spaces: Thai, kana and Han.
-_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")
-
 
 def cell_text(value: object) -> str:
     """Missing values are empty. The text `NA` is not missing."""
     if isinstance(value, str):
-        return whole_characters(str.replace(value, "\r\n", "\n"))
+        # Half an emoji, left where a text was cut, can be neither tokenized nor written to a file.
+        return re.sub("[\ud800-\udfff]", "\ufffd", str.replace(value, "\r\n", "\n"))
     if hasattr(value, "tolist"):
         return cell_text(value.tolist())
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return ""
-    if isinstance(value, bool):
-        return str(value).lower()
     if isinstance(value, float):
         return "" if value != value else str(int(value) if value.is_integer() else value)
     if isinstance(value, bytes):
         return cell_text(value.decode(errors="replace"))
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    if is_nested(value):
-        return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
-    return str(value)
+    if isinstance(value, bool) or is_nested(value):
+        return cell_text(json.dumps(value, ensure_ascii=False, default=str, skipkeys=True))
+    return str(value).removesuffix(" 00:00:00") if isinstance(value, datetime.datetime) else str(value)
 
 
 def parsed(value: object) -> Any:
@@ -48,28 +40,21 @@ def parsed(value: object) -> Any:
     return value
 
 
-def whole_characters(text: str) -> str:
-    """Half an emoji, left where a text was cut, can be neither tokenized nor written to a file."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
-
-
 def is_nested(value: object) -> bool:
     return isinstance(value, list | tuple | set | Mapping) or getattr(value, "ndim", 0) > 0
 
 
 def is_number(text: str) -> bool:
     """Dates and times count too: like numbers, they are neither prose nor column names."""
-    return _NUMBER.fullmatch(text) is not None
-
-
-def word_count(text: str) -> float:
-    text = text[:500]
-    return 0 if is_number(text) else len(text.split()) + len(_UNSPACED.findall(text)) / 2
+    return re.fullmatch(r"\s*[-+]?\d[\d.,:/T -]*", text) is not None
 
 
 def mean_words(cells: Sequence[str]) -> float:
-    counts = [word_count(cell) for cell in cells if cell.strip()]
-    return sum(counts) / len(counts) if counts else 0
+    """Thai, kana and Han are written without spaces, so two of their characters count as a word."""
+    texts = [cell[:500] for cell in cells if cell.strip()]
+    words = " ".join(text for text in texts if not is_number(text))
+    unspaced = re.findall("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]", words)
+    return (len(words.split()) + len(unspaced) / 2) / max(len(texts), 1)
 
 
 def tally(cells: Sequence[str]) -> Counter[str]:

@@ -1,60 +1,70 @@
 """Which column fills each slot of the template, and which holds the labels."""
 
+import re
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 
 from promptopt.data.cells import is_categorical, mean_words, tally
 from promptopt.data.limits import MAX_CLASSES
-from promptopt.data.names import LABEL_NAMES, TEXT_NAMES, name_key
-from promptopt.data.records import SAMPLE_ROWS
 from promptopt.data.remarks import Remarks, listed
 from promptopt.data.table import Table
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings
 
-# Columns whose names end in one of these words record something about a row, and are neither its text nor its label.
-_BOOKKEEPING = ("id", "idx", "index", "uuid", "url", "annotator")
+_SAMPLE_ROWS = 1000
+_TEXTS = """sentence sentences review reviews content body message messages comment comments tweet tweets question input
+description utterance document phrase query feedback post ticket headline abstract article texte texto testo tekst"""
+_LABELS = """class classes classification category categories target sentiment intent topic tag polarity emotion y gold
+kategorie catégorie categoria categoría etiqueta étiquette klasse classe"""
+# The names that people give to columns. One in the first set is preferred to any in the second.
+TEXT_NAMES, LABEL_NAMES = ({"text", "texts"}, set(_TEXTS.split())), ({"label", "labels"}, set(_LABELS.split()))
+
+
+def name_key(name: str) -> str:
+    """`Review Text`, `review_text` and `reviewText` are one name. So are `text` and its repeat `text (2)`."""
+    name = re.sub(r" \(\d+\)$", "", unicodedata.normalize("NFKC", name[:200]))
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())) or name
+
+
+def known_names(wanted: Collection[str]) -> set[str]:
+    return set(map(name_key, wanted)).union(*TEXT_NAMES, *LABEL_NAMES)
 
 
 def slot_columns(
     table: Table, slots: Sequence[str], data: DataSettings, like: Mapping[str, str], others: Sequence[str | None] = ()
 ) -> dict[str, str]:
     """`like` holds the columns that another file used. They are tried before any guess, which skips `others`."""
-    found = {}
-    for slot in (slot for slot in slots if slot != "text"):
-        if (column := find_column(table, like.get(slot)) or find_column(table, slot)) is None:
-            problem = f"has no column {slot!r} for the template's slot {{{slot}}}"
-            raise _mistake(table, problem, "Name the column in a header row, or change task.template.")
-        found[slot] = column
+    found = {slot: find_column(table, like.get(slot)) or find_column(table, slot) for slot in slots if slot != "text"}
+    if missing := [slot for slot in found if found[slot] is None]:
+        raise _mistake(table, f"has no column {missing[0]!r}", "Name it in a header row, or change task.template.")
     if "text" in slots:
         taken = [*found.values(), find_column(table, data.label), *others]
         found["text"] = _text_column(table, data, find_column(table, like.get("text")), taken)
-    return {slot: found[slot] for slot in slots}
+    return {slot: str(found[slot]) for slot in slots}
 
 
 def label_column(table: Table, data: DataSettings, taken: Collection[str], like: str | None) -> str:
-    free = [column for column in table.columns if column not in taken]
+    free, same = [column for column in table.columns if column not in taken], find_column(table, like)
     if data.label is not None:
         if (column := asked_for(table, data.label, "data.label")) in taken:
             raise _mistake(table, f"would have {column!r} as both a text and the label", "Set data.text or data.label.")
         return column
     if not free:
-        fix = "Each row needs a text and a label. Set data.separator if they are not parted by , ; | or a tab."
+        fix = "Give each row a label. If an unusual mark or only a space parts it from the text, set data.separator."
         raise _mistake(table, "has no column of labels", fix)
-    same = find_column(table, like) if table.has_header else None
-    return str(same) if same in free else the_only(table, guess_labels(table, free), "label")
+    guesses = [] if same in free and table.has_header else guess_labels(table, free)
+    return str(same) if same in free and not guesses else the_only(table, guesses, "label")
 
 
 def guess_labels(table: Table, free: Sequence[str]) -> list[str]:
-    named = [column for column in free if name_key(column) in LABEL_NAMES[0]]
-    if named := named or [column for column in free if column in table.class_names]:
+    if named := [each for each in free if name_key(each) in LABEL_NAMES[0]] or [*filter(table.class_names.get, free)]:
         return named
-    filled = {column: cells for column in free if any(map(str.strip, cells := table.cells(column)))}
-    flat = [column for column in filled if column not in table.nested]
-    plain = [column for column in flat if not is_bookkeeping(column)]
-    repeating = [each for each in flat if 2 <= len(tally(filled[each])) <= MAX_CLASSES and is_categorical(filled[each])]
-    only = list(filled) if len(filled) == 1 and not table.has_header else []
-    by_shape = [column for column in repeating if column in plain] or repeating
-    return by_name(flat, LABEL_NAMES) or by_name(list(filled), LABEL_NAMES) or by_shape or only
+    cells = {column: table.cells(column) for column in free if any(map(str.strip, table.cells(column)))}
+    flat, plain = [each for each in cells if each not in table.nested], [each for each in cells if not is_id(each)]
+    repeating = [each for each in flat if 2 <= len(tally(cells[each])) <= MAX_CLASSES and is_categorical(cells[each])]
+    only = plain if len(plain) == 1 and (not table.has_header or plain[0] in table.nested) else []
+    named = by_name(flat, LABEL_NAMES) or by_name(plain, LABEL_NAMES)
+    return named or [column for column in repeating if column in plain] or only or repeating
 
 
 def find_column(table: Table, name: str | None) -> str | None:
@@ -80,9 +90,7 @@ def asked_for(table: Table, name: str, key: str) -> str:
 def the_only(table: Table, candidates: Sequence[str], role: str) -> str:
     if len(candidates) != 1:
         problem = f"could have its {role}s in {listed(candidates)}" if candidates else f"has no obvious {role} column"
-        raise _mistake(
-            table, problem, f"Set data.{role} to one of them" + ", or to a path into one" * bool(table.nested) + "."
-        )
+        raise _mistake(table, problem, f"Set data.{role} to the one to use, or to a path into it.")
     return candidates[0]
 
 
@@ -94,14 +102,15 @@ def by_name(columns: Sequence[str], ranks: Sequence[Collection[str]]) -> list[st
     return [column for column in columns if any(name_key(column).rpartition(" ")[2] in names for names in ranks)]
 
 
-def is_bookkeeping(column: str) -> bool:
-    return name_key(column).rpartition(" ")[2] in _BOOKKEEPING
+def is_id(column: str) -> bool:
+    """Whether the column keeps track of rows, and so holds neither texts nor labels."""
+    return name_key(column).rpartition(" ")[2] in ("id", "idx", "index", "uuid", "url", "annotator", "split")
 
 
 def note_unused_prose(table: Table, used: Collection[str | None], remarks: Remarks) -> None:
-    rest = {each: table.cells(each, SAMPLE_ROWS) for each in table.columns if each not in (*used, *table.nested)}
+    rest = {each: table.cells(each, _SAMPLE_ROWS) for each in table.columns if each not in (*used, *table.nested)}
     if prose := [column for column, cells in rest.items() if mean_words(cells) >= 2 and not is_categorical(cells)]:
-        remarks.note(f"The text in {listed(prose)} is not used. To use it, give it a slot in task.template.")
+        remarks.notes.append(f"The text in {listed(prose)} is not used. To use it, give it a slot in task.template.")
 
 
 def _text_column(table: Table, data: DataSettings, same: str | None, taken: Sequence[str | None]) -> str:
@@ -119,9 +128,9 @@ def _guess_texts(table: Table, free: Sequence[str]) -> list[str]:
     flat = [column for column in free if column not in table.nested and name_key(column) not in LABEL_NAMES[0]]
     if len(table.columns) == 1:
         return flat
-    words = {column: mean_words(table.cells(column, SAMPLE_ROWS)) for column in flat if not is_bookkeeping(column)}
+    words = {column: mean_words(table.cells(column, _SAMPLE_ROWS)) for column in flat if not is_id(column)}
     worded = [column for column in words if words[column] >= 0.5]
-    varied = [column for column in worded if not is_categorical(table.cells(column, SAMPLE_ROWS))] or worded
+    varied = [column for column in worded if not is_categorical(table.cells(column, _SAMPLE_ROWS))] or worded
     longest = max(map(words.__getitem__, varied), default=0)
     # A column named `ticket` may hold codes, and one named `feedback` may hold the labels.
     if named := by_name([column for column in varied if words[column] >= min(longest, 2)], TEXT_NAMES):

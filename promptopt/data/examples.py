@@ -5,6 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+SPLIT_NAMES = {"train": ("train",), "dev": ("dev", "validation", "valid", "val"), "test": ("test",)}
+
 
 @dataclass(frozen=True)
 class Example:
@@ -12,8 +14,7 @@ class Example:
 
     fields: Mapping[str, str]
     label: str
-    # In generation, the output that is wanted, if it is known. The label is then empty.
-    reference: str = ""
+    reference: str = ""  # in generation, the output that is wanted, if it is known; the label is then empty
 
     def text(self, slots: Sequence[str]) -> str:
         return " ".join(self.fields[slot] for slot in slots)
@@ -29,13 +30,15 @@ class Splits:
     labels: Sequence[str]
     # For fitting a style judge: `train` and `dev` examples, labelled by style.
     styles: Mapping[str, Sequence[Example]] = field(default_factory=dict)
-    # Texts without a label, for training. None of them is a text of dev or test.
-    unlabelled: Sequence[Example] = ()
+    unlabelled: Sequence[Example] = ()  # texts without a label, none of which is a text of dev or test
 
 
 def fingerprint(examples: Sequence[Example]) -> str:
     """A hash of the texts and labels, whatever file format they came in."""
-    digest = hashlib.sha256()
-    for example in examples:
-        digest.update(json.dumps([sorted(example.fields.items()), example.label or example.reference]).encode())
-    return digest.hexdigest()
+    rows = (json.dumps([sorted(each.fields.items()), each.label or each.reference]) for each in examples)
+    return hashlib.sha256("".join(rows).encode()).hexdigest()
+
+
+def split_of(name: str) -> str | None:
+    """The split that a name such as `Validation` or `training` means, if any."""
+    return next((key for key, names in SPLIT_NAMES.items() if name.strip().lower().removesuffix("ing") in names), None)

@@ -1,67 +1,165 @@
-"""Rows of cells, from a delimited file or a sheet, as records under their column names."""
+"""Rows of cells, from a delimited file or a sheet: finding their header, and naming their columns by it."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
+from statistics import median_high, mode, multimode
 
-from promptopt.data.cells import tally
-from promptopt.data.header import Row, find_header
+from promptopt.data.cells import is_categorical, is_number, mean_words, tally
+from promptopt.data.columns import known_names, name_key
 from promptopt.data.records import Reading, Record, Records, column_names, peek
-from promptopt.data.remarks import listed
+from promptopt.data.remarks import counted, listed, quoted
 from promptopt.errors import UserError
 
-# The line that Markdown and database shells draw under a header.
-_RULE = re.compile(r"[-:+ ]{6,}")
-_FIX = 'Put quotes (") around a text that holds the separator. If it is a further column, name it in the header.'
+_SEARCHED_ROWS = 30
+_FIX = 'Put quotes (") around a text that holds the separator or a line break, and name every column in the header.'
+
+
+@dataclass(frozen=True)
+class Row:
+    """The cells of one row of a grid, before the columns have names."""
+
+    number: int
+    cells: list[str]
+    stray_quote: bool = False
+
+    @property
+    def filled(self) -> int:
+        return sum(1 for cell in self.cells if cell.strip())
 
 
 def read_grid(rows: Iterable[Row], source: str, reading: Reading, *, delimited: bool = True) -> Records:
     """In a `delimited` grid a cell too many shifts the rest. In a sheet it is a note in the margin."""
     sample, rows = peek((row for row in rows if row.filled), reading.sample_rows)
-    if not sample:
-        return Records(source, [], iter(()))
-    index = find_header(sample, source, reading)
+    index = _find_header(sample, source, reading) if sample and reading.header is not False else None
     top, start = ([], 0) if index is None else (sample[index].cells, index + 1)
-    start += bool(top and sample[start:] and _RULE.fullmatch("".join(sample[start].cells)))
+    if index:
+        above = listed([" ".join(row.cells).strip() for row in sample[:index]], 3)
+        reading.remarks.warnings.append(f"{source}: skipped {counted(index, 'row')} above the header: {above}")
+    if top and sample[start:] and re.fullmatch(r"[-:+ ]{6,}", "".join(sample[start].cells)):
+        start += 1  # Markdown and database shells draw a line under the header
     header, body = _trimmed(top), sample[start:]
-    widths = sorted(len(_trimmed(row.cells)) for row in body) or [0]
-    width = max(len(header), widths[len(widths) // 2] if delimited else widths[-1])
+    width = max(len(header), (median_high if delimited else max)([len(_trimmed(row.cells)) for row in body] or [0]))
     if delimited and top and width > len(top):
         # R leaves its first column, of row numbers, out of the header.
         numbered = len({row.cells[0] for row in body if row.cells[0].isdigit()}) == len(body) > 1
-        header = ["", *top] if numbered and width == len(top) + 1 else top
-        width = len(header)
+        header, width = (["", *top], width) if numbered and width == len(top) + 1 else (top, len(top))
     columns = column_names(["text"] if not top and width == 1 else header + [""] * (width - len(header)))
-    usual_length = Counter(len(row.cells) for row in body).most_common(1)[0][0] if body else width
+    usual_length = mode([len(row.cells) for row in body] or [width])
     last_column = tally([row.cells[width - 1] for row in body if len(_trimmed(row.cells)) == width])
 
-    def is_shifted(row: Row, cells: list[str]) -> bool:
-        """Whether an unquoted separator has pushed cells into the wrong columns."""
+    def is_broken(row: Row, cells: list[str]) -> bool:
+        """Whether an unquoted separator or line break has put cells into the wrong columns."""
         if len(cells) <= width:
-            return len(row.cells) > max(usual_length, width) and width > 2
+            return len(row.cells) > max(usual_length, width) > 2 or (reading.labelled and len(row.cells) == 1 < width)
         label, spilled = (last_column[cell.strip().casefold()] for cell in (cells[width - 1], cells[-1]))
         return len(cells) > (len(top) or usual_length) or (spilled > 0 and label == 0)
 
     def records() -> Iterator[Record]:
-        strays, spills = [], []
+        oddities: dict[str, list[int]] = {}
         for row in islice(rows, start, None):
             cells = _trimmed(row.cells)
-            if width > 1 and cells == header:
-                reading.remarks.note(f"{source}: skipped a repeat of the header in row {row.number}")
-                continue
-            if delimited and is_shifted(row, cells):
-                problem = f"{source}, row {row.number} has {len(row.cells)} cells where {width} are expected"
-                raise UserError(f"{problem}: {listed(row.cells, 4)}. {_FIX}")
-            strays += [row.number] * row.stray_quote
-            spills += [row.number] * (len(cells) > width)
-            yield row.number, dict(zip(columns, row.cells, strict=False))
-        if strays:
-            reading.remarks.warn(f'{source}, row {strays[0]} has a stray quote ("). Such quotes were kept as text.')
-        if spills:
-            reading.remarks.warn(f"{source}: did not read cells in unnamed columns (row {listed(spills)}). {_FIX}")
+            if delimited and is_broken(row, cells):
+                problem = f"row {row.number} has {counted(len(row.cells), 'cell')} where {width} are expected"
+                raise UserError(f"{source}, {problem}: {listed(row.cells, 4)}. {_FIX}")
+            for oddity, applies in (
+                ('kept a stray quote (") as text', row.stray_quote),
+                ("did not read the cells in unnamed columns", len(cells) > width),
+                ("read missing cells as empty ones", delimited and reading.labelled and len(row.cells) < width),
+            ):
+                if applies:
+                    oddities.setdefault(oddity, []).append(row.number)
+            if width == 1 or cells != header:  # files that were joined repeat their header
+                yield row.number, dict(zip(columns, row.cells, strict=False))
+        reading.remarks.warnings.extend(f"{source}: {each} (row {listed(oddities[each])})" for each in oddities)
 
-    return Records(source, columns, records(), has_header=bool(top), delimited=delimited)
+    return Records(source, columns, records(), has_header=bool(top))
+
+
+def named_header(rows: Sequence[Row], reading: Reading) -> int | None:
+    """The row with the most familiar names, unless taking it would pass over rows of data."""
+    known, narrowest = known_names(reading.names), min(max(multimode(row.filled for row in rows)), 2)
+    best, best_score = None, 0
+    for index, row in enumerate(rows[:_SEARCHED_ROWS]):
+        # A label may be a familiar name too, such as `question`, but then it comes again.
+        score = sum(name_key(cell) in known and not _recurs(row, column, rows) for column, cell in enumerate(row.cells))
+        if score == 0 or score < best_score:
+            continue
+        if row.filled < narrowest:
+            is_title = len(rows) > 1 and rows[1].filled > 1 and looks_like_header(rows[1], rows[2:])
+            fits = index == 0 and len(row.cells) == len(rows[-1].cells) and not is_title
+        else:
+            fits = score > 1 or all(above.filled < row.filled for above in rows[:index])
+        if (fits and score > best_score) or (score == 1 and _ends_preamble(rows, index)):
+            best, best_score = index, score
+    return best
+
+
+def looks_like_header(row: Row, below: Sequence[Row]) -> bool | None:
+    """Compares a row with the columns under it. None when they do not tell."""
+    if [cell.strip() for cell in row.cells] == [str(column) for column in range(max(len(row.cells), 2))]:
+        return True  # pandas writes these for columns that have no names
+    # Count the cells that cannot be a value of their column, and those that are only shorter than its values.
+    foreign = short = 0
+    for column, cell in enumerate(row.cells):
+        if not cell.strip() or not (cells := _other_cells(row, column, below)):
+            continue
+        is_numeric = sum(map(is_number, cells)) >= 0.9 * len(cells)
+        if is_number(cell) if is_numeric else cell.strip().casefold() in tally(cells):
+            return False
+        if is_numeric or is_categorical(cells):
+            foreign += 1
+        elif mean_words(cells) >= max(2 * mean_words([cell]), 3):
+            short += 1
+    if _are_names(row):
+        return True if foreign or short else None
+    # A survey's column names are whole questions, so long cells can still be a header.
+    return True if foreign > 1 else None if foreign or short else False
+
+
+def _find_header(rows: Sequence[Row], source: str, reading: Reading) -> int | None:
+    if (index := named_header(rows, reading)) is not None:
+        return index
+    if all(row.filled == 1 for row in rows):
+        # One column gives little to go on. Reading its name as a text does less harm than losing a text.
+        if reading.header or re.fullmatch(r"\w+_\w+", name := "".join(rows[0].cells).strip()):
+            return 0
+        if looks_like_header(rows[0], rows[1:]):
+            reading.remarks.warnings.append(f"{source}: took {quoted(name)} for data. If not, set data.header=true.")
+        return None
+    narrowest = max(max(multimode(row.filled for row in rows)) - 1, 2)  # pandas gives its index column no name
+    first, *later = [index for index, row in enumerate(rows[:_SEARCHED_ROWS]) if row.filled >= narrowest] or [0]
+    if index := next((index for index in later if _ends_preamble(rows, index)), None):
+        return index
+    if (verdict := reading.header or looks_like_header(rows[first], rows[first + 1 :])) is None:
+        problem = f"cannot tell whether row {rows[first].number} ({listed(rows[first].cells, 4)}) holds column names"
+        raise UserError(f"{source}: {problem} or data. Set data.header=true or data.header=false.")
+    return first if verdict else None
+
+
+def _ends_preamble(rows: Sequence[Row], index: int) -> bool:
+    """Whether this row is a header that a blank row sets apart from details above it, such as an export's date."""
+    row, last, below = rows[index], rows[index - 1], rows[index + 1 :]
+    if index == 0 or row.filled < 2 or row.number <= last.number + 1 + "".join(last.cells).count("\n"):
+        return False
+    has_data_above = any(_recurs(above, at, below) for above in rows[:index] for at in range(len(above.cells)))
+    return not has_data_above and looks_like_header(row, below) is True
+
+
+def _recurs(row: Row, column: int, rows: Sequence[Row]) -> bool:
+    return row.cells[column].strip() in map(str.strip, _other_cells(row, column, rows))
+
+
+def _other_cells(row: Row, column: int, rows: Sequence[Row]) -> list[str]:
+    """The column's filled cells in the other rows. Joined files repeat their header, so such copies don't count."""
+    is_names = _are_names(row)
+    others = (other.cells for other in rows if other is not row and not (is_names and other.cells == row.cells))
+    return [cells[column] for cells in others if column < len(cells) and cells[column].strip()]
+
+
+def _are_names(row: Row) -> bool:
+    return all(0 < mean_words([cell]) <= 3 and cell[-1] not in ".!?。" for cell in map(str.strip, row.cells) if cell)
 
 
 def _trimmed(cells: Sequence[str]) -> list[str]:

@@ -4,20 +4,19 @@ import random
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from promptopt.data.examples import split_of
 from promptopt.data.files import open_records
-from promptopt.data.names import SPLIT_NAMES, split_of
 from promptopt.data.records import Reading
 from promptopt.data.remarks import explained
 from promptopt.data.table import Table, class_names, collect, table_from
 from promptopt.errors import UserError
 
-# Few-shot splits are drawn from this many rows of a larger set, which saves converting millions.
-_POOL_ROWS = 100_000
+_POOL_ROWS = 100_000  # few-shot splits are drawn from this many rows of a larger set, to save converting millions
 _USE_LOCAL = "To use local files, set data.dir to a folder with train, dev and test files, or set data.train."
 
 
@@ -36,8 +35,7 @@ def read_saved(folder: Path, reading: Reading) -> dict[str, Table]:
 def read_hub(name: str, reading: Reading, pool_seed: int | None) -> dict[str, Table]:
     """`name` is an id or a folder, and may end in `:config`. `pool_seed` samples a huge train split."""
     path, config = name.rsplit(":", 1) if ":" in name and not Path(name).expanduser().is_dir() else (name, None)
-    folder = Path(path).expanduser()
-    if is_saved(folder):
+    if is_saved(folder := Path(path).expanduser()):
         return read_saved(folder, reading)
     if is_local := folder.is_dir():
         path = str(folder.resolve())
@@ -47,8 +45,7 @@ def read_hub(name: str, reading: Reading, pool_seed: int | None) -> dict[str, Ta
     # A local folder gets no lasting cache, which would go stale when its files change.
     with _quiet_datasets() as datasets, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, failure:
         builder = datasets.load_dataset_builder(path, config or None, cache_dir=scratch if is_local else None)
-        # Other builders read images, audio or pickles.
-        if builder.info.builder_name not in ("parquet", "arrow", "json", "csv", "text"):
+        if builder.info.builder_name not in ("parquet", "arrow", "json", "csv", "text"):  # others may unpickle
             raise UserError(f"The data set {name} is not stored as Parquet, Arrow, JSON or CSV. {_USE_LOCAL}")
         if builder.info.builder_name == "csv":
             # The library's CSV loader merges rows at a stray quote, and turns `007` into 7 and `NA` into nothing.
@@ -63,33 +60,26 @@ def read_hub(name: str, reading: Reading, pool_seed: int | None) -> dict[str, Ta
             rows, source = splits[key], f"{name} ({key})"
             if split == "train" and pool_seed is not None and len(splits) > 1 and len(rows) > _POOL_ROWS:
                 chosen = sorted(random.Random(pool_seed).sample(range(len(rows)), _POOL_ROWS))
-                reading.remarks.note(f"Drew from {_POOL_ROWS:,} of the {len(rows):,} rows of {source}")
-                table = table_from(rows.select(chosen, keep_in_memory=True), source)
-                tables[split] = replace(table, numbers=[chosen[int(number) - 1] + 1 for number in table.numbers])
-            else:
-                tables[split] = table_from(rows, source)
+                reading.remarks.notes.append(f"Drew from {_POOL_ROWS:,} of the {len(rows):,} rows of {source}")
+                rows, source = rows.select(chosen, keep_in_memory=True), f"the sample of {source}"
+            tables[split] = table_from(rows, source)
         return tables
 
 
 def _keys(splits: Mapping[Any, Any], source: str, reading: Reading) -> list[tuple[str, str]]:
-    """Each of our splits that the set has, with the set's name for it."""
-    found = list(map(str, splits))
-    keys = {split: key for key in reversed(found) if (split := split_of(key))}
-    if not keys and len(found) == 1:
-        return [("train", found[0])]
-    if unused := [key for key in found if key not in keys.values()]:
-        reading.remarks.note(f"{source}: did not use the splits {', '.join(unused)}")
-    return [(split, keys[split]) for split in SPLIT_NAMES if split in keys]
+    """Each of our splits that the set has, with the set's name for it. A lone split of another name is train."""
+    keys = {split_of(str(key)) or ("train" if len(splits) == 1 else ""): str(key) for key in list(splits)[::-1]}
+    if unused := [str(key) for key in splits if keys.get(split_of(str(key)) or "train") != str(key)]:
+        reading.remarks.notes.append(f"{source}: did not use the splits {', '.join(unused)}")
+    return [(split, key) for split, key in keys.items() if split]
 
 
 @contextmanager
 def _quiet_datasets() -> Iterator[Any]:
     import datasets
 
-    was_quiet = datasets.are_progress_bars_disabled()
-    datasets.disable_progress_bars()
-    try:
+    with ExitStack() as stack:
+        if not datasets.are_progress_bars_disabled():
+            datasets.disable_progress_bars()
+            stack.callback(datasets.enable_progress_bars)
         yield datasets
-    finally:
-        if not was_quiet:
-            datasets.enable_progress_bars()

@@ -1,14 +1,14 @@
 """Rows to predict on, streamed in order from a file or standard input."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from promptopt.data.cells import cell_text, is_nested
 from promptopt.data.columns import slot_columns
 from promptopt.data.files import open_records
 from promptopt.data.limits import check_length
 from promptopt.data.nested import inner_cells
-from promptopt.data.records import PIPE_SAMPLE_ROWS, peek, reading_for
+from promptopt.data.records import peek, reading_for
 from promptopt.data.remarks import listed
 from promptopt.data.sources import expand
 from promptopt.data.table import collect
@@ -31,14 +31,14 @@ class Inputs:
     columns: list[str]
     is_json: bool
     rows: Iterator[InputRow]
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str]
 
 
 def open_inputs(path: str, slots: Sequence[str], preferred: Mapping[str, str], data: DataSettings) -> Inputs:
     """`path` may be `-`. `preferred` holds the column that filled each slot in training."""
     reading = reading_for(data, [*preferred.values(), *slots], labelled=False)
     records, warnings = open_records(None if path == "-" else expand(path), reading), reading.remarks.warnings
-    sample, everything = peek(records.rows, PIPE_SAMPLE_ROWS)
+    sample, everything = peek(records.rows, reading.sample_rows)
     if not sample:
         return Inputs(list(records.columns) or list(slots), records.is_json, iter(()), warnings)
     columns = list(dict.fromkeys([*records.columns, *(column for _, cells in sample for column in cells)]))

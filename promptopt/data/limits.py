@@ -6,8 +6,7 @@ MAX_FILE_BYTES = 250_000_000
 MAX_ROWS = 1_000_000
 MAX_ROW_CHARS = 1_000_000
 MAX_CLASSES = 200
-# An xlsx or Parquet file of a legal size can unpack to many times that.
-MAX_UNPACKED_BYTES = 1_000_000_000
+MAX_UNPACKED_BYTES = 1_000_000_000  # an xlsx or Parquet file of a legal size can unpack to many times that
 _FIX = "Save a sample of its rows: a few thousand are plenty to learn a prompt."
 
 

@@ -1,17 +1,19 @@
-"""From settings to the splits that a classification run works on."""
+"""From settings to the splits that a classification run works on, with an account of every row that is left out."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from promptopt.data.columns import names_a_label, note_unused_prose
+from promptopt.data.columns import find_column, label_column, names_a_label, note_unused_prose, slot_columns
 from promptopt.data.examples import Example, Splits
-from promptopt.data.extraction import Selection, extract, select
 from promptopt.data.inputs import open_inputs
-from promptopt.data.label_cells import merge_flags
+from promptopt.data.labels import label_key, natural_order, row_labels, spellings, tidy
+from promptopt.data.limits import MAX_CLASSES
+from promptopt.data.nested import merge_flags
 from promptopt.data.records import reading_for
-from promptopt.data.remarks import Remarks, counted, listed
-from promptopt.data.sources import read_source
-from promptopt.data.splitting import arrange, text_key
+from promptopt.data.remarks import Remarks, counted, listed, quoted
+from promptopt.data.sources import Tables, read_source
+from promptopt.data.splitting import Given, arrange, text_key
 from promptopt.data.table import Table
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
@@ -29,99 +31,171 @@ class Loaded:
     warnings: list[str]
 
 
+@dataclass(frozen=True)
+class Selection:
+    """A table, the columns to take from it, and each row's label as written (empty if it has none)."""
+
+    table: Table
+    columns: dict[str, str]
+    label_column: str
+    labels: Sequence[str]
+    meaning: Mapping[str, str]  # what each value of the label column stands for, where it holds codes
+
+    def example(self, index: int, label: str = "") -> Example:
+        return Example(self.table.fields(index, self.columns), label)
+
+
 def load_test(data: DataSettings, task: TaskSettings, slots: Sequence[str]) -> Loaded:
     """As `load_splits`, but a test file is enough. Train and dev are then empty."""
-    return load_splits(data.model_copy(update={"unlabelled": None}), task, slots, test_is_enough=True)
+    return load_splits(data.model_copy(update={"unlabelled": None}), task, slots, for_eval=True)
 
 
 def load_splits(
-    data: DataSettings,
-    task: TaskSettings,
-    slots: Sequence[str],
-    tables: Mapping[str, Table] | None = None,
-    test_is_enough: bool = False,
+    data: DataSettings, task: TaskSettings, slots: Sequence[str], tables: Tables | None = None, for_eval: bool = False
 ) -> Loaded:
-    """`tables`, by split, replaces any source that the settings name."""
+    """`tables`, by split, replaces any source that the settings name. `for_eval` makes train optional."""
     reading = reading_for(data, slots)
-    remarks = reading.remarks
-    tables, is_hub = read_source(data, task, reading, tables)
+    remarks, (tables, is_hub) = reading.remarks, read_source(data, task, reading, tables)
     if "train" not in tables:
-        tables = {"test": tables["test"]} if test_is_enough and "test" in tables else {}
-    selections = _select_all(tables, is_hub, data, task, slots, remarks) if tables else {}
-    examples, labels = extract(selections, task, remarks) if selections else ({}, [])
-    if is_hub and task.hub and not data.shots:
-        data = data.model_copy(update={"shots": PRESET_SHOTS})
-    splits = arrange(examples, labels, data, remarks, test_is_enough)
-    first = next(iter(selections.values()))
-    table, texts = first.table, ", ".join(f"{slot} from {column!r}" for slot, column in first.columns.items())
-    read = f"Read {counted(len(table.rows), 'row')} of {table.source}" + " (no header)" * (not table.has_header)
-    remarks.notes.insert(
-        0, f"{read}: {texts}, {counted(len(labels), 'label')} from {first.label_column!r} ({listed(labels)})"
-    )
-    note_unused_prose(table, [*first.columns.values(), first.label_column], remarks)
-    if splits.train:
-        splits = replace(splits, unlabelled=_unlabelled(selections, splits, data, remarks))
-    return Loaded(splits, first.columns, remarks.notes, remarks.warnings)
+        tables = {"test": tables["test"]} if for_eval and "test" in tables else {}
+    chosen = _select_all(tables, is_hub, data, task, slots, remarks) if tables else {}
+    examples, labels = _extract(chosen, task, remarks) if chosen else ({}, [])
+    shots = data.shots or (PRESET_SHOTS if is_hub and task.hub else None)
+    splits = arrange(examples, labels, data.model_copy(update={"shots": shots}), remarks, for_eval)
+    first = next(iter(chosen.values()))
+    read = f"{counted(len(first.table.rows), 'row')} of {first.table.source}"
+    texts = ", ".join(f"{slot} from {column!r}" for slot, column in first.columns.items())
+    classes = f"{counted(len(labels), 'label')} from {first.label_column!r} ({listed(labels)})"
+    remarks.notes.insert(0, f"Read {read}{'' if first.table.has_header else ' (no header)'}: {texts}, {classes}")
+    note_unused_prose(first.table, [*first.columns.values(), first.label_column], remarks)
+    unlabelled = tuple(_unlabelled(chosen, splits, data, remarks)) if splits.train else ()
+    return Loaded(replace(splits, unlabelled=unlabelled), first.columns, remarks.notes, remarks.warnings)
+
+
+def usable_rows(
+    table: Table, columns: Mapping[str, str], answer: tuple[str, str | None], answers: Sequence[str], remarks: Remarks
+) -> list[int]:
+    """The rows with a text and an answer. `answer` is its role and its column, which is None if rows need none."""
+    (role, answer_column), texts, rows = answer, listed(list(columns.values())), range(len(table.rows))
+    for column in columns.values():
+        table.check_flat(column, "data.text")
+    no_text = {at for at in rows if columns and not "".join(table.fields(at, columns).values()).strip()}
+    no_answer = {at for at in rows if answer_column and not answers[at].strip()} - no_text
+    for lacking, lack in ((no_text, f"text in {texts}"), (no_answer, f"{role} in {answer_column!r}")):
+        if numbers := [table.numbers[at] for at in sorted(lacking)]:
+            account = f"{table.source}: left out {counted(len(numbers), 'row')} with no {lack}"
+            remarks.warnings.append(f"{account} ({table.unit} {listed(numbers)})")
+    if not (usable := sorted(set(rows) - no_text - no_answer)):
+        raise UserError(f"{remarks.warnings[-1]}, so no row is left. Fill them in, or set data.text and data.{role}.")
+    return usable
 
 
 def _select_all(
-    tables: Mapping[str, Table],
-    is_hub: bool,
-    data: DataSettings,
-    task: TaskSettings,
-    slots: Sequence[str],
-    remarks: Remarks,
+    tables: Tables, is_hub: bool, data: DataSettings, task: TaskSettings, slots: Sequence[str], remarks: Remarks
 ) -> dict[str, Selection]:
     """Train, then whichever of the other tables serve as dev and test."""
-    hub, names = task.hub, next(iter(tables.values())).columns
+    hub, names, chosen = task.hub, set(next(iter(tables.values())).columns), dict[str, Selection]()
     # A preset's columns and label values hold for its own hub set, and for another that has those columns.
-    if (
-        hub
-        and is_hub
-        and data.label in (None, hub.label)
-        and (not data.hub or {hub.label, data.text or hub.text} <= set(names))
-    ):
-        if task.labels is not None and len(task.labels) != len(hub.values):
-            raise UserError(f"task.hub.values needs one value for each of the {len(task.labels)} task.labels.")
+    has_columns = hub and {hub.label, data.text or hub.text} <= names
+    if hub and is_hub and data.label in (None, hub.label) and (has_columns or not data.hub):
         data = data.model_copy(update={"text": data.text or hub.text, "label": hub.label})
     else:
         task = task.model_copy(update={"hub": None})
-        if hub and hub.values != task.labels and {hub.text, hub.label} <= set(names) and "train" in tables:
+        if hub and has_columns and hub.values != task.labels and "train" in tables:
             fix = f"If this is a copy of {hub.id}, whose labels differ, name its folder with data.hub instead."
-            remarks.warn(f"{tables['train'].source}: took the labels as task={task.name}'s own. {fix}")
-    tables = tables if data.label else merge_flags(tables, remarks)
-    chosen: dict[str, Selection] = {}
-    for split, table in tables.items():
+            remarks.warnings.append(f"{tables['train'].source}: took the labels as task={task.name}'s own. {fix}")
+    for split, table in (tables if data.label else merge_flags(tables, remarks)).items():
         train = chosen.get("train")
+        if train is None or split == "dev" or data.test:
+            chosen[split] = _select(table, slots, data, task, train, remarks)
+            continue
         # Competitions and benchmarks hide their test labels: the column is missing, empty or all -1.
-        may_hide = train if split == "test" and not data.test and table.rows else None
-        if not may_hide or names_a_label(table, may_hide.label_column):
-            chosen[split] = select(table, slots, data, task, train, remarks)
-        if may_hide and (
-            split not in chosen or set(chosen[split].labels) <= {"", "-1"} - (set(may_hide.labels) - {""})
-        ):
-            chosen.pop(split, None)
-            remarks.note(f"{table.source} has no labels, so it is not used")
+        test = _select(table, slots, data, task, train, remarks) if names_a_label(table, train.label_column) else None
+        if test and any(label and (label != "-1" or label in train.labels) for label in set(test.labels)):
+            chosen[split] = test
+        else:
+            remarks.notes.append(f"{table.source} has no labels, so it is not used")
     if "dev" in chosen and "test" not in chosen and (is_hub or "test" in tables):
         chosen["test"] = chosen.pop("dev")
-        remarks.note(f"Testing on {chosen['test'].table.source}, and drawing dev from train")
-    elif is_hub and hub:
-        chosen.pop("dev", None)
-    return chosen
+        remarks.notes.append(f"Testing on {chosen['test'].table.source}, and drawing dev from train")
+    return {split: each for split, each in chosen.items() if not (split == "dev" and is_hub and hub)}
 
 
-def _unlabelled(
-    chosen: Mapping[str, Selection], splits: Splits, data: DataSettings, remarks: Remarks
-) -> Sequence[Example]:
+def _select(
+    table: Table, slots: Sequence[str], data: DataSettings, task: TaskSettings, like: Selection | None, remarks: Remarks
+) -> Selection:
+    """`like` is the run's training table. `task.hub` is set only if it describes this table."""
+    if not table.rows:
+        found = f"only a header ({listed(table.columns)})" if table.columns else "no data"
+        raise UserError(f"{table.source} is empty: it has {found}. It needs rows with a text and a label.")
+    columns = slot_columns(table, slots, data, like.columns if like else {})
+    column = label_column(table, data, columns.values(), like.label_column if like else None)
+    if task.hub:
+        values, names = task.hub.values, task.labels or task.hub.values
+        if len(values) != len(names) or not set(table.cells(column)) <= {"", "-1", *values}:
+            problem = f"{table.source} has the labels {listed(sorted(set(table.cells(column))))}, but task.hub.values"
+            raise UserError(f"{problem} has {listed(values)} for {listed(names)}. Set it, or use task=classify.")
+        meaning = {"-1": ""} | dict(zip(values, names, strict=True))
+    else:
+        meaning = dict(like.meaning if like else {}) | _class_names(table, column, data, task)
+    cells = [meaning.get(tidy(cell), cell) for cell in table.cells(column)] if meaning else table.cells(column)
+    labels = row_labels(table, column, cells, data, task.labels or table.class_names.get(column, ()), remarks)
+    return Selection(table, columns, column, labels, meaning)
+
+
+def _class_names(table: Table, column: str, data: DataSettings, task: TaskSettings) -> dict[str, str]:
+    """The name of each class number, unless the settings refer to the classes by their numbers."""
+    names = {str(number): name for number, name in enumerate(table.class_names.get(column, ()))}
+    beside = find_column(table, f"{column}_text") or find_column(table, f"{column}_name")
+    # Words in a list follow the order of the numbers, and words in a map may be keyed by them.
+    needs_numbers = data.label or isinstance(task.words, list) or any(map(str.isdigit, task.words or ()))
+    if beside and not names and (task.labels or not needs_numbers):
+        pairs = sorted(set(zip(map(tidy, table.cells(column)), map(tidy, table.cells(beside)), strict=True)))
+        names = {number: name for number, name in pairs if name and number.isdigit()}
+        is_one_to_one = all(label_key(names[number]) == label_key(name) for number, name in pairs if number in names)
+        names = names if is_one_to_one and len(set(names.values())) == len(names) else {}
+    keys = set(map(label_key, task.labels or ()))
+    by_number = keys >= set(names) and not keys >= set(map(label_key, names.values()))
+    return ({"-1": ""} if column in table.class_names else {}) | ({} if by_number else names)
+
+
+def _extract(chosen: Mapping[str, Selection], task: TaskSettings, remarks: Remarks) -> tuple[Given, list[str]]:
+    """The examples of each split, and the labels. When there is a train split, it has them all."""
+    counts, usable, examples = Counter[str](), {}, {}
+    for split, each in chosen.items():
+        usable[split] = usable_rows(each.table, each.columns, ("label", each.label_column), each.labels, remarks)
+        counts.update(each.labels[index] for index in usable[split])
+    spelled = spellings(counts, task.labels, remarks)
+    allowed = labels = list(task.labels or natural_order(set(spelled.values())))
+    for split, each in chosen.items():
+        where = f"{each.table.source}: the column {each.label_column!r}"
+        if len(labels) > MAX_CLASSES:
+            problem = f"{where} has {len(labels):,} different labels, over the limit of {MAX_CLASSES} classes"
+            raise UserError(f"{problem}. Set data.label to the column of classes, or merge the rarer ones.")
+        if strange := [index for index in usable[split] if spelled.get(each.labels[index]) not in allowed]:
+            found = f"{each.table.place(strange[0])} has the label {quoted(each.labels[strange[0]])}"
+            among = f"{'task.labels' if task.labels else 'the training labels'} ({listed(allowed, 20)})"
+            raise UserError(f"{found}, which is not among {among}. Correct it, add it there, or set data.no_label.")
+        examples[split] = [each.example(index, spelled[each.labels[index]]) for index in usable[split]]
+        if split == "train":
+            allowed = natural_order({example.label for example in examples[split]})
+            if missing := [label for label in task.labels or () if label not in allowed]:
+                raise UserError(f"{where} has no example of {listed(missing)}. Add some, or change task.labels.")
+            if len(allowed) < 2:
+                raise UserError(f"{where} has only {listed(allowed)}. Give at least two classes, or set data.label.")
+    return examples, labels
+
+
+def _unlabelled(chosen: dict[str, Selection], splits: Splits, data: DataSettings, remarks: Remarks) -> list[Example]:
     """The training rows without a label and the rows of data.unlabelled, less any text of dev or test."""
     train, *others = chosen.values()
-    found = [train.example(index, "") for index, label in enumerate(train.labels) if not label]
+    found = [train.example(index) for index, label in enumerate(train.labels) if not label]
     if data.unlabelled:
         # A space as the separator would take the first word of each plain line for a label.
         settings = data.model_copy(update={"separator": None}) if data.separator in ("space", " ") else data
         inputs = open_inputs(data.unlabelled, list(train.columns), train.columns, settings)
         found += [Example(row.fields, "") for row in inputs.rows]
         remarks.warnings.extend(inputs.warnings)
-    given = (each.example(index, "") for each in others for index in range(len(each.labels)))
+    given = (each.example(index) for each in others for index in range(len(each.labels)))
     held_out = set(map(text_key, [*splits.dev, *splits.test, *given])) if found else set()
-    return tuple(example for example in found if any(key := text_key(example)) and key not in held_out)
+    return [example for example in found if any(key := text_key(example)) and key not in held_out]

@@ -1,4 +1,4 @@
-"""Texts and labels that lie inside nested records: at a path, or where a labelling tool puts them."""
+"""Texts and labels that have no plain column: they lie at a path, in a labelling tool's layout, or in 0/1 columns."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,11 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from promptopt.data.cells import cell_text, parsed
+from promptopt.data.columns import guess_labels, is_id
+from promptopt.data.labels import label_key
 from promptopt.data.records import Records
 from promptopt.data.remarks import Remarks, counted, listed
 from promptopt.data.table import Table, collect
 
 _KEYS = {"messages", "conversations", "annotations", "completions", "accept", "cats"}
+_ON, _OFF = {"1", "true", "yes", "x"}, {"0", "false", "no", ""}
 _PRODIGY_KEYS = {"_input_hash", "_task_hash", "_view_id", "accept", "label"}
 
 
@@ -23,7 +26,7 @@ def inner_cells(cells: Mapping[str, Any], paths: Sequence[str]) -> dict[str, Any
     found = {key: value for key, value in found.items() if key not in cells}
     if isinstance(record.get("accept"), list):  # Prodigy
         found["label"] = record["accept"]
-    if isinstance(record.get("data"), dict) and "text" not in cells:
+    if isinstance(record.get("data"), dict) and ({"annotations", "completions"} & set(cells) or len(cells) <= 2):
         found |= record["data"] | _label_studio(_at(record, "annotations") or _at(record, "completions"))
     for path in paths:
         if path not in cells and path not in found and (values := _at(cells, path)):
@@ -49,29 +52,23 @@ def unnested(table: Table, paths: Sequence[str], label: str | None, remarks: Rem
             kept.append((number, cells | inner_cells(cells, paths)))
     if refused:
         which = f"{counted(len(refused), 'row')} that the annotator rejected or skipped"
-        remarks.note(f"{table.source}: left out {which} ({table.unit} {listed(refused)})")
-    new = collect(Records(table.source, table.columns, iter(kept)))
-    return replace(
-        table, columns=new.columns, rows=new.rows, numbers=new.numbers, nested={**table.nested, **new.nested}
-    )
+        remarks.notes.append(f"{table.source}: left out {which} ({table.unit} {listed(refused)})")
+    new = collect(Records(table.source, table.columns, iter(kept), table.unit, table.has_header))
+    return replace(new, class_names=table.class_names, nested={**table.nested, **new.nested})
 
 
 def _at(value: Any, path: str) -> list[Any]:
-    """The values at a path such as `a.b[0].c`. Where a list has no index in the path, every item is followed."""
+    """The values at a path such as `a.b[0].c`. Where the path gives a list no index, every item is followed."""
     values = [value]
     for step in re.findall(r"[^.\[\]*$]+", path):
-        found = []
-        for each in map(parsed, values):
-            if isinstance(each, list) and re.fullmatch(r"-?\d{1,9}", step):
-                found += each[int(step) :][:1]
-            else:
-                found += [item[step] for item in _each(each) if isinstance(item, dict) and step in item]
-        values = found
-    return [item for each in values for item in _each(each)]
+        values = list(map(parsed, values))
+        found = [each[int(step) :][:1] for each in values if isinstance(each, list) and re.fullmatch(r"-?\d+", step)]
+        values = _flat(found) + [item[step] for item in _flat(values) if isinstance(item, dict) and step in item]
+    return _flat(values)
 
 
-def _each(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _flat(values: list[Any]) -> list[Any]:
+    return [item for each in values for item in (each if isinstance(each, list) else [each])]
 
 
 def _chat(messages: list[Any]) -> dict[str, Any]:
@@ -93,7 +90,24 @@ def _label_studio(annotations: list[Any]) -> dict[str, Any]:
     found: dict[str, Any] = {"label": []} if annotations else {}
     for result in _at([each for each in done if any(_at(each, "ground_truth"))] or done, "result"):
         answers = [answer for kind in ("choices", "rating", "taxonomy") for answer in _at(result, f"value.{kind}")]
-        answers = [" > ".join(map(str, _each(answer))) for answer in answers]
+        answers = [" > ".join(map(str, _flat([answer]))) for answer in answers]
         for name in dict.fromkeys(["label", *map(str, _at(result, "from_name"))]):
             found[name] = found.get(name, []) + answers
     return found
+
+
+def merge_flags(tables: Mapping[str, Table], remarks: Remarks) -> Mapping[str, Table]:
+    """Where the labels are a 0/1 column each, adds a `label` column that lists the names of a row's 1s."""
+    first, merged = next(iter(tables.values())), {}
+    values = {each: set(map(label_key, set(first.cells(each, 10_000)))) for each in first.columns if not is_id(each)}
+    flags = [column for column, cells in values.items() if cells <= _ON | _OFF and cells & _ON and cells & _OFF]
+    if len(flags) < 2 or not first.has_header or len(guesses := guess_labels(first, first.columns)) == 1:
+        return tables
+    for split, table in ((split, table) for split, table in tables.items() if set(flags) <= set(table.columns)):
+        names = [[flag for flag in flags if label_key(row[table.columns.index(flag)]) in _ON] for row in table.rows]
+        if table is first and set(guesses) - set(flags) and set(map(len, names)) != {1}:
+            return tables  # another column may hold the labels, and these may be mere attributes
+        rows = [[*row, cell_text(each)] for row, each in zip(table.rows, names, strict=True)]
+        merged[split] = replace(table, columns=[*table.columns, "label"], rows=rows)
+    remarks.notes.append(f"Took each row's label from the 0/1 columns {listed(flags)}")
+    return {**tables, **merged}

@@ -14,21 +14,15 @@ class Remarks:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def note(self, message: str) -> None:
-        self.notes.append(message)
-
-    def warn(self, message: str) -> None:
-        self.warnings.append(message)
-
 
 @contextmanager
-def explained(problem: str, fix: str) -> Iterator[None]:
+def explained(problem: str, fix: str, caught: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
     """Turns whatever a library raises on bad input into a UserError."""
     try:
         yield
     except UserError:
         raise
-    except Exception as error:
+    except caught as error:
         raise UserError(f"{problem} ({' '.join(str(error.__cause__ or error).split())[:400]}). {fix}") from None
 
 

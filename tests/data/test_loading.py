@@ -173,7 +173,7 @@ def test_missing_sources_name_the_key(load, write, tmp_path):
         ({"train": tmp_path / "dta.csv"}, r"no such file.*'data\.csv'"),
         ({"train": tmp_path}, r"Set data\.dir"),
         ({"dir": path}, r"Set data\.train"),
-        ({"dir": tmp_path}, "no file named train"),
+        ({"dir": tmp_path}, "a folder with a train file"),
         ({"root": tmp_path}, "for the presets"),
     ]:
         with pytest.raises(UserError, match=message):

@@ -113,7 +113,7 @@ def test_stray_quotes_never_merge_rows(read, separator, label_first, texts):
     lines = [separator.join(row[::-1] if label_first else row) for row in [("text", "label"), *rows]]
     found, warnings = read("\n".join(lines), "data.tsv" if separator == "\t" else "data.csv")
     assert found == rows
-    assert "row 2 has a stray quote" in warnings[0]
+    assert 'stray quote (") as text (row 2' in warnings[0]
 
 
 def test_a_label_named_like_a_column_is_not_a_header(read):
@@ -146,7 +146,7 @@ def test_an_ambiguous_first_row_asks_for_data_header(read):
         ("Zboží přišlo pozdě, ale děkuji", "cp1250"),
         ("Очень хорошо, всем советую", "cp1251"),
         ("非常好的电影，我很喜欢", "gbk"),
-        ("とても良い映画でした", "shift_jis"),
+        ("配達がとても早くて、商品の品質にも満足しています。", "shift_jis"),
     ],
 )
 def test_another_encoding_is_read_and_named(read, text, encoding):
@@ -191,9 +191,9 @@ def test_a_lone_accent_far_down_a_file_decides_its_encoding(read):
             {},
             r"'left', 'right'.*data\.text",
         ),
-        (CLEAN, {"encoding": "klingon"}, "not a known encoding"),
+        (CLEAN, {"encoding": "klingon"}, "unknown encoding: klingon"),
         (CLEAN, {"encoding": "ascii"}, "line 3 is not valid ascii"),
-        (CLEAN.encode("utf-16")[:-1], {}, "not valid utf-16"),
+        (CLEAN.encode("utf-16")[:-1], {}, "cannot be read as utf-16"),
         (b"\x1f\x8b\x08", {}, "gzip"),
         (b"\x80\x04\x95", {"name": "data.pkl"}, r"looks like \.pkl.*CSV"),
         (bytes(range(1, 9)) * 9, {}, "not a text file"),

@@ -4,19 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 
 from promptopt.data.columns import asked_for, by_name, find_column, note_unused_prose, slot_columns, the_only
 from promptopt.data.examples import Example
-from promptopt.data.extraction import usable_rows
-from promptopt.data.loading import Loaded
+from promptopt.data.loading import Loaded, usable_rows
 from promptopt.data.records import Reading, reading_for
 from promptopt.data.remarks import counted
 from promptopt.data.sources import read_source
-from promptopt.data.splitting import arrange
+from promptopt.data.splitting import Given, arrange
 from promptopt.data.table import Table
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
 
 # For each slot or other role, such as `reference`, the column that fills it.
 Columns = dict[str, str]
-Given = dict[str, list[Example]]
 # Takes a table and the columns that the first table used, and gives its examples and its own columns.
 Extractor = Callable[[Table, Columns], tuple[list[Example], Columns]]
 
@@ -55,7 +53,7 @@ def start_reading(data: DataSettings, slots: Sequence[str], *, needs_table: bool
     is_table = needs_table or bool(data.label or data.reference)
     reading = reading_for(data, [data.reference, *slots, *["reference", "answer"] * is_table], labelled=is_table)
     if data.unlabelled:
-        reading.remarks.warn("data.unlabelled has no effect, because only classification uses it")
+        reading.remarks.warnings.append("data.unlabelled has no effect, because only classification uses it")
     return reading
 
 
@@ -69,7 +67,7 @@ def read_examples(tables: Mapping[str, Table], extract: Extractor, reading: Read
         given[split], found = extract(table, columns)
         if not columns:
             columns, roles = found, ", ".join(f"{role} from {column!r}" for role, column in found.items())
-            reading.remarks.note(f"Read {counted(len(table.rows), 'row')} of {table.source}: {roles}")
+            reading.remarks.notes.append(f"Read {counted(len(table.rows), 'row')} of {table.source}: {roles}")
             note_unused_prose(table, columns.values(), reading.remarks)
     return given, columns
 

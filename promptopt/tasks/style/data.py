@@ -5,21 +5,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from promptopt.data.columns import asked_for, label_column, names_a_label, slot_columns
-from promptopt.data.examples import Example, Splits
-from promptopt.data.extraction import usable_rows
-from promptopt.data.label_cells import row_labels
-from promptopt.data.labels import label_key, natural_order, tidy
+from promptopt.data.columns import asked_for, label_column, name_key, names_a_label, slot_columns
+from promptopt.data.examples import SPLIT_NAMES, Example, Splits
+from promptopt.data.labels import label_key, natural_order, row_labels, tidy
 from promptopt.data.lines import matching_lines, read_lines
-from promptopt.data.loading import Loaded
-from promptopt.data.names import SPLIT_NAMES, name_key
+from promptopt.data.loading import Loaded, usable_rows
 from promptopt.data.records import Reading
 from promptopt.data.remarks import Remarks, listed
 from promptopt.data.sources import expand, read_source
+from promptopt.data.splitting import Given
 from promptopt.data.table import Table
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
-from promptopt.tasks.generation.data import Columns, Given, free_columns, read_examples, split_examples, start_reading
+from promptopt.tasks.generation.data import Columns, free_columns, read_examples, split_examples, start_reading
 
 # A style judge is fitted on at most this many examples of each style, and tested on as many.
 JUDGE_EXAMPLES = 500
@@ -101,7 +99,7 @@ def _by_style(splits: Splits, task: TaskSettings, seed: int, remarks: Remarks) -
     if not (train and dev if splits.train else test):
         raise UserError(f"There are too few texts to rewrite. Add some whose style is not {task.target!r}.")
     if styles:
-        remarks.note(f"Rewriting {len(train):,} train, {len(dev):,} dev, {len(test):,} test rows")
+        remarks.notes.append(f"Rewriting {len(train):,} train, {len(dev):,} dev, {len(test):,} test rows")
     if task.judge:
         return Splits(train, dev, test, [])
     fitting = {split: _sample(part, seed) for split, part in zip(("train", "dev"), parts, strict=False)}
