@@ -1,72 +1,51 @@
-"""Opening a file, or standard input, with the reader that its content calls for."""
+"""Opening a file, a folder of texts or standard input with the reader for its format."""
 
 import io
-import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
 
-from promptopt.data.decoding import Line, decode_lines
+from promptopt.data.binary_files import read_parquet, read_workbook
 from promptopt.data.delimited import read_delimited
-from promptopt.data.json_files import read_json, starts_json
-from promptopt.data.limits import check_rows, check_size
-from promptopt.data.parquet import read_parquet
-from promptopt.data.records import PIPE_SAMPLE_ROWS, Reading, Record, Records
-from promptopt.data.workbook import read_workbook
+from promptopt.data.examples import split_of
+from promptopt.data.json_records import JSON_START, read_json
+from promptopt.data.limits import MAX_FILE_BYTES, check_size
+from promptopt.data.lines import decode_lines, identify, matching_lines, read_lines
+from promptopt.data.records import Reading, Record, Records, peek
+from promptopt.data.remarks import explained, listed
 from promptopt.errors import UserError
 
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *_JSON_SUFFIXES, ".parquet", ".xlsx", ".xlsm")
-
-_REFUSED = {
-    b"\xd0\xcf\x11\xe0": "is an old (.xls) or password-protected workbook. Save it as plain xlsx or CSV",
-    b"\x1f\x8b": "is compressed with gzip. Unpack it first",
-    b"\xfd7zXZ": "is compressed with xz. Unpack it first",
-    b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it first",
-    b"%PDF-": "is a PDF. Export the table as CSV or xlsx",
-    b"{\\rtf": "is rich text. Save it as plain text",
-    b"\x80\x04": "is a pickle, which is never loaded. Save it as CSV or Parquet",
-    b"\x80\x05": "is a pickle, which is never loaded. Save it as CSV or Parquet",
-    b"ARROW1": "is an Arrow file. Save it as Parquet",
-    b"\xff\xff\xff\xff": "is an Arrow file. Set data.dir to its `datasets` folder, or save it as Parquet",
-    b"SQLite format 3": "is a database. Export the table as CSV",
-    b"<!DOCTYPE html": "is a web page. Download the data file itself",
-    b"<!doctype html": "is a web page. Download the data file itself",
-    b"<?xml": "is XML. Save it as CSV or xlsx",
-    b"version https://git-lfs": "is a Git LFS pointer. Fetch the data with `git lfs pull`",
-}
+_JSON = (".json", ".jsonl", ".ndjson")
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *_JSON, ".parquet", ".xlsx", ".xlsm")
+_UNREAD = (".pkl", ".pickle", ".xls", ".xml", ".html", ".rtf", ".arrow", ".arff", ".spacy")
+_STREAMED_BYTES = 16_000_000  # prediction takes files of any size, so only this much of one decides its encoding
 
 
 def open_records(path: Path | None, reading: Reading) -> Records:
     """Reads standard input when `path` is None. The file is closed when its rows end."""
     source = "standard input" if path is None else str(path)
-    with ExitStack() as stack:
-        try:
-            if path is None:
-                stream = _standard_input()
-            else:
-                if reading.labelled:
-                    check_size(source, path.stat().st_size)
-                stream = stack.enter_context(path.open("rb"))
-            if path is None or not stream.seekable():
-                reading = replace(reading, sample_rows=PIPE_SAMPLE_ROWS)
-            records = _read(stream, source, path.suffix.lower() if path else "", reading, stack)
-        except OSError as error:
-            raise UserError(f"Cannot read {source}: {error.strerror or error}.") from None
+    with (
+        ExitStack() as stack,
+        explained(f"Cannot read {source}", "Check the file and its name.", (OSError, ValueError)),
+    ):
+        if path and (records := _read_class_folders(path, reading) if path.is_dir() else _read_pair(path, reading)):
+            return records
+        stream = stack.enter_context(path.open("rb")) if path else getattr(sys.stdin, "buffer", None)
+        if not isinstance(stream, io.BufferedReader):  # notebooks and test runners replace standard input
+            stream = io.BufferedReader(io.BytesIO(stream.read() if stream else sys.stdin.read().encode()))
+        head = stream.peek()
+        if path and stream.seekable():
+            check_size(source, path.stat().st_size if reading.labelled else 0)
+            head = stream.read(MAX_FILE_BYTES if reading.labelled else _STREAMED_BYTES)
+            stream.seek(0)
+        records = _read(stream, head, source, path.suffix.lower() if path else "", reading)
         return replace(records, rows=_closing(records.rows, stack.pop_all()))
 
 
-def _standard_input() -> io.BufferedReader:
-    stream = getattr(sys.stdin, "buffer", None)
-    if isinstance(stream, io.BufferedReader):
-        return stream
-    # Notebooks and test runners put other objects there.
-    return io.BufferedReader(io.BytesIO(stream.read() if stream else sys.stdin.read().encode()))
+def entries(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
 
 
 def _closing(rows: Iterator[Record], stack: ExitStack) -> Iterator[Record]:
@@ -74,65 +53,45 @@ def _closing(rows: Iterator[Record], stack: ExitStack) -> Iterator[Record]:
         yield from rows
 
 
-def _read(stream: io.BufferedReader, source: str, suffix: str, reading: Reading, stack: ExitStack) -> Records:
-    head = stream.peek(32)
-    for mark, problem in _REFUSED.items():
-        if head.startswith(mark):
-            raise UserError(f"{source} {problem}.")
-    if head.startswith(b"PK\x03\x04"):
-        return read_workbook(_seekable(stream, stack), source, reading)
-    if head.startswith(b"PAR1\x15") or suffix == ".parquet":
-        return read_parquet(_seekable(stream, stack), source, reading)
-    if reading.labelled and suffix != ".json" and stream.seekable():
-        _count_rows(stream, source)
-    lines = _unfenced(decode_lines(stream, source, reading))
-    first = next((line for line in lines if line[1].strip()), None)
-    if first is None:
-        return Records(source, [], iter(()), is_json=suffix in _JSON_SUFFIXES)
-    start = [first]
-    while start[-1][1].startswith("//") and len(start) < 20 and (line := next(lines, None)):
-        start.append(line)
-    read = read_json if suffix in _JSON_SUFFIXES or starts_json(start[-1][1]) else read_delimited
-    return read(chain(start, lines), source, suffix, reading)
+def _read(stream: io.BufferedReader, head: bytes, source: str, suffix: str, reading: Reading) -> Records:
+    found = identify(head)
+    kind = str(found["mime_type"])
+    if kind.endswith((".parquet", ".sheet", "/zip")) or suffix == ".parquet":
+        read = read_parquet if "parquet" in kind + suffix else read_workbook
+        return read(stream if stream.seekable() else io.BytesIO(stream.read()), source, reading)
+    if suffix in _UNREAD or not kind.startswith(("text/", "application/octet-stream")):
+        fix = "Unpack it if it is compressed, or else save its rows as CSV, JSON Lines, xlsx or Parquet."
+        raise UserError(f"{source} looks like {suffix if suffix in _UNREAD else kind}, which is not read. {fix}")
+    start, lines = peek(decode_lines(stream, source, found["encoding"], reading), 20)
+    if start and start[0][1].strip().lower() in {"```", "```text", *(f"```{each[1:]}" for each in SUFFIXES)}:
+        lines = (line for line in lines if not line[1].startswith("```"))  # the fence of a Markdown code block
+    first = next((text for _, text in start if text.strip() and not text.startswith(("//", "```"))), "")
+    if suffix in _JSON or JSON_START.match(first):
+        return read_json(lines, source, reading)
+    return read_delimited(lines, source, suffix, reading)
 
 
-def _count_rows(stream: io.BufferedReader, source: str) -> None:
-    """Refuses too many rows without parsing them. Line breaks in quotes and empty rows don't count."""
-    count = quotes = 0
-    while block := stream.read(1 << 20):
-        pieces = block.split(b'"')
-        outside = b"x".join(pieces[quotes % 2 :: 2]).translate(None, b"\r\t\0 ,;")
-        quotes += len(pieces) - 1
-        # Less one for the header, or for the row that the block cuts in two.
-        count += len(outside.split()) - 1
-        check_rows(source, count)
-    stream.seek(0)
+def _read_class_folders(folder: Path, reading: Reading) -> Records:
+    """A row for each text file, labelled by the folder that it is in."""
+    paths = [path for each in entries(folder) if each.is_dir() for path in entries(each)]
+    texts = [path for path in paths if path.is_file() and path.suffix.lower() in ("", ".txt", ".text", ".md", ".eml")]
+    if 2 * len(texts) <= len(paths) or any(split_of(path.parent.name) for path in paths):
+        problem = f"{folder} holds {listed([each.name for each in entries(folder)]) or 'nothing'}"
+        fix = "Set data.dir to a folder with a train file, data.hub to one in the hub's layout, or name one file."
+        raise UserError(f"{problem}, and not a folder of text files for each class. {fix}")
+    if others := sorted(str(path.relative_to(folder)) for path in set(paths) - set(texts)):
+        reading.remarks.warnings.append(f"{folder}: read only the text files, and not {listed(others)}")
+    read = ((f"{at.parent.name}/{at.name}", "\n".join(read_lines(at, reading)).strip(), at.parent.name) for at in texts)
+    return Records(str(folder), [], ((n, {"id": n, "text": text, "label": label}) for n, text, label in read), "file")
 
 
-def _seekable(stream: io.BufferedReader, stack: ExitStack) -> BinaryIO:
-    if stream.seekable():
-        return stream
-    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    shutil.copyfileobj(stream, copy)
-    copy.seek(0)
-    return copy
-
-
-def _unfenced(lines: Iterator[Line]) -> Iterator[Line]:
-    """Drops the Markdown code fence around data that was copied from a chat or a README."""
-    first = next(lines, None)
-    if first is None:
-        return
-    if first[1].strip().lower() not in {"```", *("```" + suffix[1:] for suffix in SUFFIXES), "```text"}:
-        yield first
-        yield from lines
-        return
-    held: list[Line] = []
-    for line in lines:
-        if line[1].strip():
-            yield from held
-            held = []
-        if line[1].strip() == "```" or held:
-            held.append(line)
-        else:
-            yield line
+def _read_pair(path: Path, reading: Reading) -> Records | None:
+    """X_text.txt with X_labels.txt, line for line, and the class names in mapping.txt. None for any other file."""
+    beside, mapping = path.parent / path.name.replace("_text.txt", "_labels.txt"), path.parent / "mapping.txt"
+    if beside == path or not reading.labelled or not beside.is_file():
+        return None
+    texts = "\n".join(read_lines(path, reading)).rstrip().split("\n")
+    labels = matching_lines(beside, len(texts), f"lines of {path.name}", reading)
+    names = dict(line.split(maxsplit=1) for line in read_lines(mapping, reading) if line) if mapping.is_file() else {}
+    rows = ({"text": text, "label": names.get(label, label)} for text, label in zip(texts, labels, strict=True))
+    return Records(str(path), [], enumerate(rows, 1), "line")

@@ -1,186 +1,201 @@
-"""From settings to the splits that a run works on."""
+"""From settings to the splits that a classification run works on, with an account of every row that is left out."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from promptopt.data.columns import names_a_label
+from promptopt.data.columns import find_column, label_column, names_a_label, note_unused_prose, slot_columns
 from promptopt.data.examples import Example, Splits
-from promptopt.data.extraction import Selection, extract, select
-from promptopt.data.records import Reading
-from promptopt.data.remarks import Remarks, counted, listed
-from promptopt.data.sources import Source, read_source
-from promptopt.data.splitting import repeat_warnings, split_by_share, split_by_shots
+from promptopt.data.inputs import open_inputs
+from promptopt.data.labels import label_key, natural_order, row_labels, spellings, tidy
+from promptopt.data.limits import MAX_CLASSES
+from promptopt.data.nested import merge_flags
+from promptopt.data.records import reading_for
+from promptopt.data.remarks import Remarks, counted, listed, quoted
+from promptopt.data.sources import Tables, read_source
+from promptopt.data.splitting import Given, arrange, text_key
 from promptopt.data.table import Table
 from promptopt.errors import UserError
-from promptopt.settings import DataSettings, HubSource, TaskSettings
+from promptopt.settings import DataSettings, TaskSettings
 
 PRESET_SHOTS = 16
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """A run's splits, the column that filled each slot, and what to tell the user about reading them."""
+
     splits: Splits
-    # For each slot, the column that filled it.
     columns: dict[str, str]
     notes: list[str]
     warnings: list[str]
 
 
-def load_splits(
-    data: DataSettings, task: TaskSettings, slots: Sequence[str], tables: Mapping[str, Table] | None = None
-) -> Loaded:
-    """`tables`, by split, replaces any source that the settings name."""
-    reading = _reading(data, slots)
-    if unknown := sorted(set(tables or ()) - {"train", "dev", "test"}):
-        raise UserError(f"The splits are train, dev and test, not {listed(unknown)}.")
-    source = read_source(data, task, reading) if tables is None else Source(tables)
-    return _load(source, data, task, slots, reading.remarks)
+@dataclass(frozen=True)
+class Selection:
+    """A table, the columns to take from it, and each row's label as written (empty if it has none)."""
+
+    table: Table
+    columns: dict[str, str]
+    label_column: str
+    labels: Sequence[str]
+    meaning: Mapping[str, str]  # what each value of the label column stands for, where it holds codes
+
+    def example(self, index: int, label: str = "") -> Example:
+        return Example(self.table.fields(index, self.columns), label)
 
 
 def load_test(data: DataSettings, task: TaskSettings, slots: Sequence[str]) -> Loaded:
     """As `load_splits`, but a test file is enough. Train and dev are then empty."""
-    reading = _reading(data, slots)
-    remarks = reading.remarks
-    source = read_source(data, task, reading)
-    if "train" in source.tables:
-        return _load(source, data, task, slots, remarks)
-    if "test" not in source.tables:
-        raise UserError("There is no data to evaluate on. Set data.test to a file of texts and labels.")
-    selection = _select(source.tables["test"], None, _preset(source, data, task), data, task, slots)
-    examples, labels = extract({"test": selection}, task, remarks)
-    remarks.notes.insert(0, _describe(selection, labels))
-    remarks.warnings.extend(repeat_warnings(examples))
-    splits = Splits([], [], examples["test"], labels)
-    return Loaded(splits, dict(selection.columns), remarks.notes, remarks.warnings)
+    return load_splits(data.model_copy(update={"unlabelled": None}), task, slots, for_eval=True)
 
 
-def _reading(data: DataSettings, slots: Sequence[str]) -> Reading:
-    return Reading(data.header, data.encoding, [name for name in (data.text, data.label, *slots) if name])
+def load_splits(
+    data: DataSettings, task: TaskSettings, slots: Sequence[str], tables: Tables | None = None, for_eval: bool = False
+) -> Loaded:
+    """`tables`, by split, replaces any source that the settings name. `for_eval` makes train optional."""
+    reading = reading_for(data, slots)
+    remarks, (tables, is_hub) = reading.remarks, read_source(data, task, reading, tables)
+    if "train" not in tables:
+        tables = {"test": tables["test"]} if for_eval and "test" in tables else {}
+    chosen = _select_all(tables, is_hub, data, task, slots, remarks) if tables else {}
+    examples, labels = _extract(chosen, task, remarks) if chosen else ({}, [])
+    shots = data.shots or (PRESET_SHOTS if is_hub and task.hub else None)
+    splits = arrange(examples, labels, data.model_copy(update={"shots": shots}), remarks, for_eval)
+    first = next(iter(chosen.values()))
+    read = f"{counted(len(first.table.rows), 'row')} of {first.table.source}"
+    texts = ", ".join(f"{slot} from {column!r}" for slot, column in first.columns.items())
+    classes = f"{counted(len(labels), 'label')} from {first.label_column!r} ({listed(labels)})"
+    remarks.notes.insert(0, f"Read {read}{'' if first.table.has_header else ' (no header)'}: {texts}, {classes}")
+    note_unused_prose(first.table, [*first.columns.values(), first.label_column], remarks)
+    unlabelled = tuple(_unlabelled(chosen, splits, data, remarks)) if splits.train else ()
+    return Loaded(replace(splits, unlabelled=unlabelled), first.columns, remarks.notes, remarks.warnings)
 
 
-def _load(source: Source, data: DataSettings, task: TaskSettings, slots: Sequence[str], remarks: Remarks) -> Loaded:
-    if "train" not in source.tables:
-        raise UserError(
-            "There is no training data. Set data.train to a file of texts and labels, or data.dir to a "
-            "folder with a train file."
-        )
-    preset = _preset(source, data, task)
-    selections = _select_all(source, preset, data, task, slots, remarks)
-    if task.hub and not preset and task.hub.values != task.labels:
-        train = selections["train"]
-        if (train.columns.get("text"), train.label_column) == (task.hub.text, task.hub.label):
-            remarks.warnings.append(
-                f"{train.table.source}: took the labels as task={task.name}'s own. If this is a copy of "
-                f"{task.hub.id}, whose labels differ, name its folder with data.hub instead."
-            )
-    examples, labels = extract(selections, task, remarks)
-    remarks.notes.insert(0, _describe(selections["train"], labels))
-    shots = data.shots or (PRESET_SHOTS if source.is_hub and task.hub else None)
-    splits = arrange(examples, labels, shots, data.seed, remarks)
-    return Loaded(splits, dict(selections["train"].columns), remarks.notes, remarks.warnings)
-
-
-def _preset(source: Source, data: DataSettings, task: TaskSettings) -> HubSource | None:
-    """The preset's columns and label values, if they describe this source."""
-    hub = task.hub
-    if hub is None or not source.is_hub or data.label not in (None, hub.label):
-        return None
-    if task.labels is not None and len(task.labels) != len(hub.values):
-        raise UserError(
-            f"task.labels has {len(task.labels)} labels, but task.hub.values has {len(hub.values)}. "
-            "List one hub value for each label."
-        )
-    columns = next(iter(source.tables.values())).columns
-    return hub if data.hub is None or (hub.label in columns and (data.text or hub.text) in columns) else None
-
-
-def _select(
-    table: Table,
-    like: Selection | None,
-    preset: HubSource | None,
-    data: DataSettings,
-    task: TaskSettings,
-    slots: Sequence[str],
-) -> Selection:
-    if preset is None:
-        return select(table, slots, data, task, like)
-    data = data.model_copy(update={"text": data.text or preset.text, "label": preset.label})
-    return select(table, slots, data, task, like, preset.values)
+def usable_rows(
+    table: Table, columns: Mapping[str, str], answer: tuple[str, str | None], answers: Sequence[str], remarks: Remarks
+) -> list[int]:
+    """The rows with a text and an answer. `answer` is its role and its column, which is None if rows need none."""
+    (role, answer_column), texts, rows = answer, listed(list(columns.values())), range(len(table.rows))
+    for column in columns.values():
+        table.check_flat(column, "data.text")
+    no_text = {at for at in rows if columns and not "".join(table.fields(at, columns).values()).strip()}
+    no_answer = {at for at in rows if answer_column and not answers[at].strip()} - no_text
+    for lacking, lack in ((no_text, f"text in {texts}"), (no_answer, f"{role} in {answer_column!r}")):
+        if numbers := [table.numbers[at] for at in sorted(lacking)]:
+            account = f"{table.source}: left out {counted(len(numbers), 'row')} with no {lack}"
+            remarks.warnings.append(f"{account} ({table.unit} {listed(numbers)})")
+    if not (usable := sorted(set(rows) - no_text - no_answer)):
+        raise UserError(f"{remarks.warnings[-1]}, so no row is left. Fill them in, or set data.text and data.{role}.")
+    return usable
 
 
 def _select_all(
-    source: Source,
-    preset: HubSource | None,
-    data: DataSettings,
-    task: TaskSettings,
-    slots: Sequence[str],
-    remarks: Remarks,
+    tables: Tables, is_hub: bool, data: DataSettings, task: TaskSettings, slots: Sequence[str], remarks: Remarks
 ) -> dict[str, Selection]:
     """Train, then whichever of the other tables serve as dev and test."""
-    tables = source.tables
-    train = _select(tables["train"], None, preset, data, task, slots)
-    selections = {"train": train}
-    if "dev" in tables:
-        selections["dev"] = _select(tables["dev"], train, preset, data, task, slots)
-    if "test" in tables:
-        # Competitions and benchmarks hide their test labels: the column is missing, empty or all -1.
-        table = tables["test"]
-        if data.test or not table.rows or names_a_label(table, train.label_column):
-            test = _select(table, train, preset, data, task, slots)
-            if data.test or not set(test.labels) <= {"", "-1"} or "-1" in set(train.labels) & set(test.labels):
-                selections["test"] = test
-        if "test" not in selections:
-            remarks.notes.append(f"{table.source} has no labels, so it is not used")
-    if "dev" in selections and "test" not in selections and (source.is_hub or "test" in tables):
-        selections["test"] = selections.pop("dev")
-        remarks.notes.append(f"Testing on {selections['test'].table.source}, and drawing dev from train")
-    elif source.is_hub and task.hub:
-        selections.pop("dev", None)
-    return selections
-
-
-def arrange(
-    given: Mapping[str, list[Example]], labels: Sequence[str], shots: int | None, seed: int, remarks: Remarks
-) -> Splits:
-    pool, dev, test = given["train"], given.get("dev"), given.get("test")
-    if dev is not None:
-        train = pool
-        if shots:
-            train, dev = (split_by_shots(part, seed, shots, with_dev=False)[0] for part in (pool, dev))
-        taken = f"Took {shots} a class from train and dev:" if shots else "Using"
-        note = f"{taken} {len(train):,} train, {len(dev):,} dev, {len(test or ()):,} test rows"
+    hub, names, chosen = task.hub, set(next(iter(tables.values())).columns), dict[str, Selection]()
+    # A preset's columns and label values hold for its own hub set, and for another that has those columns.
+    has_columns = hub and {hub.label, data.text or hub.text} <= names
+    if hub and is_hub and data.label in (None, hub.label) and (has_columns or not data.hub):
+        data = data.model_copy(update={"text": data.text or hub.text, "label": hub.label})
     else:
-        train, dev, rest = (
-            split_by_shots(pool, seed, shots) if shots else split_by_share(pool, seed, with_test=test is None)
-        )
-        made = f"{len(train):,} train, {len(dev):,} dev"
-        if test is None:
-            test, note = rest, f"Split {counted(len(pool), 'row')} into {made}, {len(rest):,} test"
+        task = task.model_copy(update={"hub": None})
+        if hub and has_columns and hub.values != task.labels and "train" in tables:
+            fix = f"If this is a copy of {hub.id}, whose labels differ, name its folder with data.hub instead."
+            remarks.warnings.append(f"{tables['train'].source}: took the labels as task={task.name}'s own. {fix}")
+    for split, table in (tables if data.label else merge_flags(tables, remarks)).items():
+        train = chosen.get("train")
+        if train is None or split == "dev" or data.test:
+            chosen[split] = _select(table, slots, data, task, train, remarks)
+            continue
+        # Competitions and benchmarks hide their test labels: the column is missing, empty or all -1.
+        test = _select(table, slots, data, task, train, remarks) if names_a_label(table, train.label_column) else None
+        if test and any(label and (label != "-1" or label in train.labels) for label in set(test.labels)):
+            chosen[split] = test
         else:
-            note = f"Drew {made} from {counted(len(pool), 'training row')}; {len(test):,} test"
-    remarks.notes.append(note)
-    used = {"train": train, "dev": dev, "test": test or []}
-    remarks.warnings.extend(repeat_warnings(given if len(given) == 1 else used))
-    if not dev:
-        dev = train
-        remarks.warnings.append("No class has an example to spare, so dev is a copy of train. Add more rows.")
-    sizes = Counter(example.label for example in pool)
-    if shots and (few := [label for label in labels if sizes[label] < shots * (1 if "dev" in given else 2)]):
-        remarks.warnings.append(f"Too few rows for data.shots={shots} of {listed(few)}: used what there is.")
-    elif rare := [label for label in labels if sizes[label] < 3 and "dev" not in given]:
-        remarks.warnings.append(
-            f"Fewer than 3 rows have the label {listed(rare)}, too few to be in every split. "
-            "Check the spelling, or add rows."
-        )
-    return Splits(train, dev, test or [], labels)
+            remarks.notes.append(f"{table.source} has no labels, so it is not used")
+    if "dev" in chosen and "test" not in chosen and (is_hub or "test" in tables):
+        chosen["test"] = chosen.pop("dev")
+        remarks.notes.append(f"Testing on {chosen['test'].table.source}, and drawing dev from train")
+    return {split: each for split, each in chosen.items() if not (split == "dev" and is_hub and hub)}
 
 
-def _describe(selection: Selection, labels: Sequence[str]) -> str:
-    table = selection.table
-    texts = ", ".join(f"{slot} from {column!r}" for slot, column in selection.columns.items())
-    header = "" if table.has_header else " (no header)"
-    return (
-        f"Read {counted(len(table.rows), 'row')} of {table.source}{header}: "
-        f"{texts}, {counted(len(labels), 'label')} from {selection.label_column!r} ({listed(labels)})"
-    )
+def _select(
+    table: Table, slots: Sequence[str], data: DataSettings, task: TaskSettings, like: Selection | None, remarks: Remarks
+) -> Selection:
+    """`like` is the run's training table. `task.hub` is set only if it describes this table."""
+    if not table.rows:
+        found = f"only a header ({listed(table.columns)})" if table.columns else "no data"
+        raise UserError(f"{table.source} is empty: it has {found}. It needs rows with a text and a label.")
+    columns = slot_columns(table, slots, data, like.columns if like else {})
+    column = label_column(table, data, columns.values(), like.label_column if like else None)
+    if task.hub:
+        values, names = task.hub.values, task.labels or task.hub.values
+        if len(values) != len(names) or not set(table.cells(column)) <= {"", "-1", *values}:
+            problem = f"{table.source} has the labels {listed(sorted(set(table.cells(column))))}, but task.hub.values"
+            raise UserError(f"{problem} has {listed(values)} for {listed(names)}. Set it, or use task=classify.")
+        meaning = {"-1": ""} | dict(zip(values, names, strict=True))
+    else:
+        meaning = dict(like.meaning if like else {}) | _class_names(table, column, data, task)
+    cells = [meaning.get(tidy(cell), cell) for cell in table.cells(column)] if meaning else table.cells(column)
+    labels = row_labels(table, column, cells, data, task.labels or table.class_names.get(column, ()), remarks)
+    return Selection(table, columns, column, labels, meaning)
+
+
+def _class_names(table: Table, column: str, data: DataSettings, task: TaskSettings) -> dict[str, str]:
+    """The name of each class number, unless the settings refer to the classes by their numbers."""
+    names = {str(number): name for number, name in enumerate(table.class_names.get(column, ()))}
+    beside = find_column(table, f"{column}_text") or find_column(table, f"{column}_name")
+    # Words in a list follow the order of the numbers, and words in a map may be keyed by them.
+    needs_numbers = data.label or isinstance(task.words, list) or any(map(str.isdigit, task.words or ()))
+    if beside and not names and (task.labels or not needs_numbers):
+        pairs = sorted(set(zip(map(tidy, table.cells(column)), map(tidy, table.cells(beside)), strict=True)))
+        names = {number: name for number, name in pairs if name and number.isdigit()}
+        is_one_to_one = all(label_key(names[number]) == label_key(name) for number, name in pairs if number in names)
+        names = names if is_one_to_one and len(set(names.values())) == len(names) else {}
+    keys = set(map(label_key, task.labels or ()))
+    by_number = keys >= set(names) and not keys >= set(map(label_key, names.values()))
+    return ({"-1": ""} if column in table.class_names else {}) | ({} if by_number else names)
+
+
+def _extract(chosen: Mapping[str, Selection], task: TaskSettings, remarks: Remarks) -> tuple[Given, list[str]]:
+    """The examples of each split, and the labels. When there is a train split, it has them all."""
+    counts, usable, examples = Counter[str](), {}, {}
+    for split, each in chosen.items():
+        usable[split] = usable_rows(each.table, each.columns, ("label", each.label_column), each.labels, remarks)
+        counts.update(each.labels[index] for index in usable[split])
+    spelled = spellings(counts, task.labels, remarks)
+    allowed = labels = list(task.labels or natural_order(set(spelled.values())))
+    for split, each in chosen.items():
+        where = f"{each.table.source}: the column {each.label_column!r}"
+        if len(labels) > MAX_CLASSES:
+            problem = f"{where} has {len(labels):,} different labels, over the limit of {MAX_CLASSES} classes"
+            raise UserError(f"{problem}. Set data.label to the column of classes, or merge the rarer ones.")
+        if strange := [index for index in usable[split] if spelled.get(each.labels[index]) not in allowed]:
+            found = f"{each.table.place(strange[0])} has the label {quoted(each.labels[strange[0]])}"
+            among = f"{'task.labels' if task.labels else 'the training labels'} ({listed(allowed, 20)})"
+            raise UserError(f"{found}, which is not among {among}. Correct it, add it there, or set data.no_label.")
+        examples[split] = [each.example(index, spelled[each.labels[index]]) for index in usable[split]]
+        if split == "train":
+            allowed = natural_order({example.label for example in examples[split]})
+            if missing := [label for label in task.labels or () if label not in allowed]:
+                raise UserError(f"{where} has no example of {listed(missing)}. Add some, or change task.labels.")
+            if len(allowed) < 2:
+                raise UserError(f"{where} has only {listed(allowed)}. Give at least two classes, or set data.label.")
+    return examples, labels
+
+
+def _unlabelled(chosen: dict[str, Selection], splits: Splits, data: DataSettings, remarks: Remarks) -> list[Example]:
+    """The training rows without a label and the rows of data.unlabelled, less any text of dev or test."""
+    train, *others = chosen.values()
+    found = [train.example(index) for index, label in enumerate(train.labels) if not label]
+    if data.unlabelled:
+        # A space as the separator would take the first word of each plain line for a label.
+        settings = data.model_copy(update={"separator": None}) if data.separator in ("space", " ") else data
+        inputs = open_inputs(data.unlabelled, list(train.columns), train.columns, settings)
+        found += [Example(row.fields, "") for row in inputs.rows]
+        remarks.warnings.extend(inputs.warnings)
+    given = (each.example(index) for each in others for index in range(len(each.labels)))
+    held_out = set(map(text_key, [*splits.dev, *splits.test, *given])) if found else set()
+    return [example for example in found if any(key := text_key(example)) and key not in held_out]
