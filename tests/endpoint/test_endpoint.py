@@ -85,16 +85,18 @@ def test_retry_after_is_honoured(server, monkeypatch):
     assert retry_after({"retry-after": "soon"}) == 0
 
 
-@pytest.mark.parametrize("answers", [10, 50, 90, 110])
-def test_after_an_outage_resume_pays_for_nothing_twice(cli, remote, server, answers):
+def test_after_an_outage_resume_pays_for_nothing_twice(cli, remote, server):
     cli("train", *remote, "run.dir=whole")
-    paid, start = sorted(server.answered), len(server.arrivals)
+    paid = sorted(server.answered)
     server.answered.clear()
-    server.fault = lambda number: 503 if number >= start + answers else None
-    err = cli("train", *remote, "run.dir=broken", "task_lm.retries=1", code=1).err
-    assert "keeps failing" in err and "promptopt resume broken" in err
+    command = ["train", *remote, "run.dir=broken", "task_lm.retries=1"]
+    for answers in (10, 50, 90, 110):
+        server.fault = lambda number, answers=answers: 503 if len(server.answered) >= answers else None
+        err = cli(*command, code=1).err
+        assert "keeps failing" in err and "promptopt resume broken" in err
+        command = ["resume", "broken"]
     server.fault = {}.get
-    cli("resume", "broken")
+    cli(*command)
     assert sorted(server.answered) == paid and outcome("broken") == outcome("whole")
 
 
