@@ -18,6 +18,8 @@ task:
   words: null
   word_space: true
   calibrate: false
+  verbalizer: words
+  embedder: auto
   folder: null
   hub: null
   kind: classify

@@ -29,6 +29,8 @@ class Evaluation:
     row_scores: np.ndarray | None = None
     # What a reader should know of how the scores were judged.
     judges: Mapping[str, str | float] = field(default_factory=dict)
+    # How the task LM's answers were read, where there is more than one way.
+    reading: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,6 +53,9 @@ class TaskSettings(Section):
     hub: HubSource | None
     # A key of the registry in tasks/.
     kind: str = "classify"
+    # Composing the settings decides `auto`.
+    verbalizer: Literal["words", "fitted", "auto"] = "words"
+    embedder: str | None = "auto"
     # Decoding.
     samples: Annotated[int, Field(ge=1, le=1024)] = 1
     groups: Annotated[int, Field(ge=1, le=64)] = 1
@@ -179,7 +182,7 @@ class SearchSettings(Section):
 class BudgetSettings(Section):
     queries: PositiveInt | Literal["auto"] | None
     minutes: PositiveFloat | None
-    steps: PositiveInt | None
+    steps: NonNegativeInt | None
     patience: PositiveInt | None
     tokens: PositiveInt | None = None
 

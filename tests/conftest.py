@@ -36,6 +36,7 @@ def quick(tiny, tmp_path_factory):
         f"policy_lm.name={tiny('gpt2')}",
         "task.words=[terrible,great]",
         "task.calibrate=false",
+        "task.embedder=null",
         "policy_lm.hidden=32",
         "budget.queries=1500",
         "device=cpu",

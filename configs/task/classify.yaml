@@ -1,4 +1,5 @@
 # promptopt train task=classify data.train=reviews.csv
-# Your own labelled texts. Label words and calibration are chosen on dev.
+# Your own labelled texts. A head is fitted to the task LM's answers.
 name: classify
 calibrate: auto
+verbalizer: auto

@@ -52,11 +52,19 @@ def run(arguments: Namespace) -> int:
         scores, examples = each.metrics.scores, each.metrics.examples
         if arguments.json:
             line = {"prompt": each.prompt, "split": each.split, "examples": examples, "metrics": scores}
-            print(json.dumps(line | ({"judges": each.judges} if each.judges else {}), ensure_ascii=False), flush=True)
+            optional = {key: value for key, value in (("judges", each.judges), ("reading", each.reading)) if value}
+            print(json.dumps({**line, **optional}, ensure_ascii=False), flush=True)
         name = quoted(each.prompt) if each.prompt is not None else str(arguments.outputs or "(one for each input)")
-        rows.append([name, each.split, str(examples), *(score_text(*item) for item in scores.items())])
+        rows.append(
+            [name, each.split, str(examples), *(score_text(*item) for item in scores.items()), each.reading or ""]
+        )
     if not arguments.json:
-        print(aligned([["prompt", "split", "examples", *map(score_name, scores)], *rows], left=(0, 1)))
+        print(
+            aligned(
+                [["prompt", "split", "examples", *map(score_name, scores), "read with" * bool(each.reading)], *rows],
+                left=(0, 1, 3 + len(scores)),
+            )
+        )
         print("".join(f"\n{line}" for line in judge_lines(each.judges)), end="\n" * bool(each.judges))
     return 0
 

@@ -20,7 +20,7 @@ def check_together(settings: Settings) -> None:
 
 
 def _check_budget(budget: BudgetSettings, learner: LearnerSettings) -> None:
-    ends = budget.queries or budget.minutes or budget.steps or budget.tokens
+    ends = budget.queries or budget.minutes or budget.steps is not None or budget.tokens
     if not (ends or budget.patience):
         raise UserError("The run would never end. Set budget.queries, budget.minutes or budget.steps.")
     if learner.schedule in ("linear", "cosine") and not ends:

@@ -100,10 +100,9 @@ def _compose(overrides: Overrides) -> dict[str, Any]:
             arguments.append(f"{key}={value}")
     with _hydra():
         content: Any = OmegaConf.to_container(hydra.compose("config", arguments), resolve=True)
-    if overrides.get("experiment") == "paper" and (recipe := task_of(content["task"]["kind"]).paper_recipe) != "paper":
-        if recipe is None:
-            raise UserError(f"The paper has no recipe for task={content['task']['kind']}. Leave out experiment=paper.")
-        return _compose(overrides | {"experiment": recipe})
+    experiment = None if overrides.get("experiment", "null") == "null" else overrides["experiment"]
+    if implied := task_of(content["task"]["kind"]).implied(content, experiment):
+        return _compose(overrides | implied)
     for key, text in texts.items():
         section, name = key.split(".")
         content[section][name] = text

@@ -31,6 +31,7 @@ class Splits:
     # For fitting a style judge: `train` and `dev` examples, labelled by style.
     styles: Mapping[str, Sequence[Example]] = field(default_factory=dict)
     unlabelled: Sequence[Example] = ()  # texts without a label, none of which is a text of dev or test
+    test_was_drawn: bool = False  # whether test is a share of the training file, which the user gave to learn from
 
 
 def fingerprint(examples: Sequence[Example]) -> str:

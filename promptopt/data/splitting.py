@@ -42,7 +42,7 @@ def arrange(given: Given, labels: Sequence[str], data: DataSettings, remarks: Re
         remarks.warnings.append(f"Too few rows for data.shots={shots} of {listed(few)}: used what there is.")
     elif rare := [label for label in labels if sizes[label] < 3 and "dev" not in given]:
         remarks.warnings.append(f"Too few rows for every split have the label {listed(rare)}. Check the spelling.")
-    return Splits(train, dev or train, test, labels)
+    return Splits(train, dev or train, test, labels, test_was_drawn=bool(test) and not (shots or given.get("test")))
 
 
 def text_key(example: Example) -> TextKey:

@@ -8,14 +8,15 @@ import sqlite3
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from filelock import FileLock
 
 from promptopt.models.interface import Input, Precision, TaskLM
+from promptopt.settings import CacheSettings
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,13 @@ def default_folder() -> Path:
     return Path(os.environ.get("PROMPTOPT_CACHE") or Path(base) / "promptopt")
 
 
+def open_store(settings: CacheSettings | None) -> AbstractContextManager["ScoreStore | None"]:
+    if settings is None or not settings.enabled:
+        return nullcontext()
+    folder = Path(settings.dir).expanduser() if settings.dir else default_folder()
+    return closing(ScoreStore(folder, int(settings.max_mb * 2**20)))
+
+
 class ScoreStore:
     """A bounded map from keys to float32 vectors. Whatever goes wrong with it, a run goes on."""
 
@@ -38,6 +46,19 @@ class ScoreStore:
         self._connection: sqlite3.Connection | None = None
         self._inode = 0
         self._usable = True
+
+    def remembered(self, context: object, items: Sequence[Any], compute: Callable[[Any], np.ndarray]) -> np.ndarray:
+        """A vector for each item, computed only if it is not stored. `context` is all else that decides it."""
+        salt = hashlib.blake2b(json.dumps(context).encode()).digest()
+        keys = [hashlib.blake2b(json.dumps(each).encode(), digest_size=16, key=salt).digest() for each in items]
+        known = self.get(keys)
+        if missing := {key: each for key, each in zip(keys, items, strict=True) if key not in known}:
+            vectors = compute(list(missing.values()))
+            fresh = dict(zip(missing, vectors, strict=True))
+            if np.isfinite(vectors).all():
+                self.put(fresh)
+            known |= fresh
+        return np.array([known[key] for key in keys], np.float32)
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:
         def read(connection: sqlite3.Connection) -> dict[bytes, np.ndarray]:
@@ -127,19 +148,15 @@ class CachedLM:
         self.lm = lm
         self.store = store
         self.identity = identity
-        self.kind = lm.kind
-        self.fill = lm.fill
-        self.generate = lm.generate
-        self.whole_words = lm.whole_words
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.lm, name)
 
     def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision) -> np.ndarray:
-        context = hashlib.blake2b(json.dumps([self.identity, precision, list(words)]).encode()).digest()
-        keys = [hashlib.blake2b(json.dumps(each).encode(), digest_size=16, key=context).digest() for each in inputs]
-        known = self.store.get(keys)
-        if missing := {key: each for key, each in zip(keys, inputs, strict=True) if key not in known}:
-            scores = self.lm.score(list(missing.values()), words, precision)
-            fresh = dict(zip(missing, scores, strict=True))
-            if np.isfinite(scores).all():
-                self.store.put(fresh)
-            known |= fresh
-        return np.array([known[key] for key in keys], np.float32).reshape(len(keys), len(words))
+        context = [self.identity, precision, list(words)]
+        found = self.store.remembered(context, inputs, lambda some: self.lm.score(some, words, precision))
+        return found.reshape(len(inputs), len(words))
+
+    def states(self, inputs: Sequence[Input], precision: Precision) -> np.ndarray:
+        context = [self.identity, precision, "states"]
+        return self.store.remembered(context, inputs, lambda some: self.lm.states(some, precision))

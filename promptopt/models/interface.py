@@ -118,6 +118,15 @@ class TaskLM(Protocol):
     def fill(self, inputs: Sequence[Input], words: Sequence[str]) -> np.ndarray:
         """[inputs, answer slots, words]: the log-probability of one-token words at every answer slot."""
 
+    def states(self, inputs: Sequence[Input], precision: Precision) -> np.ndarray:
+        """[inputs, width]: the vector that the model's output layer is given at the answer."""
+
+    def output_rows(self, words: Sequence[str]) -> np.ndarray:
+        """[words, width + 1]: the output layer's weights and bias for each word, as the mean over its tokens."""
+
+    def has_states(self) -> bool:
+        """Whether the two methods above work. That takes a local model that ends in one linear layer."""
+
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
         """For each request, its samples: what the model writes at the answer, stripped, and without the stop."""
 

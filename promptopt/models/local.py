@@ -67,6 +67,32 @@ class LocalLM:
         tokens = [token for (token,) in self.encoder.words(words)]
         return self._read(rows, tokens, True, "fp32").reshape(len(inputs), -1, len(words))
 
+    def states(self, inputs: Sequence[Input], precision: Precision = "fp32") -> np.ndarray:
+        windows = (self._encode(inputs[start : start + WINDOW]) for start in range(0, len(inputs), WINDOW))
+        return np.concatenate([self._states(rows, precision) for rows in windows])
+
+    def output_rows(self, words: Sequence[str]) -> np.ndarray:
+        layer = self.model.get_output_embeddings()
+        weight = layer.weight.detach().cpu().numpy()
+        bias = np.zeros(len(weight)) if layer.bias is None else layer.bias.detach().cpu().numpy()
+        found = np.zeros((len(words), weight.shape[1] + 1), np.float32)
+        for row, tokens in zip(found, map(list, self.encoder.words(words)), strict=True):
+            if tokens:
+                row[:-1], row[-1] = weight[tokens].mean(0), bias[tokens].mean()
+        return found
+
+    def has_states(self) -> bool:
+        layer = self.model.get_output_embeddings()
+        if not isinstance(layer, torch.nn.Linear) or layer.out_features <= max(self._probes[0].ids):
+            return False
+        try:
+            return bool(self._states(self._probes[:1], "fp32").shape == (1, layer.in_features))
+        except LookupError:
+            return False
+
+    def _states(self, rows: Sequence[Row], precision: Precision) -> np.ndarray:
+        return self._compute(lambda: self.reader.states(rows, self.batch_tokens), rows, precision).cpu().numpy()
+
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
         texts = [source_text(request.input) for request in requests]
         rows, jobs = self._encode([request.input for request in requests]), []

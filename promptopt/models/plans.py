@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from promptopt.models.cache import CachedLM, ScoreStore, default_folder
+from promptopt.models.cache import CachedLM, open_store
 from promptopt.models.endpoint.client import Client
 from promptopt.models.endpoint.journal import Journal
 from promptopt.models.endpoint.lm import EndpointLM, input_text
@@ -104,9 +104,7 @@ class LocalPlan:
                 lm = stack.enter_context(ray_lm(build, kind, self.workers, self.device))
             else:
                 lm = build(self.device)
-            if cache and cache.enabled:
-                folder = Path(cache.dir).expanduser() if cache.dir else default_folder()
-                store = stack.enter_context(closing(ScoreStore(folder, int(cache.max_mb * 2**20))))
+            if store := stack.enter_context(open_store(cache)):
                 identity = f"{settings.name}@{self.revision} {max_length} {self.device.type}"
                 lm = CachedLM(lm, store, identity + self.model.framing + " unpadded" * (not lm.allows_padding()))
             yield TruncationCounter(lm, self.model.encoder, max_length, self.usage)

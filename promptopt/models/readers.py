@@ -1,6 +1,6 @@
 """Two ways to get a model's predictions at chosen positions: its own forward, and the fast path."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -24,11 +24,18 @@ class Reader(Protocol):
     def read(self, rows: Sequence[Row], tokens: Tensor | slice, normalize: bool, batch_tokens: int) -> Tensor:
         """[every read of every row, tokens]: logits, or log-probabilities over the whole vocabulary."""
 
+    def states(self, rows: Sequence[Row], batch_tokens: int) -> Tensor:
+        """[every read of every row, width]: what the output layer is given."""
+
     def stepper(self) -> Stepper:
         """For one batch of generations."""
 
     def release(self) -> None:
         """Drop whatever is kept between calls."""
+
+
+class _Reached(Exception):
+    """It ends a forward pass at the output layer, and carries that layer's input."""
 
 
 class PlainReader:
@@ -38,12 +45,24 @@ class PlainReader:
         self.model, self.batched = model, batched
 
     def read(self, rows: Sequence[Row], tokens: Tensor | slice, normalize: bool, batch_tokens: int) -> Tensor:
-        order = sorted(range(len(rows)), key=lambda i: len(rows[i].ids))
-        found = {}
-        for batch in by_tokens(order, lambda i: len(rows[i].ids), min(batch_tokens, 8 * LOGIT_ROWS) * self.batched):
-            for i, logits in zip(batch, self._logits([rows[i] for i in batch]), strict=True):
-                found[i] = (logits.float().log_softmax(-1) if normalize else logits.float())[:, tokens]
-        return torch.cat([found[i] for i in range(len(rows))])
+        def take(logits: Tensor) -> Tensor:
+            return (logits.float().log_softmax(-1) if normalize else logits.float())[:, tokens]
+
+        return self._gather(rows, batch_tokens, lambda batch: self.model(**batch).logits, take)
+
+    def states(self, rows: Sequence[Row], batch_tokens: int) -> Tensor:
+        def stop(layer: Any, given: tuple[Tensor]) -> None:
+            raise _Reached(*given)
+
+        def forward(batch: dict[str, Any]) -> Any:
+            try:
+                self.model(**batch)
+            except _Reached as reached:
+                return reached.args[0]
+            raise LookupError("The model does not call its output layer.")
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(stop):
+            return self._gather(rows, batch_tokens, forward, Tensor.float)
 
     def stepper(self) -> Stepper:
         return PlainStepper(self.model)
@@ -51,17 +70,26 @@ class PlainReader:
     def release(self) -> None:
         pass
 
-    def _logits(self, rows: Sequence[Row]) -> list[Tensor]:
+    def _gather(
+        self, rows: Sequence[Row], batch_tokens: int, forward: Callable[..., Tensor], take: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """`take` of the output of `forward`, at the reads of each row in turn."""
+        order, found = sorted(range(len(rows)), key=lambda i: len(rows[i].ids)), {}
+        for batch in by_tokens(order, lambda i: len(rows[i].ids), min(batch_tokens, 8 * LOGIT_ROWS) * self.batched):
+            for i, output in zip(batch, forward(self._arguments([rows[i] for i in batch])), strict=True):
+                first = rows[i].shared if self.model.config.is_encoder_decoder else 0
+                found[i] = take(output[[read - first for read in rows[i].reads]])
+        return torch.cat([found[i] for i in range(len(rows))])
+
+    def _arguments(self, rows: Sequence[Row]) -> dict[str, Any]:
         if self.model.config.is_encoder_decoder:
             states, mask = encode_sources(self.model, rows)
             ids, _ = padded([row.ids[row.shared :] for row in rows], self.model.device)
             given = {"encoder_outputs": BaseModelOutput(states), "decoder_input_ids": ids, "use_cache": False}
-            logits = self.model(**given, attention_mask=mask).logits
-            return [each[[read - row.shared for read in row.reads]] for row, each in zip(rows, logits, strict=True)]
+            return given | {"attention_mask": mask}
         ids, mask = padded([row.ids for row in rows], self.model.device)
         ids = ids.masked_fill(mask == 0, getattr(self.model.config, "pad_token_id", None) or 0)
-        logits = self.model(input_ids=ids, attention_mask=mask).logits
-        return [each[list(row.reads)] for row, each in zip(rows, logits, strict=True)]
+        return {"input_ids": ids, "attention_mask": mask}
 
 
 class FastReader:
@@ -82,6 +110,11 @@ class FastReader:
                 return functional.linear(features, self.weight[tokens], bias)[places]
             chunks = (functional.linear(chunk, self.weight, self.bias) for chunk in features.split(LOGIT_ROWS))
             return torch.cat([logits.log_softmax(-1)[:, tokens] for logits in chunks])[places]
+
+    def states(self, rows: Sequence[Row], batch_tokens: int) -> Tensor:
+        states, places = self.engine.states(rows, batch_tokens)
+        with torch.autocast(states.device.type, enabled=False):
+            return self.engine.network.head(states.float())[places]
 
     def stepper(self) -> Stepper:
         assert isinstance(self.engine, PrefixTries)

@@ -37,6 +37,10 @@ class TruncationCounter:
         self.note(inputs)
         return self.lm.fill(inputs, words)
 
+    def states(self, inputs: Sequence[Input], precision: Precision = "fp32") -> np.ndarray:
+        self.note(inputs)
+        return self.lm.states(inputs, precision)
+
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
         self.note([request.input for request in requests])
         return self.lm.generate(requests, decoding)

@@ -62,6 +62,15 @@ class RayLM:
         rows = self._spread("fill", inputs, [reading(each, "masked") for each in inputs], list(words))
         return np.stack(rows) if rows else np.empty((0, 0, len(words)), np.float32)
 
+    def states(self, inputs: Sequence[Input], precision: Precision) -> np.ndarray:
+        return np.stack(self._spread("states", inputs, [reading(each, self.kind) for each in inputs], precision))
+
+    def output_rows(self, words: Sequence[str]) -> np.ndarray:
+        return self._ask_one("output_rows", list(words))
+
+    def has_states(self) -> bool:
+        return self._ask_one("has_states")
+
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
         work = [writing(each.input, each.samples, self.kind) for each in requests]
         return self._spread("generate", requests, work, decoding)
@@ -73,11 +82,11 @@ class RayLM:
     def allows_padding(self) -> bool:
         return self._ask_one("allows_padding")
 
-    def _ask_one(self, method: str) -> Any:
+    def _ask_one(self, method: str, *arguments: Any) -> Any:
         for _ in self._tries():
             worker = self.pool.ready()[0]
             with suppress(WorkerDied):
-                return self.pool.receive(worker, self.pool.send(worker, method))
+                return self.pool.receive(worker, self.pool.send(worker, method, *arguments))
 
     def _spread(self, method: str, items: Sequence[Any], work: Sequence[Work], *arguments: Any) -> list[Any]:
         """One answer an item. A dead worker's share is divided between the others."""

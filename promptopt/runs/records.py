@@ -85,14 +85,20 @@ class Result(Record):
     stop_reason: str
     # Keys are train, dev and test. An interrupted run has none.
     metrics: BySplit
-    # Keys are empty, manual, init, random, majority and empty_tuned (the empty prompt with the layout,
-    # label words and calibration chosen as for the run's prompt).
+    # Keys are empty, manual, init, random, majority, plain (the learned prompt without its head) and empty_tuned
+    # (the empty prompt, with its layout and verbalizer chosen as the learned prompt's were).
     baselines: dict[str, BySplit | None]
-    # In generation, for the headline score on the reported split: `learned` and each baseline, and the learned
+    # For the headline score on the reported split: `learned` and each baseline, and the learned
     # prompt's paired gain over each baseline.
     intervals: dict[str, Interval] = {}
     gains: dict[str, Interval] = {}
     judges: dict[str, str | float] = {}
+    # In classification, how the answers of `learned` and of each baseline were read.
+    readings: dict[str, str] = {}
+    # How the predictor was fitted, in sentences.
+    notes: list[str] = []
+    # If the budget allowed hardly any steps, the queries that a short search would need.
+    needed_queries: int | None = None
     manual_prompt: str | None = None
     init_prompt: str | None = None
     # Where the search chose the layout.
@@ -143,6 +149,30 @@ class PolicyExport(Record):
     tensors: str
 
 
+class EmbedderExport(Record):
+    """The sentence embedder of a head, and the head's weights [labels, width] for its embedding."""
+
+    name: str
+    revision: str | None
+    max_length: PositiveInt
+    weights: list[list[float]]
+
+
+class HeadExport(Record):
+    """A fitted verbalizer. The softmax of its weights times the features, plus its bias, gives the probabilities."""
+
+    # [labels, width], for the input of the task LM's output layer at the answer.
+    weights: list[list[float]]
+    bias: list[float]
+    embedder: EmbedderExport | None = None
+    # What it was fitted on. The unlabelled rows are those that it labelled itself.
+    labelled_rows: int
+    unlabelled_rows: int = 0
+    includes_test: bool = False
+    # By leave-one-out, of a head on the `state`, on the `embedding` and on `both`.
+    held_out_accuracy: dict[str, float] = {}
+
+
 class EndpointExport(Record):
     """The server that a prompt was learned on, and how to ask it."""
 
@@ -180,6 +210,8 @@ class Export(Record):
     endpoint: EndpointExport | None = None
     generation: GenerationExport | None = None
     policy: PolicyExport | None = None
+    # With a head, `words` and `offsets` describe the plain prompt, which works without it.
+    head: HeadExport | None = None
 
     @property
     def task_kind(self) -> str:
@@ -289,3 +321,5 @@ class StoredData(Record):
     references: dict[str, list[str]] = {}
     # The rows that a style judge is fitted and tested on.
     styles: dict[str, list[tuple[dict[str, str], str]]] = {}
+    unlabelled: list[dict[str, str]] = []
+    test_was_drawn: bool = False

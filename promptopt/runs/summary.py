@@ -17,9 +17,10 @@ from promptopt.runs.formatting import (
 from promptopt.runs.records import BySplit, Result
 
 _BASELINES = {
+    "plain": "plain prompt",
     "init": "starting prompt",
     "manual": "manual prompt",
-    "empty_tuned": "empty prompt, tuned labels",
+    "empty_tuned": "empty prompt, tuned",
     "empty": "empty prompt",
     "random": "random prompts",
     "majority": "majority class",
@@ -75,7 +76,9 @@ def run_summary(result: Result) -> str:
     title = "A prompt for each input, such as" if result.per_input else "Prompt:"
     classified = "accuracy" in result.metrics[result.reported_split].scores
     table = _score_table(result) if classified else _output_table(result, result.reported_split)
-    return "\n".join([f"{title} {quoted(result.prompt)}", layout, table, "", *judge_lines(result.judges), cost])
+    return "\n".join(
+        [f"{title} {quoted(result.prompt)}", layout, table, "", *judge_lines(result.judges), *result.notes, cost]
+    )
 
 
 def judge_lines(judges: Mapping[str, str | float]) -> list[str]:
@@ -92,9 +95,10 @@ def gain_text(result: Result, key: str) -> str:
     gain = result.gains.get(key)
     if gain is None:
         return ""
+    unit = 100 if result.metrics[result.reported_split or "dev"].headline in SHARES else 1
     # Wins and losses that cancel leave a rounding error. A custom reward may have any scale.
     mean = 0.0 if abs(gain.mean) < 1e-9 * (gain.high - gain.low) else gain.mean
-    return f"{mean:+.3g} ({gain.low:+.3g} to {gain.high:+.3g})"
+    return f"{unit * mean:+.3g} ({unit * gain.low:+.3g} to {unit * gain.high:+.3g})"
 
 
 def _output_table(result: Result, split: str) -> str:
@@ -110,14 +114,14 @@ def _output_table(result: Result, split: str) -> str:
 
 def _score_table(result: Result) -> str:
     splits = [split for split in ("test", "dev") if split in result.metrics]
-    rows = [[""] + [f"{split} ({counted(result.metrics[split].examples, 'row')})" for split in splits]]
-    rows.append(["per cent"] + [_pair("accuracy", "macro-F1")] * len(splits))
+    rows = [[""] + [f"{split} ({counted(result.metrics[split].examples, 'row')})" for split in splits] + [""]]
+    rows.append(["per cent"] + [_pair("accuracy", "macro-F1")] * len(splits) + ["read with" * bool(result.readings)])
     for contender in [Contender("learned prompt", None, result.metrics), *baselines(result)]:
         row = [contender.title]
         for metrics in map(contender.scores.get, splits):
             row.append(_pair(*(percent(metrics.scores[name] if metrics else None) for name in SHARES)))
-        rows.append(row)
-    return aligned(rows)
+        rows.append([*row, result.readings.get(contender.key, "")])
+    return aligned(rows, left=(0, len(splits) + 1))
 
 
 def _pair(accuracy: str, macro_f1: str) -> str:

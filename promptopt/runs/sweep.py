@@ -5,7 +5,16 @@ import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from promptopt.runs.formatting import MISSING, SHARES, aligned, score_name, score_text, spreadsheet_text, visible
+from promptopt.runs.formatting import (
+    MISSING,
+    SHARES,
+    aligned,
+    counted,
+    score_name,
+    score_text,
+    spreadsheet_text,
+    visible,
+)
 from promptopt.runs.pooling import Outcome, Pool, Spread, pool_outcomes, read_outcome
 from promptopt.runs.records import Job, Sweep
 from promptopt.runs.storage import read_record
@@ -60,6 +69,12 @@ def sweep_table(path: Path) -> str:
         f"Job {job_name(outcome.job)} failed: {visible(' '.join(outcome.error.split()))}"
         for outcome in outcomes
         if outcome.error is not None
+    ]
+    failures += [
+        f"Job {job_name(each.job)} took only {counted(each.result.steps, 'learning step')}, so its scores say nothing "
+        f"of its learner. It needs about budget.queries={each.result.needed_queries}."
+        for each in outcomes
+        if each.result and each.result.needed_queries
     ]
     tables = [_table(names, pools) for names, pools in groups.items()]
     return "\n\n".join(filter(None, [*tables, legend, "\n".join(failures)]))

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 
 from promptopt.models.interface import Usage
 from promptopt.search.state import History
@@ -13,6 +14,8 @@ QUERIES_FOR_ANOTHER_CLASS = 500
 TOKEN_MARGIN = 1.2
 # A policy that brings no new query for this many steps has nothing left to offer.
 IDLE_STEPS = 25
+# The reasons to stop which mean that the budget was spent.
+SPENT = ("queries", "minutes", "tokens")
 
 
 class Budget:
@@ -32,6 +35,9 @@ class Budget:
         self.usage = usage or Usage()
         # The queries and seconds when the steps began. Earlier queries may have been far cheaper.
         self.paced_from = (0, 0.0)
+        # Time that was spent after a checkpoint which the run then went back to. It counts in reports, not in limits.
+        self.lost_seconds = 0.0
+        self.on_spend: Callable[[], object] = int
         self.carry_on_from(0, 0.0, 0)
 
     @property
@@ -42,6 +48,14 @@ class Budget:
     def tokens(self) -> int:
         return self.usage.tokens - self._tokens_before
 
+    @property
+    def total_seconds(self) -> float:
+        return self.seconds + self.lost_seconds
+
+    def add_lost_time(self, spent: float) -> None:
+        """`spent` is the most time that the run is known to have taken before this process began."""
+        self.lost_seconds += max(0.0, spent - self.total_seconds)
+
     def carry_on_from(self, queries: int, seconds: float, tokens: int) -> None:
         self.queries = queries
         self._started = time.monotonic() - seconds
@@ -49,6 +63,7 @@ class Budget:
 
     def spend(self, queries: int) -> None:
         self.queries += queries
+        self.on_spend()
 
     def tokens_for(self, queries: int) -> float:
         return TOKEN_MARGIN * queries * self.tokens / max(self.queries, 1)
@@ -64,7 +79,7 @@ class Budget:
         """The limit, if any, that forbids a step which needs this many more queries."""
         limits = self.settings
         reached = {
-            "steps": limits.steps and history.step >= limits.steps,
+            "steps": limits.steps is not None and history.step >= limits.steps,
             "queries": self.queries + queries > (1 - race) * self.max_queries,
             "minutes": self.seconds > (1 - race) * self.max_seconds,
             "tokens": self.tokens + self.tokens_for(queries) > (1 - race) * self.max_tokens,

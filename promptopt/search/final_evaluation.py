@@ -9,18 +9,29 @@ from scipy import stats
 from promptopt.errors import RunError, UserError
 from promptopt.predictor import Evaluation, Predictor
 from promptopt.runs.folder import RunFolder
+from promptopt.runs.formatting import score_name, score_text
 from promptopt.runs.records import BySplit, Interval, Result
 from promptopt.search.problem import Problem
 from promptopt.search.progress import RowProgress
 
-TRIVIAL = {"empty": "the empty prompt", "majority": "the majority class"}
+TO_BEAT = {
+    "init": "the starting prompt",
+    "manual": "the manual prompt",
+    "empty": "the empty prompt",
+    "random": "random prompts",
+    "majority": "the majority class",
+}
 
 
 def final_evaluation(
     problem: Problem, finalists: Sequence[Predictor], result: Result, folder: RunFolder, show_progress: bool
 ) -> tuple[Result, list[str]]:
     """The result with its scores, and any warnings. `finalists` are the predictors of the result's candidates."""
-    rows, baselines, runners_up = problem.final_rows, problem.baselines(), finalists[1 : 1 + problem.runners_up]
+    rows, baselines, runners_up = (
+        problem.final_rows,
+        problem.baselines(finalists[0]),
+        finalists[1 : 1 + problem.runners_up],
+    )
     reported = "test" if "test" in rows else "dev"
     # The starting prompt is always shown on dev, where the run promises to match it.
     splits = {
@@ -48,22 +59,38 @@ def final_evaluation(
     if problem.runners_up:
         candidates[0] = candidates[0].model_copy(update={"dev": learned["dev"].metrics})
     own, others = learned[reported], {name: each[reported] for name, each in found.items()}
-    for key, name in TRIVIAL.items():
-        if key in others and (gap := problem.shortfall(own.metrics, others[key].metrics)):
-            warnings.append(f"The learned prompt does not beat {name} on {reported}: {gap}")
+    spreads = _intervals(own, others)
+    warnings += problem.doubts(own) + _unbeaten(problem, own, others, spreads.get("gains", {}))
     update = {
         "metrics": _metrics(learned),
         "baselines": dict.fromkeys(baselines) | {name: _metrics(each) for name, each in found.items()},
         "candidates": candidates,
         "judges": dict(own.judges),
+        "readings": {name: each.reading for name, each in {"learned": own, **others}.items() if each.reading},
     }
-    return result.model_copy(update=update | _intervals(own, others)), warnings
+    return result.model_copy(update=update | spreads), warnings
 
 
 def interval(values: np.ndarray) -> Interval:
     """Student's 95% interval for the mean. For a paired one, pass the differences."""
     mean, margin = values.mean(), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
     return Interval(mean=mean, low=mean - margin, high=mean + margin)
+
+
+def _unbeaten(
+    problem: Problem, own: Evaluation, others: dict[str, Evaluation], gains: dict[str, Interval]
+) -> list[str]:
+    """A warning that names each baseline whose paired interval does not show the learned prompt ahead."""
+    score, unbeaten = own.metrics.headline, []
+    for key, other in others.items():
+        ours, theirs = own.metrics.scores[score], other.metrics.scores[score]
+        kept_on_request = key == "init" and problem.context.budget.settings.steps == 0
+        if key in TO_BEAT and not kept_on_request and (gains[key].low if key in gains else ours - theirs) <= 0:
+            unbeaten.append(f"{TO_BEAT[key]} ({score_text(score, theirs)})")
+    opening = (
+        f"On {own.split}, the learned prompt's {score_name(score)} of {score_text(score, own.metrics.scores[score])}"
+    )
+    return [f"{opening} does not beat {' or '.join(unbeaten)} by more than chance. {problem.advice}"] * bool(unbeaten)
 
 
 def _intervals(own: Evaluation, others: dict[str, Evaluation]) -> dict[str, dict[str, Interval]]:

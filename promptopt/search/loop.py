@@ -33,7 +33,7 @@ class Search:
 
             # Sample.
             random = generator(self.candidates.seed, "step", history.step)
-            rows = problem.context.minibatches[history.step]
+            rows = problem.minibatches[history.step]
             texts, rollout = self.candidates.sample(rows, random)
             queries = self._queries(texts, rows)
             cost = self.evaluator.cost(problem.objective.question, queries)
@@ -76,7 +76,7 @@ class Search:
         return StepLog(
             step=self.history.step,
             queries=self.budget.queries,
-            seconds=self.budget.seconds,
+            seconds=self.budget.total_seconds,
             reward=float(rewards.mean()),
             best_reward=best.reward,
             best_prompt=best.prompt.text,

@@ -13,7 +13,6 @@ from promptopt.predictor import Advance, Evaluation, Predictor
 from promptopt.prompts.prompt import Prompt, PromptSource
 from promptopt.prompts.template import Template
 from promptopt.prompts.vocabulary import Vocabulary
-from promptopt.runs.records import Metrics
 from promptopt.search.budget import Budget
 from promptopt.search.evaluator import Evaluator, Objective
 from promptopt.search.proposal import Proposer
@@ -32,10 +31,17 @@ Baseline = Callable[[], Predictor]
 class Context:
     """What every problem is given: the run's settings and rows, the evaluator and the proposer of words."""
 
-    def __init__(self, settings: Settings, splits: Splits, proposer: Proposer, usage: Usage | None = None) -> None:
-        self.settings, self.splits, self.proposer = settings, splits, proposer
+    def __init__(
+        self,
+        settings: Settings,
+        splits: Splits,
+        proposer: Proposer,
+        usage: Usage | None = None,
+        show_progress: bool = False,
+    ) -> None:
+        self.settings, self.splits, self.proposer, self.show_progress = settings, splits, proposer, show_progress
         self.budget = Budget(settings.budget, len(splits.labels), usage)
-        self.evaluator = Evaluator(self.budget, [*splits.train, *splits.dev])
+        self.evaluator = Evaluator(self.budget, [*splits.train, *splits.dev, *splits.unlabelled])
         # The classes take turns in these two, so any number of their first rows is balanced.
         self.train, self.dev = balanced(splits.train, settings.seed), balanced(splits.dev, settings.seed)
         self.minibatches = Minibatches(splits.train, settings.search.examples, settings.seed)
@@ -61,15 +67,20 @@ class Problem(ABC):
 
     # The fewest rows that successive halving may judge a prompt on.
     fewest_rows = 0
+    # The last round of successive halving has so few rows that its queries would pay for this many prompts.
+    finalists = 12
     # How many of the runners-up the final evaluation scores on dev.
     runners_up = 0
     # Whether the final evaluation scores the baselines on all of its splits, or only on the reported one.
     baselines_on_every_split = False
+    # What to try if the learned prompt does no better than a baseline.
+    advice = "Try a larger budget, another task.template or a larger task_lm."
 
     def __init__(self, context: Context, setup: Setup, template: Template, objective: Objective) -> None:
         self.context, self.setup, self.template = context, setup, template
         # The first rewards the steps, and the second ranks the finalists.
         self.objective = self.selection_objective = objective
+        self.minibatches = context.minibatches
         self.final_rows = self.rows_to_report(context.splits, context.settings.data)
         init = context.settings.prompt.init
         self.init = None if init is None else self.prompt(init)
@@ -95,6 +106,9 @@ class Problem(ABC):
         context, rows = self.context, self.context.train[:SCREENED_ON]
         screening = Screening(context.evaluator, self.objective.question, [self.objective.reward], self.template, rows)
         return screening.vocabulary(context.proposer, context.width(), context.proposer.broadly(rows))
+
+    def prepare(self) -> None:  # noqa: B027
+        """Do any other work that precedes the first step, and note its outcome in `setup`."""
 
     def step_rewards(self, replies: np.ndarray, rows: Sequence[Example], progress: float) -> StepRewards:
         """From a step's replies [prompts, rows, width]."""
@@ -128,7 +142,7 @@ class Problem(ABC):
             self._evaluations[predictor, split] = predictor.evaluate(self.final_rows[split], split, advance)
         return self._evaluations[predictor, split]
 
-    def baselines(self) -> Mapping[str, Baseline | None]:
+    def baselines(self, winner: Predictor) -> Mapping[str, Baseline | None]:
         """By their keys in result.json. None stands for a baseline that this run does not have."""
         manual, init = self.context.settings.task.manual, self.init
         return {
@@ -141,11 +155,13 @@ class Problem(ABC):
         """Whether the run goes on without a baseline that failed in this way."""
         return False
 
-    def shortfall(self, own: Metrics, baseline: Metrics) -> str | None:
-        """If the learned prompt does not beat a trivial baseline: by how much, and what to try."""
-        name, advice = own.headline, "Try a larger budget, another task.template or a larger task_lm."
-        ours, theirs = own.scores[name], baseline.scores[name]
-        return f"{name} {ours:.4g} against {theirs:.4g}. {advice}" if ours <= theirs else None
+    def doubts(self, evaluation: Evaluation) -> list[str]:
+        """Warnings about the learned prompt's predictions on the reported split."""
+        return []
+
+    def finish(self, winner: Predictor) -> tuple[Predictor, list[str]]:
+        """After the final evaluation: the predictor to save, and notes on how it was made."""
+        return winner, []
 
 
 # It builds a run's problem. Without a `Setup` from a checkpoint, it makes the choices that precede the first step.

@@ -12,10 +12,11 @@ LINE_SECONDS = 15
 class Progress:
     """The share of some work that is done, and the time that the rest should take."""
 
-    def __init__(self, title: str, shown: bool, start: float = 0.0) -> None:
+    def __init__(self, title: str, shown: bool, start: float = 0.0, quiet_at_first: bool = False) -> None:
+        """With `quiet_at_first`, short work prints no line in a log."""
         self._title = title
         self._start, self._started = start, time.monotonic()
-        self._last_line = -float("inf")
+        self._last_line = self._started if quiet_at_first else -float("inf")
         self._lines = shown and not sys.stderr.isatty() and "ipykernel" not in sys.modules
         self._bar = tqdm(
             desc=title,
@@ -48,9 +49,8 @@ class RowProgress(Progress):
     """Progress through a known number of rows."""
 
     def __init__(self, title: str, shown: bool, total: int) -> None:
-        super().__init__(title, shown)
+        super().__init__(title, shown, quiet_at_first=True)
         self._done, self._total = 0, total
-        self._last_line = time.monotonic()  # short work prints nothing
 
     def advance(self, rows: int) -> None:
         self._done += rows

@@ -74,10 +74,10 @@ class Proposer:
         nearest = (rows[[words.index(seed) for seed in seeds]] @ rows.T).topk(min(256, len(words))).indices
         return interleaved(*([words[i] for i in row] for row in nearest.tolist()))
 
-    def with_own_words(self, vocabulary: Vocabulary) -> Vocabulary:
-        """The starting prompt takes the last positions, and a required word of one token may stand anywhere."""
+    def favouring(self, vocabulary: Vocabulary, start: str) -> Vocabulary:
+        """Make the words of `start` likely at the last positions, and a required word of one token likely anywhere."""
         prompt = self.prompt
-        init = self.backbone.split(prompt.init or "")[-prompt.length :]
+        init = self.backbone.split(start)[-prompt.length :]
         required = [piece for word in prompt.required or [] if (piece := " " + word.strip()) in self.backbone.pieces]
         added = [piece for piece in dict.fromkeys([*init, *required]) if piece and piece not in vocabulary.pieces]
         pieces = [*vocabulary.pieces, *added]

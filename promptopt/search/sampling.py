@@ -10,6 +10,7 @@ import torch
 from promptopt.data.examples import Example
 
 MINIBATCH, LARGEST_MINIBATCH = 6, 24
+GROUP_ROWS = 3
 
 
 def generator(seed: int, *purpose: object) -> torch.Generator:
@@ -52,6 +53,19 @@ class Minibatches:
             shift = seeded(self._seed, label, epoch).randrange(len(members))
             batch.append(members[(place + shift) % len(members)])
         return batch
+
+
+class GroupedMinibatches(Minibatches):
+    """Batches with several rows of each class that they hold. Where there are many classes, they take turns."""
+
+    def __getitem__(self, step: int) -> list[Example]:
+        if self.size == len(self._all):
+            return self._all
+        count = min(len(self._classes), max(2, self.size // GROUP_ROWS))
+        groups = [self._classes[(step * count + place) % len(self._classes)] for place in range(count)]
+        # No row recurs within a batch, since leave-one-out would then see its copy.
+        shuffled = (seeded(self._seed, "group", step).sample(members, len(members)) for members in groups)
+        return [row for turn in zip_longest(*shuffled) for row in turn if row is not None][: self.size]
 
 
 def by_class(examples: Sequence[Example], seed: int) -> list[list[Example]]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from promptopt.interrupts import holding
+from promptopt.search.budget import SPENT
 from promptopt.search.candidates import Candidates
 from promptopt.search.evaluator import grid
 from promptopt.search.successive_halving import Standing, successive_halving
@@ -33,7 +34,9 @@ class Selection:
 
     def run(self, stop_reason: str) -> Iterator[None]:
         """Settle the standings, yielding after each round of successive halving."""
-        if self.settings.race:
+        if self.context.budget.settings.steps == 0:
+            self._ranked = [Standing(self.problem.init or self.problem.prompt(""), 0.0, 0)]
+        elif self.settings.race:
             yield from self._halve(stop_reason)
         else:
             self._validate()
@@ -58,12 +61,12 @@ class Selection:
         problem, context, share = self.problem, self.context, self.settings.race
         queries = context.budget.left() - problem.choice_cost
         # A search that stopped early gets a selection of a matching size.
-        if stop_reason not in ("queries", "minutes", "tokens"):
+        if stop_reason not in SPENT:
             queries = min(queries, context.budget.queries * share / (1 - share))
-        first = max(2 * min(context.minibatches.size, 24), problem.fewest_rows)
-        entrants, objective = self.candidates.entrants(), problem.selection_objective
+        first = max(2 * min(problem.minibatches.size, 24), problem.fewest_rows)
+        asking = (context.evaluator, problem.selection_objective)
         rounds = successive_halving(
-            entrants, context.train, context.dev, context.evaluator, objective, int(queries), first
+            self.candidates.entrants(), context.train, context.dev, *asking, int(queries), first, problem.finalists
         )
         for standings in rounds:
             self._ranked = standings

@@ -1,5 +1,7 @@
 """Building a search, from its start or from a checkpoint, and making its checkpoints."""
 
+from contextlib import closing
+
 from promptopt.learners import Learner
 from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.runs.checkpoints import Checkpoint
@@ -7,6 +9,7 @@ from promptopt.search.candidates import Candidates
 from promptopt.search.loop import Search
 from promptopt.search.per_input import Snapshots
 from promptopt.search.problem import Context, Problem, ProblemFactory
+from promptopt.search.progress import Progress
 from promptopt.search.state import History, State
 from promptopt.tensors import under, with_prefix
 
@@ -16,10 +19,17 @@ REPLIES = "scorer"
 
 def new_search(context: Context, make_problem: ProblemFactory, learner: type[Learner]) -> Search:
     """Make the choices that precede the first step, the vocabulary last."""
-    problem, proposer, prompt = make_problem(context, None), context.proposer, context.proposer.prompt
-    vocabulary = problem.propose() if context.settings.search.propose and not prompt.fluent else proposer.vocabulary()
-    if (prompt.init or prompt.required) and not prompt.fluent:
-        vocabulary = proposer.with_own_words(vocabulary)
+    proposer, budget, settings = context.proposer, context.budget, context.settings
+    searches, fluent = settings.budget.steps != 0, settings.prompt.fluent
+    with closing(Progress("Preparing", context.show_progress, quiet_at_first=True)) as progress:
+        budget.on_spend = lambda: progress.show(budget.fraction_used(0, 0.0))
+        problem = make_problem(context, None)
+        vocabulary = problem.propose() if searches and settings.search.propose and not fluent else proposer.vocabulary()
+        if searches:
+            problem.prepare()
+        budget.on_spend = int
+    if (settings.prompt.init or settings.prompt.required) and not fluent:
+        vocabulary = proposer.favouring(vocabulary, settings.prompt.init or "")
     problem.setup.pieces = list(vocabulary.pieces)
     context.budget.paced_from = (context.budget.queries, context.budget.seconds)
     return _assemble(problem, vocabulary, learner, History())
@@ -30,7 +40,7 @@ def restored_search(
 ) -> Search:
     state = State.model_validate_json(saved.state)
     context.budget.carry_on_from(state.queries, state.seconds, state.tokens)
-    context.budget.paced_from = state.paced_from
+    context.budget.paced_from, context.budget.lost_seconds = state.paced_from, state.lost_seconds
     problem = make_problem(context, state.setup)
     prompts = [problem.prompt(text) for text in state.scored_prompts]
     context.evaluator.restore(problem.objective.question, prompts, under(REPLIES, saved.tensors))
@@ -50,6 +60,7 @@ def checkpoint(search: Search) -> Checkpoint:
         queries=budget.queries,
         seconds=budget.seconds,
         tokens=budget.tokens,
+        lost_seconds=budget.lost_seconds,
         paced_from=budget.paced_from,
         scored_prompts=[prompt.text for prompt in prompts],
     )

@@ -19,6 +19,8 @@ class Setup(BaseModel):
     seeded: list[str] = []
     # The template, if the search chose it.
     template: str | None = None
+    # The labels that were guessed for unlabelled rows, by the rows' places.
+    guessed: dict[int, str] = {}
 
 
 class Tally(BaseModel):
@@ -76,5 +78,6 @@ class State(BaseModel):
     queries: int
     seconds: float
     tokens: int = 0
+    lost_seconds: float = 0.0
     paced_from: tuple[int, float] = (0, 0.0)
     scored_prompts: list[str]

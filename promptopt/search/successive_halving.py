@@ -7,9 +7,6 @@ from promptopt.data.examples import Example
 from promptopt.prompts.prompt import PromptSource
 from promptopt.search.evaluator import Evaluator, Objective, grid
 
-# The last round has so few rows that the queries would pay for this many prompts on all of them.
-FINALISTS = 12
-
 
 @dataclass(frozen=True)
 class Standing:
@@ -28,12 +25,14 @@ def successive_halving(
     objective: Objective,
     queries: int,
     first: int,
+    finalists: int = 12,
 ) -> Iterator[list[Standing]]:
     """Yield the standings, best first, after each round. `entrants` comes best guess first.
 
-    Rounds take the start of `train` and then of `dev`, beginning with `first` rows and doubling.
+    Rounds take the start of `train` and then of `dev`, beginning with `first` rows and doubling. The last has so
+    few rows that `queries` would pay for `finalists` prompts on all of them.
     """
-    total = min(len(train) + len(dev), max(queries // FINALISTS, min(first, queries)))
+    total = min(len(train) + len(dev), max(queries // finalists, min(first, queries)))
     from_dev = min(len(dev), max(total // 2, total - len(train)))
     rows = [*train[: total - from_dev], *dev[:from_dev]]
     sizes = [total]

@@ -1,6 +1,7 @@
 """A search, run to its end in a folder: its checkpoints, its logs and its result."""
 
 import logging
+import math
 import time
 from collections.abc import Mapping
 from contextlib import closing
@@ -14,9 +15,11 @@ from promptopt.interrupts import holding
 from promptopt.predictor import Predictor
 from promptopt.runs.checkpoints import save_checkpoint
 from promptopt.runs.folder import RunFolder, RunInterrupted
+from promptopt.runs.formatting import counted
 from promptopt.runs.records import CANDIDATES, Candidate, Export, Result
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.runs.trackers import Tracker, open_tracker
+from promptopt.search.budget import SPENT
 from promptopt.search.final_evaluation import final_evaluation
 from promptopt.search.loop import Search
 from promptopt.search.progress import Progress
@@ -24,13 +27,18 @@ from promptopt.search.starting import checkpoint
 
 log = logging.getLogger(__name__)
 
+# With fewer steps than the first number a learner has hardly begun, and the second makes a short search.
+FEWEST_STEPS, SHORT_SEARCH = 3, 10
+
 
 class Training:
     """It drives a search, and keeps the run's folder up to date."""
 
-    def __init__(self, search: Search, folder: RunFolder, exported: Mapping[str, Any], show_progress: bool) -> None:
+    def __init__(self, search: Search, folder: RunFolder, exported: Mapping[str, Any]) -> None:
         """`exported` holds the fields of the export that do not depend on the search."""
-        self.search, self.folder, self.exported, self.show_progress = search, folder, exported, show_progress
+        self.search, self.folder, self.exported = search, folder, exported
+        self.show_progress = search.problem.context.show_progress
+        self._needed_queries: int | None = None
         self.settings, self.usage = search.problem.context.settings, search.budget.usage
         self.warnings = list(folder.manifest().warnings)
         self._saved_at = time.monotonic()
@@ -75,6 +83,8 @@ class Training:
                 raise
             # Selection changes nothing that is saved, so a run with a larger budget can go on from here.
             self.save()
+            if search.learner.trains and search.history.step < FEWEST_STEPS and search.stop_reason in SPENT:
+                self._warn_of_few_steps()
             if search.learner.trains and search.history.step >= first_step + 2:
                 self._warn_of_unchanged(before, tensors)
             for _ in search.selection.run(search.stop_reason):
@@ -94,6 +104,16 @@ class Training:
                 f"These trainable tensors never changed: {', '.join(names)}. "
                 "Either every prompt had the same reward, or learner.lr is too small."
             )
+
+    def _warn_of_few_steps(self) -> None:
+        search = self.search
+        steps = SHORT_SEARCH * search.settings.prompts * search.problem.minibatches.size
+        least = (search.budget.paced_from[0] + steps + search.selection.reserved) / (1 - search.settings.race)
+        self._needed_queries = 100 * math.ceil(least / 100)
+        self._warn(
+            f"budget.{search.stop_reason} allowed only {counted(search.history.step, 'learning step')}, so the prompt "
+            f"was sampled rather than learned. {SHORT_SEARCH} steps need about budget.queries={self._needed_queries}."
+        )
 
     def _warn(self, message: str) -> None:
         self.warnings.append(message)
@@ -126,7 +146,7 @@ class Training:
             per_input=export.policy is not None,
             queries=search.budget.queries,
             steps=search.history.step,
-            seconds=search.budget.seconds,
+            seconds=search.budget.total_seconds,
             tokens=search.budget.tokens if export.endpoint else None,
             stop_reason=search.stop_reason,
             metrics={},
@@ -134,16 +154,23 @@ class Training:
             manual_prompt=self.settings.task.manual,
             init_prompt=self.settings.prompt.init,
             template=problem.setup.template,
+            needed_queries=self._needed_queries,
             candidates=candidates,
             warnings=self.warnings,
         )
         return result, finalists
 
     def _evaluate(self, result: Result, finalists: list[Predictor]) -> Result:
+        # The texts that were cut are counted over the whole run, and reported once.
+        cut, self.usage.cut = self.usage.cut, set()
         self.usage.report(log.warning)
+        self.usage.cut = cut
         result, warnings = final_evaluation(self.search.problem, finalists, result, self.folder, self.show_progress)
+        saved, notes = self.search.problem.finish(finalists[0])
+        if saved is not finalists[0]:
+            self.folder.write_prompt(self.folder.export().model_copy(update=saved.exported()))
         for message in warnings:
             self._warn(message)
         self.usage.report(self._warn)
         tokens = None if result.tokens is None else max(0, self.usage.paid - result.tokens)
-        return result.model_copy(update={"warnings": self.warnings, "evaluation_tokens": tokens})
+        return result.model_copy(update={"warnings": self.warnings, "notes": notes, "evaluation_tokens": tokens})

@@ -106,6 +106,8 @@ class EvalRequest:
     trained: Settings | None = None
     exports: Sequence[Export] = ()
     revisions: Mapping[str, str] = field(default_factory=dict)
+    # Whether `splits` are the run's own.
+    own_rows: bool = False
 
     @property
     def split(self) -> str:
@@ -128,8 +130,12 @@ class Task(ABC):
     own_keys: tuple[str, ...] = ()
     # Whether it asks the task LM to write text. If not, it asks for the scores of words.
     generates = False
-    # The preset that `experiment=paper` stands for.
-    paper_recipe: str | None = None
+
+    def implied(self, content: Mapping[str, Any], experiment: str | None) -> dict[str, str]:
+        """Overrides that follow from the composed settings, which are then composed again with them."""
+        if experiment == "paper":
+            raise UserError(f"The paper has no recipe for task={content['task']['kind']}. Leave out experiment=paper.")
+        return {}
 
     def check(self, settings: Settings) -> None:
         """Refuse settings that do not suit this kind."""

@@ -31,7 +31,8 @@ def estimate(plan: RunPlan) -> str:
     settings, task, splits = plan.settings, plan.task, plan.splits
     budget, search, work = Budget(settings.budget, len(splits.labels)), settings.search, task.workload(splits)
     step = search.prompts * Minibatches(splits.train, search.examples, settings.seed).size
-    queries = min(budget.max_queries, step * (settings.budget.steps or math.inf) / (1 - search.race))
+    steps = math.inf if settings.budget.steps is None else settings.budget.steps
+    queries = min(budget.max_queries, step * steps / (1 - search.race))
     if task.lm is None:
         return "No task LM is used, so there are no requests."
     prompt = Prompt(settings.prompt.init or " ".join(["word"] * settings.prompt.length), task.template)

@@ -46,11 +46,16 @@ def new_splits(folder: RunFolder, settings: Settings) -> Splits:
     read = replace(read, styles=read.styles or kept.styles)
     slots = template_slots(settings.task)
     shared = [slot for slot in slots if slot in kept.train[0].fields]
-    seen = {tuple(example.fields[slot] for slot in shared) for example in [*kept.train, *kept.dev]}
+    head = folder.export().head
+    refitted = kept.test if head and head.includes_test else []
+    seen = {tuple(example.fields[slot] for slot in shared) for example in [*kept.train, *kept.dev, *refitted]}
     if shared and (count := sum(tuple(each.fields[slot] for slot in shared) in seen for each in read.test)):
         log.warning(
-            f"{count:,} of these {len(read.test):,} test rows were in the run's train or dev, so scores are optimistic."
+            f"{count:,} of these {len(read.test):,} test rows were among those that the run learned from, "
+            "so scores are optimistic."
         )
-    # The run's training rows serve for calibration, and for the length of a generated answer.
+    # The run's training rows serve for fitting a verbalizer, and for the length of a generated answer.
     usable = read.labels == kept.labels and shared == slots
-    return replace(read, train=kept.train) if usable and not read.train else read
+    return (
+        replace(read, train=kept.train, dev=kept.dev, unlabelled=kept.unlabelled) if usable and not read.train else read
+    )

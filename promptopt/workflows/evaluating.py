@@ -71,7 +71,7 @@ def evaluate_run(
     new_data = settings.data != trained.data or new_slots or bool(changed & DATA_KEYS)
     splits = new_splits(folder, settings) if new_data else own_splits(folder, settings)
     revisions = {key: each for key, each in manifest.revisions.items() if key.removeprefix("task.") not in changed}
-    request = EvalRequest(settings, splits, prompts, outputs, trained, exports, revisions)
+    request = EvalRequest(settings, splits, prompts, outputs, trained, exports, revisions, not new_data)
     if settings.task_lm != trained.task_lm and not outputs:
         request = replace(request, settings=probed(settings))
     return _evaluate(request, save)
@@ -102,6 +102,7 @@ def _resets(overrides: Overrides) -> Overrides:
         resets |= dict.fromkeys(DATA_SOURCES, "null")
     if "task_lm" in overrides or "task_lm.name" in overrides:
         resets |= {"task_lm.revision": "null", "task_lm.chat": "auto", "task_lm.logprobs": "auto"}
+        resets |= {"task_lm.extra": "null"}
     return resets
 
 

@@ -15,7 +15,7 @@ from promptopt.tasks import task_of
 
 log = logging.getLogger(__name__)
 
-OPTIONAL = ("offsets", "endpoint", "generation", "policy")
+OPTIONAL = ("offsets", "endpoint", "generation", "policy", "head")
 
 
 def read_export(path: Path) -> Export:
@@ -37,7 +37,9 @@ def read_export(path: Path) -> Export:
 def top_exports(folder: RunFolder, count: int) -> list[Export]:
     best = read_export(folder.path)
     return [best] + [
-        best.with_prompt(each.prompt).model_copy(update={"words": each.words or best.words, "offsets": each.offsets})
+        best.with_prompt(each.prompt).model_copy(
+            update={"words": each.words or best.words, "offsets": each.offsets, "head": None}
+        )
         for each in (folder.result().candidates[1:count] if count > 1 else [])
     ]
 

@@ -19,7 +19,16 @@ from promptopt.workflows.training import train
 log = logging.getLogger(__name__)
 
 RESUMABLE = ("budget", "cache", "tracker", "device", "workers", "run.checkpoint_seconds")
-RESUMABLE_OF_TASK_LM = ("batch_tokens", "prefix_cache_mb", "url", "max_length", "concurrency", "timeout", "retries")
+RESUMABLE_OF_TASK_LM = (
+    "batch_tokens",
+    "prefix_cache_mb",
+    "url",
+    "max_length",
+    "concurrency",
+    "timeout",
+    "retries",
+    "extra",
+)
 
 
 def resume(folder: RunFolder, overrides: Overrides, show_progress: bool = True) -> None:
@@ -41,9 +50,11 @@ def resume(folder: RunFolder, overrides: Overrides, show_progress: bool = True) 
         saved = load_checkpoint(folder.checkpoints)
         for file in folder.damaged_outcomes():
             log.warning("%s is damaged or missing, and is made again from the checkpoint.", file)
+        ended = folder.result_file.is_file() and folder.result_file not in folder.damaged_outcomes()
+        spent = max([step.seconds for step in folder.steps()] + [folder.result().seconds if ended else 0.0])
         folder.reopen()
         write_atomically(folder.manifest_file, to_json(manifest.model_copy(update={"settings": settings})))
-        train(folder, plan, saved, show_progress)
+        train(folder, plan, saved, show_progress, spent)
 
 
 def settings_to_resume(folder: RunFolder, overrides: Overrides) -> Settings | None:
@@ -61,7 +72,7 @@ def settings_to_resume(folder: RunFolder, overrides: Overrides) -> Settings | No
 
 def check_resumable(overrides: Overrides) -> None:
     allowed = (*RESUMABLE, *(f"task_lm.{key}" for key in RESUMABLE_OF_TASK_LM))
-    if fixed := [key for key in overrides if key not in allowed and key.split(".")[0] not in allowed]:
+    if fixed := [key for key in overrides if not any(f"{key}.".startswith(f"{each}.") for each in allowed)]:
         raise UserError(f"{fixed[0]} cannot change in a run that has begun. These can: {', '.join(allowed)}.")
 
 
@@ -70,7 +81,7 @@ def _check_extends(old: BudgetSettings, new: BudgetSettings, classes: int, resul
     if (
         budget.max_queries < result.queries
         or budget.max_seconds < result.seconds
-        or (new.steps or result.steps) < result.steps
+        or (new.steps is not None and new.steps < result.steps)
         or budget.max_tokens < (result.tokens or 0)
     ):
         raise UserError(

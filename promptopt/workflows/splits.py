@@ -40,7 +40,13 @@ def store_splits(folder: RunFolder, splits: Splits) -> None:
 
     parts = by_split(splits)
     references = {name: [e.reference for e in each] for name, each in parts.items() if any(e.reference for e in each)}
-    stored = StoredData(splits=rows(parts), references=references, styles=rows(splits.styles))
+    stored = StoredData(
+        splits=rows(parts),
+        references=references,
+        styles=rows(splits.styles),
+        unlabelled=[dict(row.fields) for row in splits.unlabelled],
+        test_was_drawn=splits.test_was_drawn,
+    )
     write_atomically(folder.data_file, stored.model_dump_json())
 
 
@@ -52,4 +58,7 @@ def stored_splits(folder: RunFolder) -> Splits:
         return [Example(*row, reference) for row, reference in zip(stored.splits[name], references, strict=False)]
 
     styles = {name: [Example(*row) for row in rows] for name, rows in stored.styles.items()}
-    return Splits(examples("train"), examples("dev"), examples("test"), folder.manifest().labels, styles)
+    labels, unlabelled = folder.manifest().labels, [Example(fields, "") for fields in stored.unlabelled]
+    return Splits(
+        examples("train"), examples("dev"), examples("test"), labels, styles, unlabelled, stored.test_was_drawn
+    )

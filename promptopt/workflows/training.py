@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from promptopt import user_code
-from promptopt.config.overrides import DATA_PATHS, JUDGE_MODELS
+from promptopt.config.overrides import DATA_PATHS, TASK_MODELS
 from promptopt.data.examples import fingerprint
 from promptopt.data.loading import Loaded
 from promptopt.errors import RunError, UserError
@@ -77,14 +77,15 @@ def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> Run
     return folder
 
 
-def train(folder: RunFolder, plan: RunPlan, saved: Checkpoint | None, show_progress: bool) -> None:
-    """Search, from the start or from a checkpoint, and write the result."""
+def train(folder: RunFolder, plan: RunPlan, saved: Checkpoint | None, show_progress: bool, spent: float = 0.0) -> None:
+    """Search, from the start or from a checkpoint, and write the result. `spent` is the run's time so far."""
     try:
-        with catching_signals(), loaded_models(plan, folder.replies_file) as (context, make_problem):
+        with catching_signals(), loaded_models(plan, folder.replies_file, show_progress) as (context, make_problem):
             parts = (context, make_problem, plan.learner)
             search = restored_search(*parts, saved) if saved else new_search(*parts)
+            context.budget.add_lost_time(spent)
             exported = plan.task.exported() | {"task": plan.settings.task.kind, "columns": folder.manifest().columns}
-            training = Training(search, folder, exported, show_progress)
+            training = Training(search, folder, exported)
             if saved is None:
                 training.save()
             training.run()
@@ -95,13 +96,15 @@ def train(folder: RunFolder, plan: RunPlan, saved: Checkpoint | None, show_progr
 
 
 @contextmanager
-def loaded_models(plan: RunPlan, journal: Path | None = None) -> Iterator[tuple[Context, ProblemFactory]]:
+def loaded_models(
+    plan: RunPlan, journal: Path | None = None, show_progress: bool = False
+) -> Iterator[tuple[Context, ProblemFactory]]:
     """The budget's clock starts once the models have loaded."""
     settings, lm = plan.settings, plan.task.lm
     backbone = Backbone(plan.policy_lm, pick_device(settings.device), Wording(settings.prompt).bans)
     proposer = Proposer(backbone, settings.policy_lm, settings.prompt, settings.seed)
     with plan.task.load(journal) as make_problem:
-        yield Context(settings, plan.splits, proposer, lm.usage if lm else None), make_problem
+        yield Context(settings, plan.splits, proposer, lm.usage if lm else None, show_progress), make_problem
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:
@@ -110,7 +113,7 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     content["task_lm"]["name"] = absolute_name(settings.task_lm)
     content["task"]["reward"] = settings.task.reward and user_code.absolute(settings.task.reward)
     content["learner"]["name"] = user_code.absolute(settings.learner.name)
-    for key in (*DATA_PATHS, *JUDGE_MODELS, "data.hub", "cache.dir", "policy_lm.name"):
+    for key in (*DATA_PATHS, *TASK_MODELS, "data.hub", "cache.dir", "policy_lm.name"):
         section, name = key.split(".")
         value = content[section][name]
         if value and (Path(value).expanduser().exists() or key == "cache.dir"):

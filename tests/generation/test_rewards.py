@@ -6,6 +6,7 @@ import torch
 
 from promptopt.data.examples import Example
 from promptopt.learners.losses import standardised
+from promptopt.models.text_model import TextModel
 from promptopt.pretrained import find
 from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template
@@ -15,7 +16,6 @@ from promptopt.tasks.generation import overlap
 from promptopt.tasks.generation.question import Generation
 from promptopt.tasks.style.content import Content
 from promptopt.tasks.style.judges import PretrainedJudge, fit_judge
-from promptopt.tasks.style.reading import TextModel
 from promptopt.tasks.style.reward import StyleReward
 from tests.tiny import ROOT, SHORT_ROWS
 

@@ -35,7 +35,8 @@ STYLE += " task.content_model=roberta task.perplexity_model=gpt2 budget.queries=
 GENERATE = "task=generate data.train=questions.csv task.metric=chrf task.max_new_tokens=3 search.examples=2"
 RUNS = {
     "masked": CLASSIFY,
-    "automatic_words": f"{CLASSIFY} task.words=null task.calibrate=auto prompt.init=so task.manual=was",
+    "automatic_words": f"{CLASSIFY} task.words=null task.calibrate=auto prompt.init=so task.manual=was"
+    " task.verbalizer=words",
     "layouts": f"{CLASSIFY} search.layouts=true",
     "causal": f"{CLASSIFY} task_lm.name=gpt2 task.calibrate=true search.examples=4 budget.queries=1200",
     "seq2seq": f"{CLASSIFY} task_lm.name=t5 learner=reinforce prompt.required=great prompt.banned=the",

@@ -113,6 +113,15 @@ class EndpointLM:
     def fill(self, inputs: Sequence[Input], words: Sequence[str]) -> np.ndarray:
         raise UserError("An endpoint does not show its whole vocabulary. Give the label words in task.words.")
 
+    def states(self, inputs: Sequence[Input], precision: Precision) -> np.ndarray:
+        raise UserError("An endpoint does not show its hidden states. Set task.verbalizer=words.")
+
+    def output_rows(self, words: Sequence[str]) -> np.ndarray:
+        raise UserError("An endpoint does not show its weights. Set task.verbalizer=words.")
+
+    def has_states(self) -> bool:
+        return False
+
     def whole_words(self) -> list[str]:
         return []
 

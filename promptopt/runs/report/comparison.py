@@ -24,6 +24,7 @@ class Row:
     high: float
     # The learned prompt's lead over it.
     gain: str
+    reading: str
 
 
 @dataclass(frozen=True)
@@ -79,4 +80,14 @@ def _row(result: Result, split: str, role: str, contender: Contender) -> Row:
         low, high = wilson_interval(low, metrics.examples)
     elif interval := result.intervals.get(contender.key):
         low, high = interval.low, interval.high
-    return Row(role, contender.name, contender.prompt, metrics, low, high, gain_text(result, contender.key))
+    gain = gain_text(result, contender.key) if split == result.reported_split else ""
+    return Row(
+        role,
+        contender.name,
+        contender.prompt,
+        metrics,
+        low,
+        high,
+        gain,
+        result.readings.get(contender.key, "") if role != "finalist" else "",
+    )

@@ -16,7 +16,7 @@ from promptopt.runs.summary import judge_lines, why_stopped
 Part = TypeVar("Part")
 
 _KEY_SETTINGS = {
-    "task": {"name", "calibrate", "target", "reward"},
+    "task": {"name", "calibrate", "verbalizer", "target", "reward"},
     "data": {"dir", "train", "dev", "test", "hub", "root", "split", "shots", "seed", "max_test"},
     "task_lm": {"name", "url", "max_length", "precision"},
     "policy_lm": {"name", "context"},
@@ -101,7 +101,7 @@ def run_page(folder: RunFolder, section: SectionReader) -> RunPage:
         reward=curves(queries, rewards) if steps else None,
         entropy=curves(queries, {"entropy": [step.entropy for step in steps]}) if steps else None,
         section=own_section,
-        judges=judge_lines(result.judges) if result else [],
+        judges=[*judge_lines(result.judges), *result.notes] if result else [],
         settings=_key_settings(manifest.settings.model_dump(exclude_none=True)),
     )
 

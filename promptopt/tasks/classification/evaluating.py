@@ -6,12 +6,15 @@ from typing import Any
 
 from promptopt.errors import UserError
 from promptopt.predictor import Predictor
+from promptopt.pretrained import pick_device
 from promptopt.prompts.prompt import Prompt, paired
 from promptopt.prompts.verbalizer import Verbalizer
+from promptopt.runs.records import Export
 from promptopt.search.sampling import balanced
 from promptopt.tasks.base import EvalRequest
+from promptopt.tasks.classification.fitted.predictor import exported_head
 from promptopt.tasks.classification.plan import plan_classification
-from promptopt.tasks.classification.predictor import WordClassifier, exported_classifier
+from promptopt.tasks.classification.predictor import WordClassifier, exported_words
 from promptopt.tasks.classification.question import LabelScores
 from promptopt.tasks.classification.verbalizers import calibrated
 
@@ -37,26 +40,48 @@ def predictors(request: EvalRequest) -> Iterator[Predictor]:
     texts = request.prompts or [export.prompt for export in request.exports] + [""] * new_model
     had_offsets = any(export.offsets is not None for export in request.exports[:1])
     calibrate = task.calibrate is True or (task.calibrate == "auto" and had_offsets)
-    if calibrate and not splits.train:
+    if calibrate and not splits.train and task.verbalizer == "words":
         raise UserError("Calibration needs training data. Set data.train, or task.calibrate=false.")
 
+    # A change of `task.calibrate` asks for label words, and a head needs rows to be fitted on.
+    fits = task.verbalizer == "fitted" and not request.changed("task", "calibrate")
+    if fits and not splits.train and not own:
+        log.info("There are no training rows to fit a head on, so the answers are read from label words.")
+    fits = fits and bool(splits.train or own)
     words: Any = task.words or "names"
-    if best and new_model and words_were_chosen:
+    if best and new_model and words_were_chosen and not fits:
         # Another model may write the same words with other spaces and capitals.
         words = {label: list(dict.fromkeys(word.strip() for word in each)) for label, each in best.words.items()}
-    settings = settings.model_copy(update={"task": task.model_copy(update={"words": words, "reward": None})})
-    plan = plan_classification(settings, splits.labels, best.words if best and not new_model else None)
+    changes = {"words": task.words if fits else words, "reward": None, "verbalizer": "fitted" if fits else "words"}
+    kept = best.words if best and not (new_model or fits) else None
+    revisions = {} if request.changed("task", "embedder", "verbalizer") else request.revisions
+    settings = settings.model_copy(update={"task": task.model_copy(update=changes)})
+    plan = plan_classification(settings, splits.labels, kept, revisions)
     prompts, given = [Prompt(text, plan.template) for text in texts], plan.options.given
     for prompt in prompts:
         plan.check_room(prompt, request.rows[0])
-    train = balanced(splits.train, settings.seed)[:CALIBRATION_ROWS]
-    with plan.lm.load(plan.max_length, None) as lm:
+    with plan.models() as (lm, make_fitter):
+        fitter = make_fitter(splits, True) if make_fitter else None
         for prompt in prompts:
-            if prompt.text in own:
-                yield exported_classifier(own[prompt.text], prompt, lm)
+            export = own.get(prompt.text)
+            if fitter and export and _can_use_its_head(export, request):
+                yield exported_head(export, prompt, lm, pick_device(settings.device))
+            elif fitter and splits.train:
+                yield fitter.classifier(prompt)
+            elif export:
+                yield exported_words(export, prompt, lm)
             elif calibrate:
+                if not (train := balanced(splits.train, settings.seed)[:CALIBRATION_ROWS]):
+                    raise UserError("Calibration needs training data. Set data.train, or task.calibrate=false.")
                 scores = LabelScores(lm, given)(paired(prompt, train))
                 yield WordClassifier.of(prompt, lm, calibrated(given, scores, train))
             else:
                 yield WordClassifier.of(prompt, lm, Verbalizer(given))
-            plan.lm.usage.report(log.warning)
+    plan.lm.usage.report(log.warning)
+
+
+def _can_use_its_head(export: Export, request: EvalRequest) -> bool:
+    """A saved head is never scored on the run's rows that it was fitted on. One is fitted again without them."""
+    if export.head is None or request.changed("task", "embedder"):
+        return False
+    return not (request.own_rows and (export.head.includes_test or request.split == "dev"))

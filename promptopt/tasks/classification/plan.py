@@ -1,23 +1,29 @@
 """From settings to a classification run. Everything that can be checked without weights is checked first."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from promptopt.data.examples import Splits
 from promptopt.errors import UserError
-from promptopt.models.interface import LMPlan
+from promptopt.models.cache import open_store
+from promptopt.models.embedder import Embedder, find_embedder
+from promptopt.models.interface import LMPlan, TaskLM
 from promptopt.models.plans import plan_lm
+from promptopt.pretrained import Pretrained, hub_revision, pick_device
 from promptopt.prompts.template import Template
 from promptopt.prompts.verbalizer import LabelWords
-from promptopt.search.problem import ProblemFactory
+from promptopt.search.problem import Context, Problem, ProblemFactory
+from promptopt.search.state import Setup
 from promptopt.settings import Settings, TaskSettings
 from promptopt.tasks.base import Need, Plan, Workload
+from promptopt.tasks.classification.fitted.fitting import UNLABELLED_ROWS, Fitter
+from promptopt.tasks.classification.fitted.problem import FittedProblem
 from promptopt.tasks.classification.label_words import check_distinct, given_words
-from promptopt.tasks.classification.problem import ClassificationProblem
+from promptopt.tasks.classification.problem import ClassificationProblem, LabelProblem
 from promptopt.tasks.classification.rewards import RewardFunction, balanced_reward, own_reward
 from promptopt.tasks.classification.setup import Classification
 from promptopt.tasks.classification.verbalizers import VerbalizerOptions
@@ -25,6 +31,7 @@ from promptopt.tasks.classification.verbalizers import VerbalizerOptions
 log = logging.getLogger(__name__)
 
 DEFAULT_TEMPLATE = "{text} {prompt} {mask} ."
+DEFAULT_EMBEDDER = "sentence-transformers/all-mpnet-base-v2"
 # The least that these stages can work with, in queries a class.
 QUERIES_TO_CHOOSE_WORDS, QUERIES_TO_CHOOSE_A_LAYOUT = 20, 200
 
@@ -37,35 +44,71 @@ class ClassificationPlan(Plan):
     settings: Settings
     options: VerbalizerOptions
     reward: RewardFunction
+    embedder: Pretrained | None
+
+    @property
+    def fits_head(self) -> bool:
+        return self.settings.task.verbalizer == "fitted"
+
+    @property
+    def revisions(self) -> dict[str, str]:
+        return super().revisions | ({"task.embedder": self.embedder.revision} if self.embedder else {})
 
     def needs(self, splits: Splits) -> list[Need]:
         classes, settings, needs = len(splits.labels), self.settings, []
+        if self.fits_head:
+            return []
         if not self.options.fixed:
             fix = "set task.words and task.calibrate=false"
             needs.append(Need("choosing label words and calibration", QUERIES_TO_CHOOSE_WORDS * classes, fix))
         if settings.search.layouts:
             needs.append(Need("choosing a layout", QUERIES_TO_CHOOSE_A_LAYOUT * classes, "set search.layouts=false"))
-        return needs + Need.for_init(
-            settings.prompt, ClassificationProblem.rows_to_report(splits, settings.data)["dev"]
-        )
+        return needs + Need.for_init(settings.prompt, LabelProblem.rows_to_report(splits, settings.data)["dev"])
 
     def workload(self, splits: Splits) -> Workload:
-        settings, rows = self.settings, ClassificationProblem.rows_to_report(splits, self.settings.data)
-        optional = [not self.options.fixed, settings.task.manual is not None, settings.prompt.init is not None]
-        runners_up = ClassificationProblem.runners_up * len(rows["dev"])
-        return Workload((2 + sum(optional)) * sum(map(len, rows.values())) + runners_up)
+        settings, rows = self.settings, LabelProblem.rows_to_report(splits, self.settings.data)
+        others = [
+            self.fits_head or not self.options.fixed,
+            settings.task.manual is not None,
+            settings.prompt.init is not None,
+        ]
+        prompts, scored = 2 + sum(others), sum(map(len, rows.values()))
+        if self.fits_head:
+            return Workload((prompts + 1) * scored + (prompts - 1) * min(len(splits.unlabelled), UNLABELLED_ROWS))
+        return Workload(prompts * scored + ClassificationProblem.runners_up * len(rows["dev"]))
 
     @contextmanager
     def load(self, journal: Path | None = None) -> Iterator[ProblemFactory]:
-        with self.lm.load(self.max_length, journal) as lm:
-            parts = (lm, self.lm.can, self.template, self.options, self.reward)
-            yield lambda context, setup: ClassificationProblem(Classification(context, *parts), setup)
+        with self.models(journal) as (lm, fitter):
+
+            def problem(context: Context, setup: Setup | None) -> Problem:
+                task = Classification(context, lm, self.lm.can, self.template, self.options, self.reward)
+                if fitter is None:
+                    return ClassificationProblem(task, setup)
+                return FittedProblem(task, fitter(context.splits, context.show_progress), setup)
+
+            yield problem
+
+    @contextmanager
+    def models(self, journal: Path | None = None) -> Iterator[tuple[TaskLM, Callable[[Splits, bool], Fitter] | None]]:
+        """The task LM and, if heads are to be fitted, what makes a `Fitter` for some rows."""
+        with self.lm.load(self.max_length, journal) as lm, open_store(self.settings.cache) as store:
+            if not (self.fits_head and lm.has_states()):
+                if self.fits_head:
+                    log.warning("This task LM does not show the input of its output layer, so label words are used.")
+                yield lm, None
+                return
+            embedder = Embedder(self.embedder, pick_device(self.settings.device), store) if self.embedder else None
+            yield lm, partial(Fitter, lm, embedder, self.options)
 
 
 def plan_classification(
-    settings: Settings, labels: Sequence[str], words: LabelWords | None = None
+    settings: Settings,
+    labels: Sequence[str],
+    words: LabelWords | None = None,
+    revisions: Mapping[str, str] | None = None,
 ) -> ClassificationPlan:
-    """`words`, from a finished run, replaces those in the settings."""
+    """`words`, from a finished run, replaces those in the settings. `revisions` are those of a run that has begun."""
     task = settings.task
     reward = own_reward(task.reward) if task.reward else balanced_reward(settings.search.objective)
     typed = words or given_words(task, labels)
@@ -77,7 +120,22 @@ def plan_classification(
     given = words or (_opening_a_reply(typed) if lm.can.chat else typed)
     options = _options(task, given, lm, may_find_words=words is None)
     longest = max((lm.token_count(word) for each in options.ready for own in each.values() for word in own), default=1)
-    return ClassificationPlan(lm, template, lm.input_limit(longest), settings, options, reward)
+    embedder = _embedder(task.embedder, revisions or {}) if task.verbalizer == "fitted" and task.embedder else None
+    return ClassificationPlan(lm, template, lm.input_limit(longest), settings, options, reward, embedder)
+
+
+def _embedder(name: str, revisions: Mapping[str, str]) -> Pretrained | None:
+    """A run can do without the default embedder, as it must on a machine that cannot download it."""
+    if name == "auto" and "task_lm" in revisions and "task.embedder" not in revisions:
+        return None
+    revision = hub_revision(revisions["task.embedder"]) if "task.embedder" in revisions else None
+    try:
+        return find_embedder(DEFAULT_EMBEDDER if name == "auto" else name, revision)
+    except UserError as error:
+        if name != "auto" or revision:
+            raise
+        log.warning("Going on without an embedder, which may cost accuracy. %s", error)
+        return None
 
 
 def _options(task: TaskSettings, given: LabelWords, lm: LMPlan, may_find_words: bool) -> VerbalizerOptions:

@@ -33,6 +33,11 @@ class LabelPredictor(Predictor):
 
     labels: Sequence[str]
 
+    @property
+    def reading(self) -> str | None:
+        """How the task LM's answer is read, in a few words."""
+        return None
+
     @abstractmethod
     def scores(self, rows: Sequence[Example]) -> np.ndarray:
         """[rows, labels]: log-probabilities, up to a constant for each row."""
@@ -55,7 +60,10 @@ class LabelPredictor(Predictor):
         ]
 
     def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = int) -> Evaluation:
-        found = self.probabilities(rows, advance)
+        return self.evaluation(rows, split, self.probabilities(rows, advance))
+
+    def evaluation(self, rows: Sequence[Example], split: str, found: np.ndarray) -> Evaluation:
+        """From the rows' probabilities."""
         records = [
             Prediction(
                 split=split,
@@ -66,7 +74,9 @@ class LabelPredictor(Predictor):
             )
             for row, shares in zip(rows, found, strict=True)
         ]
-        return Evaluation(self.prompt.text, split, measure(found, truth_of(rows, self.labels)), records)
+        truth = truth_of(rows, self.labels)
+        right = (found.argmax(1) == truth).astype(float)
+        return Evaluation(self.prompt.text, split, measure(found, truth), records, right, reading=self.reading)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +89,10 @@ class WordClassifier(LabelPredictor):
     @staticmethod
     def of(prompt: PromptSource, lm: TaskLM, verbalizer: Verbalizer) -> "WordClassifier":
         return WordClassifier(prompt, list(verbalizer.words), lm, verbalizer)
+
+    @property
+    def reading(self) -> str:
+        return "label words" if self.verbalizer.offsets is None else "calibrated label words"
 
     def scores(self, rows: Sequence[Example]) -> np.ndarray:
         return self.verbalizer.adjust(LabelScores(self.lm, self.verbalizer.words)(paired(self.prompt, rows)))
@@ -98,6 +112,6 @@ class Majority(LabelPredictor):
         return np.tile(np.bincount(truth_of(self.train, self.labels), minlength=len(self.labels)), (len(rows), 1))
 
 
-def exported_classifier(export: Export, prompt: PromptSource, lm: TaskLM) -> LabelPredictor:
+def exported_words(export: Export, prompt: PromptSource, lm: TaskLM) -> LabelPredictor:
     words = {label: export.words[label] for label in export.labels}
     return WordClassifier.of(prompt, lm, Verbalizer(words, export.offsets))

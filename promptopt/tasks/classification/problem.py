@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from promptopt.data.examples import Example, Splits
-from promptopt.predictor import Predictor
+from promptopt.predictor import Evaluation, Predictor
 from promptopt.prompts.prompt import Prompt, PromptSource, paired
 from promptopt.prompts.template import Template
 from promptopt.prompts.verbalizer import Verbalizer
@@ -30,20 +30,11 @@ FORGIVEN_BIAS = 0.7
 OTHER_ROWS = 500
 
 
-class ClassificationProblem(Problem):
-    """The search for a prompt under which the label words tell the labels apart."""
+class LabelProblem(Problem):
+    """What classification reports, whatever its verbalizer."""
 
-    runners_up = 4
     baselines_on_every_split = True
-
-    def __init__(self, task: Classification, setup: Setup | None) -> None:
-        setup = setup or task.set_up()
-        # The baselines keep the user's template, even where the search has chosen another.
-        self.given_template = task.template
-        self.task = replace(task, template=Template.parse(setup.template)) if setup.template else task
-        self.reward = task.reward(setup.calibrate)
-        objective = Objective(LabelScores(task.lm, setup.words, setup.precision), self.reward)
-        super().__init__(task.context, setup, self.task.template, objective)
+    advice = "Try other task.words, a larger task_lm or more data."
 
     @staticmethod
     def rows_to_report(splits: Splits, data: DataSettings) -> dict[str, Sequence[Example]]:
@@ -53,6 +44,27 @@ class ClassificationProblem(Problem):
             "dev": capped(splits.dev, other if splits.test else data.max_test, data.seed),
             **({"test": list(splits.test)} if splits.test else {}),
         }
+
+    def doubts(self, evaluation: Evaluation) -> list[str]:
+        said = {dict(record)["prediction"] for record in evaluation.records}
+        if len(said) > 1 or len({row.label for row in self.final_rows[evaluation.split]}) < 2:
+            return []
+        return [f"The learned prompt predicts {said.pop()!r} for every {evaluation.split} row. {self.advice}"]
+
+
+class ClassificationProblem(LabelProblem):
+    """The search for a prompt under which the label words tell the labels apart."""
+
+    runners_up = 4
+
+    def __init__(self, task: Classification, setup: Setup | None) -> None:
+        setup = setup or task.set_up()
+        # The baselines keep the user's template, even where the search has chosen another.
+        self.given_template = task.template
+        self.task = replace(task, template=Template.parse(setup.template)) if setup.template else task
+        self.reward = task.reward(setup.calibrate)
+        objective = Objective(LabelScores(task.lm, setup.words, setup.precision), self.reward)
+        super().__init__(task.context, setup, self.task.template, objective)
 
     def propose(self) -> Vocabulary:
         return self.task.propose(self.setup.words, self.objective.question, self.setup.calibrate)
@@ -91,14 +103,14 @@ class ClassificationProblem(Problem):
             # The chooser sees only a part of dev, so its choice too must match what the user had.
             options = [*self.task.options.plain, verbalizers[self.init]]
             on_dev = self._on_dev(self.init, options)
-            kept = -1 if _matches(on_dev[-1], on_dev[0]) else 0
+            kept = -1 if matches(on_dev[-1], on_dev[0]) else 0
             verbalizers[self.init] = options[kept]
-            if winner != self.init and not _matches(self._on_dev(winner, [verbalizers[winner]])[0], on_dev[kept]):
+            if winner != self.init and not matches(self._on_dev(winner, [verbalizers[winner]])[0], on_dev[kept]):
                 winner = self.init
         self.chosen = {prompt: self._with(prompt, verbalizer) for prompt, verbalizer in verbalizers.items()}
         return winner
 
-    def baselines(self) -> Mapping[str, Baseline | None]:
+    def baselines(self, winner: Predictor) -> Mapping[str, Baseline | None]:
         """`empty` is what the user had without promptopt. The others have their verbalizer chosen as the winner did."""
         settings, options, splits = self.context.settings, self.task.options, self.context.splits
         empty, manual = Prompt("", self.given_template), settings.task.manual
@@ -107,14 +119,9 @@ class ClassificationProblem(Problem):
             "empty": lambda: self._with(empty, Verbalizer(options.ready[0])) if options.ready else self._tuned(empty),
             "empty_tuned": partial(self._tuned, self.prompt("")) if tunes_empty else None,
             "manual": None if manual is None else partial(self._tuned, Prompt(manual, self.given_template)),
-            "init": super().baselines()["init"],
+            "init": super().baselines(winner)["init"],
             "majority": partial(Majority, empty, splits.labels, splits.train),
         }
-
-    def shortfall(self, own: Metrics, baseline: Metrics) -> str | None:
-        ours, theirs = own.scores["macro_f1"], baseline.scores["macro_f1"]
-        advice = "Try other task.words, a larger task_lm or more data."
-        return f"macro-F1 {ours:.1%} against {theirs:.1%}. {advice}" if ours <= theirs else None
 
     def _with(self, prompt: PromptSource, verbalizer: Verbalizer) -> Predictor:
         return WordClassifier.of(prompt, self.task.lm, verbalizer)
@@ -131,5 +138,5 @@ class ClassificationProblem(Problem):
         return [measure(each.adjust(scores), truth) for each, scores in zip(verbalizers, found, strict=True)]
 
 
-def _matches(ours: Metrics, theirs: Metrics) -> bool:
+def matches(ours: Metrics, theirs: Metrics) -> bool:
     return all(ours.scores[name] >= score for name, score in theirs.scores.items())

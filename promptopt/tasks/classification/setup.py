@@ -45,7 +45,9 @@ class Classification:
     def chooser(self) -> VerbalizerChooser:
         """A run makes up to three choices, which together take at most a seventh of a usual budget."""
         context = self.context
-        size = max(len(context.splits.labels), min(context.budget.nominal // 56, 512))
+        # Without steps, the choices have the budget to themselves.
+        affordable = context.budget.nominal // (56 if context.settings.budget.steps != 0 else 16)
+        size = max(len(context.splits.labels), min(affordable, 512))
         train, dev = context.train[:size], context.dev[: (size + 1) // 2]
         return VerbalizerChooser(context.evaluator, self.lm, self.options, train, dev)
 
@@ -53,11 +55,11 @@ class Classification:
         """Every choice but the vocabulary. Ties between layouts go to the user's own."""
         if not self.context.settings.search.layouts:
             setup = self._choose_words()
-            return setup.model_copy(update={"precision": self._choose_precision(setup)})
+            return setup.model_copy(update={"precision": self.choose_precision(setup)})
         laid_out = [replace(self, template=each) for each in layouts(self.template, not self.can.fill_masks)]
         best = max(laid_out, key=Classification._layout_score)
         setup = best._choose_words()
-        return setup.model_copy(update={"precision": best._choose_precision(setup), "template": best.template.text()})
+        return setup.model_copy(update={"precision": best.choose_precision(setup), "template": best.template.text()})
 
     def propose(self, words: LabelWords, question: Question, calibrate: bool) -> Vocabulary:
         context = self.context
@@ -118,7 +120,7 @@ class Classification:
         probe, best, _ = max(tried, key=lambda each: each[2])
         return Setup(words=listed_words(best.words), calibrate=best.offsets is not None, seeded=[probe] * bool(probe))
 
-    def _choose_precision(self, setup: Setup) -> Precision:
+    def choose_precision(self, setup: Setup) -> Precision:
         context, lower = self.context, self.can.lower_precisions
         asked, rows = context.settings.task_lm.precision, context.minibatches[0]
         if asked != "auto":

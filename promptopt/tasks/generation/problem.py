@@ -64,10 +64,10 @@ class GenerationProblem(Problem):
         self.setup.seeded = [Wording(prompt).enforce(text) for text in climb.milestones()]
         return climb.vocabulary(context.width())
 
-    def baselines(self) -> Mapping[str, Baseline | None]:
+    def baselines(self, winner: Predictor) -> Mapping[str, Baseline | None]:
         proposer = self.context.proposer
         random = RandomPrompts(self.template, proposer.prompt.length, self.context.settings.seed, proposer.vocabulary())
-        return {**super().baselines(), "random": partial(self.predictor, random)}
+        return {**super().baselines(winner), "random": partial(self.predictor, random)}
 
     def excuses(self, error: Exception) -> bool:
         return self.task.excuses_baselines and not isinstance(error, ServerDown)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from promptopt.data.examples import Example, Splits
 from promptopt.data.loading import Loaded
@@ -26,12 +26,14 @@ class Style(GeneratingTask):
     """Style transfer without parallel data (Deng et al. 2022)."""
 
     own_keys = ("target", "source", "judge")
-    paper_recipe = "paper_style"
     # The quotes lead a model that only continues text to rewrite it.
     continuing_template = '{prompt} "{text}" "{mask}"'
     first_sentence = True
     # Beside sampling and judging, a likelihood costs next to nothing.
     climb_share = 0.9
+
+    def implied(self, content: Mapping[str, Any], experiment: str | None) -> dict[str, str]:
+        return {"experiment": "paper_style"} if experiment == "paper" else {}
 
     def check(self, settings: Settings) -> None:
         super().check(settings)

@@ -12,8 +12,8 @@ from torch import Tensor
 from transformers import AutoModel
 
 from promptopt.data.sources import SAMPLE
+from promptopt.models.text_model import TextModel
 from promptopt.pretrained import Pretrained
-from promptopt.tasks.style.reading import TextModel
 
 # The layer and the baseline that BERTScore's authors published.
 KNOWN = {"roberta-large": (17, 0.83122575), "distilroberta-base": (5, 0.8473319)}

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+from promptopt.models.text_model import TextModel
 from promptopt.pretrained import Pretrained
 from promptopt.tasks.style.judges import PretrainedJudge
-from promptopt.tasks.style.reading import TextModel
 
 # Without a fluency model, an output is fluent if it surprises the LM no more than this share of the inputs do.
 FLUENT_INPUTS = 0.95

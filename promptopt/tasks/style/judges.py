@@ -9,10 +9,10 @@ from transformers import AutoModelForSequenceClassification
 
 from promptopt.data.examples import Example
 from promptopt.errors import UserError
+from promptopt.models.text_model import TextModel
 from promptopt.pretrained import Pretrained
 from promptopt.tasks.classification.rewards import class_weights, softmax
 from promptopt.tasks.style.content import Content, Embedded
-from promptopt.tasks.style.reading import TextModel
 
 FIT_STEPS, PENALTY = 500, 0.1
 

@@ -1,4 +1,4 @@
-"""Running a judging model over many short texts."""
+"""Running a judge or an embedder over many short texts."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

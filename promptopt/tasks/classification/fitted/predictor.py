@@ -1,0 +1,60 @@
+"""The predictor of a fitted verbalizer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from promptopt.data.examples import Example
+from promptopt.models.embedder import Embedder, find_embedder
+from promptopt.models.interface import TaskLM
+from promptopt.predictor import Advance, Evaluation
+from promptopt.prompts.prompt import PromptSource
+from promptopt.runs.records import Export, HeadExport
+from promptopt.tasks.classification.fitted.features import EMBEDDING, STATE, features
+from promptopt.tasks.classification.fitted.ridge import Head
+from promptopt.tasks.classification.predictor import LabelPredictor, WordClassifier
+from promptopt.tasks.classification.rewards import softmax
+
+
+@dataclass(frozen=True, eq=False)
+class HeadClassifier(LabelPredictor):
+    """It fills in the prompt, and reads the task LM's state at the answer with a linear head."""
+
+    features: Callable[[Sequence[Example]], Mapping[str, np.ndarray]]
+    spec: HeadExport
+    # The same prompt with label words, which works without the head.
+    plain: WordClassifier | None = None
+    # For each row of the fit, by its `id`, the scores of a head that was fitted without that row.
+    held_out: Mapping[int, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def reading(self) -> str:
+        return "fitted head" + " and embedder" * bool(self.spec.embedder)
+
+    def scores(self, rows: Sequence[Example]) -> np.ndarray:
+        spec = self.spec
+        weights = {STATE: spec.weights} | ({EMBEDDING: spec.embedder.weights} if spec.embedder else {})
+        head = Head({name: np.array(each) for name, each in weights.items()}, np.array(spec.bias))
+        return head.scores(self.features(rows))
+
+    def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = int) -> Evaluation:
+        """A head all but memorises the rows of its fit, so those get their leave-one-out scores."""
+        fresh = iter(self.probabilities([row for row in rows if id(row) not in self.held_out], advance))
+        advance(sum(id(row) in self.held_out for row in rows))
+        found = [softmax(self.held_out[id(row)]) if id(row) in self.held_out else next(fresh) for row in rows]
+        return self.evaluation(rows, split, np.array(found))
+
+    def exported(self) -> dict[str, Any]:
+        assert self.plain is not None
+        return self.plain.exported() | {"head": self.spec}
+
+
+def exported_head(export: Export, prompt: PromptSource, lm: TaskLM, device: torch.device) -> HeadClassifier:
+    assert export.head is not None
+    named = export.head.embedder
+    embedder = Embedder(find_embedder(named.name, named.revision), device) if named else None
+    return HeadClassifier(prompt, export.labels, partial(features, lm, embedder, prompt), export.head)

@@ -1,0 +1,200 @@
+"""Whole runs with a fitted verbalizer, on tiny models."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import promptopt
+from promptopt.config.compose import compose
+from promptopt.data.examples import Example
+from promptopt.models.loading import plan_model
+from promptopt.models.local import LocalLM
+from promptopt.prompts.prompt import Prompt
+from promptopt.prompts.template import Template
+from promptopt.runs.folder import RunFolder
+from promptopt.tasks.classification.fitted import ridge
+from tests.tiny import ROOT, ROWS, write_csv
+
+# The last word gives the label away.
+MARKED = [(f"{' '.join(text.split()[:3])} {'great' if label == 'positive' else 'bad'}", label) for text, label in ROWS]
+TEXTS = [text for text, _ in MARKED[200:210]]
+
+
+@pytest.fixture
+def fitted(tiny):
+    write_csv(Path("rows.csv"), MARKED[:60])
+    write_csv(Path("test.csv"), MARKED[60:90])
+    write_csv(Path("pool.csv"), [(text,) for text, _ in MARKED[60:160]], ["text"])
+    models = [f"task_lm.name={tiny('roberta')}", f"policy_lm.name={tiny('gpt2')}", f"task.embedder={tiny('bert')}"]
+    return ["data.train=rows.csv", *models, "policy_lm.hidden=8", "budget.queries=1500", "device=cpu"]
+
+
+def train(cli, *overrides, name="run"):
+    finished = cli("train", *overrides, f"run.dir={name}")
+    return finished, RunFolder(Path(name)).result(), RunFolder(Path(name)).export()
+
+
+def evaluated(cli, *arguments):
+    return json.loads(cli("eval", *arguments, "--json").out.splitlines()[0])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "verbalizer", "queries"),
+    [
+        ({}, "fitted", 4000),
+        ({"budget.queries": "77"}, "fitted", 77),
+        ({"task": "sst2", "task.verbalizer": "fitted"}, "fitted", 4000),
+        ({"task": "sst2"}, "words", "auto"),
+        ({"experiment": "paper"}, "words", None),
+        ({"task.calibrate": "true"}, "words", "auto"),
+        ({"search.layouts": "true"}, "words", "auto"),
+        ({"task.reward": "a.py:f"}, "words", "auto"),
+        ({"task_lm.url": "http://localhost:1/v1", "task_lm.name": "m"}, "words", "auto"),
+    ],
+)
+def test_the_default_is_a_head_unless_another_setting_calls_for_words(overrides, verbalizer, queries):
+    settings = compose({"task": "classify"} | overrides)
+    assert (settings.task.verbalizer, settings.budget.queries) == (verbalizer, queries)
+
+
+@pytest.mark.parametrize("family", ["roberta", "t5", "chat"])
+def test_every_way_of_scoring_agrees_with_the_run(cli, fitted, tiny, family):
+    more = [f"task_lm.name={tiny(family)}", "data.test=test.csv", "task.manual=It was", "budget.queries=700"]
+    finished, result, export = train(cli, *fitted, *more)
+    assert result.queries <= 700
+    assert not export.head.includes_test and "fitted head" in finished.out and "Leave-one-out accuracy" in finished.out
+    assert evaluated(cli, "run")["metrics"] == result.metrics["test"].scores
+    assert evaluated(cli, "run", "--prompt", "It was")["metrics"] == result.baselines["manual"]["test"].scores
+    plain = evaluated(cli, "run", "task.verbalizer=words")
+    assert (plain["metrics"], plain["reading"]) == (result.baselines["plain"]["test"].scores, "calibrated label words")
+    stored = RunFolder(Path("run")).predictions()
+    found = promptopt.load("run").predict_proba([row.fields for row in stored])
+    assert found == [pytest.approx(row.probabilities, abs=1e-3) for row in stored]
+
+
+@pytest.mark.parametrize("family", ["roberta", "albert", "gpt2", "neox", "t5"])
+def test_a_state_times_the_output_layer_gives_the_models_logits(tiny, family):
+    lm = plan_model(tiny(family), None).load(torch.device("cpu"), 64, None, 1)
+    prompt, words = Prompt("It was", Template.parse("{text} {prompt} {mask}")), lm.whole_words()[:5]
+    inputs = [prompt.render(Example({"text": text}, "")) for text in TEXTS]
+    rows = lm.output_rows(words)
+    logits, scores = lm.states(inputs) @ rows[:, :-1].T + rows[:, -1], lm.score(inputs, words)
+    assert lm.has_states() and logits - logits[:, :1] == pytest.approx(scores - scores[:, :1], abs=1e-3)
+
+
+def test_test_rows_join_the_fit_only_after_they_are_scored(cli, fitted, monkeypatch):
+    sizes, fit = [], ridge.fit
+    monkeypatch.setattr(ridge, "fit", lambda views, truth, *rest: sizes.append(len(truth)) or fit(views, truth, *rest))
+    finished, result, export = train(cli, *fitted)
+    assert set(sizes[-3:]) == {60} and max(sizes[:-3]) == 42
+    assert export.head.includes_test and export.head.labelled_rows == 60 and "test rows included" in finished.out
+    sizes.clear()
+    assert evaluated(cli, "run")["metrics"] == result.metrics["test"].scores and set(sizes) == {42}
+    assert "60 of these 60 test rows" in cli("eval", "run", "data.test=rows.csv").err
+
+
+def test_rows_of_the_fit_are_scored_by_leave_one_out(cli, fitted):
+    labels = np.random.default_rng(0).permutation(["a", "b"] * 30)
+    write_csv(Path("rows.csv"), [(text, label) for (text, _), label in zip(ROWS, labels, strict=False)])
+    _, result, _ = train(cli, *fitted, "data.dev=rows.csv", "budget.steps=0")
+    fitted_rows = promptopt.load("run").predict([text for text, _ in ROWS[:60]])
+    assert result.metrics["dev"].scores["accuracy"] < min(0.7, (fitted_rows == labels).mean())
+    assert evaluated(cli, "run")["metrics"] == result.metrics["dev"].scores
+
+
+def test_unlabelled_rows_reach_the_steps_and_the_fit_but_test_texts_never_do(cli, fitted, monkeypatch):
+    read, states = [], LocalLM.states
+    monkeypatch.setattr(LocalLM, "states", lambda lm, inputs, *rest: read.append(inputs) or states(lm, inputs, *rest))
+    monkeypatch.setattr("promptopt.search.training.Training._evaluate", lambda self, result, finalists: result)
+    _, result, export = train(cli, *fitted, "data.test=test.csv", "data.unlabelled=pool.csv", "cache.enabled=false")
+    prompts = {}
+    for segments in (each for inputs in read for each in inputs):
+        prompts.setdefault(segments[0].text, set()).add(segments[2].text)
+    known = {text for text, _ in MARKED[:90]}
+    assert not ({text for text, _ in MARKED[60:90]} - {text for text, _ in MARKED[:60]}) & set(prompts)
+    assert any(len(prompts[text]) > 3 for text in set(prompts) - known)
+    assert 25 <= export.head.unlabelled_rows <= 35 and result.queries <= 1500
+
+
+def test_a_resumed_run_ends_as_an_unbroken_one(cli, fitted):
+    common = [*fitted, "data.unlabelled=pool.csv", "cache.enabled=false", "budget.queries=3000"]
+    _, whole, export = train(cli, *common, "budget.steps=4", name="whole")
+    _, part, _ = train(cli, *common, "budget.steps=2")
+    Path("pool.csv").unlink()
+    cli("resume", "run", "budget.steps=4")
+    resumed = RunFolder(Path("run"))
+    assert np.allclose(resumed.export().head.weights, export.head.weights, atol=1e-4)
+    assert resumed.export().prompt == export.prompt and resumed.result().metrics == whole.metrics
+    assert resumed.result().seconds > resumed.steps()[2].seconds > part.seconds
+
+
+@pytest.mark.parametrize("reading", [[], ["task.calibrate=true"]])
+def test_no_steps_keeps_the_users_prompt_and_scores_it_as_eval_does(cli, fitted, reading):
+    finished, result, _ = train(cli, *fitted, *reading, "task.words=names", "prompt.init=It was so", "budget.steps=0")
+    assert (result.prompt, result.steps) == ("It was so", 0) and "learning step" not in finished.err
+    line = evaluated(cli, *fitted, *reading, "task.words=names", "--prompt", "It was so")
+    assert (line["metrics"], line["reading"]) == (result.metrics["test"].scores, result.readings["learned"])
+
+
+def test_an_embedder_that_does_not_help_is_left_out(cli, fitted, monkeypatch):
+    def noise(self, texts):
+        return np.array([np.random.default_rng(list(text.encode())).normal(size=16) for text in texts], np.float32)
+
+    def telling(lm, inputs, precision):
+        return np.array([[each[0].text.endswith("great")] * 16 for each in inputs], np.float32)
+
+    monkeypatch.setattr("promptopt.models.embedder.Embedder._embed", noise)
+    monkeypatch.setattr(LocalLM, "states", telling)
+    finished, result, export = train(cli, *fitted, "budget.steps=0")
+    assert (
+        result.metrics["test"].scores["accuracy"] == 1
+        and export.head.embedder is None
+        and "did not help" in finished.out
+    )
+
+
+def test_only_the_default_embedder_may_be_missing(cli, fitted, monkeypatch):
+    monkeypatch.setattr("promptopt.tasks.classification.plan.DEFAULT_EMBEDDER", "./absent")
+    assert "task.embedder" in cli("train", *fitted, "task.embedder=./absent", code=2).err
+    finished, _, export = train(cli, *fitted, "task.embedder=auto", "budget.steps=1")
+    assert "without an embedder" in finished.err and export.head.embedder is None
+    assert "without an embedder" not in cli("resume", "run", "budget.steps=2").err
+
+
+def test_a_model_without_states_is_read_with_words(cli, fitted, monkeypatch):
+    monkeypatch.setattr(LocalLM, "has_states", lambda lm: False)
+    finished, result, export = train(cli, *fitted, "budget.steps=1")
+    assert export.head is None and "label words are used" in finished.err
+    assert evaluated(cli, "run")["metrics"] == result.metrics["test"].scores
+
+
+@pytest.mark.parametrize("queries", [1, 100])
+def test_a_budget_too_small_to_learn_is_named_in_a_run_and_in_a_sweep(cli, fitted, queries):
+    finished = cli("train", "-m", *fitted, f"budget.queries={queries}", "learner=sql,random", "hydra.sweep.dir=sweep")
+    (needed,) = re.findall(r"Job 0 learner=sql took only 0 learning steps.*budget.queries=(\d+)", finished.out)
+    assert f"budget.queries={needed}" in finished.err and "Job 1 learner=random took" not in finished.out
+    assert RunFolder(Path("sweep/0")).result().queries <= queries
+    assert train(cli, *fitted, f"budget.queries={needed}")[1].steps >= 3
+
+
+def test_a_prompt_that_says_one_thing_or_only_ties_a_baseline_is_warned_of(cli, quick, monkeypatch):
+    monkeypatch.setattr(LocalLM, "score", lambda lm, inputs, *_: np.array([[0.0, 1.0]] * len(inputs)))
+    err = cli("train", *quick, "budget.steps=1", "prompt.init=So").err
+    assert "predicts 'positive' for every test row" in err and "does not beat the empty prompt" in err
+    assert "the starting prompt" in err
+
+
+def test_the_documented_code_gives_both_scores_from_the_export_alone(cli, fitted):
+    _, _, export = train(cli, *fitted, "budget.steps=1")
+    assert export.head.embedder
+    Path("prompt.json").write_text(cli("export", "run", "--format", "json").out)
+    code = {}
+    exec((ROOT / "docs" / "examples" / "without_promptopt.py").read_text(), code)
+    Path("plain.json").write_text(json.dumps(json.loads(Path("prompt.json").read_text()) | {"head": None}))
+    for name, function in (("prompt.json", code["with_head"]), ("plain.json", code["with_words"])):
+        wanted = promptopt.load(name).predict_proba(TEXTS)
+        assert [function(text) for text in TEXTS] == [pytest.approx(row, abs=2e-3) for row in wanted]
