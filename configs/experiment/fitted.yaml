@@ -3,6 +3,8 @@
 # The search for a fitted verbalizer, which task=classify picks by itself.
 task:
   verbalizer: fitted
+prompt:
+  length: 3
 search:
   prompts: 6
   examples: 24

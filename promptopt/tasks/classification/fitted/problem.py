@@ -1,6 +1,6 @@
 """The search for a prompt whose states a linear head can read. A prompt's reward is its leave-one-out score."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -32,6 +32,8 @@ from promptopt.tasks.classification.rewards import class_weights, softmax, truth
 from promptopt.tasks.classification.setup import Classification
 
 PHRASE_ROWS, PHRASE_SHARE = 12, 0.08
+# Leave-one-out needs several rows of each class, and many to tell two prompts apart.
+ROWS_A_CLASS, FEWEST_ROWS = 3, 64
 # The first labelling of unlabelled rows takes this share of the budget for them, and as much for labelled rows.
 TEACHER_SHARE = 1 / 16
 
@@ -45,15 +47,19 @@ class HeldOutReward:
 
     label_states: np.ndarray
     labels: Sequence[str]
+    # Any other views of the rows, which do not depend on the prompt.
+    others: Callable[[Sequence[Example]], Mapping[str, ridge.View]] = lambda rows: {}
 
     def __call__(self, states: np.ndarray, rows: Sequence[Example]) -> float:
         truth = truth_of(rows, self.labels)
-        errors = ridge.fit({STATE: ridge.View(states.astype(np.float32), self.label_states)}, truth).errors
+        errors = ridge.fit(
+            {STATE: ridge.View(states.astype(np.float32), self.label_states), **self.others(rows)}, truth
+        ).errors
         return float(100 * (1 - class_weights(truth) @ errors / (1 - 1 / len(self.labels))))
 
 
 class FittedProblem(LabelProblem):
-    """The steps and selection judge the task LM's states alone. The embedder joins when the winner's head is fitted."""
+    """The steps judge the task LM's states alone. Selection, which has more rows, judges them beside the embedder's."""
 
     finalists = 3
 
@@ -66,8 +72,9 @@ class FittedProblem(LabelProblem):
         super().__init__(
             task.context, setup, task.template, Objective(States(task.lm, setup.precision, np.float16), reward)
         )
-        # Leave-one-out needs several rows of a class.
-        self.fewest_rows = 3 * len(fitter.labels)
+        beside_embedder = replace(reward, others=partial(fitter.embedded, self.prompt("")))
+        self.selection_objective = replace(self.objective, reward=beside_embedder)
+        self.fewest_rows = max(ROWS_A_CLASS * len(fitter.labels), FEWEST_ROWS)
         self._draw_minibatches()
 
     def propose(self) -> Vocabulary:
@@ -83,7 +90,11 @@ class FittedProblem(LabelProblem):
         context, fitter = self.context, self.fitter
         count = int(TEACHER_SHARE * context.budget.nominal)
         unlabelled, rows = context.splits.unlabelled[:count], at_most(count, fitter.labelled)
-        if len(unlabelled) < 2 or count < self.fewest_rows or context.budget.fraction_paced() > SCREENING_SHARE:
+        if (
+            len(unlabelled) < 2
+            or count < ROWS_A_CLASS * len(fitter.labels)
+            or context.budget.fraction_paced() > SCREENING_SHARE
+        ):
             return
         prompt = self.init or self.prompt(next(iter(self.setup.seeded), ""))
         (states,) = context.evaluator.replies(self.objective.question, [prompt], [*rows, *unlabelled])
