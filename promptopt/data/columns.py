@@ -62,7 +62,8 @@ def guess_labels(table: Table, free: Sequence[str]) -> list[str]:
     cells = {column: table.cells(column) for column in free if any(map(str.strip, table.cells(column)))}
     flat, plain = [each for each in cells if each not in table.nested], [each for each in cells if not is_id(each)]
     repeating = [each for each in flat if 2 <= len(tally(cells[each])) <= MAX_CLASSES and is_categorical(cells[each])]
-    only = plain if len(plain) == 1 and (not table.has_header or plain[0] in table.nested) else []
+    are_unnamed = {"column1", "column2"} <= set(table.columns)
+    only = plain if len(plain) == 1 and (are_unnamed or plain[0] in table.nested) else []
     named = by_name(flat, LABEL_NAMES) or by_name(plain, LABEL_NAMES)
     return named or [column for column in repeating if column in plain] or only or repeating
 

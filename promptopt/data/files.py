@@ -26,10 +26,7 @@ _STREAMED_BYTES = 16_000_000  # prediction takes files of any size, so only this
 def open_records(path: Path | None, reading: Reading) -> Records:
     """Reads standard input when `path` is None. The file is closed when its rows end."""
     source = "standard input" if path is None else str(path)
-    with (
-        ExitStack() as stack,
-        explained(f"Cannot read {source}", "Check the file and its name.", (OSError, ValueError)),
-    ):
+    with ExitStack() as stack, explained(f"Cannot read {source}", "Check its name and content.", (OSError, ValueError)):
         if path and (records := _read_class_folders(path, reading) if path.is_dir() else _read_pair(path, reading)):
             return records
         stream = stack.enter_context(path.open("rb")) if path else getattr(sys.stdin, "buffer", None)

@@ -13,7 +13,7 @@ from promptopt.data.remarks import Remarks, counted, listed
 from promptopt.data.table import Table, collect
 
 _KEYS = {"messages", "conversations", "annotations", "completions", "accept", "cats"}
-_ON, _OFF = {"1", "true", "yes", "x"}, {"0", "false", "no", ""}
+_ON, _OFF = {"1", "true", "yes", "x"}, {"0", "false", "no", "", "na", "n/a", "nan"}
 _PRODIGY_KEYS = {"_input_hash", "_task_hash", "_view_id", "accept", "label"}
 
 
@@ -38,15 +38,16 @@ def unnested(table: Table, paths: Sequence[str], label: str | None, remarks: Rem
     """The table with its `inner_cells`, and without the rows that an annotator rejected or skipped."""
     answers = set(table.cells("answer")) - {""} if "answer" in table.columns else set()
     is_prodigy = answers and answers <= {"accept", "reject", "ignore"} and not _PRODIGY_KEYS.isdisjoint(table.columns)
-    if not (is_prodigy or table.nested or _KEYS.intersection(table.columns) or re.search(r"[.\[]", "".join(paths))):
+    if not (is_prodigy or {*_KEYS, "data"} & set(table.columns) or re.search(r"[.\[]", "".join(paths))):
         return table
-    # With data.label=answer the task is to accept or reject, so only ignored rows go.
-    refusals = ("ignore", "reject")[: 1 + (label != "answer")] if is_prodigy else ()
+    if {"messages", "conversations"} & set(table.nested) and "text" not in table.columns:
+        remarks.notes.append(f"{table.source}: of each chat, read only the user's last message and the reply to it")
+    refusals = {"ignore"} if label == "answer" else {"ignore", "reject"}  # `reject` may be the class to learn
     kept, refused = [], []
     for number, row in zip(table.numbers, table.rows, strict=True):
         cells = dict(zip(table.columns, row, strict=True))
         cancelled = _at(cells, "annotations.was_cancelled")
-        if cells.get("answer") in refusals or (cancelled and all(cancelled)):
+        if (is_prodigy and cells["answer"] in refusals) or (cancelled and all(cancelled)):
             refused.append(number)
         else:
             kept.append((number, cells | inner_cells(cells, paths)))
@@ -75,11 +76,12 @@ def _chat(messages: list[Any]) -> dict[str, Any]:
     """The user's last message and the reply to it."""
     found: dict[str, Any] = {}
     for message in messages:
-        role, parts = _at(message, "role") + _at(message, "from"), _at(message, "content") + _at(message, "value")
+        role = label_key("".join(map(str, _at(message, "role") + _at(message, "from"))))
+        parts = _at(message, "content") + _at(message, "value")
         text = "\n".join(cell_text(part.get("text") if isinstance(part, dict) else part) for part in parts)
-        if role in (["user"], ["human"]):
+        if role in ("user", "human"):
             found = {"text": text, "label": ""}
-        elif found and role in (["assistant"], ["gpt"], ["model"]):
+        elif found and role in ("assistant", "gpt", "model"):
             found["label"] = text
     return found
 
@@ -89,8 +91,8 @@ def _label_studio(annotations: list[Any]) -> dict[str, Any]:
     done = [each for each in annotations if not any(_at(each, "was_cancelled"))]
     found: dict[str, Any] = {"label": []} if annotations else {}
     for result in _at([each for each in done if any(_at(each, "ground_truth"))] or done, "result"):
-        answers = [answer for kind in ("choices", "rating", "taxonomy") for answer in _at(result, f"value.{kind}")]
-        answers = [" > ".join(map(str, _flat([answer]))) for answer in answers]
+        answers = _at(result, "value.choices") + _at(result, "value.rating")
+        answers += [" > ".join(map(str, _flat([path]))) for path in _at(result, "value.taxonomy")]
         for name in dict.fromkeys(["label", *map(str, _at(result, "from_name"))]):
             found[name] = found.get(name, []) + answers
     return found

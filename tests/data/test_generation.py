@@ -85,3 +85,11 @@ def test_without_a_judge_both_styles_are_needed():
         read_splits(
             compose({"task": "style", "task.target": "formal", "task.source": "casual", "data.train": "rows.csv"})
         )
+
+
+def test_a_custom_reward_gets_every_column_or_no_data():
+    Path("rows.csv").write_text("question,bonus\nWho wrote it?,2\n")
+    custom = {"task": "custom", "task.reward": "rewards.py:score"}
+    (example,) = read_test(compose(custom | {"data.test": "rows.csv"})).splits.test
+    assert example.fields.items() >= {"question": "Who wrote it?", "bonus": "2"}.items()
+    assert [each.fields for each in read_splits(compose(custom)).splits.train] == [{}]

@@ -67,6 +67,9 @@ LAYOUTS = {
     "printed objects": "text\tlabel\n" + lines("{}\t{{'choices': ['{}']}}"),
     "0/1 columns": "id,text,fruit,tool,bird\n"
     + "".join(f'{n},"{text}",{n % 3 == 0:d},{n % 3 == 1:d},{n % 3 == 2:d}\n' for n, text in enumerate(TEXTS)),
+    "0/1 columns, as NumPy writes them": "text;fruit;tool;bird\n"
+    + "".join(text + "".join(f";{name == label:e}" for name in NAMES) + "\n" for text, label in ROWS),
+    "chat, other spellings": jsonl(chat).replace('"user"', '"User "'),
     "ticked columns": "text;fruit;tool;bird\n"
     + "".join(f"{text};{';' * (n % 3)}x{';' * (2 - n % 3)}\n" for n, text in enumerate(TEXTS)),
     "fasttext": lines("__label__{1} {0}"),

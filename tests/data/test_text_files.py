@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -48,6 +49,13 @@ SAME = {
     "all quoted": saved(quoting=csv.QUOTE_ALL),
     "space after the comma": saved(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "space before the comma": saved(ROWS[:7], quoting=csv.QUOTE_ALL).replace('","', '" ,"') + saved(ROWS[7:], None),
+    "space after the comma, except before quotes": re.sub(
+        ",(?=label|pos|neg)", ", ", saved([(n, *row) for n, row in enumerate(ROWS)], ("id", " text", "label"))
+    )
+    .replace(",The", ", The")
+    .replace(",N", ", N")
+    .replace(",<", ", <")
+    .replace(",007", ", 007"),
     "title": "Reviews\n\n" + CLEAN,
     "title with a comma": "Reviews, March 2024\n" + CLEAN,
     "padded title": "Reviews,\n,\n" + CLEAN,
@@ -235,7 +243,7 @@ def test_limits(read, load, write, monkeypatch):
 
 def test_reading_a_csv_imports_no_heavy_library(write):
     code = (
-        "import sys, promptopt.data.loading, promptopt.data.inputs as inputs;"
+        "import sys, promptopt.tasks.style.data, promptopt.tasks.custom.data, promptopt.data.inputs as inputs;"
         "list(inputs.open_inputs(sys.argv[1], ['text'], {}, inputs.DataSettings()).rows);"
         "assert not {'datasets', 'pyarrow', 'openpyxl', 'pandas', 'torch'} & set(sys.modules)"
     )
