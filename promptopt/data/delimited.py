@@ -64,8 +64,8 @@ def _try(sample: Sequence[Line], separator: str, reading: Reading) -> _Dialect |
     rows = [row for row in _split_rows(iter(sample), _Dialect(separator)) if row.filled]
     if not (width := mode([len(row.cells) for row in rows if len(row.cells) > 1] or [0])):
         return None
-    unquoted = [cell for row in rows for cell in row.cells[1:] if cell and separator not in cell and '"' not in cell]
-    if spaced := bool(unquoted) and all(cell.startswith(" ") for cell in unquoted):
+    later = [cell for row in rows for cell in row.cells[1:] if cell]  # those that needed quotes may lack the space
+    if spaced := {cell[0] for cell in later if cell[0] == " " or not {separator, '"'} & set(cell)} == {" "}:
         rows = [row for row in _split_rows(iter(sample), _Dialect(separator, spaced)) if row.filled]
         width = mode([len(row.cells) for row in rows if len(row.cells) > 1] or [width])
     header = None if reading.header is False else named_header(rows, reading)

@@ -28,8 +28,7 @@ class Splits:
     dev: Sequence[Example]
     test: Sequence[Example]
     labels: Sequence[str]
-    # For fitting a style judge: `train` and `dev` examples, labelled by style.
-    styles: Mapping[str, Sequence[Example]] = field(default_factory=dict)
+    styles: Mapping[str, Sequence[Example]] = field(default_factory=dict)  # train and dev rows for a style judge
     unlabelled: Sequence[Example] = ()  # texts without a label, none of which is a text of dev or test
 
 

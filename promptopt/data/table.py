@@ -22,8 +22,7 @@ class Table:
     unit: str = "row"
     has_header: bool = True
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for columns of class numbers
-    # For columns that hold lists or objects, which are kept as JSON, the number of the first such row.
-    nested: Mapping[str, int | str] = field(default_factory=dict)
+    nested: Mapping[str, int | str] = field(default_factory=dict)  # by column, the first row with a list or an object
 
     def cells(self, column: str, limit: int | None = None) -> list[str]:
         position = self.columns.index(column)
@@ -71,6 +70,8 @@ def table_from(obj: Any, name: str) -> Table:
         columns, lists = column_names(map(str, obj.keys())), [cells for _, cells in obj.items()]
         if any(isinstance(cells, str | bytes | Mapping | set) or hasattr(cells, "with_format") for cells in lists):
             raise TypeError("a column is not a list of cells")
+        if len(set(map(len, lists := list(map(list, lists))))) > 1:
+            raise ValueError(f"the columns differ in length: {dict(zip(columns, map(len, lists), strict=True))}")
         rows = (dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True))
         return collect(Records(name, columns, enumerate(rows, 1)))
 
