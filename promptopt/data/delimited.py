@@ -113,8 +113,7 @@ def _is_table(dialect: _Dialect, is_table_file: bool, starts_with_name: bool, re
 def _split_rows(lines: Iterator[Line], dialect: _Dialect) -> Iterator[Row]:
     """Rows by CSV's rules. Where those fail, the row's first line is read alone, and the others are read again."""
     csv.field_size_limit(MAX_FILE_BYTES)
-    again: deque[Line] = deque()
-    taken: list[Line] = []
+    again, taken = deque[Line](), list[Line]()
     failures = []  # a bad line is reported only after the rows before it
 
     def texts(length: int = 0) -> Iterator[str]:

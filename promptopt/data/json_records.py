@@ -66,7 +66,9 @@ def _items(document: Any, source: str, reading: Reading) -> list[Any]:
     if splits := {key: _items(parts[key], source, reading) for key in parts if split_of(key)}:
         if others := [key for key in parts if key not in splits]:
             reading.remarks.notes.append(f"{source}: did not use {listed(others)}")
-        tables = {key: _records(enumerate(items, 1), source, reading) for key, items in splits.items()}
+        # A split may be too small to show whether its first array is a header, so a header has to hold `text`.
+        header = reading.header or any(isinstance(row, list) and "text" in row for row in [*splits.values()][0][:1])
+        tables = {key: _records(enumerate(splits[key], 1), source, replace(reading, header=header)) for key in splits}
         return [cells | {"split": key} for key, table in tables.items() for _, cells in table.rows]
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         return [document["columns"], *document["data"]]

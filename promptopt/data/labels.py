@@ -22,7 +22,7 @@ _ONE_EACH = f"Training takes one label a row. Keep one in each row, remove such 
 def tidy(label: str) -> str:
     """The label without stray spaces or invisible characters, and `1.0` as `1`. Empty if the cell holds no label."""
     label = " ".join(unicodedata.normalize("NFC", re.sub("[\0\xad\u200b\u200e\u200f\u2060\ufeff]", "", label)).split())
-    if whole := re.fullmatch(r"(?:\+|(-))?(\d+)(?:\.0*(?:[eE]\+00)?|,0{1,2})?", label.replace("\u2212", "-")):
+    if whole := re.fullmatch(r"(?:\+|(-))?(\d+)(?:\.0*|,0{1,2})?(?:[eE]\+00)?", label.replace("\u2212", "-")):
         return (whole[1] or "") + whole[2]
     return "" if label in _SPREADSHEET_ERRORS else label
 

@@ -42,8 +42,7 @@ class Table:
 
 def collect(records: Records) -> Table:
     """Rows with nothing in them are left out."""
-    columns, rows, numbers = dict.fromkeys(records.columns), [], []
-    nested: dict[str, int | str] = {}
+    columns, rows, numbers, nested = dict.fromkeys(records.columns), [], [], dict[str, int | str]()
     for number, cells in records.rows:
         columns |= dict.fromkeys(cells)
         nested = {column: number for column, value in cells.items() if is_nested(value)} | nested

@@ -148,6 +148,7 @@ PARTS = {"train": ROWS[:6], "val": ROWS[6:9], "test": ROWS[9:]}
     "content",
     [
         json.dumps(PARTS | {"oos_test": [["Nothing of the kind", "oos"]]}),
+        json.dumps({key: [["text", "label"], *rows] for key, rows in PARTS.items()}),
         json.dumps({key: [{"text": text, "label": label} for text, label in rows] for key, rows in PARTS.items()}),
         "text\tlabel\tSplit\n" + "".join(lines("{}\t{}\t" + key, rows) for key, rows in PARTS.items()),
     ],
@@ -159,6 +160,11 @@ def test_one_file_can_name_its_splits(load, write, content):
     assert pairs(load(test=path, test_only=True).splits.test) == PARTS["test"]
     other = write("text,label\nSomething new,tool\n")
     assert pairs(load(train=path, test=other).splits.test) == [("Something new", "tool")]
+
+
+def test_a_short_first_row_of_a_split_is_no_header(load, write):
+    test = [("Pear", "fruit"), *ROWS[10:]]
+    assert pairs(load(train=write(json.dumps(PARTS | {"test": test}), "all.json")).splits.test) == test
 
 
 def test_rows_of_no_split_are_named(load, write):
