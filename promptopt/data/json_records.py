@@ -67,7 +67,7 @@ def _items(document: Any, source: str, reading: Reading) -> list[Any]:
         if others := [key for key in parts if key not in splits]:
             reading.remarks.notes.append(f"{source}: did not use {listed(others)}")
         # A split may be too small to show whether its first array is a header, so a header has to hold `text`.
-        header = reading.header or any(isinstance(row, list) and "text" in row for row in [*splits.values()][0][:1])
+        header = reading.header or any(rows and type(rows[0]) is list and "text" in rows[0] for rows in splits.values())
         tables = {key: _records(enumerate(splits[key], 1), source, replace(reading, header=header)) for key in splits}
         return [cells | {"split": key} for key, table in tables.items() for _, cells in table.rows]
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
