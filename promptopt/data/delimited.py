@@ -64,7 +64,8 @@ def _try(sample: Sequence[Line], separator: str, reading: Reading) -> _Dialect |
     rows = [row for row in _split_rows(iter(sample), _Dialect(separator)) if row.filled]
     if not (width := mode([len(row.cells) for row in rows if len(row.cells) > 1] or [0])):
         return None
-    if spaced := all(cell.startswith(" ") or not cell for row in rows for cell in row.cells[1:]):
+    later = [cell for row in rows for cell in row.cells[1:] if cell]  # those that needed quotes may lack the space
+    if spaced := {cell[0] for cell in later if cell[0] == " " or not {separator, '"'} & set(cell)} == {" "}:
         rows = [row for row in _split_rows(iter(sample), _Dialect(separator, spaced)) if row.filled]
         width = mode([len(row.cells) for row in rows if len(row.cells) > 1] or [width])
     header = None if reading.header is False else named_header(rows, reading)
@@ -112,8 +113,7 @@ def _is_table(dialect: _Dialect, is_table_file: bool, starts_with_name: bool, re
 def _split_rows(lines: Iterator[Line], dialect: _Dialect) -> Iterator[Row]:
     """Rows by CSV's rules. Where those fail, the row's first line is read alone, and the others are read again."""
     csv.field_size_limit(MAX_FILE_BYTES)
-    again: deque[Line] = deque()
-    taken: list[Line] = []
+    again, taken = deque[Line](), list[Line]()
     failures = []  # a bad line is reported only after the rows before it
 
     def texts(length: int = 0) -> Iterator[str]:
