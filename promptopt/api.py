@@ -78,7 +78,7 @@ class _Learned:
 
 
 class Classifier(_Learned):
-    """A learned prompt, with its model, template and label words. Get one from `optimize` or `load`.
+    """A learned prompt, with its model, template and verbalizer. Get one from `optimize` or `load`.
 
     Attributes:
         prompt: The learned text.
@@ -86,6 +86,7 @@ class Classifier(_Learned):
         labels: The labels, always as strings.
         run_dir: The run's folder, or None for an exported file.
         metrics: By split, `accuracy`, `macro_f1` and `examples`. Empty for an exported file.
+            They were measured before any test rows joined the fit.
         baselines: The same for `empty`, `majority` and any other baseline.
     """
 

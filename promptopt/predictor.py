@@ -15,6 +15,10 @@ from promptopt.runs.records import Metrics, Record
 Advance = Callable[[int], object]
 
 
+def ignore(rows: int) -> None:
+    """The `Advance` of work that shows no progress."""
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """A predictor's scores on the rows of one split."""
@@ -46,7 +50,7 @@ class Predictor(ABC):
         """For each row, its `prediction` and any other columns that `promptopt predict` adds."""
 
     @abstractmethod
-    def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = int) -> Evaluation: ...
+    def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> Evaluation: ...
 
     def exported(self) -> dict[str, Any]:
         """The fields of an export that say how the answers are read."""

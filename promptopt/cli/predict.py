@@ -10,7 +10,7 @@ from promptopt.cli.arguments import add_overrides, overrides_of
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("path", type=Path, metavar="RUN", help="a run's folder or an exported JSON file")
     parser.add_argument("file", metavar="FILE", help="a table or lines of text; - reads standard input")
-    add_overrides(parser, "data.text, data.header, data.encoding, device or task_lm.url")
+    add_overrides(parser, "data.text, data.header, data.encoding, data.separator, device or task_lm.url")
     parser.add_argument("--format", choices=["csv", "jsonl"], help="default: jsonl for JSON input, else csv")
 
 

@@ -21,11 +21,11 @@ TEXT_KEYS |= {"task.target", "task.source", "task.judge_label", "task.fluency_la
 WORD_RULES = {"prompt.banned", "prompt.required"}
 LIST_KEYS = {"task.labels", "task.words", "data.no_label", *WORD_RULES}
 DATA_PATHS = ("data.dir", "data.train", "data.dev", "data.test", "data.unlabelled", "data.root")
-DATA_SOURCES = (*DATA_PATHS, "data.hub")
+DATA_SOURCES = (*(key for key in DATA_PATHS if key != "data.unlabelled"), "data.hub")
 # The models that a task may use beside the task LM.
 TASK_MODELS = ("task.judge", "task.content_model", "task.fluency_model", "task.perplexity_model", "task.embedder")
 # These reach Hydra in quotes, so that any file name works, and `${seed}` does too.
-NAME_KEYS = {*DATA_SOURCES, "data.split", "run.dir", "cache.dir", "task_lm.name", "policy_lm.name"}
+NAME_KEYS = {*DATA_SOURCES, "data.unlabelled", "data.split", "run.dir", "cache.dir", "task_lm.name", "policy_lm.name"}
 NAME_KEYS |= {"task_lm.revision", "policy_lm.revision", "task.name", "tracker.project", "hydra.sweep.dir"}
 NAME_KEYS |= {*TASK_MODELS, "task.reward", "learner.name", "task_lm.url", "workers.address"}
 # This key and those under it hold any JSON, and never reach Hydra either.

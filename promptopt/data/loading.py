@@ -45,11 +45,6 @@ class Selection:
         return Example(self.table.fields(index, self.columns), label)
 
 
-def load_test(data: DataSettings, task: TaskSettings, slots: Sequence[str]) -> Loaded:
-    """As `load_splits`, but a test file is enough. Train and dev are then empty."""
-    return load_splits(data.model_copy(update={"unlabelled": None}), task, slots, for_eval=True)
-
-
 def load_splits(
     data: DataSettings, task: TaskSettings, slots: Sequence[str], tables: Tables | None = None, for_eval: bool = False
 ) -> Loaded:

@@ -1,6 +1,7 @@
 """A frozen sentence embedder, which may join the task LM in a fitted verbalizer."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -25,8 +26,8 @@ class Embedder:
     """It gives the mean of a text's last hidden states, scaled to length 1, as sentence-transformers models expect."""
 
     def __init__(self, source: Pretrained, device: torch.device, store: ScoreStore | None = None) -> None:
-        self.source, self._store, self._model = source, store, TextModel(source, AutoModel, device)
-        self.max_length = self._model.limit = min(self._model.limit, MAX_TOKENS)
+        self.source, self._store, self._device = source, store, device
+        self.max_length = min(source.positions, MAX_TOKENS)
         self._identity = f"{source.name}@{source.revision} {self.max_length} {device.type}"
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
@@ -34,6 +35,12 @@ class Embedder:
         return (
             self._store.remembered([self._identity, "embed"], texts, self._embed) if self._store else self._embed(texts)
         )
+
+    @cached_property
+    def _model(self) -> TextModel:
+        model = TextModel(self.source, AutoModel, self._device)
+        model.limit = self.max_length
+        return model
 
     def _embed(self, texts: Sequence[str]) -> np.ndarray:
         rows = self._model.tokenize(texts)

@@ -56,7 +56,7 @@ BySplit = dict[str, Metrics]
 
 
 class Candidate(Record):
-    """A finalist. `reward` is its mean over the `examples` train and dev rows that ranked it."""
+    """A finalist. `reward` was measured on the `examples` train and dev rows that ranked it."""
 
     prompt: str
     reward: float
@@ -161,6 +161,9 @@ class EmbedderExport(Record):
 class HeadExport(Record):
     """A fitted verbalizer. The softmax of its weights times the features, plus its bias, gives the probabilities."""
 
+    # The export's fields as they were when the head was fitted, so that an edit of them is noticed.
+    labels: list[str]
+    template: str
     # [labels, width], for the input of the task LM's output layer at the answer.
     weights: list[list[float]]
     bias: list[float]

@@ -37,7 +37,7 @@ class Budget:
         self.paced_from = (0, 0.0)
         # Time that was spent after a checkpoint which the run then went back to. It counts in reports, not in limits.
         self.lost_seconds = 0.0
-        self.on_spend: Callable[[], object] = int
+        self.on_spend: Callable[[], object] | None = None
         self.carry_on_from(0, 0.0, 0)
 
     @property
@@ -63,7 +63,8 @@ class Budget:
 
     def spend(self, queries: int) -> None:
         self.queries += queries
-        self.on_spend()
+        if self.on_spend:
+            self.on_spend()
 
     def tokens_for(self, queries: int) -> float:
         return TOKEN_MARGIN * queries * self.tokens / max(self.queries, 1)

@@ -1,4 +1,4 @@
-"""The metered evaluator. Every query that a search makes of the task LM goes through it."""
+"""The metered evaluator. Every query that the budget counts goes through it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence

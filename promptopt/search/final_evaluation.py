@@ -17,6 +17,7 @@ from promptopt.search.progress import RowProgress
 TO_BEAT = {
     "init": "the starting prompt",
     "manual": "the manual prompt",
+    "empty_tuned": "the empty prompt when it is read the same way",
     "empty": "the empty prompt",
     "random": "random prompts",
     "majority": "the majority class",
@@ -33,12 +34,7 @@ def final_evaluation(
         finalists[1 : 1 + problem.runners_up],
     )
     reported = "test" if "test" in rows else "dev"
-    # The starting prompt is always shown on dev, where the run promises to match it.
-    splits = {
-        name: [s for s in rows if problem.baselines_on_every_split or s == reported or (name, s) == ("init", "dev")]
-        for name, baseline in baselines.items()
-        if baseline
-    }
+    splits = {name: _splits_of(problem, name, reported) for name, baseline in baselines.items() if baseline}
     total = sum(len(rows[split]) for each in [rows, *splits.values(), ["dev"] * len(runners_up)] for split in each)
     found: dict[str, dict[str, Evaluation]] = {}
     warnings, candidates = [], list(result.candidates)
@@ -56,7 +52,7 @@ def final_evaluation(
         for index, predictor in enumerate(runners_up, 1):
             dev = problem.evaluate(predictor, "dev", progress.advance).metrics
             candidates[index] = candidates[index].model_copy(update={"dev": dev})
-    if problem.runners_up:
+    if problem.baselines_on_every_split:
         candidates[0] = candidates[0].model_copy(update={"dev": learned["dev"].metrics})
     own, others = learned[reported], {name: each[reported] for name, each in found.items()}
     spreads = _intervals(own, others)
@@ -75,6 +71,14 @@ def interval(values: np.ndarray) -> Interval:
     """Student's 95% interval for the mean. For a paired one, pass the differences."""
     mean, margin = values.mean(), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
     return Interval(mean=mean, low=mean - margin, high=mean + margin)
+
+
+def _splits_of(problem: Problem, baseline: str, reported: str) -> list[str]:
+    """The starting prompt is always shown on dev, where the run promises to match it."""
+    everywhere = problem.baselines_on_every_split and baseline not in problem.reported_only
+    return [
+        each for each in problem.final_rows if everywhere or each == reported or (baseline, each) == ("init", "dev")
+    ]
 
 
 def _unbeaten(

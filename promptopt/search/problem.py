@@ -9,7 +9,7 @@ import numpy as np
 
 from promptopt.data.examples import Example, Splits
 from promptopt.models.interface import Usage
-from promptopt.predictor import Advance, Evaluation, Predictor
+from promptopt.predictor import Advance, Evaluation, Predictor, ignore
 from promptopt.prompts.prompt import Prompt, PromptSource
 from promptopt.prompts.template import Template
 from promptopt.prompts.vocabulary import Vocabulary
@@ -68,11 +68,13 @@ class Problem(ABC):
     # The fewest rows that successive halving may judge a prompt on.
     fewest_rows = 0
     # The last round of successive halving has so few rows that its queries would pay for this many prompts.
-    finalists = 12
+    last_round_prompts = 12
     # How many of the runners-up the final evaluation scores on dev.
     runners_up = 0
     # Whether the final evaluation scores the baselines on all of its splits, or only on the reported one.
     baselines_on_every_split = False
+    # Those that it scores only on the reported split, even so.
+    reported_only: tuple[str, ...] = ()
     # What to try if the learned prompt does no better than a baseline.
     advice = "Try a larger budget, another task.template or a larger task_lm."
 
@@ -136,7 +138,7 @@ class Problem(ABC):
 
         return max(self.chosen, key=headline)
 
-    def evaluate(self, predictor: Predictor, split: str, advance: Advance = int) -> Evaluation:
+    def evaluate(self, predictor: Predictor, split: str, advance: Advance = ignore) -> Evaluation:
         """A predictor's scores on a split of the final evaluation, which are measured only once."""
         if (predictor, split) not in self._evaluations:
             self._evaluations[predictor, split] = predictor.evaluate(self.final_rows[split], split, advance)

@@ -66,7 +66,13 @@ class Selection:
         first = max(2 * min(problem.minibatches.size, 24), problem.fewest_rows)
         asking = (context.evaluator, problem.selection_objective)
         rounds = successive_halving(
-            self.candidates.entrants(), context.train, context.dev, *asking, int(queries), first, problem.finalists
+            self.candidates.entrants(),
+            context.train,
+            context.dev,
+            *asking,
+            int(queries),
+            first,
+            problem.last_round_prompts,
         )
         for standings in rounds:
             self._ranked = standings

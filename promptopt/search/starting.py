@@ -27,7 +27,7 @@ def new_search(context: Context, make_problem: ProblemFactory, learner: type[Lea
         vocabulary = problem.propose() if searches and settings.search.propose and not fluent else proposer.vocabulary()
         if searches:
             problem.prepare()
-        budget.on_spend = int
+        budget.on_spend = None
     if (settings.prompt.init or settings.prompt.required) and not fluent:
         vocabulary = proposer.favouring(vocabulary, settings.prompt.init or "")
     problem.setup.pieces = list(vocabulary.pieces)

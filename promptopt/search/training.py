@@ -27,17 +27,18 @@ from promptopt.search.starting import checkpoint
 
 log = logging.getLogger(__name__)
 
-# With fewer steps than the first number a learner has hardly begun, and the second makes a short search.
-FEWEST_STEPS, SHORT_SEARCH = 3, 10
+# A run with fewer learning steps than this gets a warning, which names the budget for a short search.
+FEWEST_STEPS = 3
+SHORT_SEARCH = 10
 
 
 class Training:
     """It drives a search, and keeps the run's folder up to date."""
 
-    def __init__(self, search: Search, folder: RunFolder, exported: Mapping[str, Any]) -> None:
+    def __init__(self, search: Search, folder: RunFolder, exported: Mapping[str, Any], counts_tokens: bool) -> None:
         """`exported` holds the fields of the export that do not depend on the search."""
         self.search, self.folder, self.exported = search, folder, exported
-        self.show_progress = search.problem.context.show_progress
+        self.counts_tokens, self.show_progress = counts_tokens, search.problem.context.show_progress
         self._needed_queries: int | None = None
         self.settings, self.usage = search.problem.context.settings, search.budget.usage
         self.warnings = list(folder.manifest().warnings)
@@ -147,7 +148,7 @@ class Training:
             queries=search.budget.queries,
             steps=search.history.step,
             seconds=search.budget.total_seconds,
-            tokens=search.budget.tokens if export.endpoint else None,
+            tokens=search.budget.tokens if self.counts_tokens else None,
             stop_reason=search.stop_reason,
             metrics={},
             baselines={"empty": None, "manual": None},

@@ -106,8 +106,8 @@ class EvalRequest:
     trained: Settings | None = None
     exports: Sequence[Export] = ()
     revisions: Mapping[str, str] = field(default_factory=dict)
-    # Whether `splits` are the run's own.
-    own_rows: bool = False
+    # The rows that the run itself was tested on.
+    trained_test: Sequence[Example] = ()
 
     @property
     def split(self) -> str:

@@ -46,9 +46,7 @@ def new_splits(folder: RunFolder, settings: Settings) -> Splits:
     read = replace(read, styles=read.styles or kept.styles)
     slots = template_slots(settings.task)
     shared = [slot for slot in slots if slot in kept.train[0].fields]
-    head = folder.export().head
-    refitted = kept.test if head and head.includes_test else []
-    seen = {tuple(example.fields[slot] for slot in shared) for example in [*kept.train, *kept.dev, *refitted]}
+    seen = {tuple(example.fields[slot] for slot in shared) for example in [*kept.train, *kept.dev]}
     if shared and (count := sum(tuple(each.fields[slot] for slot in shared) in seen for each in read.test)):
         log.warning(
             f"{count:,} of these {len(read.test):,} test rows were among those that the run learned from, "

@@ -21,7 +21,7 @@ from promptopt.tasks.base import EvalRequest
 from promptopt.workflows.eval_data import new_splits, own_splits
 from promptopt.workflows.exports import top_exports
 from promptopt.workflows.planning import pinned, probed
-from promptopt.workflows.splits import read_splits, template_slots
+from promptopt.workflows.splits import read_splits, stored_splits, template_slots
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def evaluate_run(
     new_data = settings.data != trained.data or new_slots or bool(changed & DATA_KEYS)
     splits = new_splits(folder, settings) if new_data else own_splits(folder, settings)
     revisions = {key: each for key, each in manifest.revisions.items() if key.removeprefix("task.") not in changed}
-    request = EvalRequest(settings, splits, prompts, outputs, trained, exports, revisions, not new_data)
+    request = EvalRequest(settings, splits, prompts, outputs, trained, exports, revisions, stored_splits(folder).test)
     if settings.task_lm != trained.task_lm and not outputs:
         request = replace(request, settings=probed(settings))
     return _evaluate(request, save)
@@ -103,6 +103,8 @@ def _resets(overrides: Overrides) -> Overrides:
     if "task_lm" in overrides or "task_lm.name" in overrides:
         resets |= {"task_lm.revision": "null", "task_lm.chat": "auto", "task_lm.logprobs": "auto"}
         resets |= {"task_lm.extra": "null"}
+    if overrides.get("task_lm.url", "null") != "null":
+        resets |= {"task.verbalizer": "words"}
     return resets
 
 

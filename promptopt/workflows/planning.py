@@ -30,6 +30,10 @@ class RunPlan:
     learner: type[Learner]
 
     @property
+    def counts_tokens(self) -> bool:
+        return self.task.lm is not None and self.task.lm.can.count_tokens
+
+    @property
     def revisions(self) -> dict[str, str]:
         return self.task.revisions | {"policy_lm": self.policy_lm.revision}
 

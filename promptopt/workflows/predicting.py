@@ -21,7 +21,7 @@ from promptopt.workflows.exports import read_export
 
 log = logging.getLogger(__name__)
 
-KEYS = ("data.text", "data.header", "data.encoding", "device", "task_lm.url")
+KEYS = ("data.text", "data.header", "data.encoding", "data.separator", "device", "task_lm.url")
 # A batch ends at this many characters, so that long rows do not fill the memory.
 BATCH_CHARACTERS = 4_000_000
 

@@ -42,7 +42,7 @@ def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> Run
     warnings, whole = list(loaded.warnings), by_split(loaded.splits)
     plan = plan_new_run(settings, loaded.splits)
     splits = plan.splits
-    if plan.task.lm and plan.task.lm.can.count_tokens:
+    if plan.counts_tokens:
         log.info(estimate(plan))
     if len(splits.test) < len(whole["test"]):
         warnings.append(
@@ -85,7 +85,7 @@ def train(folder: RunFolder, plan: RunPlan, saved: Checkpoint | None, show_progr
             search = restored_search(*parts, saved) if saved else new_search(*parts)
             context.budget.add_lost_time(spent)
             exported = plan.task.exported() | {"task": plan.settings.task.kind, "columns": folder.manifest().columns}
-            training = Training(search, folder, exported)
+            training = Training(search, folder, exported, plan.counts_tokens)
             if saved is None:
                 training.save()
             training.run()

@@ -90,6 +90,6 @@ def test_without_a_judge_both_styles_are_needed():
 def test_a_custom_reward_gets_every_column_or_no_data():
     Path("rows.csv").write_text("question,bonus\nWho wrote it?,2\n")
     custom = {"task": "custom", "task.reward": "rewards.py:score"}
-    (example,) = read_test(compose(custom | {"data.test": "rows.csv"})).splits.test
+    (example,) = read_splits(compose(custom | {"data.test": "rows.csv"}), test_is_enough=True).splits.test
     assert example.fields.items() >= {"question": "Who wrote it?", "bonus": "2"}.items()
     assert [each.fields for each in read_splits(compose(custom)).splits.train] == [{}]

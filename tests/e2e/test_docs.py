@@ -35,6 +35,7 @@ def tiny_defaults(tiny, tmp_path, monkeypatch):
     for path in configs.rglob("*.yaml"):
         text = path.read_text().replace("distilbert/distilroberta-base", tiny("roberta"))
         text = text.replace("distilbert/distilgpt2", tiny("gpt2")).replace("google/flan-t5-small", tiny("t5"))
+        text = text.replace("embedder: auto", f"embedder: {tiny('bert')}")
         text = re.sub(r"max_test: \d+", "max_test: 16", text).replace("prompts: 16", "prompts: 4")
         path.write_text(re.sub(r"queries: (auto|\d+)", "queries: 200", text))
     monkeypatch.setattr(config, "CONFIGS", configs)

@@ -5,8 +5,8 @@ from scipy.special import softmax
 from promptopt.data.examples import Example
 from promptopt.search.sampling import GroupedMinibatches
 from promptopt.tasks.classification.fitted import ridge
+from promptopt.tasks.classification.fitted.distillation import distilled_verbalizer
 from promptopt.tasks.classification.fitted.fitting import at_most, surer_half
-from promptopt.tasks.classification.fitted.teaching import taught_verbalizer
 
 RANDOM = np.random.default_rng(0)
 TRUTH = np.arange(60) % 3
@@ -41,6 +41,13 @@ def test_on_noise_the_held_out_accuracy_is_chance():
     assert np.mean(found) == pytest.approx(1 / 3, abs=0.06) and min(found) > 0.1
 
 
+@pytest.mark.parametrize(("rows", "classes"), [(2, 2), (6, 2), (10, 2), (10, 10)])
+def test_a_few_rows_of_noise_do_not_look_learnable(rows, classes):
+    truth, draws = np.arange(rows) % classes, np.random.default_rng(0).normal(size=(40, rows + classes, 200))
+    fits = [ridge.fit({"a": ridge.View(each[:rows], each[rows:])}, truth) for each in draws]
+    assert np.mean([fit.held_out.argmax(1) == truth for fit in fits]) < 1 / classes + 0.1
+
+
 def test_label_words_help_when_they_are_right_and_do_no_harm_when_they_are_wrong():
     none, right, wrong = (ridge.fit({"a": ridge.View(FEATURES, w)}, TRUTH) for w in (NO_WORDS, CENTRES, -CENTRES))
     assert accuracy(right) > accuracy(none) + 0.15
@@ -56,11 +63,11 @@ def test_noise_earns_no_confidence_and_a_clear_signal_earns_some():
     assert 0.95 < confidence(FEATURES + CENTRES[TRUTH]) < 0.999
 
 
-def test_teaching_combines_words_that_each_cover_part_of_a_class():
+def test_distillation_combines_words_that_each_cover_part_of_a_class():
     logits = np.random.default_rng(0).normal(size=(60, 300)) / 3
     logits[np.arange(60), np.arange(60) % 6] += 6
     logits[:, 299] += 9
-    found = taught_verbalizer(logits, np.eye(3)[TRUTH], "abc", [str(i) for i in range(300)], 2)
+    found = distilled_verbalizer(logits, np.eye(3)[TRUTH], "abc", [str(i) for i in range(300)], 2)
     assert [set(words) for words in found.words.values()] == [{"0", "3"}, {"1", "4"}, {"2", "5"}]
 
 

@@ -17,6 +17,7 @@ from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template
 from promptopt.runs.folder import RunFolder
 from promptopt.tasks.classification.fitted import ridge
+from tests.endpoint.servers import MadeUp, Proxy
 from tests.tiny import ROOT, ROWS, write_csv
 
 # The last word gives the label away.
@@ -52,6 +53,8 @@ def evaluated(cli, *arguments):
         ({"experiment": "paper"}, "words", None),
         ({"task.calibrate": "true"}, "words", "auto"),
         ({"search.layouts": "true"}, "words", "auto"),
+        ({"search.objective": "gap"}, "words", "auto"),
+        ({"search.examples": "2"}, "words", "auto"),
         ({"task.reward": "a.py:f"}, "words", "auto"),
         ({"task_lm.url": "http://localhost:1/v1", "task_lm.name": "m"}, "words", "auto"),
     ],
@@ -94,7 +97,36 @@ def test_test_rows_join_the_fit_only_after_they_are_scored(cli, fitted, monkeypa
     assert export.head.includes_test and export.head.labelled_rows == 60 and "test rows included" in finished.out
     sizes.clear()
     assert evaluated(cli, "run")["metrics"] == result.metrics["test"].scores and set(sizes) == {42}
-    assert "60 of these 60 test rows" in cli("eval", "run", "data.test=rows.csv").err
+    for again in ("data.max_test=1000", "data.train=rows.csv"):
+        assert evaluated(cli, "run", again)["metrics"] == result.metrics["test"].scores and set(sizes) == {42}
+    sizes.clear()
+    assert evaluated(cli, "run", "data.test=test.csv")["examples"] == 30 and not sizes
+
+
+def test_copies_of_a_row_count_once(cli, fitted):
+    write_csv(Path("rows.csv"), MARKED[:30] + [(text.upper(), label) for text, label in MARKED[:30]])
+    assert train(cli, *fitted, "budget.steps=1", "data.test=test.csv")[2].head.labelled_rows == 30
+
+
+def test_given_words_stay_the_plain_prompts_words(cli, fitted):
+    _, result, export = train(cli, *fitted, "budget.steps=1", "task.words=[terrible,great]")
+    assert export.words == {"negative": [" terrible"], "positive": [" great"]} and export.offsets and export.head
+    assert list(result.baselines["plain"]) == ["test"] and result.candidates[0].dev == result.metrics["dev"]
+    with Proxy(MadeUp()) as server:
+        line = evaluated(cli, "run", f"task_lm.url={server.url}", "task_lm.name=made-up")
+    assert "label words" in line["reading"] and server.answered
+
+
+def test_an_edit_that_the_head_cannot_follow_is_refused(cli, fitted):
+    _, _, export = train(cli, *fitted, "budget.steps=1")
+    narrow = export.head.model_copy(update={"weights": [row[:3] for row in export.head.weights]})
+    edits = [
+        export.with_prompt("Other"),
+        *(export.model_copy(update=u) for u in ({"labels": export.labels[::-1]}, {"head": narrow})),
+    ]
+    for edited in edits:
+        Path("edited.json").write_text(edited.model_dump_json())
+        assert "`head` was fitted for another" in cli("predict", "edited.json", "test.csv", code=2).err
 
 
 def test_rows_of_the_fit_are_scored_by_leave_one_out(cli, fitted):
@@ -184,7 +216,7 @@ def test_a_budget_too_small_to_learn_is_named_in_a_run_and_in_a_sweep(cli, fitte
 def test_a_prompt_that_says_one_thing_or_only_ties_a_baseline_is_warned_of(cli, quick, monkeypatch):
     monkeypatch.setattr(LocalLM, "score", lambda lm, inputs, *_: np.array([[0.0, 1.0]] * len(inputs)))
     err = cli("train", *quick, "budget.steps=1", "prompt.init=So").err
-    assert "predicts 'positive' for every test row" in err and "does not beat the empty prompt" in err
+    assert "predicts 'positive' for every test row" in err and "the empty prompt (" in err
     assert "the starting prompt" in err
 
 

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 # A run keeps a sample of at most this many unlabelled rows.
 KEPT_UNLABELLED = 2000
+FEWEST_EXAMPLES = 6
 
 
 class Classify(Task):
@@ -43,7 +44,11 @@ class Classify(Task):
         """`task.verbalizer=auto` fits a head, unless the task LM or another setting calls for label words."""
         task, local = content["task"], gives_states(content["task_lm"]["url"])
         if task["verbalizer"] == "auto":
-            for_words = task["calibrate"] != "auto" or task["reward"] or content["search"]["layouts"]
+            search = content["search"]
+            for_words = (
+                task["calibrate"] != "auto" or task["reward"] or search["layouts"] or _too_few(search["examples"])
+            )
+            for_words = for_words or search["objective"] != "brier" or not search["lenient_start"]
             paper = experiment in ("paper", "paper_style")
             return {"task.verbalizer": "fitted" if local and not (for_words or paper) else "words"}
         return {"experiment": "fitted"} if task["verbalizer"] == "fitted" and experiment is None else {}
@@ -56,12 +61,19 @@ class Classify(Task):
                 raise UserError("task.verbalizer=fitted needs a local model's hidden states. Set it to `words`.")
             if settings.task.reward or settings.search.layouts:
                 raise UserError("task.reward and search.layouts are for task.verbalizer=words, and not `fitted`.")
+            if _too_few(settings.search.examples):
+                raise UserError(f"Leave-one-out needs search.examples={FEWEST_EXAMPLES} or more.")
 
     def check_export(self, export: Export, path: Path) -> None:
         Template.parse(export.source_template)
         if len(export.labels) < 2:
             raise UserError(f"{path} needs two `labels` or more.")
         if head := export.head:
+            if (head.labels, head.template) != (export.labels, export.template):
+                raise UserError(
+                    f"In {path}, `head` was fitted for another prompt or other `labels`. "
+                    "Undo the edit, or remove `head` to use the label words alone."
+                )
             for matrix in (head.weights, head.embedder.weights if head.embedder else head.weights):
                 if not len(matrix) == len(head.bias) == len(export.labels) or len(set(map(len, matrix))) > 1:
                     raise UserError(f"In {path}, `head` needs a bias and a row of weights for each of the `labels`.")
@@ -99,3 +111,7 @@ class Classify(Task):
         from promptopt.tasks.classification.report import section
 
         return section(folder.predictions(), words)
+
+
+def _too_few(examples: object) -> bool:
+    return examples in range(FEWEST_EXAMPLES)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from promptopt.data.splitting import text_key
 from promptopt.errors import UserError
 from promptopt.predictor import Predictor
 from promptopt.pretrained import pick_device
@@ -40,10 +41,8 @@ def predictors(request: EvalRequest) -> Iterator[Predictor]:
     texts = request.prompts or [export.prompt for export in request.exports] + [""] * new_model
     had_offsets = any(export.offsets is not None for export in request.exports[:1])
     calibrate = task.calibrate is True or (task.calibrate == "auto" and had_offsets)
-    if calibrate and not splits.train and task.verbalizer == "words":
-        raise UserError("Calibration needs training data. Set data.train, or task.calibrate=false.")
 
-    # A change of `task.calibrate` asks for label words, and a head needs rows to be fitted on.
+    # Calibration belongs to label words, so setting it on a run with a head means reading with the words.
     fits = task.verbalizer == "fitted" and not request.changed("task", "calibrate")
     if fits and not splits.train and not own:
         log.info("There are no training rows to fit a head on, so the answers are read from label words.")
@@ -60,6 +59,9 @@ def predictors(request: EvalRequest) -> Iterator[Predictor]:
     prompts, given = [Prompt(text, plan.template) for text in texts], plan.options.given
     for prompt in prompts:
         plan.check_room(prompt, request.rows[0])
+    train = balanced(splits.train, settings.seed)[:CALIBRATION_ROWS]
+    if calibrate and not train and not set(texts) <= set(own):
+        raise UserError("Calibration needs training data. Set data.train, or task.calibrate=false.")
     with plan.models() as (lm, make_fitter):
         fitter = make_fitter(splits, True) if make_fitter else None
         for prompt in prompts:
@@ -68,11 +70,11 @@ def predictors(request: EvalRequest) -> Iterator[Predictor]:
                 yield exported_head(export, prompt, lm, pick_device(settings.device))
             elif fitter and splits.train:
                 yield fitter.classifier(prompt)
+            elif fitter and export and export.head:
+                raise UserError("The saved head was fitted on some of these rows. Add data.train, or leave them out.")
             elif export:
                 yield exported_words(export, prompt, lm)
             elif calibrate:
-                if not (train := balanced(splits.train, settings.seed)[:CALIBRATION_ROWS]):
-                    raise UserError("Calibration needs training data. Set data.train, or task.calibrate=false.")
                 scores = LabelScores(lm, given)(paired(prompt, train))
                 yield WordClassifier.of(prompt, lm, calibrated(given, scores, train))
             else:
@@ -81,7 +83,8 @@ def predictors(request: EvalRequest) -> Iterator[Predictor]:
 
 
 def _can_use_its_head(export: Export, request: EvalRequest) -> bool:
-    """A saved head is never scored on the run's rows that it was fitted on. One is fitted again without them."""
-    if export.head is None or request.changed("task", "embedder"):
+    """If the saved head has seen the rows that the run held out, another is fitted without them."""
+    if export.head is None or request.changed("task", "embedder") or request.split == "dev":
         return False
-    return not (request.own_rows and (export.head.includes_test or request.split == "dev"))
+    seen = set(map(text_key, request.trained_test if export.head.includes_test else ()))
+    return seen.isdisjoint(map(text_key, request.rows))

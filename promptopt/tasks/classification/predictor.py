@@ -10,7 +10,7 @@ from sklearn.metrics import accuracy_score, f1_score
 
 from promptopt.data.examples import Example
 from promptopt.models.interface import TaskLM
-from promptopt.predictor import Advance, Evaluation, Predictor
+from promptopt.predictor import Advance, Evaluation, Predictor, ignore
 from promptopt.prompts.prompt import PromptSource, paired
 from promptopt.prompts.verbalizer import Verbalizer, listed_words
 from promptopt.runs.records import Export, Metrics, Prediction
@@ -42,7 +42,7 @@ class LabelPredictor(Predictor):
     def scores(self, rows: Sequence[Example]) -> np.ndarray:
         """[rows, labels]: log-probabilities, up to a constant for each row."""
 
-    def probabilities(self, rows: Sequence[Example], advance: Advance = int) -> np.ndarray:
+    def probabilities(self, rows: Sequence[Example], advance: Advance = ignore) -> np.ndarray:
         found = np.empty((len(rows), len(self.labels)))
         # Rows of like length pack into fewer, larger batches.
         order = sorted(range(len(rows)), key=lambda i: sum(map(len, rows[i].fields.values())))
@@ -59,7 +59,7 @@ class LabelPredictor(Predictor):
             for shares in self.probabilities(rows)
         ]
 
-    def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = int) -> Evaluation:
+    def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> Evaluation:
         return self.evaluation(rows, split, self.probabilities(rows, advance))
 
     def evaluation(self, rows: Sequence[Example], split: str, found: np.ndarray) -> Evaluation:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from promptopt.data.examples import Example
 from promptopt.data.lines import matching_lines
 from promptopt.data.records import Reading
-from promptopt.predictor import Advance, Evaluation, Predictor
+from promptopt.predictor import Advance, Evaluation, Predictor, ignore
 from promptopt.prompts.prompt import Pair, Prompt, PromptSource
 from promptopt.search.per_input import exported_prompt
 from promptopt.tasks.base import EvalRequest
@@ -27,7 +27,7 @@ class ReadyMade(TextGenerator):
     def outputs(self, pairs: Sequence[Pair], advance: Advance) -> list[str]:
         return self.written
 
-    def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = int) -> Evaluation:
+    def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> Evaluation:
         return replace(super().evaluate(rows, split, advance), prompt=None)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from promptopt.data.examples import Example
-from promptopt.predictor import Advance, Evaluation, Predictor
+from promptopt.predictor import Advance, Evaluation, Predictor, ignore
 from promptopt.prompts.prompt import Pair, paired
 from promptopt.runs.records import Metrics, Output
 from promptopt.tasks.generation.question import Generation
@@ -20,10 +20,10 @@ class TextGenerator(Predictor):
 
     def predict(self, rows: Sequence[Example]) -> list[dict[str, Any]]:
         pairs = paired(self.prompt, rows)
-        outputs = self.outputs(pairs, int)
+        outputs = self.outputs(pairs, ignore)
         return [{"prediction": text, "prompt": prompt.text} for (prompt, _), text in zip(pairs, outputs, strict=True)]
 
-    def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = int) -> Evaluation:
+    def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> Evaluation:
         pairs, judge = paired(self.prompt, rows), self.generation.judge
         outputs = self.outputs(pairs, advance)
         scores = judge.measure(pairs, outputs)

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from promptopt.data.examples import Example, Splits
+from promptopt.data.splitting import text_key
 from promptopt.models.embedder import Embedder
 from promptopt.models.interface import TaskLM
 from promptopt.prompts.prompt import PromptSource, paired
@@ -17,18 +18,19 @@ from promptopt.runs.records import EmbedderExport, HeadExport
 from promptopt.search.progress import RowProgress
 from promptopt.search.sampling import capped
 from promptopt.tasks.classification.fitted import ridge
+from promptopt.tasks.classification.fitted.distillation import MOST_WORDS, distilled_verbalizer
 from promptopt.tasks.classification.fitted.features import EMBEDDING, STATE, States, label_vectors, spoken, texts_of
 from promptopt.tasks.classification.fitted.predictor import HeadClassifier
-from promptopt.tasks.classification.fitted.teaching import MOST_WORDS, taught_verbalizer
 from promptopt.tasks.classification.predictor import WordClassifier, measure
+from promptopt.tasks.classification.question import LabelScores
 from promptopt.tasks.classification.rewards import softmax, truth_of
-from promptopt.tasks.classification.verbalizers import VerbalizerOptions
+from promptopt.tasks.classification.verbalizers import VerbalizerOptions, calibrated
 
 # A fit takes at most this many labelled and unlabelled rows. Its time grows with the cube of their sum.
 LABELLED_ROWS, UNLABELLED_ROWS = 2000, 500
 # The plain prompt's words come from the likeliest of the task LM's commonest words.
 COMMON_WORDS, LIKELY_WORDS = 30_000, 5000
-# The share of doubt that a true label is given when it is taught to the plain prompt.
+# When the plain prompt imitates true labels, this much of their probability is spread over all the labels.
 LABEL_SMOOTHING = 0.1
 CHUNK_ROWS = 64
 
@@ -41,12 +43,10 @@ class Fitter:
     ) -> None:
         self.lm, self.embedder, self.options, self.show_progress = lm, embedder, options, show_progress
         self.labels, self.words = list(options.given), spoken(options.given)
-        # Dev is a copy of train where no class had a row to spare.
-        self.labelled = at_most(LABELLED_ROWS, [*splits.train, *([] if splits.dev == splits.train else splits.dev)])
-        self._copies = list(zip(splits.dev, splits.train, strict=True)) if splits.dev == splits.train else []
-        tested = {tuple(row.fields.values()) for row in splits.test}
-        unseen = [row for row in splits.unlabelled if tuple(row.fields.values()) not in tested]
-        self.unlabelled = unseen[:UNLABELLED_ROWS]
+        self.labelled = at_most(LABELLED_ROWS, distinct([*splits.train, *splits.dev]))
+        # `eval` may be given test rows that the run had among its unlabelled ones.
+        tested = set(map(text_key, splits.test))
+        self.unlabelled = [row for row in splits.unlabelled if text_key(row) not in tested][:UNLABELLED_ROWS]
         self._known: dict[tuple[PromptSource | None, tuple[str, ...]], np.ndarray] = {}
 
     @cached_property
@@ -54,9 +54,11 @@ class Fitter:
         """[labels, width]: a state's product with these is the mean logit of each label's tokens, less its bias."""
         return label_vectors(self.lm.output_rows(_flat(self.words))[:, :-1], self.words)
 
-    def classifier(self, prompt: PromptSource, more: Sequence[Example] = (), teach: bool = False) -> HeadClassifier:
-        """`more` joins the labelled rows. With `teach`, the plain prompt's label words are chosen too."""
-        rows = at_most(LABELLED_ROWS, [*self.labelled, *more])
+    def classifier(
+        self, prompt: PromptSource, more: Sequence[Example] = (), with_plain: bool = False
+    ) -> HeadClassifier:
+        """`more` joins the labelled rows. With `with_plain`, the plain prompt's label words are chosen too."""
+        rows = at_most(LABELLED_ROWS, distinct([*self.labelled, *more]))
         truth, views = truth_of(rows, self.labels), self.views(prompt, rows)
         fits = {name: ridge.fit({name: view}, truth) for name, view in views.items()}
         best = fits[STATE]
@@ -65,8 +67,7 @@ class Fitter:
             best = min(best, fits["both"], key=lambda each: each.errors.mean())
         embeds, sharpness = EMBEDDING in best.head.weights, best.sharpness(truth)
         shift = _class_shift(sharpness * best.held_out, truth)
-        held_out = dict(zip(map(id, rows), sharpness * best.held_out + shift, strict=True))
-        held_out |= {id(copy): held_out[id(row)] for copy, row in self._copies if id(row) in held_out}
+        held_out = dict(zip(map(text_key, rows), sharpness * best.held_out + shift, strict=True))
 
         # Self-training: the surer half of the unlabelled rows join the fit, under the labels that it gives them.
         head, targets, added = best.head, _smoothed(truth, len(self.labels)), 0
@@ -78,6 +79,8 @@ class Fitter:
             targets, added = np.concatenate([targets, guesses]), len(kept)
 
         spec = HeadExport(
+            labels=self.labels,
+            template=prompt.template.text(prompt.text),
             weights=_listed(sharpness * head.weights[STATE]),
             bias=_listed(sharpness * head.bias + shift),
             embedder=self._exported_embedder(sharpness * head.weights[EMBEDDING]) if embeds else None,
@@ -86,17 +89,19 @@ class Fitter:
             held_out_accuracy={name: measure(each.held_out, truth).scores["accuracy"] for name, each in fits.items()},
         )
         fitted = HeadClassifier(prompt, self.labels, partial(self.features, prompt, embeds), spec, held_out=held_out)
-        if not teach:
+        if not with_plain:
             return fitted
+        if not self.options.automatic:
+            return replace(fitted, plain=self._with_given_words(prompt))
         states = self.features(prompt, False, [*rows, *self.unlabelled])[STATE]
-        return replace(fitted, plain=self._taught(prompt, states, targets, MOST_WORDS))
+        return replace(fitted, plain=self._distilled(prompt, states, targets, MOST_WORDS))
 
     def plain(self, prompt: PromptSource, states: np.ndarray, rows: Sequence[Example]) -> WordClassifier:
         """A quick choice of label words for a prompt that is not the winner, from states that are known already."""
         truth = truth_of(rows, self.labels)
-        if len(set(truth)) < len(self.labels):
+        if len(set(truth)) < len(self.labels) or not self.options.automatic:
             return WordClassifier.of(prompt, self.lm, Verbalizer(self.options.given))
-        return self._taught(prompt, states.astype(np.float32), _smoothed(truth, len(self.labels)), 2)
+        return self._distilled(prompt, states.astype(np.float32), _smoothed(truth, len(self.labels)), 2)
 
     def views(self, prompt: PromptSource, rows: Sequence[Example], embeds: bool = True) -> dict[str, ridge.View]:
         states = self._remembered(prompt, rows, lambda some: States(self.lm)(paired(prompt, some)))
@@ -137,13 +142,24 @@ class Fitter:
         words = self.options.spell(tuple(filter(is_plain_word, self.lm.whole_words()))[:COMMON_WORDS])
         return words, self.lm.output_rows(words)
 
-    def _taught(self, prompt: PromptSource, states: np.ndarray, targets: np.ndarray, most: int) -> WordClassifier:
+    def _with_given_words(self, prompt: PromptSource) -> WordClassifier:
+        words, rows = self.options.given, self.labelled
+        if not any(self.options.calibrate):
+            return WordClassifier.of(prompt, self.lm, Verbalizer(words))
+        return WordClassifier.of(
+            prompt, self.lm, calibrated(words, LabelScores(self.lm, words)(paired(prompt, rows)), rows)
+        )
+
+    def _distilled(self, prompt: PromptSource, states: np.ndarray, targets: np.ndarray, most: int) -> WordClassifier:
         words, rows = self._vocabulary
         if len(words) < len(self.labels):
             return WordClassifier.of(prompt, self.lm, Verbalizer(self.options.given))
         likely = np.argsort(-(rows[:, :-1] @ states.mean(0) + rows[:, -1]), kind="stable")[:LIKELY_WORDS]
         logits = states @ rows[likely, :-1].T + rows[likely, -1]
-        verbalizer = taught_verbalizer(logits, targets, self.labels, [words[i] for i in likely], most)
+        with closing(RowProgress("Choosing label words", self.show_progress and most == MOST_WORDS, most)) as progress:
+            verbalizer = distilled_verbalizer(
+                logits, targets, self.labels, [words[i] for i in likely], most, progress.advance
+            )
         return WordClassifier.of(prompt, self.lm, verbalizer)
 
     def _exported_embedder(self, weights: np.ndarray) -> EmbedderExport:
@@ -152,6 +168,11 @@ class Fitter:
         return EmbedderExport(
             name=source.name, revision=source.hub_revision, max_length=limit, weights=_listed(weights)
         )
+
+
+def distinct(rows: Sequence[Example]) -> list[Example]:
+    """One row for each text and label. Leave-one-out would otherwise score a row with its copy still in the fit."""
+    return list({(text_key(row), row.label): row for row in rows}.values())
 
 
 def at_most(limit: int, rows: Sequence[Example]) -> list[Example]:

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 
 from promptopt.data.examples import Example
+from promptopt.data.splitting import text_key
+from promptopt.errors import UserError
 from promptopt.models.embedder import Embedder, find_embedder
 from promptopt.models.interface import TaskLM
-from promptopt.predictor import Advance, Evaluation
+from promptopt.predictor import Advance, Evaluation, ignore
 from promptopt.prompts.prompt import PromptSource
 from promptopt.runs.records import Export, HeadExport
 from promptopt.tasks.classification.fitted.features import EMBEDDING, STATE, features
@@ -28,8 +30,8 @@ class HeadClassifier(LabelPredictor):
     spec: HeadExport
     # The same prompt with label words, which works without the head.
     plain: WordClassifier | None = None
-    # For each row of the fit, by its `id`, the scores of a head that was fitted without that row.
-    held_out: Mapping[int, np.ndarray] = field(default_factory=dict)
+    # For each row of the fit, by its text, the scores of a head that was fitted without that row.
+    held_out: Mapping[tuple[str, ...], np.ndarray] = field(default_factory=dict)
 
     @property
     def reading(self) -> str:
@@ -39,13 +41,18 @@ class HeadClassifier(LabelPredictor):
         spec = self.spec
         weights = {STATE: spec.weights} | ({EMBEDDING: spec.embedder.weights} if spec.embedder else {})
         head = Head({name: np.array(each) for name, each in weights.items()}, np.array(spec.bias))
-        return head.scores(self.features(rows))
+        found = self.features(rows)
+        if any(found[name].shape[1] != each.shape[1] for name, each in head.weights.items()):
+            raise UserError("The export's `head` was fitted for another model. Remove it to use the label words alone.")
+        return head.scores(found)
 
-    def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = int) -> Evaluation:
-        """A head all but memorises the rows of its fit, so those get their leave-one-out scores."""
-        fresh = iter(self.probabilities([row for row in rows if id(row) not in self.held_out], advance))
-        advance(sum(id(row) in self.held_out for row in rows))
-        found = [softmax(self.held_out[id(row)]) if id(row) in self.held_out else next(fresh) for row in rows]
+    def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> Evaluation:
+        """A head all but memorises the rows of its fit, so in train and dev those get their leave-one-out scores."""
+        known = [None if split == "test" else self.held_out.get(text_key(row)) for row in rows]
+        unseen = [row for row, scores in zip(rows, known, strict=True) if scores is None]
+        advance(len(rows) - len(unseen))
+        fresh = iter(self.probabilities(unseen, advance))
+        found = [next(fresh) if scores is None else softmax(scores) for scores in known]
         return self.evaluation(rows, split, np.array(found))
 
     def exported(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from promptopt.data.examples import Example
+from promptopt.data.splitting import text_key
 from promptopt.predictor import Predictor
 from promptopt.prompts.prompt import PromptSource
 from promptopt.prompts.verbalizer import Verbalizer, listed_words
@@ -34,8 +35,8 @@ from promptopt.tasks.classification.setup import Classification
 PHRASE_ROWS, PHRASE_SHARE = 12, 0.08
 # Leave-one-out needs several rows of each class, and many to tell two prompts apart.
 ROWS_A_CLASS, FEWEST_ROWS = 3, 64
-# The first labelling of unlabelled rows takes this share of the budget for them, and as much for labelled rows.
-TEACHER_SHARE = 1 / 16
+# Before the steps, this share of the budget reads unlabelled rows, and as much reads labelled rows to guess them from.
+GUESSING_SHARE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class HeldOutReward:
     others: Callable[[Sequence[Example]], Mapping[str, ridge.View]] = lambda rows: {}
 
     def __call__(self, states: np.ndarray, rows: Sequence[Example]) -> float:
+        kept = list({text_key(row): index for index, row in enumerate(rows)}.values())
+        states, rows = states[kept], [rows[index] for index in kept]
         truth = truth_of(rows, self.labels)
         errors = ridge.fit(
             {STATE: ridge.View(states.astype(np.float32), self.label_states), **self.others(rows)}, truth
@@ -61,7 +64,9 @@ class HeldOutReward:
 class FittedProblem(LabelProblem):
     """The steps judge the task LM's states alone. Selection, which has more rows, judges them beside the embedder's."""
 
-    finalists = 3
+    last_round_prompts = 3
+    # Its words are fitted on train and dev.
+    reported_only = ("plain",)
 
     def __init__(self, task: Classification, fitter: Fitter, setup: Setup | None) -> None:
         if setup is None:
@@ -78,7 +83,7 @@ class FittedProblem(LabelProblem):
         self._draw_minibatches()
 
     def propose(self) -> Vocabulary:
-        """The phrases enter selection whatever the steps find, and the policy starts out able to write the best."""
+        """The phrases enter successive halving, and the policy starts out able to write the best."""
         words = spoken(self.task.options.given)
         vocabulary = self.task.propose(words, LabelScores(self.task.lm, words), calibrate=True)
         phrases = self._phrases() if self.task.can.fill_masks else []
@@ -88,7 +93,7 @@ class FittedProblem(LabelProblem):
     def prepare(self) -> None:
         """Label some unlabelled rows with the best prompt so far, so that the steps are rewarded on them too."""
         context, fitter = self.context, self.fitter
-        count = int(TEACHER_SHARE * context.budget.nominal)
+        count = int(GUESSING_SHARE * context.budget.nominal)
         unlabelled, rows = context.splits.unlabelled[:count], at_most(count, fitter.labelled)
         if (
             len(unlabelled) < 2
@@ -121,13 +126,13 @@ class FittedProblem(LabelProblem):
 
     @property
     def choice_cost(self) -> int:
-        """Like the final evaluation, the fit is outside the budget, so that it can always use every label."""
+        """Like the final evaluation, the fit is outside the budget, so that a small budget wastes no labels."""
         return 0
 
     def choose(self, winner: PromptSource) -> PromptSource:
         """Fit the winner's head. It stays the winner only if it matches the starting prompt on dev."""
         prompts = [each for each in dict.fromkeys([winner, self.init]) if each is not None]
-        self.chosen = {prompt: self.fitter.classifier(prompt, teach=True) for prompt in prompts}
+        self.chosen = {prompt: self.fitter.classifier(prompt, with_plain=True) for prompt in prompts}
         on_dev = [self.evaluate(each, "dev").metrics for each in self.chosen.values()]
         return prompts[0 if matches(on_dev[0], on_dev[-1]) else -1]
 
@@ -150,6 +155,8 @@ class FittedProblem(LabelProblem):
         """Once they have been scored, test rows that were drawn from the training file join the fit."""
         fitted, splits = _fitted(winner), self.context.splits
         notes = _describe(fitted.spec, self.fitter.embedder.source.name if self.fitter.embedder else None)
+        if not splits.test:
+            notes.append("The plain prompt's words were fitted on the dev rows too, so its score flatters it.")
         if not splits.test_was_drawn:
             return winner, notes
         again = self.fitter.classifier(winner.prompt, splits.test)
@@ -189,7 +196,7 @@ def _fitted(predictor: Predictor) -> HeadClassifier:
 def _describe(head: HeadExport, embedder: str | None) -> list[str]:
     guessed = f", and on {head.unlabelled_rows:,} that it labelled itself" * bool(head.unlabelled_rows)
     notes = [f"The head was fitted on {counted(head.labelled_rows, 'labelled row')}{guessed}."]
-    notes[0] += " Its train and dev scores are leave-one-out."
+    notes[0] += " Dev helped to choose the prompt, and is scored by leave-one-out."
     if embedder:
         state, embedding, both = (percent(head.held_out_accuracy[name]) for name in (STATE, EMBEDDING, "both"))
         notes.append(

@@ -16,6 +16,8 @@ PENALTIES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
 BIAS_WEIGHT = 100.0
 # Scores are multiplied by a number in this range to become log-probabilities.
 SHARPNESS = (1.0, 50.0)
+# On fewer rows than this, correcting the held-out scores in full would flatter them.
+CORRECTED_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,10 @@ class Fit:
     def sharpness(self, truth: np.ndarray) -> float:
         """The factor under which the held-out scores are the likeliest log-probabilities.
 
-        Each label is given a little doubt, or a few rows without a mistake would make the head certain.
+        The labels are smoothed, or a few rows without a mistake would make the head certain.
         """
-        doubt = 1 / (len(truth) + 2)
-        targets = (1 - doubt) * np.eye(self.held_out.shape[1])[truth] + doubt / self.held_out.shape[1]
+        smoothing = 1 / (len(truth) + 2)
+        targets = (1 - smoothing) * np.eye(self.held_out.shape[1])[truth] + smoothing / self.held_out.shape[1]
 
         def loss(factor: float) -> float:
             return float(-(targets * special.log_softmax(factor * self.held_out, 1)).sum())
@@ -67,7 +69,7 @@ def fit(views: Mapping[str, View], truth: np.ndarray, penalties: Sequence[float]
     """The views count alike. The penalty, and the weight of each view's prior, minimise the held-out error."""
     count = len(next(iter(views.values())).labels)
     targets = np.eye(count)[truth] - 1 / count
-    spread = targets - targets.mean(0)
+    spread, trusted = targets - targets.mean(0), min(1.0, len(truth) / CORRECTED_ROWS) ** 2
     means = {name: view.features.mean(0, dtype=np.float64) for name, view in views.items()}
     centred = {name: view.features - means[name] for name, view in views.items()}
     scales = {name: 1 / (len(views) * np.square(each).sum(1).mean() + 1e-12) for name, each in centred.items()}
@@ -88,11 +90,10 @@ def fit(views: Mapping[str, View], truth: np.ndarray, penalties: Sequence[float]
         }
         bias = BIAS_WEIGHT * dual.sum(0) - sum(weights[name] @ means[name] for name in views)
         errors = np.square(residuals).sum(1)
-        # Leaving a row out makes its own class rarer. As far as the head leans on the classes' sizes, that tilts it
-        # against the right label, and on pure noise it would get every row wrong. This takes the tilt out.
+        # Without a row its class is a little rarer, so the head's bias moves away from the right label: on pure noise,
+        # every held-out prediction would be wrong. That shift is added back, as far as the head explains nothing.
         unexplained = min(1.0, errors.mean() / (np.square(spread).sum(1).mean() + 1e-12))
-        return Fit(
-            Head(weights, bias), targets - residuals + unexplained * spread / max(len(truth) - 1, 1), errors, penalty
-        )
+        shift = trusted * unexplained * spread / max(len(truth) - 1, 1)
+        return Fit(Head(weights, bias), targets - residuals + shift, errors, penalty)
 
     return min(map(solve, penalties), key=lambda each: each.errors.mean())

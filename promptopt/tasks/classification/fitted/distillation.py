@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
+from promptopt.predictor import Advance, ignore
 from promptopt.prompts.verbalizer import Verbalizer
 
 # Each label's words are picked from those that correlate best with it.
@@ -12,8 +13,13 @@ SHORTLIST, MOST_WORDS = 100, 16
 OFFSET_STEPS = 5
 
 
-def taught_verbalizer(
-    logits: np.ndarray, targets: np.ndarray, labels: Sequence[str], words: Sequence[str], most: int
+def distilled_verbalizer(
+    logits: np.ndarray,
+    targets: np.ndarray,
+    labels: Sequence[str],
+    words: Sequence[str],
+    most: int,
+    advance: Advance = ignore,
 ) -> Verbalizer:
     """`logits` are [rows, words], and `targets` the probabilities [rows, labels] to imitate.
 
@@ -32,6 +38,7 @@ def taught_verbalizer(
         chosen[label], free[first], scores[:, label] = [first], False, logits[:, first]
     offsets = -scores.mean(0)
     for _ in range(most - 1):
+        advance(1)
         for label, ranked in enumerate(shortlists):
             options = ranked[free[ranked]][:SHORTLIST]
             # The first column is the label as it stands, and each other one has a word more.
