@@ -1,22 +1,23 @@
 """Learn a short text prompt for a frozen language model. The names in `__all__` are the whole public API."""
 
+from importlib import import_module, metadata
 from typing import TYPE_CHECKING
 
 from promptopt.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from promptopt.api import Classifier, Generator, Learner, load, optimize
+    from promptopt.estimator import PromptClassifier
 
-__all__ = ["Classifier", "Generator", "Learner", "RunError", "UserError", "load", "optimize"]
+__all__ = ["Classifier", "Generator", "Learner", "PromptClassifier", "RunError", "UserError", "load", "optimize"]
+__version__ = metadata.version("promptopt")
 
 
 def __getattr__(name: str) -> object:
     # The API needs torch, which takes seconds to import, and `promptopt --help` does not.
     if name not in __all__:
         raise AttributeError(f"module 'promptopt' has no attribute {name!r}")
-    from promptopt import api
-
-    return getattr(api, name)
+    return getattr(import_module("promptopt.estimator" if name == "PromptClassifier" else "promptopt.api"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,6 @@
 """The Python API. `promptopt` exports these names, and nothing else in the package is public."""
 
+import html
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,8 @@ from promptopt.errors import UserError
 from promptopt.learners import Learner
 from promptopt.prompts.template import Template
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.records import BySplit
+from promptopt.runs.formatting import aligned, score_name, score_text
+from promptopt.runs.records import BySplit, Outcome
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.workflows import training
 from promptopt.workflows.exports import read_export
@@ -41,14 +43,28 @@ class _Learned:
         self.template: str = self._export.template
         self.run_dir: Path | None = path if path.is_dir() else None
         result = RunFolder(path).finished_result()
-        self.metrics: Scores = _plain(result.metrics) if result else {}
-        self.baselines: dict[str, Scores] = {
-            name: _plain(scores) for name, scores in (result.baselines if result else {}).items() if scores
-        }
+        self._outcome = Outcome.model_validate(result, from_attributes=True) if result else self._export.outcome
+        outcome = self._outcome or Outcome()
+        self.metrics: Scores = _plain(outcome.metrics)
+        self.baselines: dict[str, Scores] = {name: _plain(each) for name, each in outcome.baselines.items() if each}
+        self.warnings: list[str] = list(outcome.warnings)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the JSON that `load` and `promptopt predict` read."""
-        write_atomically(Path(path).expanduser(), to_json(self._export))
+        """Write the JSON that `load` and `promptopt predict` read. It keeps the scores and the warnings."""
+        write_atomically(Path(path).expanduser(), to_json(self._export.model_copy(update={"outcome": self._outcome})))
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        names = [name for name in next(iter(self.metrics.values()), {}) if name != "examples"]
+        rows = [
+            [name, split, *(score_text(key, by_split[split].get(key)) for key in names)]
+            for split in ("test", "dev")
+            for name, by_split in {"learned": self.metrics, **self.baselines}.items()
+            if split in by_split
+        ]
+        table = aligned([["", "split", *map(score_name, names)], *rows], left=(0, 1)) if rows else ""
+        text = "\n\n".join(filter(None, [repr(self), table, *self.warnings]))
+        return f'<pre style="white-space: pre-wrap">{html.escape(text)}</pre>'
 
     def predict(self, texts: Texts) -> list[str]:
         """A label or an output for each text. Where the template has several slots, pass a dict for each row."""
@@ -85,9 +101,10 @@ class Classifier(_Learned):
         template: The model's whole input, with slots for the text and the answer.
         labels: The labels, always as strings.
         run_dir: The run's folder, or None for an exported file.
-        metrics: By split, `accuracy`, `macro_f1` and `examples`. Empty for an exported file.
-            They were measured before any test rows joined the fit.
+        metrics: By split, `accuracy`, `macro_f1` and `examples`. They were measured before any test rows
+            joined the fit. A file from `save` keeps them, and one from `promptopt export` does not.
         baselines: The same for `empty`, `majority` and any other baseline.
+        warnings: Those of the run.
     """
 
     _has_labels = True
@@ -150,13 +167,16 @@ def optimize(
     return load(folder.path, device=composed.device)
 
 
-def load(path: str | os.PathLike[str], *, device: str = "auto", url: str | None = None) -> Learned:
-    """From a run's folder or an exported JSON file. The model loads on the first prediction.
+def load(path: str | os.PathLike[str], *, device: str = "auto", url: str | None = None, eager: bool = False) -> Learned:
+    """From a run's folder or an exported JSON file.
 
-    `url` replaces the address of a run's endpoint.
+    `url` replaces the address of a run's endpoint. The models load on the first prediction or, with `eager`, at once.
     """
     kind = Classifier if read_export(Path(path).expanduser()).labels else Generator
-    return kind(path, device=device, url=url)
+    learned = kind(path, device=device, url=url)
+    if eager:
+        learned._saved.predictor.load()
+    return learned
 
 
 def _table(data: Any, split: str) -> Table:

@@ -52,6 +52,9 @@ class Predictor(ABC):
     @abstractmethod
     def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> Evaluation: ...
 
+    def load(self) -> None:  # noqa: B027
+        """Load any model that would otherwise wait for the first prediction."""
+
     def exported(self) -> dict[str, Any]:
         """The fields of an export that say how the answers are read."""
         return {}

@@ -25,7 +25,7 @@ MAX_PROMPT_TOKENS = 64
 
 
 class Section(BaseModel):
-    """The keys that share a prefix, such as `task.`. Each class below is named for its prefix."""
+    """The keys that share a prefix, such as `task.`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -41,6 +41,8 @@ class HubSource(Section):
 
 
 class TaskSettings(Section):
+    """`task`: what the prompt is for, and how its answers are read and judged."""
+
     name: str
     template: str | None
     masked_template: str | None = None
@@ -122,6 +124,8 @@ class TaskLMSettings(Section):
 
 
 class PolicySettings(Section):
+    """`policy_lm`: the frozen model that writes prompts, and its adaptor."""
+
     name: str
     revision: str | None
     hidden: PositiveInt
@@ -132,6 +136,8 @@ class PolicySettings(Section):
 
 
 class PromptSettings(Section):
+    """`prompt`: the length of a prompt, and the words that it may use."""
+
     length: Annotated[int, Field(ge=1, le=MAX_PROMPT_TOKENS)]
     tokens: Literal["words", "all"]
     fluent: bool
@@ -143,6 +149,8 @@ class PromptSettings(Section):
 
 
 class LearnerSettings(Section):
+    """`learner`: the rule that updates the adaptor."""
+
     name: Literal["sql", "reinforce", "ppo", "random"] | UserCode
     lr: PositiveFloat
     schedule: Literal["constant", "linear", "cosine", "plateau"] = "constant"
@@ -167,6 +175,8 @@ class LearnerSettings(Section):
 
 
 class SearchSettings(Section):
+    """`search`: the size of a step, the proposal and selection."""
+
     prompts: Annotated[int, Field(ge=2)]
     examples: PositiveInt | Literal["auto", "all"]
     propose: bool
@@ -180,6 +190,8 @@ class SearchSettings(Section):
 
 
 class BudgetSettings(Section):
+    """`budget`: the limits that end a search."""
+
     queries: PositiveInt | Literal["auto"] | None
     minutes: PositiveFloat | None
     steps: NonNegativeInt | None
@@ -188,22 +200,30 @@ class BudgetSettings(Section):
 
 
 class CacheSettings(Section):
+    """`cache`: the scores that are kept on disk between runs."""
+
     enabled: bool
     dir: str | None
     max_mb: PositiveFloat
 
 
 class RunSettings(Section):
+    """`run`: the run's folder and its checkpoints."""
+
     dir: str | None
     checkpoint_seconds: NonNegativeFloat
 
 
 class TrackerSettings(Section):
+    """`tracker`: where metrics are logged, beside the run's folder."""
+
     name: Literal["none", "tensorboard", "wandb"]
     project: str
 
 
 class WorkerSettings(Section):
+    """`workers`: the processes that share the task LM's work."""
+
     name: Literal["none", "ray"] = "none"
     count: PositiveInt | None = None
     threads: PositiveInt | None = None

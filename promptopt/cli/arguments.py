@@ -9,7 +9,14 @@ def add_overrides(parser: ArgumentParser, about: str, metavar: str = "KEY=VALUE"
 
 
 def add_config(parser: ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, metavar="FILE", help="your own YAML file of settings")
+    parser.add_argument(
+        "--config",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="your own YAML file of settings; may be repeated",
+    )
 
 
 def add_folder(parser: ArgumentParser) -> None:
@@ -17,11 +24,11 @@ def add_folder(parser: ArgumentParser) -> None:
 
 
 def overrides_of(arguments: Namespace) -> dict[str, str]:
-    """Those of the `--config` file, and over them those that were typed."""
+    """Those of the `--config` files, and then those that were typed. A later one wins."""
     from promptopt.config import overrides
 
-    file = getattr(arguments, "config", None)
-    return (overrides.from_file(file) if file else {}) | overrides.from_arguments(arguments.overrides)
+    given = [*map(overrides.from_file, getattr(arguments, "config", [])), overrides.from_arguments(arguments.overrides)]
+    return {key: value for each in given for key, value in each.items()}
 
 
 def count(text: str) -> int:

@@ -12,10 +12,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a table or lines of text; - reads standard input")
     add_overrides(parser, "data.text, data.header, data.encoding, data.separator, device or task_lm.url")
     parser.add_argument("--format", choices=["csv", "jsonl"], help="default: jsonl for JSON input, else csv")
+    parser.add_argument(
+        "--min-confidence", type=float, metavar="P", help="leave a row unanswered below this probability"
+    )
 
 
 def run(arguments: Namespace) -> int:
     from promptopt.workflows.predicting import predict
 
-    predict(arguments.path, arguments.file, overrides_of(arguments), arguments.format, sys.stdout)
+    predict(
+        arguments.path, arguments.file, overrides_of(arguments), arguments.format, sys.stdout, arguments.min_confidence
+    )
     return 0

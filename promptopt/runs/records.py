@@ -186,6 +186,14 @@ class EndpointExport(Record):
     extra: dict[str, JsonValue] = {}
 
 
+class Outcome(Record):
+    """The part of a result that a saved classifier keeps."""
+
+    metrics: BySplit = {}
+    baselines: dict[str, BySplit | None] = {}
+    warnings: list[str] = []
+
+
 class Export(Record):
     """Everything needed to use a prompt without promptopt."""
 
@@ -215,6 +223,8 @@ class Export(Record):
     policy: PolicyExport | None = None
     # With a head, `words` and `offsets` describe the plain prompt, which works without it.
     head: HeadExport | None = None
+    # Only `save` in the Python API writes this.
+    outcome: Outcome | None = None
 
     @property
     def task_kind(self) -> str:

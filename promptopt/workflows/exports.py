@@ -15,7 +15,7 @@ from promptopt.tasks import task_of
 
 log = logging.getLogger(__name__)
 
-OPTIONAL = ("offsets", "endpoint", "generation", "policy", "head")
+OPTIONAL = ("offsets", "endpoint", "generation", "policy", "head", "outcome")
 
 
 def read_export(path: Path) -> Export:

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_mapping
 from promptopt.data.examples import Example
@@ -32,7 +34,16 @@ class SavedPredictor:
             raise UserError(f"{path} uses a local model, so an endpoint's URL does not apply.")
         given = {"device": device} | ({"task_lm.url": url, "task_lm.name": export.task_lm} if url else {})
         self.export, self._settings = export, export.task_lm_settings(compose(from_mapping(given)).task_lm)
+        self._device_name = device
         self._device = pick_device(device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds no model, and picks its device again where it is opened."""
+        return {name: vars(self)[name] for name in ("export", "_settings", "_device_name")}
+
+    @cached_property
+    def _device(self) -> torch.device:
+        return pick_device(self._device_name)
 
     @cached_property
     def prompt(self) -> PromptSource:

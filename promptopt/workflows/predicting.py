@@ -26,10 +26,14 @@ KEYS = ("data.text", "data.header", "data.encoding", "data.separator", "device",
 BATCH_CHARACTERS = 4_000_000
 
 
-def predict(source: Path, file: str, overrides: Overrides, form: str | None, output: TextIO) -> None:
+def predict(
+    source: Path, file: str, overrides: Overrides, form: str | None, output: TextIO, min_confidence: float | None = None
+) -> None:
     if others := [key for key in overrides if key not in KEYS]:
         raise UserError(f"predict does not use {others[0]}. You may set: {', '.join(KEYS)}")
     export = read_export(source)
+    if min_confidence is not None and not (export.labels and 0 <= min_confidence <= 1):
+        raise UserError("--min-confidence is for classification, and takes a probability from 0 to 1, such as 0.8.")
     named = {"task_lm.name": values.render(export.task_lm)} if "task_lm.url" in overrides else {}
     settings, slots = compose(overrides | named), Template.unchecked(export.source_template).slots
     if not slots and not export.policy:
@@ -42,11 +46,13 @@ def predict(source: Path, file: str, overrides: Overrides, form: str | None, out
         from promptopt.workflows.loading import SavedPredictor
 
     saved = SavedPredictor(source, export, settings.device, settings.task_lm.url)
-    size, written = saved.predictor.batch_rows, 0
+    size, written, unsure = saved.predictor.batch_rows, 0, 0
     table = _Output(output, inputs.is_json if form is None else form == "jsonl", inputs.columns, added)
     try:
         for rows in _batches(inputs.rows, size):
             for row, found in zip(rows, saved.predict([Example(row.fields, "") for row in rows]), strict=True):
+                if min_confidence and found[f"p_{found['prediction']}"] < min_confidence:
+                    found["prediction"], unsure = None, unsure + 1
                 table.write(row.cells, found)
                 written += 1
             output.flush()
@@ -55,6 +61,8 @@ def predict(source: Path, file: str, overrides: Overrides, form: str | None, out
         raise type(error)(f"{error}{partial * bool(written)}") from error
     finally:
         saved.warn()
+        if min_confidence is not None:
+            log.info(f"{unsure:,} of {counted(written, 'row')} were left unanswered, below {min_confidence:g}.")
         for warning in inputs.warnings:
             log.warning(warning)
 

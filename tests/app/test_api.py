@@ -23,9 +23,18 @@ def test_the_public_names_and_signatures():
             inspect.Signature([p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()])
         )
 
-    assert promptopt.__all__ == ["Classifier", "Generator", "Learner", "RunError", "UserError", "load", "optimize"]
+    assert promptopt.__all__ == [
+        "Classifier",
+        "Generator",
+        "Learner",
+        "PromptClassifier",
+        "RunError",
+        "UserError",
+        "load",
+        "optimize",
+    ]
     assert parameters(promptopt.optimize) == "(data, labels=None, *, dev=None, test=None, settings=None, progress=True)"
-    assert parameters(promptopt.load) == "(path, *, device='auto', url=None)"
+    assert parameters(promptopt.load) == "(path, *, device='auto', url=None, eager=False)"
     common = {"predict": "(self, texts)", "save": "(self, path)"}
     for kind, own in ((promptopt.Classifier, "predict_proba"), (promptopt.Generator, "prompts")):
         methods = {name: parameters(f) for name, f in inspect.getmembers(kind, inspect.isfunction) if name[0] != "_"}
@@ -48,6 +57,7 @@ def test_predict_save_and_load(settings, cli):
         "template",
         "labels",
         "run_dir",
+        "warnings",
         "metrics",
         "baselines",
     }
@@ -59,7 +69,7 @@ def test_predict_save_and_load(settings, cli):
     learned.save("saved.json")
     loaded = promptopt.load("saved.json")
     assert loaded.predict_proba(pd.Series(TEXTS)) == learned.predict_proba(pd.DataFrame({"text": TEXTS}))
-    assert (loaded.run_dir, loaded.metrics, loaded.predict([])) == (None, {}, [])
+    assert (loaded.run_dir, loaded.metrics, loaded.predict([])) == (None, learned.metrics, [])
     with pytest.raises(promptopt.UserError, match="list of texts"):
         loaded.predict("one text")
     with pytest.raises(promptopt.UserError, match="Item 1 is None"):

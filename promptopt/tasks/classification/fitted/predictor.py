@@ -55,6 +55,9 @@ class HeadClassifier(LabelPredictor):
         found = [next(fresh) if scores is None else softmax(scores) for scores in known]
         return self.evaluation(rows, split, np.array(found))
 
+    def load(self) -> None:
+        self.scores([Example(dict.fromkeys(self.prompt.template.slots, "."), "")])
+
     def exported(self) -> dict[str, Any]:
         assert self.plain is not None
         return self.plain.exported() | {"head": self.spec}
