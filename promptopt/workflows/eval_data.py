@@ -49,8 +49,7 @@ def new_splits(folder: RunFolder, settings: Settings) -> Splits:
     seen = {tuple(example.fields[slot] for slot in shared) for example in [*kept.train, *kept.dev]}
     if shared and (count := sum(tuple(each.fields[slot] for slot in shared) in seen for each in read.test)):
         log.warning(
-            f"{count:,} of these {len(read.test):,} test rows were among those that the run learned from, "
-            "so scores are optimistic."
+            f"{count:,} of these {len(read.test):,} test rows were in the run's train or dev, so scores are optimistic."
         )
     # The run's training rows serve for fitting a verbalizer, and for the length of a generated answer.
     usable = read.labels == kept.labels and shared == slots

@@ -171,7 +171,10 @@ def test_a_run_that_gains_nothing_says_so(cli, quick, tiny):
     # The tiny BERT has no token for these, so every text is the same to it.
     data = write_csv(Path("same.csv"), [(f"the {chr(0x4E00 + i)}", "ab"[i % 2]) for i in range(40)])
     finished = cli("train", *quick, f"data.train={data}", f"task_lm.name={tiny('bert')}")
-    assert "does not beat the majority class" in finished.err and "does not beat the empty prompt" in finished.err
+    assert (
+        "or the majority class (50.0) by more than chance" in finished.err
+        and "does not beat the empty prompt" in finished.err
+    )
 
 
 def test_a_tensor_that_never_changes_is_reported(cli, quick):

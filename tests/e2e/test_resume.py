@@ -53,7 +53,7 @@ def outcome(folder):
         ("os.fsync", 7, []),  # halfway through writing a checkpoint
         (SCORE, 10, []),  # in the race
         (EVALUATE, 1, []),
-        (STEP, 3, ["learner=reinforce", "task.words=auto", "task.calibrate=auto"]),
+        (STEP, 3, ["learner=reinforce", "task.words=auto", "task.calibrate=auto", "task.verbalizer=words"]),
         (STEP, 3, ["learner=ppo", "learner.schedule=plateau", "learner.plateau_steps=1", "prompt.init=It was"]),
         (STEP, 2, ["search.layouts=true", "budget.queries=500", "learner.schedule=cosine"]),
         (STEP, 5, ["experiment=paper", "budget.queries=null", "budget.steps=7", "search.validate_every=3"]),

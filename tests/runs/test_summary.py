@@ -1,4 +1,4 @@
-from promptopt.runs.records import Interval
+from promptopt.runs.records import Interval, Metrics
 from promptopt.runs.summary import gain_text, run_summary
 from tests.runs import made_up
 
@@ -22,7 +22,7 @@ def test_without_a_test_split_dev_is_reported_under_its_own_name():
     dev = {"dev": made_up.metrics(0.75, 32)}
     text = run_summary(made_up.result(metrics=dev, baselines={"empty_tuned": dev, "manual": None}))
     assert "dev (32 rows)" in text
-    assert "empty prompt, tuned labels        75.0      73.0" in text
+    assert "empty prompt, tuned        75.0      73.0" in text
     assert "test" not in text and "manual" not in text
 
 
@@ -42,6 +42,9 @@ def test_an_interrupted_run_shows_its_prompt_with_control_characters_escaped():
 
 def test_a_tie_is_shown_as_zero_but_a_lead_on_a_tiny_scale_is_kept():
     gains = {"empty": Interval(mean=-4e-16, low=-6.6, high=6.6), "random": Interval(mean=2e-12, low=1e-12, high=3e-12)}
-    result = made_up.result(gains=gains)
+    assert (
+        gain_text(made_up.result(gains={"empty": Interval(mean=0.1, low=0.05, high=0.2)}), "empty") == "+10 (+5 to +20)"
+    )
+    result = made_up.result(gains=gains, metrics={"test": Metrics.of({"reward": 1}, 9)})
     assert gain_text(result, "empty") == "+0 (-6.6 to +6.6)"
     assert gain_text(result, "random") == "+2e-12 (+1e-12 to +3e-12)"

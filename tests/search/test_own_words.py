@@ -74,7 +74,13 @@ def test_the_result_is_never_worse_on_dev_than_the_starting_prompt(problem, race
 
 
 def test_offsets_that_harm_the_starting_prompt_on_dev_are_dropped(problem, monkeypatch):
-    built = problem("prompt.init=It was", "search.propose=false", "task.calibrate=auto", "budget.queries=600")
+    built = problem(
+        "prompt.init=It was",
+        "search.propose=false",
+        "task.calibrate=auto",
+        "task.verbalizer=words",
+        "budget.queries=600",
+    )
     harmful = Verbalizer(built.plan.task.options.given, {"negative": 50.0, "positive": 0.0})
     monkeypatch.setattr(VerbalizerChooser, "choose", lambda *given, **named: (harmful, 1.0))
     monkeypatch.setattr(built.lm, "score", Overfitting(built.splits, flaw=False).score)

@@ -145,7 +145,7 @@ def test_wrong_labels_are_tried_only_with_one_word_a_label(problem, monkeypatch,
 
 
 def test_the_default_budget_grows_with_the_classes():
-    settings = compose({"task": "classify"}).budget
+    settings = compose({"task": "classify", "task.verbalizer": "words"}).budget
     assert [Budget(settings, classes).max_queries for classes in (2, 6)] == [12_000, 14_000]
 
 
