@@ -10,8 +10,8 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 
-from promptopt import __version__
 from promptopt.cli import eval as evaluate
 from promptopt.cli import export, predict, presets, report, resume, train
 from promptopt.errors import RunError, UserError
@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Learn a short text prompt for a frozen language model.",
         epilog="Start with `promptopt train`, which learns a prompt on a bundled sample.",
     )
-    parser.add_argument("--version", action="version", version=f"promptopt {__version__}")
+    parser.add_argument("--version", action="version", version=f"promptopt {version('promptopt')}")
     parser.set_defaults(command=None)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, command in COMMANDS.items():

@@ -1,4 +1,4 @@
-"""Compare promptopt with other ways to use a few labels, and print the table of docs/results.md.
+"""Compare promptopt with other ways to use a few labels, and print a table of the results.
 
     python scripts/suite/run.py SUITE [--methods promptopt embeddings] [--tasks trec] [--draws 100] [--release DIR]
 
