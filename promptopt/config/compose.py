@@ -1,8 +1,10 @@
 """From overrides to checked settings, through Hydra and the presets in configs/."""
 
+import copy
 import difflib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
@@ -98,8 +100,7 @@ def _compose(overrides: Overrides) -> dict[str, Any]:
             arguments.append(f"{key}={QuotedString(values.unquote(value), Quote.single).with_quotes()}")
         elif (key, value) != ("experiment", "null") and not is_extra(key):
             arguments.append(f"{key}={value}")
-    with _hydra():
-        content: Any = OmegaConf.to_container(hydra.compose("config", arguments), resolve=True)
+    content = _resolved(arguments)
     experiment = None if overrides.get("experiment", "null") == "null" else overrides["experiment"]
     if implied := task_of(content["task"]["kind"]).implied(content, experiment):
         return _compose(overrides | implied)
@@ -109,6 +110,24 @@ def _compose(overrides: Overrides) -> dict[str, Any]:
     for key in sorted(filter(is_extra, overrides), key=len):
         _set_extra(content, key, overrides[key])
     return dict(content)
+
+
+def _resolved(arguments: list[str]) -> Any:
+    """The chosen presets, with the other overrides set on top of them as Hydra would."""
+    chosen = tuple(each for each in arguments if each.partition("=")[0] in GROUPS)
+    with _hydra():
+        config = copy.deepcopy(_presets_composed(CONFIGS, chosen))
+        for override in OverridesParser.create().parse_overrides([each for each in arguments if each not in chosen]):
+            if override.is_sweep_override():
+                raise UserError(f"{override.key_or_group} has several values. To sweep over them, add -m.")
+            OmegaConf.update(config, override.key_or_group, override.value(), merge=True)
+        return OmegaConf.to_container(config, resolve=True)
+
+
+@cache
+def _presets_composed(folder: Path, chosen: tuple[str, ...]) -> DictConfig:
+    """Reading the presets is most of the work, and the jobs of a sweep share them. `folder` only keys the cache."""
+    return hydra.compose("config", list(chosen))
 
 
 def _set_extra(content: Any, key: str, text: str) -> None:

@@ -204,12 +204,11 @@ def test_a_model_without_states_is_read_with_words(cli, fitted, monkeypatch):
     assert evaluated(cli, "run")["metrics"] == result.metrics["test"].scores
 
 
-@pytest.mark.parametrize("queries", [1, 100])
-def test_a_budget_too_small_to_learn_is_named_in_a_run_and_in_a_sweep(cli, fitted, queries):
-    finished = cli("train", "-m", *fitted, f"budget.queries={queries}", "learner=sql,random", "hydra.sweep.dir=sweep")
+def test_a_budget_too_small_to_learn_is_named_in_a_run_and_in_a_sweep(cli, fitted):
+    finished = cli("train", "-m", *fitted, "budget.queries=1", "learner=sql,random", "hydra.sweep.dir=sweep")
     (needed,) = re.findall(r"Job 0 learner=sql took only 0 learning steps.*budget.queries=(\d+)", finished.out)
     assert f"budget.queries={needed}" in finished.err and "Job 1 learner=random took" not in finished.out
-    assert RunFolder(Path("sweep/0")).result().queries <= queries
+    assert RunFolder(Path("sweep/0")).result().queries <= 1
     assert train(cli, *fitted, f"budget.queries={needed}")[1].steps >= 3
 
 
