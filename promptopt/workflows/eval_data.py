@@ -6,16 +6,15 @@ from dataclasses import replace
 from promptopt.config.overrides import DATA_SOURCES
 from promptopt.data.examples import Splits, fingerprint
 from promptopt.errors import UserError
-from promptopt.runs.folder import RunFolder
+from promptopt.runs.records import Manifest
 from promptopt.settings import Settings
-from promptopt.workflows.splits import read_splits, stored_splits, template_slots
+from promptopt.workflows.splits import read_splits, template_slots
 
 log = logging.getLogger(__name__)
 
 
-def own_splits(folder: RunFolder, settings: Settings) -> Splits:
+def own_splits(kept: Splits, manifest: Manifest, settings: Settings) -> Splits:
     """The run's rows. A test split that it kept only a sample of is read again, if it is still the same."""
-    kept, manifest = stored_splits(folder), folder.manifest()
     if len(kept.test) == manifest.data_rows["test"]:
         return kept
     reason = "they did not come from a file"
@@ -34,8 +33,7 @@ def own_splits(folder: RunFolder, settings: Settings) -> Splits:
     return kept
 
 
-def new_splits(folder: RunFolder, settings: Settings) -> Splits:
-    kept = stored_splits(folder)
+def new_splits(kept: Splits, settings: Settings) -> Splits:
     # A judge that the run fitted stays its judge, so the new data need not hold examples for one.
     task = (
         settings.task.model_copy(update={"judge": "fitted"})

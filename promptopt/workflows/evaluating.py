@@ -69,9 +69,10 @@ def evaluate_run(
         settings, trained = (_with_labels(each, manifest.labels) for each in (settings, trained))
     new_slots = not set(template_slots(settings.task)) <= set(template_slots(trained.task))
     new_data = settings.data != trained.data or new_slots or bool(changed & DATA_KEYS)
-    splits = new_splits(folder, settings) if new_data else own_splits(folder, settings)
+    kept = stored_splits(folder)
+    splits = new_splits(kept, settings) if new_data else own_splits(kept, manifest, settings)
     revisions = {key: each for key, each in manifest.revisions.items() if key.removeprefix("task.") not in changed}
-    request = EvalRequest(settings, splits, prompts, outputs, trained, exports, revisions, stored_splits(folder).test)
+    request = EvalRequest(settings, splits, prompts, outputs, trained, exports, revisions, kept.test)
     if settings.task_lm != trained.task_lm and not outputs:
         request = replace(request, settings=probed(settings))
     return _evaluate(request, save)

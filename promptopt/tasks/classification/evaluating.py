@@ -8,7 +8,7 @@ from promptopt.data.splitting import text_key
 from promptopt.errors import UserError
 from promptopt.predictor import Predictor
 from promptopt.pretrained import pick_device
-from promptopt.prompts.prompt import Prompt, paired
+from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.verbalizer import Verbalizer
 from promptopt.runs.records import Export
 from promptopt.search.sampling import balanced
@@ -16,8 +16,7 @@ from promptopt.tasks.base import EvalRequest
 from promptopt.tasks.classification.fitted.predictor import exported_head
 from promptopt.tasks.classification.plan import plan_classification
 from promptopt.tasks.classification.predictor import WordClassifier, exported_words
-from promptopt.tasks.classification.question import LabelScores
-from promptopt.tasks.classification.verbalizers import calibrated
+from promptopt.tasks.classification.verbalizers import calibrated_classifier
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +74,7 @@ def predictors(request: EvalRequest) -> Iterator[Predictor]:
             elif export:
                 yield exported_words(export, prompt, lm)
             elif calibrate:
-                scores = LabelScores(lm, given)(paired(prompt, train))
-                yield WordClassifier.of(prompt, lm, calibrated(given, scores, train))
+                yield calibrated_classifier(prompt, lm, given, train)
             else:
                 yield WordClassifier.of(prompt, lm, Verbalizer(given))
     plan.lm.usage.report(log.warning)

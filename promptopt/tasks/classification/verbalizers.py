@@ -13,7 +13,7 @@ from promptopt.prompts.verbalizer import LabelWords, Verbalizer
 from promptopt.prompts.words import is_plain_word
 from promptopt.search.evaluator import Evaluator
 from promptopt.tasks.classification.label_words import automatic_words
-from promptopt.tasks.classification.predictor import measure
+from promptopt.tasks.classification.predictor import WordClassifier, measure
 from promptopt.tasks.classification.question import label_scores
 from promptopt.tasks.classification.rewards import calibration_offsets, truth_of
 
@@ -75,6 +75,14 @@ class VerbalizerChooser:
                 metrics = measure(verbalizer.adjust(scores[count:]), truth_of(self.dev, labels))
                 tried.append((verbalizer, metrics.scores["macro_f1"]))
         return max(tried, key=lambda pair: pair[1])
+
+
+def calibrated_classifier(
+    prompt: PromptSource, lm: TaskLM, words: LabelWords, rows: Sequence[Example]
+) -> WordClassifier:
+    """The prompt with these words, and with offsets from its scores on these rows."""
+    (scores,) = label_scores(lm, [words], paired(prompt, rows))
+    return WordClassifier.of(prompt, lm, calibrated(words, scores, rows))
 
 
 def calibrated(words: LabelWords, scores: np.ndarray, rows: Sequence[Example]) -> Verbalizer:

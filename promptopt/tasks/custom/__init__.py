@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from promptopt.data.examples import Splits
-from promptopt.data.loading import Loaded
-from promptopt.data.table import Table
 from promptopt.errors import UserError
-from promptopt.settings import DataSettings, Settings, TaskSettings
+from promptopt.settings import Settings, TaskSettings
 from promptopt.tasks.custom.data import load
 from promptopt.tasks.generation import GeneratingTask
 
@@ -20,6 +18,7 @@ if TYPE_CHECKING:
 class Custom(GeneratingTask):
     """Any reward of the prompt, the row and, if it asks for it, the task LM's output."""
 
+    load_rows = staticmethod(load)
     own_keys = ("reward",)
     # The user's function may well fail on an empty prompt, which should not cost them the run.
     excuses_baselines = True
@@ -28,11 +27,6 @@ class Custom(GeneratingTask):
         super().check(settings)
         if not settings.task.reward:
             raise UserError("task=custom needs task.reward=file.py:function.")
-
-    def read(
-        self, data: DataSettings, task: TaskSettings, tables: Mapping[str, Table] | None, test_is_enough: bool
-    ) -> Loaded:
-        return load(data, task, self.slots(task), tables, test_is_enough)
 
     def plan_judge(self, settings: TaskSettings, splits: Splits, revisions: Mapping[str, str]) -> JudgePlan:
         from promptopt.tasks.custom.reward import CustomReward

@@ -31,6 +31,8 @@ class GeneratingTask(Task):
     """A kind of task in which the task LM writes an output for each row, and a judge scores it."""
 
     generates = True
+    # The `load` of the kind's own data.py.
+    load_rows = staticmethod(load)
     # The default template for a model that only continues text.
     continuing_template = "{text} {prompt} {mask}"
     # Whether an output ends with its first sentence.
@@ -39,6 +41,11 @@ class GeneratingTask(Task):
     climb_share = 0.0
     # Whether a run goes on when the judge fails on a baseline.
     excuses_baselines = False
+
+    def read(
+        self, data: DataSettings, task: TaskSettings, tables: Mapping[str, Table] | None, test_is_enough: bool
+    ) -> Loaded:
+        return self.load_rows(data, task, self.slots(task), tables, test_is_enough)
 
     @abstractmethod
     def plan_judge(self, settings: TaskSettings, splits: Splits, revisions: Mapping[str, str]) -> JudgePlan: ...
@@ -94,11 +101,6 @@ class Generate(GeneratingTask):
         if not (slots := super().slots(settings)):
             raise UserError("task.template needs {text}, or another column's name, for the input.")
         return slots
-
-    def read(
-        self, data: DataSettings, task: TaskSettings, tables: Mapping[str, Table] | None, test_is_enough: bool
-    ) -> Loaded:
-        return load(data, task, self.slots(task), tables, test_is_enough)
 
     def plan_judge(self, settings: TaskSettings, splits: Splits, revisions: Mapping[str, str]) -> JudgePlan:
         from promptopt.tasks.generation.overlap import OverlapJudge

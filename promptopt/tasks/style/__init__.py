@@ -6,11 +6,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from promptopt.data.examples import Example, Splits
-from promptopt.data.loading import Loaded
-from promptopt.data.table import Table
 from promptopt.errors import UserError
 from promptopt.runs.records import GenerationExport
-from promptopt.settings import DataSettings, Settings, TaskSettings
+from promptopt.settings import Settings, TaskSettings
 from promptopt.tasks.generation import GeneratingTask
 from promptopt.tasks.style.data import load
 
@@ -25,6 +23,7 @@ START_WORDS = 3
 class Style(GeneratingTask):
     """Style transfer without parallel data (Deng et al. 2022)."""
 
+    load_rows = staticmethod(load)
     own_keys = ("target", "source", "judge")
     # The quotes lead a model that only continues text to rewrite it.
     continuing_template = '{prompt} "{text}" "{mask}"'
@@ -47,11 +46,6 @@ class Style(GeneratingTask):
         if (slots := super().slots(settings)) != ["text"]:
             raise UserError("For style transfer, {text} must be the only slot for data in task.template.")
         return slots
-
-    def read(
-        self, data: DataSettings, task: TaskSettings, tables: Mapping[str, Table] | None, test_is_enough: bool
-    ) -> Loaded:
-        return load(data, task, self.slots(task), tables, test_is_enough)
 
     def plan_judge(self, settings: TaskSettings, splits: Splits, revisions: Mapping[str, str]) -> JudgePlan:
         from promptopt.tasks.style.plan import plan_style

@@ -22,9 +22,8 @@ from promptopt.tasks.classification.fitted.distillation import MOST_WORDS, disti
 from promptopt.tasks.classification.fitted.features import EMBEDDING, STATE, States, label_vectors, spoken, texts_of
 from promptopt.tasks.classification.fitted.predictor import HeadClassifier
 from promptopt.tasks.classification.predictor import WordClassifier, measure
-from promptopt.tasks.classification.question import LabelScores
 from promptopt.tasks.classification.rewards import softmax, truth_of
-from promptopt.tasks.classification.verbalizers import VerbalizerOptions, calibrated
+from promptopt.tasks.classification.verbalizers import VerbalizerOptions, calibrated_classifier
 
 # A fit takes at most this many labelled and unlabelled rows. Its time grows with the cube of their sum.
 LABELLED_ROWS, UNLABELLED_ROWS = 2000, 500
@@ -146,9 +145,7 @@ class Fitter:
         words, rows = self.options.given, self.labelled
         if not any(self.options.calibrate):
             return WordClassifier.of(prompt, self.lm, Verbalizer(words))
-        return WordClassifier.of(
-            prompt, self.lm, calibrated(words, LabelScores(self.lm, words)(paired(prompt, rows)), rows)
-        )
+        return calibrated_classifier(prompt, self.lm, words, rows)
 
     def _distilled(self, prompt: PromptSource, states: np.ndarray, targets: np.ndarray, most: int) -> WordClassifier:
         words, rows = self._vocabulary
