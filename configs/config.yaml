@@ -6,6 +6,7 @@ defaults:
   - learner: sql
   - tracker: none
   - workers: none
+  - proposer: none
   - task: sample
   - experiment: null
 
@@ -20,6 +21,7 @@ task:
   calibrate: false
   verbalizer: words
   embedder: auto
+  description: null
   folder: null
   hub: null
   kind: classify
@@ -82,8 +84,17 @@ policy_lm:
   top_k: null
   context: null
   logit_bias: 0.0
+  adaptor: mlp
+  gradient_checkpointing: false
+
+proposer:
+  url: null
+  name: null
+  extra: {}
 
 prompt:
+  style: auto
+  shots: 0
   length: 4
   tokens: words
   fluent: false

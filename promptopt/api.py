@@ -13,9 +13,10 @@ from promptopt.data.table import Table, table_from
 from promptopt.errors import UserError
 from promptopt.learners import Learner
 from promptopt.prompts.template import Template
+from promptopt.runs.export import Outcome
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import aligned, score_name, score_text
-from promptopt.runs.records import BySplit, Outcome
+from promptopt.runs.records import BySplit
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.workflows import training
 from promptopt.workflows.exports import read_export

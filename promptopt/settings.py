@@ -21,7 +21,7 @@ Words = str | list[str]
 Phrase = Annotated[str, Field(pattern=r"\S")]
 # file.py:name or module:name.
 UserCode = Annotated[str, Field(pattern=r".:\w+$")]
-MAX_PROMPT_TOKENS = 64
+MAX_PROMPT_TOKENS, MAX_SHOTS = 64, 16
 
 
 class Section(BaseModel):
@@ -58,6 +58,8 @@ class TaskSettings(Section):
     # Composing the settings decides `auto`.
     verbalizer: Literal["words", "fitted", "auto"] = "words"
     embedder: str | None = "auto"
+    # What the task is, in a sentence or two, for the policy that writes instructions.
+    description: Phrase | None = None
     # Decoding.
     samples: Annotated[int, Field(ge=1, le=1024)] = 1
     groups: Annotated[int, Field(ge=1, le=64)] = 1
@@ -133,10 +135,22 @@ class PolicySettings(Section):
     top_k: PositiveInt | None
     context: str | None = None
     logit_bias: float = 0.0
+    adaptor: Literal["mlp", "lora"] = "mlp"
+    gradient_checkpointing: bool = False
+
+
+class ProposerSettings(Section):
+    """`proposer`: a model behind an API, whose drafts of an instruction compete with the policy's."""
+
+    kind: Literal["none", "endpoint"] = "none"
+    url: str | None = None
+    name: str | None = None
+    # Fields that are added to every request.
+    extra: dict[str, JsonValue] = {}
 
 
 class PromptSettings(Section):
-    """`prompt`: the length of a prompt, and the words that it may use."""
+    """`prompt`: the style and the length of a prompt, and the words that it may use."""
 
     length: Annotated[int, Field(ge=1, le=MAX_PROMPT_TOKENS)]
     tokens: Literal["words", "all"]
@@ -146,6 +160,13 @@ class PromptSettings(Section):
     init: str | None = None
     banned: list[Phrase] | None = None
     required: list[Phrase] | None = None
+    # Composing the settings decides `auto`.
+    style: Literal["words", "instruction", "auto"] = "words"
+    shots: Annotated[int, Field(ge=0, le=MAX_SHOTS)] = 0
+
+    @property
+    def is_instruction(self) -> bool:
+        return self.style == "instruction"
 
 
 class LearnerSettings(Section):
@@ -245,5 +266,6 @@ class Settings(Section):
     run: RunSettings
     tracker: TrackerSettings
     workers: WorkerSettings = WorkerSettings()
+    proposer: ProposerSettings = ProposerSettings()
     seed: Seed
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]

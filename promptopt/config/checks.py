@@ -1,7 +1,8 @@
 """Settings that are each valid, but do not go together."""
 
+from promptopt.config.styles import check_style
 from promptopt.errors import UserError
-from promptopt.models.checks import check_task_lm
+from promptopt.models.checks import check_proposer, check_task_lm
 from promptopt.prompts.wording import Wording
 from promptopt.settings import BudgetSettings, LearnerSettings, Settings, TaskSettings
 from promptopt.tasks import TASKS, task_of
@@ -14,9 +15,13 @@ def check_together(settings: Settings) -> None:
     _check_budget(settings.budget, settings.learner)
     task = task_of(settings.task.kind)
     _check_own_keys(settings.task)
+    check_style(settings, task.takes_instructions)
     task.check(settings)
     _check_sampling(settings.task)
-    check_task_lm(settings.task_lm, settings.budget, settings.workers)
+    check_task_lm(settings.task_lm, settings.workers)
+    check_proposer(settings.proposer)
+    if settings.budget.tokens and not (settings.task_lm.url or settings.proposer.url):
+        raise UserError("budget.tokens counts an endpoint's tokens. For a local model, set budget.queries.")
 
 
 def _check_budget(budget: BudgetSettings, learner: LearnerSettings) -> None:

@@ -21,7 +21,7 @@ from promptopt.config import values
 from promptopt.config.checks import check_together
 from promptopt.config.overrides import (
     DATA_SOURCES,
-    EXTRA,
+    EXTRAS,
     GROUPS,
     LIST_KEYS,
     NAME_KEYS,
@@ -31,6 +31,7 @@ from promptopt.config.overrides import (
     is_extra,
 )
 from promptopt.config.presets import CONFIGS, presets
+from promptopt.config.styles import implied_by_style
 from promptopt.errors import UserError
 from promptopt.settings import Settings
 from promptopt.tasks import task_of
@@ -91,6 +92,8 @@ def _compose(overrides: Overrides) -> dict[str, Any]:
         overrides = {"task": "classify", **overrides}
     if overrides.get("task_lm.url", "null") != "null":
         overrides = {"task_lm": "endpoint", **overrides}
+    if overrides.get("proposer.url", "null") != "null":
+        overrides = {"proposer": "endpoint", **overrides}
     arguments, texts = [], {}
     for key, value in overrides.items():
         _check(key, value)
@@ -102,7 +105,9 @@ def _compose(overrides: Overrides) -> dict[str, Any]:
             arguments.append(f"{key}={value}")
     content = _resolved(arguments)
     experiment = None if overrides.get("experiment", "null") == "null" else overrides["experiment"]
-    if implied := task_of(content["task"]["kind"]).implied(content, experiment):
+    task = task_of(content["task"]["kind"])
+    implied = implied_by_style(content, overrides, experiment, task.takes_instructions)
+    if implied := implied or task.implied(content, experiment):
         return _compose(overrides | implied)
     for key, text in texts.items():
         section, name = key.split(".")
@@ -134,7 +139,7 @@ def _set_extra(content: Any, key: str, text: str) -> None:
     *sections, name = key.split(".")
     with suppress(UserError, AttributeError, TypeError):  # those messages would quote the text, which may hold a key
         value = values.typed(text)
-        _section(content, sections)[name] = {**(value or {})} if key == EXTRA else value
+        _section(content, sections)[name] = {**(value or {})} if key in EXTRAS else value
         return
     raise UserError(f"Could not read {key}. Write it as in task_lm.extra='{{reasoning_effort:low,top_k:20}}'.")
 

@@ -13,10 +13,10 @@ from promptopt.errors import UserError
 # Key -> the value as it would be typed.
 Overrides = dict[str, str]
 
-GROUPS = ("task", "task_lm", "learner", "experiment", "tracker", "workers")
+GROUPS = ("task", "task_lm", "learner", "experiment", "tracker", "workers", "proposer")
 # These never reach Hydra.
 TEXT_KEYS = {"task.template", "task.masked_template", "task.manual", "data.text", "data.label"}
-TEXT_KEYS |= {"prompt.init", "policy_lm.context", "data.reference", "data.separator", "task.stop"}
+TEXT_KEYS |= {"prompt.init", "policy_lm.context", "data.reference", "data.separator", "task.stop", "task.description"}
 TEXT_KEYS |= {"task.target", "task.source", "task.judge_label", "task.fluency_label"}
 WORD_RULES = {"prompt.banned", "prompt.required"}
 LIST_KEYS = {"task.labels", "task.words", "data.no_label", *WORD_RULES}
@@ -27,13 +27,21 @@ TASK_MODELS = ("task.judge", "task.content_model", "task.fluency_model", "task.p
 # These reach Hydra in quotes, so that any file name works, and `${seed}` does too.
 NAME_KEYS = {*DATA_SOURCES, "data.unlabelled", "data.split", "run.dir", "cache.dir", "task_lm.name", "policy_lm.name"}
 NAME_KEYS |= {"task_lm.revision", "policy_lm.revision", "task.name", "tracker.project", "hydra.sweep.dir"}
-NAME_KEYS |= {*TASK_MODELS, "task.reward", "learner.name", "task_lm.url", "workers.address"}
-# This key and those under it hold any JSON, and never reach Hydra either.
-EXTRA = "task_lm.extra"
+NAME_KEYS |= {
+    *TASK_MODELS,
+    "task.reward",
+    "learner.name",
+    "task_lm.url",
+    "workers.address",
+    "proposer.url",
+    "proposer.name",
+}
+# These keys and those under them hold any JSON, and never reach Hydra either.
+EXTRAS = ("task_lm.extra", "proposer.extra")
 
 
 def is_extra(key: str) -> bool:
-    return f"{key}.".startswith(f"{EXTRA}.")
+    return any(f"{key}.".startswith(f"{extra}.") for extra in EXTRAS)
 
 
 def from_arguments(arguments: Sequence[str]) -> Overrides:
@@ -57,7 +65,7 @@ def from_mapping(mapping: Mapping[str, object], prefix: str = "") -> Overrides:
     overrides: Overrides = {}
     for name, value in mapping.items():
         key = f"{prefix}{name}"
-        if is_extra(key) and not (key == EXTRA and isinstance(value, str)):
+        if is_extra(key) and not (key in EXTRAS and isinstance(value, str)):
             overrides[key] = json.dumps(value, default=str)
         elif isinstance(value, Mapping) and key not in LIST_KEYS | TEXT_KEYS:
             overrides |= from_mapping(value, f"{key}.")

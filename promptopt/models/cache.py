@@ -1,4 +1,4 @@
-"""Scores kept on disk, so that a repeated run does not pay twice. Any number of runs may share the file."""
+"""Scores and outputs kept on disk, so that a repeated run does not pay twice. Any number of runs may share the file."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 from filelock import FileLock
 
-from promptopt.models.interface import Input, Precision, TaskLM
+from promptopt.models.interface import Decoding, Input, Precision, Request, TaskLM
 from promptopt.settings import CacheSettings
 
 log = logging.getLogger(__name__)
@@ -49,16 +49,29 @@ class ScoreStore:
 
     def remembered(self, context: object, items: Sequence[Any], compute: Callable[[Any], np.ndarray]) -> np.ndarray:
         """A vector for each item, computed only if it is not stored. `context` is all else that decides it."""
+        return np.array(self._vectors(context, items, compute), np.float32)
+
+    def remembered_texts(
+        self, context: object, items: Sequence[Any], compute: Callable[[Any], list[list[str]]]
+    ) -> list[list[str]]:
+        """The same for lists of texts, which are stored as the bytes of their JSON, one in each entry of a vector."""
+
+        def encoded(some: Any) -> list[np.ndarray]:
+            return [np.frombuffer(json.dumps(texts).encode(), np.uint8) for texts in compute(some)]
+
+        return [json.loads(each.astype(np.uint8).tobytes()) for each in self._vectors(context, items, encoded)]
+
+    def _vectors(self, context: object, items: Sequence[Any], compute: Callable[[Any], Any]) -> list[np.ndarray]:
         salt = hashlib.blake2b(json.dumps(context).encode()).digest()
         keys = [hashlib.blake2b(json.dumps(each).encode(), digest_size=16, key=salt).digest() for each in items]
         known = self.get(keys)
         if missing := {key: each for key, each in zip(keys, items, strict=True) if key not in known}:
             vectors = compute(list(missing.values()))
             fresh = dict(zip(missing, vectors, strict=True))
-            if np.isfinite(vectors).all():
+            if all(np.isfinite(each).all() for each in vectors):
                 self.put(fresh)
             known |= fresh
-        return np.array([known[key] for key in keys], np.float32)
+        return [known[key] for key in keys]
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:
         def read(connection: sqlite3.Connection) -> dict[bytes, np.ndarray]:
@@ -160,3 +173,9 @@ class CachedLM:
     def states(self, inputs: Sequence[Input], precision: Precision) -> np.ndarray:
         context = [self.identity, precision, "states"]
         return self.store.remembered(context, inputs, lambda some: self.lm.states(some, precision))
+
+    def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
+        # Greedy decoding draws no random numbers, so runs with other seeds share its outputs.
+        keyed = [each._replace(seed=0) if decoding.top_k == 1 else each for each in requests]
+        context = [self.identity, "generate", decoding]
+        return self.store.remembered_texts(context, keyed, lambda some: self.lm.generate(some, decoding))

@@ -3,13 +3,19 @@
 import json
 import os
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
-from promptopt.errors import UserError
-from promptopt.settings import BudgetSettings, TaskLMSettings, WorkerSettings
+from promptopt.errors import RunError, UserError
+from promptopt.settings import ProposerSettings, TaskLMSettings, WorkerSettings
 
 KEY_VARIABLE, OPENAI_KEY_VARIABLE = "PROMPTOPT_API_KEY", "OPENAI_API_KEY"
+PROPOSER_KEY_VARIABLE = "PROMPTOPT_PROPOSER_API_KEY"
+# Seq2seq models have no chat template, so only the name tells that one was tuned on instructions.
+_TUNED = re.compile(r"instruct|flan|^m?t0", re.IGNORECASE)
 # The fields of a request that decide what is asked and how the reply is read.
 OWN_FIELDS = ("model", "messages", "prompt", "logprobs", "top_logprobs", "stream", "echo", "n")
 _SECRET = re.compile(
@@ -24,10 +30,8 @@ _SECRET = re.compile(
 )
 
 
-def check_task_lm(settings: TaskLMSettings, budget: BudgetSettings, workers: WorkerSettings) -> None:
+def check_task_lm(settings: TaskLMSettings, workers: WorkerSettings) -> None:
     if settings.url is None:
-        if budget.tokens:
-            raise UserError("budget.tokens counts an endpoint's tokens. For a local model, set budget.queries.")
         if settings.extra:
             raise UserError("task_lm.extra adds fields to an endpoint's requests. Set task_lm.url, or unset it.")
         return
@@ -36,14 +40,62 @@ def check_task_lm(settings: TaskLMSettings, budget: BudgetSettings, workers: Wor
         raise UserError("An endpoint needs task_lm.name, the model's name on the server.")
     if workers.name != "none":
         raise UserError("An endpoint needs no workers. Raise task_lm.concurrency instead.")
-    check_no_secret("task_lm.extra", json.dumps(settings.extra))
-    if own := [name for name in OWN_FIELDS if name in settings.extra]:
+    _check_extra(settings.extra)
+
+
+def check_proposer(settings: ProposerSettings) -> None:
+    if settings.kind == "none":
+        return
+    with about_the_proposer():
+        check_url(settings.url or "")
+        _check_extra(settings.extra)
+    if not settings.name:
+        raise UserError("proposer=endpoint needs proposer.name, the model's name on the server.")
+
+
+@contextmanager
+def about_the_proposer() -> Iterator[None]:
+    """The proposer shares the task LM's client and checks, whose messages must then name the proposer's settings."""
+    try:
+        yield
+    except (RunError, UserError) as error:
+        message = re.sub(r"task_lm\.(?=url|name|extra)", "proposer.", str(error))
+        error.args = (message.replace(KEY_VARIABLE, PROPOSER_KEY_VARIABLE),)
+        raise
+
+
+def follows_instructions(settings: Mapping[str, Any], look_up: bool) -> bool:
+    """Whether `task_lm` is an endpoint, has a chat template, or is named as a model that was tuned on instructions.
+
+    With `look_up`, the model's files are read too, which may take a request to the hub.
+    """
+    name = str(settings["name"])
+    if settings["url"] is not None:
+        return True
+    if settings["chat"] != "auto":
+        return settings["chat"] is True
+    if _TUNED.search(Path(name).name):
+        return True
+    for file in ("chat_template.jinja", "tokenizer_config.json") if look_up else ():
+        with suppress(OSError, ValueError):
+            from huggingface_hub import hf_hub_download
+
+            local = Path(name).expanduser()
+            path = local / file if local.is_dir() else Path(hf_hub_download(name, file, revision=settings["revision"]))
+            content = path.read_text(encoding="utf-8")
+            return file.endswith(".jinja") or bool(json.loads(content).get("chat_template"))
+    return False
+
+
+def _check_extra(extra: Mapping[str, object]) -> None:
+    check_no_secret("task_lm.extra", json.dumps(extra))
+    if own := [name for name in OWN_FIELDS if name in extra]:
         raise UserError(f"task_lm.extra cannot set {own[0]}, because promptopt decides that field. Remove it.")
 
 
 def check_no_secret(setting: str, text: str) -> None:
     """Refuse a setting that seems to hold a key, without repeating it."""
-    keys = (os.environ.get(name, "").strip() for name in (KEY_VARIABLE, OPENAI_KEY_VARIABLE))
+    keys = (os.environ.get(name, "").strip() for name in (KEY_VARIABLE, PROPOSER_KEY_VARIABLE, OPENAI_KEY_VARIABLE))
     # Local servers take placeholders such as `none`, which are ordinary values too.
     if _SECRET.search(text) or any(len(key) >= 8 and key in text for key in keys):
         raise UserError(

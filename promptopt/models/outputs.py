@@ -1,6 +1,7 @@
 """Where a generated text ends, for local models and endpoints alike."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 
 from promptopt.models.interface import Decoding, Input
@@ -39,6 +40,15 @@ def cut(raw: str, decoding: Decoding, source: str) -> tuple[str, bool]:
         if text.startswith('"') and '"' not in text.rstrip()[1:-1]:
             text = text.rstrip().strip('"')
     return text.strip(), done
+
+
+def first_said(text: str, words: Sequence[str]) -> list[str]:
+    """The word that the text says first, in any case, and the longer of two that start together. Ties all count."""
+    places = {}
+    for word in words:
+        if said := re.search(rf"(?<!\w){re.escape(word.strip())}(?!\w)", text, re.IGNORECASE):
+            places[word] = (said.start(), -said.end())
+    return [word for word, place in places.items() if place == min(places.values())]
 
 
 @lru_cache(maxsize=64)  # it is asked again for every new token

@@ -1,4 +1,4 @@
-"""The frozen GPT-2 under the adaptor. It is not a torch module, so `train()` and `state_dict()` miss it."""
+"""The frozen causal LM under the adaptor. It is not a torch module, so `train()` and `state_dict()` miss it."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, DynamicCache
 
 from promptopt.errors import UserError
 from promptopt.pretrained import Pretrained, find
@@ -21,8 +21,12 @@ INPUT_TOKENS = 128
 
 def find_backbone(name: str, revision: str | None) -> Pretrained:
     source = find(name, revision, "policy_lm.name")
-    if source.config.model_type != "gpt2":
-        raise UserError(f"policy_lm.name must be a GPT-2 model, but {name} is a {source.config.model_type} model.")
+    config = source.config
+    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
+        raise UserError(
+            f"policy_lm.name must be a causal model such as GPT-2, but {name} is a {config.model_type} model."
+        )
     return source
 
 
@@ -41,7 +45,7 @@ class Backbone:
         self.model = source.load(AutoModelForCausalLM, device)
         self.tokenizer = source.tokenizer
         self.device = device
-        self.revision = source.hub_revision
+        self.source, self.revision = source, source.hub_revision
         self.head: Tensor = self.model.get_output_embeddings().weight  # [vocabulary, width]
 
     @cached_property
@@ -71,13 +75,35 @@ class Backbone:
         texts = self.tokenizer.backend_tokenizer.decode_batch([[i] for i in prompt_tokens(self.tokenizer, prompt)])
         return [text if text in self.pieces else None for text in texts]
 
+    def start(self, context: str) -> list[int]:
+        """What a prompt of words follows."""
+        return [self.tokenizer.eos_token_id or 0, *prompt_tokens(self.tokenizer, context)]
+
     def decoding(self, context: str, texts: Sequence[str] = ("",), room: int = 0) -> "Decoding":
         """For each text, a sequence that has read the context and the text's start, with `room` for more tokens."""
-        start = [self.tokenizer.eos_token_id, *prompt_tokens(self.tokenizer, context)]
-        limit = min(INPUT_TOKENS, self.model.config.n_positions - len(start) - room)
+        start = self.start(context)
+        limit = min(INPUT_TOKENS, self.source.positions - len(start) - room)
         rows = [torch.tensor(start + prompt_tokens(self.tokenizer, text)[:limit]) for text in texts]
         ids, mask = (pad_sequence(each, True, 0, "left") for each in (rows, [torch.ones_like(row) for row in rows]))
         return Decoding(self.model, ids.to(self.device), None if mask.all() else mask.to(self.device))
+
+    def reading(self, tokens: Sequence[int], count: int) -> "Decoding | Rereading":
+        """`count` sequences that have read these tokens."""
+        start = torch.tensor([tokens], device=self.device)
+        if self._has_plain_cache:
+            return Decoding(self.model, start, None).repeated(count)
+        return Rereading(self.model, start.repeat(count, 1))
+
+    @cached_property
+    def _has_plain_cache(self) -> bool:
+        """Whether `Decoding` gives the model's own states. It does not for a recurrent model, such as Mamba."""
+        tokens = torch.arange(1, 4, device=self.device)[None]
+        try:
+            decoding = Decoding(self.model, tokens[:, :2], None).repeated(2)
+            decoding.advance(tokens[0, 2].repeat(2))
+        except Exception:  # each model family fails in its own way
+            return False
+        return torch.allclose(decoding.hidden, Rereading(self.model, tokens).hidden, atol=1e-2)
 
     @torch.no_grad()
     def next_log_probs(self, contexts: Sequence[Sequence[int]], tokens: Sequence[int]) -> Tensor:
@@ -118,3 +144,19 @@ class Decoding:
             input_ids=tokens, attention_mask=mask, position_ids=positions, cache=self._cache, use_cache=True
         )
         self.hidden: Tensor = output.last_hidden_state[:, -1]  # [sequences, width]
+
+
+class Rereading:
+    """A `Decoding` without a cache, which reads each whole sequence again for every new token."""
+
+    def __init__(self, model: Any, tokens: Tensor) -> None:
+        self._model = model
+        self._read(tokens)
+
+    def advance(self, tokens: Tensor) -> None:
+        self._read(torch.cat([self._tokens, tokens[:, None]], 1))
+
+    @torch.no_grad()
+    def _read(self, tokens: Tensor) -> None:
+        self._tokens = tokens
+        self.hidden: Tensor = self._model.base_model(input_ids=tokens).last_hidden_state[:, -1]

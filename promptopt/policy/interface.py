@@ -28,6 +28,12 @@ class Rollout:
         rest = dict(tensors)
         return Rollout(rest.pop("actions"), rest.pop("log_probs"), rest.pop("entropies"), rest.pop("values"), rest)
 
+    @staticmethod
+    def sampled(logits: Tensor, actions: Tensor, values: Tensor, states: Mapping[str, Tensor]) -> "Rollout":
+        log_probs = logits.log_softmax(-1)
+        taken, entropies = log_probs.gather(-1, actions[..., None])[..., 0], -(log_probs.exp() * log_probs).sum(-1)
+        return Rollout(actions, taken, entropies, values, states)
+
     def tensors(self) -> dict[str, Tensor]:
         own = {"actions": self.actions, "log_probs": self.log_probs, "entropies": self.entropies, "values": self.values}
         return {**self.states, **own}
@@ -39,6 +45,15 @@ class Rollout:
     def stack(rollouts: Sequence["Rollout"], dim: int = 0) -> "Rollout":
         tensors = [each.tensors() for each in rollouts]
         return Rollout.of({name: torch.stack([each[name] for each in tensors], dim) for name in tensors[0]})
+
+
+def gumbel_noise(shape: Sequence[int], generator: torch.Generator | None) -> Tensor:
+    """Adding it to logits and taking the maximum samples their softmax. Without a generator it is 0, which is greedy.
+
+    It is drawn on the CPU, so a seed gives the same prompts on every device.
+    """
+    noise = torch.zeros(*shape)
+    return noise if generator is None else -noise.exponential_(generator=generator).clamp_(min=1e-20).log()
 
 
 class Policy(Protocol):
@@ -66,6 +81,10 @@ class Policy(Protocol):
 
     def constants(self) -> dict[str, Tensor]:
         """What a checkpoint needs, beside the adaptor, to build this policy again."""
+
+
+class PerInputPolicy(Policy, Protocol):
+    """A policy that can be kept as it is now, and exported, so that it writes a prompt for each input in use."""
 
     def weights(self) -> dict[str, Tensor]:
         """A copy of all that `with_weights` needs to write as this policy does now."""

@@ -15,7 +15,7 @@ from torch.nn import functional
 from promptopt.errors import UserError
 from promptopt.policy.adaptor import Adaptor
 from promptopt.policy.backbone import Backbone
-from promptopt.policy.interface import Rollout
+from promptopt.policy.interface import Rollout, gumbel_noise
 from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.prompts.wording import Wording
 from promptopt.settings import PolicySettings, PromptSettings
@@ -81,7 +81,8 @@ class WordPolicy:
         start = self.backbone.decoding(context, inputs, self.prompt.length) if inputs else self._start
         decoding = start.repeated(count)
         steps, chosen = [], []
-        noise = self._noise(len(decoding.hidden), generator)
+        noise = gumbel_noise((self.prompt.length, len(decoding.hidden), self._choice_count), generator)
+        noise = noise.to(self.backbone.device)
         for position in range(self.prompt.length):
             features = self._features(decoding.hidden, position)
             own_prior, allowed = self._choices(decoding.hidden)
@@ -154,13 +155,6 @@ class WordPolicy:
             return hidden.new_empty(len(hidden), 0), self.tokens.new_empty(len(hidden), 0)
         prior, allowed = (hidden @ self.backbone.head.T)[:, self.tokens].topk(self._choice_count)
         return torch.zeros_like(prior) if self._paper else prior.log_softmax(-1), allowed
-
-    def _noise(self, count: int, generator: torch.Generator | None) -> Tensor:
-        """Gumbel noise, drawn on the CPU in one go: adding it and taking the maximum samples a softmax."""
-        noise = torch.zeros(self.prompt.length, count, self._choice_count)
-        if generator is not None:
-            noise = -noise.exponential_(generator=generator).clamp_(min=1e-20).log()
-        return noise.to(self.backbone.device)
 
     def _typical_states(self, generator: torch.Generator) -> Tensor:
         decoding = self._start.repeated(64)

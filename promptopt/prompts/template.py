@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from promptopt.errors import UserError
@@ -60,6 +61,9 @@ class Template:
                 "Put {mask} last, as in '{text} {prompt} {mask}'."
             )
         return Template(self.parts[:end])
+
+    def before_answer(self) -> "Template":
+        return Template(tuple(takewhile(Part(True, "mask").__ne__, self.parts)))
 
     def around(self, prompt: str) -> tuple[Part, ...]:
         """The parts to use with this prompt. An empty prompt takes its slot and one neighbouring space away."""

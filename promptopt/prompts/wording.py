@@ -19,7 +19,8 @@ class Wording:
         if clash := self._banned.search(" ".join(self.required)):
             raise UserError(f"{clash[0]!r} is in prompt.required, but prompt.banned forbids it.")
         init = self.settings.init
-        if not all(text.isprintable() for text in [init or "", *self.required]):
+        lines = (init or "").split() if self.settings.is_instruction else [init or ""]
+        if not all(text.isprintable() for text in [*lines, *self.required]):
             raise UserError("prompt.init and prompt.required must be printable text, with no tabs or line breaks.")
         if init is not None and self.enforce(init) != init:
             raise UserError(

@@ -12,7 +12,8 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from promptopt.errors import DamagedFile, UserError
-from promptopt.runs.records import Export, Manifest, Output, Prediction, Record, Result, StepLog
+from promptopt.runs.export import Export
+from promptopt.runs.records import Answered, Manifest, Output, Prediction, Record, Result, StepLog
 from promptopt.runs.storage import Stored, read_record, to_json, write_atomically, writing
 
 LOCK = ".lock"
@@ -64,6 +65,8 @@ class RunFolder:
         self.prompt_file = path / "prompt.txt"
         self.steps_file = path / "metrics.jsonl"
         self.predictions_file = path / "predictions.jsonl"
+        self.starting_predictions_file = path / "starting-predictions.jsonl"
+        self.drafts_file = path / "drafts.jsonl"
         self.data_file = path / DATA
         self.replies_file = path / "replies.jsonl"
         self.checkpoints = path / "checkpoints"
@@ -122,6 +125,10 @@ class RunFolder:
     def outputs(self) -> list[Output]:
         return _read_lines(self.predictions_file, Output)
 
+    def answers(self, file: Path) -> list[Answered]:
+        """The rows of a file of predictions, whatever the kind of task."""
+        return _read_lines(file, Answered)
+
     def reopen(self) -> None:
         """Mark the run as unfinished. A finished result is kept beside its export; an interrupted one is not."""
         if not self.damaged_outcomes() and self.finished_result():
@@ -135,8 +142,8 @@ class RunFolder:
         write_atomically(self.export_file, to_json(export))
         write_atomically(self.prompt_file, export.prompt + "\n")
 
-    def write_predictions(self, predictions: Iterable[Record]) -> None:
-        write_atomically(self.predictions_file, "".join(map(_line, predictions)))
+    def write_predictions(self, predictions: Iterable[Record], file: Path | None = None) -> None:
+        write_atomically(file or self.predictions_file, "".join(map(_line, predictions)))
 
     def append_step(self, step: StepLog) -> None:
         with writing(self.steps_file), self.steps_file.open("a", encoding="utf-8") as file:

@@ -16,6 +16,7 @@ from promptopt.runs.formatting import (
 )
 from promptopt.runs.records import BySplit, Result
 
+LONGEST_IN_A_TABLE = 48
 _BASELINES = {
     "plain": "plain prompt",
     "init": "starting prompt",
@@ -46,7 +47,11 @@ class Contender:
 
     @property
     def title(self) -> str:
-        return self.name if self.prompt is None else f"{self.name} {quoted(self.prompt)}"
+        return (
+            self.name
+            if self.prompt is None or len(self.prompt) > LONGEST_IN_A_TABLE
+            else f"{self.name} {quoted(self.prompt)}"
+        )
 
 
 def baselines(result: Result) -> list[Contender]:

@@ -25,6 +25,10 @@ class Candidates:
         """Unless prompts are shared, each row gets its own."""
         return self.policy.sample(self.settings.prompts * (1 if self.settings.shared else len(rows)), random)
 
+    def rivals(self) -> list[str]:
+        """Prompts that the policy did not write. They are scored in this step, and the learner never sees them."""
+        return []
+
     def greedy(self) -> PromptSource:
         return self.problem.prompt(self.policy.sample(1, None)[0][0])
 

@@ -55,6 +55,8 @@ def final_evaluation(
     if problem.baselines_on_every_split:
         candidates[0] = candidates[0].model_copy(update={"dev": learned["dev"].metrics})
     own, others = learned[reported], {name: each[reported] for name, each in found.items()}
+    if "init" in others:
+        folder.write_predictions(others["init"].records, folder.starting_predictions_file)
     spreads = _intervals(own, others)
     warnings += problem.doubts(own) + _unbeaten(problem, own, others, spreads.get("gains", {}))
     update = {

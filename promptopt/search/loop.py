@@ -35,6 +35,7 @@ class Search:
             random = generator(self.candidates.seed, "step", history.step)
             rows = problem.minibatches[history.step]
             texts, rollout = self.candidates.sample(rows, random)
+            texts += self.candidates.rivals()
             queries = self._queries(texts, rows)
             cost = self.evaluator.cost(problem.objective.question, queries)
             if reason := budget.limit_reached(history, cost + self.selection.reserved, race):
@@ -45,12 +46,13 @@ class Search:
                 # Score. This is the gradient boundary: text goes out, and plain numbers come back.
                 replies = self.evaluator.ask(problem.objective.question, queries)
                 progress = budget.progress(history.step, race)
-                rewards = problem.step_rewards(replies.reshape(self.settings.prompts, len(rows), -1), rows, progress)
+                rewards = problem.step_rewards(replies.reshape(-1, len(rows), replies.shape[1]), rows, progress)
 
                 # Update.
                 rate = learning_rate(self.learner.settings, budget.since_first_step(progress, race), history.plateaus)
                 self.learner.set_rate(rate)
-                loss = self.learner.update(rollout, torch.tensor(rewards.shaped.tolist()), progress, random)
+                own = torch.tensor(rewards.shaped[: self.settings.prompts].tolist())
+                loss = self.learner.update(rollout, own, progress, random)
 
                 history.record(texts, self._by_prompt(rewards.raw), cost, self.learner.settings.plateau_steps)
                 yield self._log(texts, rewards.raw, rollout.entropies, loss, rate)

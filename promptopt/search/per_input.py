@@ -11,11 +11,12 @@ from torch import Tensor
 
 from promptopt.data.examples import Example
 from promptopt.policy.backbone import Backbone, find_backbone
-from promptopt.policy.interface import Policy, Rollout
+from promptopt.policy.interface import PerInputPolicy, Rollout
 from promptopt.policy.word_policy import WordPolicy
 from promptopt.prompts.prompt import Prompt, PromptSource
 from promptopt.prompts.template import Template
-from promptopt.runs.records import CANDIDATES, Export
+from promptopt.runs.export import Export
+from promptopt.runs.records import CANDIDATES
 from promptopt.search.candidates import Candidates
 from promptopt.search.successive_halving import Standing
 from promptopt.tensors import under, with_prefix
@@ -33,7 +34,7 @@ class PerInputPrompt:
 
     text: str
     template: Template
-    policy: Policy = field(compare=False)
+    policy: PerInputPolicy = field(compare=False)
 
     def for_rows(self, rows: Sequence[Example]) -> list[Prompt]:
         inputs = _inputs(rows, self.template)
@@ -55,6 +56,8 @@ def exported_prompt(export: Export, device: torch.device, template: Template | N
 
 class Snapshots(Candidates):
     """The candidates of a per-input run: copies of the policy as it was at several steps."""
+
+    policy: PerInputPolicy
 
     @cached_property
     def _kept(self) -> dict[int, PerInputPrompt]:

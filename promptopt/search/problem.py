@@ -8,12 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from promptopt.data.examples import Example, Splits
+from promptopt.models.endpoint.drafter import Drafter
 from promptopt.models.interface import Usage
 from promptopt.predictor import Advance, Evaluation, Predictor, ignore
+from promptopt.prompts.instructions import Parts, demonstration
 from promptopt.prompts.prompt import Prompt, PromptSource
 from promptopt.prompts.template import Template
 from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.search.budget import Budget
+from promptopt.search.demonstrations import set_aside
 from promptopt.search.evaluator import Evaluator, Objective
 from promptopt.search.proposal import Proposer
 from promptopt.search.sampling import Minibatches, balanced, capped
@@ -38,7 +41,10 @@ class Context:
         proposer: Proposer,
         usage: Usage | None = None,
         show_progress: bool = False,
+        drafter: Drafter | None = None,
     ) -> None:
+        self.demonstrations, splits = set_aside(splits, settings.prompt.shots, settings.seed)
+        self.drafter = drafter
         self.settings, self.splits, self.proposer, self.show_progress = settings, splits, proposer, show_progress
         self.budget = Budget(settings.budget, len(splits.labels), usage)
         self.evaluator = Evaluator(self.budget, [*splits.train, *splits.dev, *splits.unlabelled])
@@ -77,6 +83,8 @@ class Problem(ABC):
     reported_only: tuple[str, ...] = ()
     # What to try if the learned prompt does no better than a baseline.
     advice = "Try a larger budget, another task.template or a larger task_lm."
+    # Where the search for an instruction starts if the user gives none.
+    default_instruction: str | None = None
 
     def __init__(self, context: Context, setup: Setup, template: Template, objective: Objective) -> None:
         self.context, self.setup, self.template = context, setup, template
@@ -85,6 +93,10 @@ class Problem(ABC):
         self.minibatches = context.minibatches
         self.final_rows = self.rows_to_report(context.splits, context.settings.data)
         init = context.settings.prompt.init
+        # The sentences that the search for an instruction starts from. Without prompt.init, they stand in for it.
+        self.start = init or context.settings.task.description or self.default_instruction
+        if context.settings.prompt.is_instruction and init is None and self.start:
+            init = self.parts().around(self.start)
         self.init = None if init is None else self.prompt(init)
         # The predictors that `choose` has settled on.
         self.chosen: dict[PromptSource, Predictor] = {}
@@ -108,6 +120,23 @@ class Problem(ABC):
         context, rows = self.context, self.context.train[:SCREENED_ON]
         screening = Screening(context.evaluator, self.objective.question, [self.objective.reward], self.template, rows)
         return screening.vocabulary(context.proposer, context.width(), context.proposer.broadly(rows))
+
+    def answer(self, row: Example) -> str:
+        """What the task LM should reply, as a brief or a demonstration shows it."""
+        return row.reference
+
+    def parts(self) -> Parts:
+        """What an instruction is completed with."""
+        shown = [
+            demonstration(self.template, dict(row.fields), self.answer(row)) for row in self.context.demonstrations
+        ]
+        labels = [self.answer(Example({}, label)) for label in self.context.splits.labels]
+        return Parts(labels, shown, self.context.settings.prompt.shots)
+
+    def mistakes(self, prompt: PromptSource) -> list[tuple[Example, str]]:
+        """The rows that a prompt is known to do badly on, each with its wrong answer if that was kept."""
+        rows, replies = self.context.evaluator.known(self.objective.question, prompt)
+        return [(row, "") for row, own in zip(rows, replies, strict=True) if own.mean() < replies.mean()]
 
     def prepare(self) -> None:  # noqa: B027
         """Do any other work that precedes the first step, and note its outcome in `setup`."""
@@ -136,7 +165,8 @@ class Problem(ABC):
             metrics = ask(lambda _: self.evaluate(self.chosen[prompt], "dev"), rows).metrics
             return metrics.scores[metrics.headline]
 
-        return max(self.chosen, key=headline)
+        # The first wins a tie, and the user's own instruction is worth more than an equal one.
+        return max(reversed(self.chosen) if self.context.settings.prompt.is_instruction else self.chosen, key=headline)
 
     def evaluate(self, predictor: Predictor, split: str, advance: Advance = ignore) -> Evaluation:
         """A predictor's scores on a split of the final evaluation, which are measured only once."""

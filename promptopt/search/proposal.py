@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from promptopt.data.examples import Example
+from promptopt.errors import UserError
 from promptopt.policy.backbone import Backbone, prompt_tokens
+from promptopt.policy.interface import Policy
+from promptopt.policy.lora_word_policy import LoraWordPolicy
 from promptopt.policy.word_policy import WordPolicy
 from promptopt.prompts.vocabulary import OUT_OF_PLACE, Vocabulary
 from promptopt.search.sampling import generator
@@ -35,22 +38,24 @@ class Proposer:
 
     def __init__(self, backbone: Backbone, policy_lm: PolicySettings, prompt: PromptSettings, seed: int) -> None:
         self.backbone, self._policy_lm, self._seed = backbone, policy_lm, seed
-        needed = len(prompt_tokens(backbone.tokenizer, prompt.init or ""))
+        needed = 0 if prompt.is_instruction else len(prompt_tokens(backbone.tokenizer, prompt.init or ""))
         # The prompt's settings, made long enough for the starting prompt.
         self.prompt = prompt.model_copy(update={"length": max(prompt.length, needed)})
 
     @property
     def words(self) -> Mapping[str, int]:
         """The policy LM's whole words, the commonest first."""
+        if not self.backbone.words:
+            raise UserError("For a prompt of words, policy_lm.name needs a byte-level tokenizer, such as GPT-2's.")
         return self.backbone.words
 
     def vocabulary(self, pieces: Sequence[str] | None = None, prior: Tensor | None = None) -> Vocabulary:
         """Without `pieces`, every token that the settings allow."""
         return Vocabulary(pieces or list(self.words if self.prompt.tokens == "words" else self.backbone.pieces), prior)
 
-    def policy(self, vocabulary: Vocabulary, value_head: bool = False) -> WordPolicy:
-        random = generator(self._seed, "init")
-        return WordPolicy(self.backbone, vocabulary, self._policy_lm, self.prompt, random, value_head)
+    def policy(self, vocabulary: Vocabulary, value_head: bool = False) -> Policy:
+        kind = LoraWordPolicy if self._policy_lm.adaptor == "lora" else WordPolicy
+        return kind(self.backbone, vocabulary, self._policy_lm, self.prompt, generator(self._seed, "init"), value_head)
 
     def before(self, answers: Sequence[str], rows: Sequence[Example]) -> Suggestions:
         """For the last place, the common words that the policy LM expects the answers to follow."""

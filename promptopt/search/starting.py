@@ -3,13 +3,16 @@
 from contextlib import closing
 
 from promptopt.learners import Learner
+from promptopt.policy.instruction_policy import InstructionPolicy
 from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.runs.checkpoints import Checkpoint
 from promptopt.search.candidates import Candidates
+from promptopt.search.instructions import Instructions
 from promptopt.search.loop import Search
 from promptopt.search.per_input import Snapshots
 from promptopt.search.problem import Context, Problem, ProblemFactory
 from promptopt.search.progress import Progress
+from promptopt.search.sampling import generator
 from promptopt.search.state import History, State
 from promptopt.tensors import under, with_prefix
 
@@ -20,6 +23,8 @@ REPLIES = "scorer"
 def new_search(context: Context, make_problem: ProblemFactory, learner: type[Learner]) -> Search:
     """Make the choices that precede the first step, the vocabulary last."""
     proposer, budget, settings = context.proposer, context.budget, context.settings
+    if settings.prompt.is_instruction:
+        return _instruction_search(make_problem(context, None), learner, History())
     searches, fluent = settings.budget.steps != 0, settings.prompt.fluent
     with closing(Progress("Preparing", context.show_progress, quiet_at_first=True)) as progress:
         budget.on_spend = lambda: progress.show(budget.fraction_used(0, 0.0))
@@ -32,7 +37,7 @@ def new_search(context: Context, make_problem: ProblemFactory, learner: type[Lea
         vocabulary = proposer.favouring(vocabulary, settings.prompt.init or "")
     problem.setup.pieces = list(vocabulary.pieces)
     context.budget.paced_from = (context.budget.queries, context.budget.seconds)
-    return _assemble(problem, vocabulary, learner, History())
+    return _word_search(problem, vocabulary, learner, History())
 
 
 def restored_search(
@@ -44,8 +49,11 @@ def restored_search(
     problem = make_problem(context, state.setup)
     prompts = [problem.prompt(text) for text in state.scored_prompts]
     context.evaluator.restore(problem.objective.question, prompts, under(REPLIES, saved.tensors))
-    vocabulary = context.proposer.vocabulary(state.setup.pieces, saved.tensors.get("prior"))
-    search = _assemble(problem, vocabulary, learner, state.history)
+    if context.settings.prompt.is_instruction:
+        search = _instruction_search(problem, learner, state.history)
+    else:
+        vocabulary = context.proposer.vocabulary(state.setup.pieces, saved.tensors.get("prior"))
+        search = _word_search(problem, vocabulary, learner, state.history)
     search.learner.restore(saved.tensors)
     search.candidates.restore(saved.tensors)
     return search
@@ -68,10 +76,20 @@ def checkpoint(search: Search) -> Checkpoint:
     return Checkpoint(state.model_dump_json(), tensors | with_prefix(REPLIES, replies))
 
 
-def _assemble(problem: Problem, vocabulary: Vocabulary, learner: type[Learner], history: History) -> Search:
+def _word_search(problem: Problem, vocabulary: Vocabulary, learner: type[Learner], history: History) -> Search:
     settings = problem.context.settings
     policy = problem.context.proposer.policy(vocabulary, learner.needs_values)
     candidates = Snapshots if settings.prompt.mode == "per_input" else Candidates
     return Search(
         candidates(problem, policy, history, settings.search, settings.seed), learner(policy, settings.learner)
     )
+
+
+def _instruction_search(problem: Problem, learner: type[Learner], history: History) -> Search:
+    settings, backbone = problem.context.settings, problem.context.proposer.backbone
+    random = generator(settings.seed, "init")
+    policy = InstructionPolicy(
+        backbone, problem.parts(), settings.policy_lm, settings.prompt, random, learner.needs_values
+    )
+    candidates = Instructions(problem, policy, history, settings.search, settings.seed)
+    return Search(candidates, learner(policy, settings.learner))

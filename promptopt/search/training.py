@@ -14,9 +14,10 @@ from promptopt.errors import ServerDown
 from promptopt.interrupts import holding
 from promptopt.predictor import Predictor
 from promptopt.runs.checkpoints import save_checkpoint
+from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder, RunInterrupted
 from promptopt.runs.formatting import counted
-from promptopt.runs.records import CANDIDATES, Candidate, Export, Result
+from promptopt.runs.records import CANDIDATES, Candidate, Result
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.runs.trackers import Tracker, open_tracker
 from promptopt.search.budget import SPENT
@@ -76,7 +77,7 @@ class Training:
                     for step in steps:
                         self.folder.append_step(step)
                         tracker.log_step(step, tensors)
-                        progress.show(self._fraction(), f"reward {step.reward:.1f}, best {step.best_prompt!r}")
+                        progress.show(self._fraction(), f"reward {step.reward:.1f}, best {step.best_prompt!r:.80}")
                         if time.monotonic() - self._saved_at >= self.settings.run.checkpoint_seconds:
                             self.save()
             except (KeyboardInterrupt, ServerDown):
@@ -89,7 +90,7 @@ class Training:
             if search.learner.trains and search.history.step >= first_step + 2:
                 self._warn_of_unchanged(before, tensors)
             for _ in search.selection.run(search.stop_reason):
-                progress.show(self._fraction(), f"selecting, best {search.selection.standings(1)[0].prompt.text!r}")
+                progress.show(self._fraction(), f"selecting, best {search.selection.standings(1)[0].prompt.text!r:.80}")
 
     def _fraction(self) -> float:
         return self.search.budget.fraction_used(self.search.history.step, self.settings.search.race)
@@ -153,7 +154,7 @@ class Training:
             metrics={},
             baselines={"empty": None, "manual": None},
             manual_prompt=self.settings.task.manual,
-            init_prompt=self.settings.prompt.init,
+            init_prompt=problem.init.text if problem.init else None,
             template=problem.setup.template,
             needed_queries=self._needed_queries,
             candidates=candidates,

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from promptopt.models.interface import LMPlan, TaskLM
     from promptopt.predictor import Predictor
     from promptopt.prompts.prompt import Prompt, PromptSource
+    from promptopt.runs.export import Export
     from promptopt.runs.folder import RunFolder
-    from promptopt.runs.records import Export
     from promptopt.runs.report.run_page import Section
     from promptopt.search.problem import ProblemFactory
     from promptopt.settings import DataSettings, PromptSettings, Settings, TaskSettings
@@ -130,6 +130,8 @@ class Task(ABC):
     own_keys: tuple[str, ...] = ()
     # Whether it asks the task LM to write text. If not, it asks for the scores of words.
     generates = False
+    # Whether `prompt.style=instruction` suits it.
+    takes_instructions = False
 
     def implied(self, content: Mapping[str, Any], experiment: str | None) -> dict[str, str]:
         """Overrides that follow from the composed settings, which are then composed again with them."""

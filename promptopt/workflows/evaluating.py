@@ -99,6 +99,8 @@ def _resets(overrides: Overrides) -> Overrides:
     """New data replaces all of the run's sources, and a new model what was known of the old. Workers are opt-in."""
     resets = {"workers": "none", "workers.count": "null", "workers.threads": "null", "workers.address": "null"}
     resets |= {"budget.tokens": "null", "budget.queries": "auto"}
+    if overrides.get("prompt.style") == "words":
+        resets |= {"prompt.shots": "0", "proposer": "none"}
     if "task" in overrides or any(key in overrides for key in DATA_SOURCES):
         resets |= dict.fromkeys(DATA_SOURCES, "null")
     if "task_lm" in overrides or "task_lm.name" in overrides:

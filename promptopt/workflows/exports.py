@@ -7,15 +7,16 @@ from pathlib import Path
 
 from promptopt.errors import UserError
 from promptopt.models.checks import check_url
+from promptopt.prompts.template import Template
+from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.records import Export
 from promptopt.runs.storage import read_record
 from promptopt.runs.sweep import is_sweep, job_name, read_sweep
 from promptopt.tasks import task_of
 
 log = logging.getLogger(__name__)
 
-OPTIONAL = ("offsets", "endpoint", "generation", "policy", "head", "outcome")
+OPTIONAL = ("offsets", "endpoint", "generation", "policy", "head", "reply", "outcome")
 
 
 def read_export(path: Path) -> Export:
@@ -65,6 +66,8 @@ def export_lines(path: Path, count: int, form: str) -> Iterator[str]:
 def _to_print(folder: RunFolder, count: int, form: str) -> list[Export]:
     exports = top_exports(folder, count)
     if exports[0].policy is None:
+        if form != "json" and (needs := _needs(exports[0], form)):
+            log.warning("This text alone does not give the score of %s, which needs %s.", folder.path, needs)
         return exports
     if form != "json":
         log.warning(
@@ -74,8 +77,27 @@ def _to_print(folder: RunFolder, count: int, form: str) -> list[Export]:
     return exports[:1] if form == "json" else exports
 
 
+def _needs(export: Export, form: str) -> str:
+    """What a user who pastes the text must do beside letting the model write."""
+    if form == "messages" and export.kind == "masked":
+        raise UserError(f"{export.task_lm} is a masked model, which takes no messages. Use --format json.")
+    needs = {
+        "its fitted head": export.head,
+        "the probabilities of its label words": export.words and not (export.head or export.reply),
+        "its calibration offsets": export.offsets and not export.head,
+        "the best of several samples": export.generation and export.generation.style and export.generation.samples > 1,
+        "the model's chat template": export.chat and form != "messages" and not export.endpoint,
+    }
+    found = " and ".join(filter(needs.get, needs))
+    return found and f"{found}. --format {'messages' if export.reply else 'json'} has all that it takes"
+
+
 def _line(export: Export, form: str, job: str | None) -> str:
     if form == "json":
         content = export.model_dump(exclude={name for name in OPTIONAL if getattr(export, name) is None})
         return json.dumps(content | ({"job": job} if job else {}), ensure_ascii=False)
-    return (f"{job}\t" if job else "") + (export.template if form == "template" else export.prompt)
+    text = export.template if form == "template" else export.prompt
+    if form == "messages":
+        asked = Template.unchecked(export.source_template).before_answer().text(export.prompt)
+        text = json.dumps([{"role": "user", "content": asked.removesuffix(" ")}], ensure_ascii=False)
+    return (f"{job}\t" if job else "") + text

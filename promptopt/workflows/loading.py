@@ -19,7 +19,7 @@ from promptopt.models.plans import plan_lm
 from promptopt.predictor import Predictor
 from promptopt.pretrained import pick_device
 from promptopt.prompts.prompt import PromptSource
-from promptopt.runs.records import Export
+from promptopt.runs.export import Export
 from promptopt.search.per_input import exported_prompt
 from promptopt.tasks import task_of
 

@@ -5,14 +5,19 @@ from dataclasses import dataclass, replace
 
 from promptopt.data.examples import Splits
 from promptopt.errors import UserError
+from promptopt.extras import require
 from promptopt.learners import Learner, learner_class
 from promptopt.models import plans
 from promptopt.policy.backbone import find_backbone, prompt_tokens
+from promptopt.policy.instruction_policy import LONGEST_READ
 from promptopt.pretrained import Pretrained, hub_revision
+from promptopt.prompts.instructions import Brief, Parts, demonstration
 from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.wording import Wording
 from promptopt.runs.trackers import check_tracker
 from promptopt.search.budget import Budget
+from promptopt.search.demonstrations import set_aside
+from promptopt.search.instructions import fitted
 from promptopt.search.sampling import capped
 from promptopt.settings import MAX_PROMPT_TOKENS, PromptSettings, Settings
 from promptopt.tasks import task_of
@@ -31,7 +36,7 @@ class RunPlan:
 
     @property
     def counts_tokens(self) -> bool:
-        return self.task.lm is not None and self.task.lm.can.count_tokens
+        return bool(self.settings.proposer.url or (self.task.lm and self.task.lm.can.count_tokens))
 
     @property
     def revisions(self) -> dict[str, str]:
@@ -55,13 +60,21 @@ def plan_run(settings: Settings, splits: Splits, revisions: Mapping[str, str]) -
         plan.check_room(Prompt(text or "", plan.template), splits.train[0])
     _check_budget(Budget(settings.budget, len(splits.labels)), plan.needs(splits))
     policy_lm = find_backbone(settings.policy_lm.name, settings.policy_lm.revision)
-    _check_policy_room(policy_lm, prompt, settings.policy_lm.context or "")
+    if settings.policy_lm.adaptor == "lora":
+        require("peft", "policy_lm.adaptor=lora", "lora")
+    if settings.proposer.url:
+        require("openai", "proposer=endpoint", "endpoint")
+    if prompt.is_instruction:
+        _check_instruction_room(settings, splits, plan, policy_lm)
+    else:
+        _check_policy_room(policy_lm, prompt, settings.policy_lm.context or "")
     return RunPlan(settings, splits, plan, policy_lm, learner)
 
 
 def probed(settings: Settings) -> Settings:
     """The settings with an endpoint's mode decided."""
-    task_lm = plans.probed(settings.task_lm, not task_of(settings.task.kind).generates)
+    generates = task_of(settings.task.kind).generates or settings.prompt.is_instruction
+    task_lm = plans.probed(settings.task_lm, not generates)
     return settings.model_copy(update={"task_lm": task_lm})
 
 
@@ -89,7 +102,35 @@ def _check_policy_room(policy: Pretrained, prompt: PromptSettings, context: str)
         raise UserError(f"prompt.init has {init} tokens, and the limit is {MAX_PROMPT_TOKENS}.")
     length, room = (
         len(prompt_tokens(policy.tokenizer, context)),
-        policy.config.n_positions - 1 - max(init, prompt.length),
+        policy.positions - 1 - max(init, prompt.length),
     )
     if length > room:
         raise UserError(f"policy_lm.context has {length} tokens, and {policy.name} has room for {room}.")
+
+
+def _check_instruction_room(settings: Settings, splits: Splits, plan: Plan, policy: Pretrained) -> None:
+    """The policy must be able to read the description, and the task LM the longest prompt that may be written."""
+    prompt, description = settings.prompt, settings.task.description
+    room = min(policy.positions, LONGEST_READ) - prompt.length
+    for key, text in (("task.description", description), ("prompt.init", prompt.init)):
+        if not fitted(Brief(text and text[: 64 * room], None, splits.labels), policy.tokenizer, room):
+            raise UserError(
+                f"The policy {policy.name} has room for {max(room, 0):,} tokens, which is too little for {key} and "
+                "the request around it. Shorten it, lower prompt.length or choose another policy_lm.name."
+            )
+    pool, _ = set_aside(splits, prompt.shots, settings.seed)
+    shown = [demonstration(plan.template, dict(row.fields), row.reference or row.label) for row in pool]
+    parts = Parts(splits.labels, sorted(shown, key=len, reverse=True), prompt.shots)
+    # The margin is for the text, and for a task LM that cuts the instruction into more tokens than the policy does.
+    longest = " ".join(["a"] * prompt.length), prompt.init or description or ""
+    try:
+        for sentences in longest:
+            plan.check_room(
+                Prompt(parts.around(sentences + " a" * (prompt.length // 2)), plan.template), splits.train[0]
+            )
+    except UserError as error:
+        shots = f" and prompt.shots={prompt.shots} demonstrations" * bool(prompt.shots)
+        raise UserError(
+            f"An instruction with its labels{shots} would leave no room for the text within {plan.max_length} tokens. "
+            f"Lower {'prompt.shots or ' * bool(shots)}prompt.length, or raise task_lm.max_length."
+        ) from error

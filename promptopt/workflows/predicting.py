@@ -51,7 +51,7 @@ def predict(
     try:
         for rows in _batches(inputs.rows, size):
             for row, found in zip(rows, saved.predict([Example(row.fields, "") for row in rows]), strict=True):
-                if min_confidence and found[f"p_{found['prediction']}"] < min_confidence:
+                if min_confidence and found.get(f"p_{found['prediction']}", 0) < min_confidence:
                     found["prediction"], unsure = None, unsure + 1
                 table.write(row.cells, found)
                 written += 1

@@ -18,7 +18,17 @@ from promptopt.workflows.training import train
 
 log = logging.getLogger(__name__)
 
-RESUMABLE = ("budget", "cache", "tracker", "device", "workers", "run.checkpoint_seconds")
+RESUMABLE = (
+    "budget",
+    "cache",
+    "tracker",
+    "device",
+    "workers",
+    "proposer.url",
+    "proposer.name",
+    "proposer.extra",
+    "run.checkpoint_seconds",
+)
 RESUMABLE_OF_TASK_LM = (
     "batch_tokens",
     "prefix_cache_mb",

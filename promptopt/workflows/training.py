@@ -15,6 +15,8 @@ from promptopt.data.loading import Loaded
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import catching_signals
 from promptopt.models.checks import absolute_name
+from promptopt.models.endpoint.drafter import open_drafter
+from promptopt.models.interface import Usage
 from promptopt.policy.backbone import Backbone
 from promptopt.pretrained import pick_device
 from promptopt.prompts.wording import Wording
@@ -42,7 +44,7 @@ def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> Run
     warnings, whole = list(loaded.warnings), by_split(loaded.splits)
     plan = plan_new_run(settings, loaded.splits)
     splits = plan.splits
-    if plan.counts_tokens:
+    if plan.task.lm and plan.task.lm.can.count_tokens:
         log.info(estimate(plan))
     if len(splits.test) < len(whole["test"]):
         warnings.append(
@@ -80,7 +82,7 @@ def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> Run
 def train(folder: RunFolder, plan: RunPlan, saved: Checkpoint | None, show_progress: bool, spent: float = 0.0) -> None:
     """Search, from the start or from a checkpoint, and write the result. `spent` is the run's time so far."""
     try:
-        with catching_signals(), loaded_models(plan, folder.replies_file, show_progress) as (context, make_problem):
+        with catching_signals(), loaded_models(plan, folder, show_progress) as (context, make_problem):
             parts = (context, make_problem, plan.learner)
             search = restored_search(*parts, saved) if saved else new_search(*parts)
             context.budget.add_lost_time(spent)
@@ -97,14 +99,19 @@ def train(folder: RunFolder, plan: RunPlan, saved: Checkpoint | None, show_progr
 
 @contextmanager
 def loaded_models(
-    plan: RunPlan, journal: Path | None = None, show_progress: bool = False
+    plan: RunPlan, folder: RunFolder | None = None, show_progress: bool = False
 ) -> Iterator[tuple[Context, ProblemFactory]]:
     """The budget's clock starts once the models have loaded."""
     settings, lm = plan.settings, plan.task.lm
     backbone = Backbone(plan.policy_lm, pick_device(settings.device), Wording(settings.prompt).bans)
     proposer = Proposer(backbone, settings.policy_lm, settings.prompt, settings.seed)
-    with plan.task.load(journal) as make_problem:
-        yield Context(settings, plan.splits, proposer, lm.usage if lm else None, show_progress), make_problem
+    replies, drafts = (folder.replies_file, folder.drafts_file) if folder else (None, None)
+    usage = lm.usage if lm else Usage()
+    with (
+        plan.task.load(replies) as make_problem,
+        open_drafter(settings.proposer, settings.task_lm, drafts, usage) as drafter,
+    ):
+        yield Context(settings, plan.splits, proposer, usage, show_progress, drafter), make_problem
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:

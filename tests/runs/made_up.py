@@ -1,17 +1,8 @@
 """Run and sweep folders built from records, with no model behind them."""
 
+from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.records import (
-    Candidate,
-    Export,
-    Job,
-    Manifest,
-    Metrics,
-    Prediction,
-    Result,
-    StepLog,
-    Sweep,
-)
+from promptopt.runs.records import Candidate, Job, Manifest, Metrics, Prediction, Result, StepLog, Sweep
 from promptopt.runs.storage import to_json
 
 SETTINGS = {

@@ -52,7 +52,7 @@ class Refused(UserError):
 class Client:
     """A connection to one server, which learns from refusals what that server accepts."""
 
-    def __init__(self, settings: TaskLMSettings, probing: bool = False) -> None:
+    def __init__(self, settings: TaskLMSettings, probing: bool = False, key_variable: str = KEY_VARIABLE) -> None:
         """While `probing`, it gives up sooner and leaves the warnings to the run that follows."""
         require("openai", "task_lm=endpoint", "endpoint")
         import openai
@@ -61,7 +61,7 @@ class Client:
         host = urlsplit(settings.url or "").hostname
         local, at_openai = host in ("localhost", "127.0.0.1", "::1"), f".{host}".endswith(f".{OPENAI_HOST}")
         # A key that was set for OpenAI goes to no other remote host.
-        names = [KEY_VARIABLE, *[OPENAI_KEY_VARIABLE] * (local or at_openai)]
+        names = [key_variable, *[OPENAI_KEY_VARIABLE] * (local or at_openai)]
         self._key = next(filter(None, (os.environ.get(name, "").strip() for name in names)), "")
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"The key in {' or '.join(names)} holds characters that no key has. Set it again.")

@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from promptopt.models.outputs import first_said
+
 # For a server that reports no usage.
 CHARACTERS_A_TOKEN = 4
 # A listed token stands for a longer word only if it has this many of its letters.
@@ -118,11 +120,5 @@ def scores_from_log_probs(top: Mapping[str, float], words: Sequence[str]) -> lis
 
 
 def scores_from_text(text: str, words: Sequence[str]) -> list[float] | None:
-    """The word that the text says first wins, in any case, and the longer of two that start together."""
-    places = {}
-    for word in words:
-        if said := re.search(rf"(?<!\w){re.escape(word.strip())}(?!\w)", text, re.IGNORECASE):
-            places[word] = (said.start(), -said.end())
-    if not places:
-        return None
-    return [0.0 if places.get(word) == min(places.values()) else UNSAID_SCORE for word in words]
+    said = first_said(text, words)
+    return [0.0 if word in said else UNSAID_SCORE for word in words] if said else None

@@ -9,6 +9,7 @@ from typing import TypeVar
 from promptopt.errors import UserError
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.records import Manifest, Result, StepLog
+from promptopt.runs.report.changes import Changes, changes
 from promptopt.runs.report.charts import Curves, curves
 from promptopt.runs.report.comparison import Comparison, comparisons
 from promptopt.runs.summary import judge_lines, why_stopped
@@ -19,8 +20,9 @@ _KEY_SETTINGS = {
     "task": {"name", "calibrate", "verbalizer", "target", "reward"},
     "data": {"dir", "train", "dev", "test", "hub", "root", "split", "shots", "seed", "max_test"},
     "task_lm": {"name", "url", "max_length", "precision"},
-    "policy_lm": {"name", "context"},
-    "prompt": {"length", "mode", "tokens", "fluent", "init", "banned", "required"},
+    "policy_lm": {"name", "context", "adaptor"},
+    "proposer": {"name", "url"},
+    "prompt": {"style", "shots", "length", "mode", "tokens", "fluent", "init", "banned", "required"},
     "learner": {"name", "lr", "schedule"},
     "search": {"prompts", "examples", "propose", "layouts", "race"},
     "budget": {"queries", "minutes", "steps", "patience", "tokens"},
@@ -58,6 +60,7 @@ class RunPage:
     comparisons: list[Comparison]
     reward: Curves | None
     entropy: Curves | None
+    changes: Changes | None
     section: Section | None
     judges: list[str]
     settings: dict[str, str]
@@ -83,6 +86,7 @@ def run_page(folder: RunFolder, section: SectionReader) -> RunPage:
     words = export.words if export else {label: [] for label in manifest.labels}
     # A run that was extended and then interrupted still holds its earlier prompt's predictions.
     own_section = optional(lambda: section(folder, words)) if evaluated else None
+    own_changes = optional(lambda: changes(folder, result)) if result and evaluated else None
     template = export.source_template if export else manifest.settings.task.template
     queries = [step.queries for step in steps]
     rewards = {"mean": [step.reward for step in steps], "best": [step.best_reward for step in steps]}
@@ -100,6 +104,7 @@ def run_page(folder: RunFolder, section: SectionReader) -> RunPage:
         comparisons=comparisons(result) if result else [],
         reward=curves(queries, rewards) if steps else None,
         entropy=curves(queries, {"entropy": [step.entropy for step in steps]}) if steps else None,
+        changes=own_changes,
         section=own_section,
         judges=[*judge_lines(result.judges), *result.notes] if result else [],
         settings=_key_settings(manifest.settings.model_dump(exclude_none=True)),

@@ -57,6 +57,7 @@ def _render(template: str, page: object) -> str:
         score_text=lambda value, name: formatting.score_text(name, value),
         quoted=formatting.quoted,
         visible=formatting.visible,
+        lines=lambda text: "\n".join(map(formatting.visible, text.split("\n"))),
         job_name=sweep.job_name,
         mean_and_deviation=sweep.mean_and_deviation,
         setting_name=sweep.setting_name,

@@ -15,8 +15,8 @@ from promptopt.data.table import Table
 from promptopt.errors import UserError
 from promptopt.models.checks import gives_states
 from promptopt.prompts.template import Template
+from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.records import Export
 from promptopt.settings import DataSettings, Settings, TaskSettings
 from promptopt.tasks.base import EvalRequest, Plan, Task
 
@@ -39,6 +39,7 @@ class Classify(Task):
     """Single-label classification."""
 
     own_keys = ("words", "reward")
+    takes_instructions = True
 
     def implied(self, content: Mapping[str, Any], experiment: str | None) -> dict[str, str]:
         """`task.verbalizer=auto` fits a head, unless the task LM or another setting calls for label words."""
@@ -50,6 +51,7 @@ class Classify(Task):
             )
             for_words = for_words or search["objective"] != "brier" or not search["lenient_start"]
             paper = experiment in ("paper", "paper_style")
+            for_words = for_words or content["prompt"]["style"] == "instruction"
             return {"task.verbalizer": "fitted" if local and not (for_words or paper) else "words"}
         return {"experiment": "fitted"} if task["verbalizer"] == "fitted" and experiment is None else {}
 
@@ -91,21 +93,29 @@ class Classify(Task):
         return replace(loaded, splits=replace(loaded.splits, unlabelled=kept))
 
     def plan(self, settings: Settings, splits: Splits, revisions: Mapping[str, str]) -> Plan:
+        from promptopt.tasks.classification.instructed.plan import plan_instructed
         from promptopt.tasks.classification.plan import plan_classification
 
+        if settings.prompt.is_instruction:
+            return plan_instructed(settings, splits.labels)
         return plan_classification(settings, splits.labels, revisions=revisions)
 
     def open(self, export: Export, prompt: PromptSource, lm: TaskLM | None, device: torch.device) -> Predictor:
         from promptopt.tasks.classification.fitted.predictor import exported_head
+        from promptopt.tasks.classification.instructed.predictor import ReplyClassifier, SaidLabel
         from promptopt.tasks.classification.predictor import exported_words
 
         assert lm is not None
+        if export.reply:
+            words = {label: export.words[label] for label in export.labels}
+            return ReplyClassifier.of(prompt, SaidLabel(lm, words, export.reply.max_new_tokens))
         return exported_head(export, prompt, lm, device) if export.head else exported_words(export, prompt, lm)
 
     def predictors(self, request: EvalRequest) -> Iterator[Predictor]:
         from promptopt.tasks.classification.evaluating import predictors
+        from promptopt.tasks.classification.instructed.plan import reply_classifiers
 
-        return predictors(request)
+        return reply_classifiers(request) if request.settings.prompt.is_instruction else predictors(request)
 
     def report_section(self, folder: RunFolder, words: Mapping[str, Sequence[str]]) -> Section | None:
         from promptopt.tasks.classification.report import section

@@ -10,7 +10,7 @@ from promptopt.predictor import Predictor
 from promptopt.pretrained import pick_device
 from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.verbalizer import Verbalizer
-from promptopt.runs.records import Export
+from promptopt.runs.export import Export
 from promptopt.search.sampling import balanced
 from promptopt.tasks.base import EvalRequest
 from promptopt.tasks.classification.fitted.predictor import exported_head

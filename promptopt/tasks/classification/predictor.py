@@ -13,18 +13,24 @@ from promptopt.models.interface import TaskLM
 from promptopt.predictor import Advance, Evaluation, Predictor, ignore
 from promptopt.prompts.prompt import PromptSource, paired
 from promptopt.prompts.verbalizer import Verbalizer, listed_words
-from promptopt.runs.records import Export, Metrics, Prediction
+from promptopt.runs.export import Export
+from promptopt.runs.records import Metrics, Prediction
 from promptopt.tasks.classification.question import LabelScores
 from promptopt.tasks.classification.rewards import softmax, truth_of
 
-WINDOW = 512
+# The index of the label of a row that got none.
+NO_LABEL = -1
 
 
 def measure(scores: np.ndarray, truth: np.ndarray) -> Metrics:
     """From any scores [rows, labels] whose largest is the prediction."""
-    predicted = scores.argmax(1)
-    found = {"accuracy": accuracy_score(truth, predicted), "macro_f1": f1_score(truth, predicted, average="macro")}
-    return Metrics.of(found, len(truth))
+    return measure_labels(scores.argmax(1), truth)
+
+
+def measure_labels(predicted: np.ndarray, truth: np.ndarray) -> Metrics:
+    present = np.setdiff1d(np.union1d(truth, predicted), [NO_LABEL])
+    macro_f1 = f1_score(truth, predicted, labels=present, average="macro")
+    return Metrics.of({"accuracy": accuracy_score(truth, predicted), "macro_f1": macro_f1}, len(truth))
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,17 +52,24 @@ class LabelPredictor(Predictor):
         found = np.empty((len(rows), len(self.labels)))
         # Rows of like length pack into fewer, larger batches.
         order = sorted(range(len(rows)), key=lambda i: sum(map(len, rows[i].fields.values())))
-        for start in range(0, len(order), WINDOW):
-            window = order[start : start + WINDOW]
+        for start in range(0, len(order), 2 * self.batch_rows):
+            window = order[start : start + 2 * self.batch_rows]
             found[window] = softmax(self.scores([rows[i] for i in window]))
             advance(len(window))
         return found
 
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
+        """The index of each row's label."""
+        return np.asarray(probabilities.argmax(1))
+
+    def names(self, probabilities: np.ndarray) -> list[str]:
+        return ["" if index == NO_LABEL else self.labels[index] for index in self.decide(probabilities)]
+
     def predict(self, rows: Sequence[Example]) -> list[dict[str, Any]]:
-        columns = [f"p_{label}" for label in self.labels]
+        columns, found = [f"p_{label}" for label in self.labels], self.probabilities(rows)
         return [
-            {"prediction": self.labels[shares.argmax()], **dict(zip(columns, shares.tolist(), strict=True))}
-            for shares in self.probabilities(rows)
+            {"prediction": name, **dict(zip(columns, shares.tolist(), strict=True))}
+            for name, shares in zip(self.names(found), found, strict=True)
         ]
 
     def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> Evaluation:
@@ -69,14 +82,14 @@ class LabelPredictor(Predictor):
                 split=split,
                 fields=dict(row.fields),
                 label=row.label,
-                prediction=self.labels[shares.argmax()],
+                prediction=name,
                 probabilities=dict(zip(self.labels, shares.tolist(), strict=True)),
             )
-            for row, shares in zip(rows, found, strict=True)
+            for row, name, shares in zip(rows, self.names(found), found, strict=True)
         ]
-        truth = truth_of(rows, self.labels)
-        right = (found.argmax(1) == truth).astype(float)
-        return Evaluation(self.prompt.text, split, measure(found, truth), records, right, reading=self.reading)
+        truth, predicted = truth_of(rows, self.labels), self.decide(found)
+        metrics, right = measure_labels(predicted, truth), (predicted == truth).astype(float)
+        return Evaluation(self.prompt.text, split, metrics, records, right, reading=self.reading)
 
 
 @dataclass(frozen=True, eq=False)

@@ -51,4 +51,4 @@ def _name(label: str, words: Sequence[str]) -> str:
     """A bare number says nothing about its class, so it gets its label word."""
     if words and re.fullmatch(r"[+-]?\d+(\.\d+)?", label) and words[0].strip() != label:
         return f"{label} ({words[0].strip()})"
-    return label
+    return label or "(no label)"

@@ -11,8 +11,8 @@ from promptopt.data.examples import Example, Splits
 from promptopt.data.loading import Loaded
 from promptopt.data.table import Table
 from promptopt.errors import UserError
+from promptopt.runs.export import Export, GenerationExport
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.records import Export, GenerationExport
 from promptopt.settings import DataSettings, Settings, TaskSettings
 from promptopt.tasks.base import EvalRequest, Plan, Task
 from promptopt.tasks.generation.data import load
@@ -96,6 +96,7 @@ class Generate(GeneratingTask):
     """Writing outputs that are compared with references, such as the answers to questions."""
 
     climb_share = 0.5
+    takes_instructions = True
 
     def slots(self, settings: TaskSettings) -> list[str]:
         if not (slots := super().slots(settings)):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from promptopt.prompts.prompt import Pair
-from promptopt.runs.records import StyleExport
+from promptopt.runs.export import StyleExport
 
 
 class JudgePlan:

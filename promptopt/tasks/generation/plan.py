@@ -16,7 +16,7 @@ from promptopt.models.interface import LMPlan
 from promptopt.models.plans import plan_lm
 from promptopt.pretrained import pick_device
 from promptopt.prompts.template import Template
-from promptopt.runs.records import GenerationExport
+from promptopt.runs.export import GenerationExport
 from promptopt.search.problem import Problem, ProblemFactory
 from promptopt.settings import Settings
 from promptopt.tasks.base import Need, Plan, Workload
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 # A model that follows instructions takes them first.
 INSTRUCTED_TEMPLATE = "{prompt} {text} {mask}"
+INSTRUCTION_TEMPLATE = "{prompt}\n\nInput: {text}\nOutput: {mask}"
 SCORED_CHARACTERS = 64
 
 
@@ -96,7 +97,8 @@ def plan_generation(
             "Set task_lm=distilgpt2, flan-t5-small or smollm2-instruct, or another task_lm.name."
         )
     row = [*splits.train, *splits.test][0]
-    template = _template(given.template, task.continuing_template, lm, row)
+    source = given.template or (INSTRUCTION_TEMPLATE if settings.prompt.is_instruction else None)
+    template = _template(source, task.continuing_template, lm, row)
     for slot in template.slots or ["text"] * (settings.prompt.mode == "per_input"):
         if slot not in row.fields:
             columns = f"Its columns are {', '.join(row.fields)}." if row.fields else "Set data.train."

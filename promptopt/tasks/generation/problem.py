@@ -66,6 +66,8 @@ class GenerationProblem(Problem):
 
     def baselines(self, winner: Predictor) -> Mapping[str, Baseline | None]:
         proposer = self.context.proposer
+        if not proposer.backbone.words:
+            return super().baselines(winner)
         random = RandomPrompts(self.template, proposer.prompt.length, self.context.settings.seed, proposer.vocabulary())
         return {**super().baselines(winner), "random": partial(self.predictor, random)}
 

@@ -11,7 +11,7 @@ import numpy as np
 from promptopt.errors import RunError
 from promptopt.models.interface import Decoding, Input, Request, TaskLM
 from promptopt.prompts.prompt import Pair, Prompt
-from promptopt.runs.records import GenerationExport
+from promptopt.runs.export import GenerationExport
 from promptopt.tasks.generation.judge import Judge
 
 # Evaluations and predictions share this draw of random numbers, so they agree.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from promptopt.data.examples import Example, Splits
 from promptopt.errors import UserError
-from promptopt.runs.records import GenerationExport
+from promptopt.runs.export import GenerationExport
 from promptopt.settings import Settings, TaskSettings
 from promptopt.tasks.generation import GeneratingTask
 from promptopt.tasks.style.data import load

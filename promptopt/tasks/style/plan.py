@@ -12,7 +12,7 @@ from promptopt.data.examples import Example
 from promptopt.data.labels import label_key
 from promptopt.errors import UserError
 from promptopt.pretrained import Pretrained, find, hub_revision
-from promptopt.runs.records import StyleExport
+from promptopt.runs.export import StyleExport
 from promptopt.settings import TaskSettings
 from promptopt.tasks.generation.judge import JudgePlan
 from promptopt.tasks.style.content import Content

@@ -9,7 +9,7 @@ from sacrebleu import sentence_bleu
 
 from promptopt.errors import RunError
 from promptopt.prompts.prompt import Pair
-from promptopt.runs.records import StyleExport
+from promptopt.runs.export import StyleExport
 from promptopt.tasks.generation.judge import Judge
 from promptopt.tasks.style.content import Content
 from promptopt.tasks.style.fluency import Fluency

@@ -14,7 +14,7 @@ from promptopt.models.interface import TaskLM
 from promptopt.prompts.prompt import PromptSource, paired
 from promptopt.prompts.verbalizer import LabelWords, Verbalizer
 from promptopt.prompts.words import is_plain_word
-from promptopt.runs.records import EmbedderExport, HeadExport
+from promptopt.runs.export import EmbedderExport, HeadExport
 from promptopt.search.progress import RowProgress
 from promptopt.search.sampling import capped
 from promptopt.tasks.classification.fitted import ridge

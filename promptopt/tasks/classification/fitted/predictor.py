@@ -15,7 +15,7 @@ from promptopt.models.embedder import Embedder, find_embedder
 from promptopt.models.interface import TaskLM
 from promptopt.predictor import Advance, Evaluation, ignore
 from promptopt.prompts.prompt import PromptSource
-from promptopt.runs.records import Export, HeadExport
+from promptopt.runs.export import Export, HeadExport
 from promptopt.tasks.classification.fitted.features import EMBEDDING, STATE, features
 from promptopt.tasks.classification.fitted.ridge import Head
 from promptopt.tasks.classification.predictor import LabelPredictor, WordClassifier

@@ -13,8 +13,8 @@ from promptopt.prompts.prompt import PromptSource
 from promptopt.prompts.verbalizer import Verbalizer, listed_words
 from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.prompts.wording import Wording
+from promptopt.runs.export import HeadExport
 from promptopt.runs.formatting import counted, percent
-from promptopt.runs.records import HeadExport
 from promptopt.search.evaluator import Objective
 from promptopt.search.problem import Baseline, StepRewards
 from promptopt.search.proposal import interleaved

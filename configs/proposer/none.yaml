@@ -1,0 +1,3 @@
+# promptopt train proposer=none
+# The policy alone writes the candidates.
+kind: none

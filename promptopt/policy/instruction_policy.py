@@ -1,0 +1,163 @@
+"""The policy that writes an instruction, orders its labels and picks its demonstrations."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from promptopt.policy.adaptor import Adaptor
+from promptopt.policy.backbone import Backbone
+from promptopt.policy.interface import Rollout, gumbel_noise
+from promptopt.policy.lora import Lora, LoraModel
+from promptopt.policy.writing import CHOICES, CLOSED, SentenceSampler, Written, brief_tokens
+from promptopt.prompts.instructions import Parts
+from promptopt.prompts.wording import Wording
+from promptopt.settings import PolicySettings, PromptSettings
+
+# A brief takes at most this many tokens, beside a description that is longer.
+BRIEF_TOKENS = 400
+# The policy LM reads no more than this, with its reply.
+LONGEST_READ = 4096
+# Adam moves each parameter by about the learning rate, so a bare table of logits needs a gain to keep up.
+ORDER_GAIN = 500.0
+
+
+class InstructionAdaptor(nn.Module):
+    """The MLP or LoRA that steers the sentences, and a table of logits for each place in the lists that follow."""
+
+    def __init__(self, steering: Adaptor | Lora, places: int) -> None:
+        super().__init__()
+        self.steering = steering
+        self.order = nn.Parameter(torch.zeros(places, CHOICES)) if places else None
+
+
+class InstructionPolicy:
+    """A `Policy` that reads a brief. A rollout's positions are the sentences' tokens, then the places of the lists.
+
+    Sentences differ in length, so they are padded at the start with positions that have only one choice. Of the
+    states, `hidden` holds the frozen model's, `allowed` the tokens that could be chosen, and `written` is false for
+    padding. LoRA reads the tokens again, from `ids`, in which -1 pads the start.
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        parts: Parts,
+        settings: PolicySettings,
+        prompt: PromptSettings,
+        generator: torch.Generator,
+        value_head: bool = False,
+    ) -> None:
+        self.backbone, self.parts, self.prompt, self._sampler = backbone, parts, prompt, SentenceSampler(backbone)
+        width, self._lora = backbone.head.shape[1], None
+        if settings.adaptor == "lora":
+            self._lora = LoraModel(backbone.model, generator, settings.gradient_checkpointing, value_head)
+        steering = (
+            self._lora.adaptor if self._lora else Adaptor(width, settings.hidden, width, "zero", generator, value_head)
+        )
+        # Each list's length, and the number of things that it is drawn from. Very many labels keep their order.
+        labels = len(parts.labels) if len(parts.labels) <= CHOICES else 0
+        self._lists = [(labels, labels), (parts.shots, len(parts.demonstrations))]
+        self.adaptor = InstructionAdaptor(steering, labels + parts.shots).to(backbone.device)
+
+    @torch.no_grad()
+    def sample(
+        self, count: int, generator: torch.Generator | None, inputs: Sequence[str] = ()
+    ) -> tuple[list[str], Rollout]:
+        """The one input is the brief."""
+        (brief,), length = inputs, self.prompt.length
+        context, places = brief_tokens(self.backbone.tokenizer, brief), sum(size for size, _ in self._lists)
+        noise = gumbel_noise((count, length + places, CHOICES), generator).to(self.backbone.device)
+        written = self._sampler.write(context, noise[:, :length], lambda hidden: self._shift(hidden, self.adaptor))
+        picks, open_places = self._pick(noise[:, length:])
+        actions, states, shift = self._states(context, written)
+        states["prior"] = torch.cat([states["prior"], open_places.log_softmax(-1)], 1)
+        logits = self._logits(states, shift, self.adaptor)
+        rollout = Rollout.sampled(logits, torch.cat([actions, picks], 1), self._values(states), states)
+        labels, demonstrations = (each.tolist() for each in picks.split([size for size, _ in self._lists], 1))
+        texts = [
+            self.parts.joined(Wording(self.prompt).enforce(text), order or range(len(self.parts.labels)), shown)
+            for text, order, shown in zip(written.texts, labels, demonstrations, strict=True)
+        ]
+        return texts, rollout
+
+    def logits(self, rollout: Rollout, adaptor: nn.Module | None = None) -> Tensor:
+        states, adaptor = dict(rollout.states), adaptor or self.adaptor
+        assert isinstance(adaptor, InstructionAdaptor)
+        if self._lora is None:
+            return self._logits(states, self._shift(states["hidden"], adaptor), adaptor)
+        lora, hidden = self._lora, states["hidden"]
+        # One sequence at a time needs no padding, which not every causal model can take.
+        rows = [lora.states(ids[ids >= 0][None], adaptor.steering)[0] for ids in states["ids"].flatten(0, -2)]
+        return self._logits(states, self._last(rows).view_as(hidden) - hidden, adaptor)
+
+    def prior(self, rollout: Rollout) -> Tensor:
+        return rollout.states["prior"]
+
+    def values(self, rollout: Rollout) -> Tensor:
+        return self._values(dict(rollout.states))
+
+    def constants(self) -> dict[str, Tensor]:
+        return {}
+
+    def _shift(self, hidden: Tensor, adaptor: InstructionAdaptor) -> Tensor:
+        """LoRA is inside the model, so its states need nothing added."""
+        return torch.zeros_like(hidden) if self._lora else adaptor.steering(_normalised(hidden))
+
+    def _logits(self, states: dict[str, Tensor], shift: Tensor, adaptor: InstructionAdaptor) -> Tensor:
+        rows = self._sampler.rows(states["allowed"])
+        change = ((rows - rows.mean(-2, keepdim=True)) @ shift[..., None])[..., 0] * states["written"][..., None]
+        if adaptor.order is not None:
+            change = torch.cat([change, ORDER_GAIN * adaptor.order.expand(*change.shape[:-2], -1, -1)], -2)
+        return states["prior"] + change
+
+    def _values(self, states: dict[str, Tensor]) -> Tensor:
+        """The places of the lists take the value of the last token."""
+        values = self.adaptor.steering.values(_normalised(states["hidden"]))
+        return torch.cat([values, values[..., -1:].repeat_interleave(sum(size for size, _ in self._lists), -1)], -1)
+
+    def _pick(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The picks [prompts, places], none twice in a list, and for each a logit of 0 for the choices left open."""
+        picks, logits = noise.new_zeros(noise.shape[:2], dtype=torch.long), torch.zeros_like(noise)
+        start = 0
+        for size, options in self._lists:
+            logits[:, start : start + size, options:] = CLOSED
+            for place in range(start, start + size):
+                assert self.adaptor.order is not None
+                logits[:, place].scatter_(1, picks[:, start:place], CLOSED)
+                picks[:, place] = (logits[:, place] + ORDER_GAIN * self.adaptor.order[place] + noise[:, place]).argmax(
+                    -1
+                )
+            start += size
+        return picks, logits
+
+    def _states(self, context: list[int], written: Written) -> tuple[Tensor, dict[str, Tensor], Tensor]:
+        """The actions, the states and the adaptor's shift, each padded at the start."""
+        lengths = written.lengths.tolist()
+        actions, allowed, hidden = (
+            self._last([row[:length] for row, length in zip(each, lengths, strict=True)]) for each in written[2:]
+        )
+        is_written = torch.arange(self.prompt.length, 0, -1, device=hidden.device) <= written.lengths[:, None]
+        states, shift = {"allowed": allowed, "written": is_written}, self._shift(hidden, self.adaptor)
+        if self._lora:
+            tokens = written.allowed.gather(-1, written.actions[..., None])[..., 0]
+            rows = [torch.cat([own.new_tensor(context), own[: n - 1]]) for own, n in zip(tokens, lengths, strict=True)]
+            frozen = self._last([self._lora.frozen_states(row[None])[0] for row in rows])
+            width = min(self.backbone.source.positions, LONGEST_READ)
+            states["ids"] = torch.stack([functional.pad(row, (width - len(row), 0), value=-1) for row in rows])
+            hidden, shift = frozen, hidden - frozen
+        prior = (self._sampler.rows(allowed) @ hidden[..., None])[..., 0].log_softmax(-1)
+        prior[~is_written] = prior.new_tensor([0.0] + [CLOSED] * (CHOICES - 1))
+        return actions, states | {"hidden": hidden, "prior": prior}, shift
+
+    def _last(self, rows: Sequence[Tensor]) -> Tensor:
+        """The last `prompt.length` entries of each row, with zeros in front of a shorter one."""
+        length = self.prompt.length
+        return torch.stack(
+            [torch.cat([row.new_zeros(length, *row.shape[1:]), row[-length:]])[-length:] for row in rows]
+        )
+
+
+def _normalised(hidden: Tensor) -> Tensor:
+    return functional.layer_norm(hidden, hidden.shape[-1:])

@@ -1,0 +1,86 @@
+"""`policy_lm.adaptor=lora`: low-rank updates inside the policy LM (Hu et al. 2021), through peft."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from promptopt.errors import UserError
+
+RANK = 8
+
+
+class Lora(nn.Module):
+    """The LoRA tensors alone. The frozen model that holds them is no part of this module, or of a copy of it."""
+
+    def __init__(self, layers: dict[str, nn.Module], width: int, value_head: bool) -> None:
+        super().__init__()
+        self.paths = list(layers)
+        self.layers = nn.ModuleDict({path.removesuffix(".default").replace(".", "-"): layers[path] for path in layers})
+        self.value = nn.utils.skip_init(nn.Linear, width, 1) if value_head else None
+        for parameter in self.value.parameters() if self.value else ():
+            nn.init.zeros_(parameter)
+
+    def values(self, features: Tensor) -> Tensor:
+        return features.new_zeros(features.shape[:-1]) if self.value is None else self.value(features)[..., 0]
+
+
+class LoraModel:
+    """A policy LM with LoRA in each of its linear layers. It runs with the trained tensors, a copy's, or none."""
+
+    def __init__(self, model: Any, generator: torch.Generator, checkpointing: bool, value_head: bool) -> None:
+        from peft import LoraConfig, inject_adapter_in_model
+
+        self._base = model.base_model
+        if not hasattr(self._base, "peft_config"):
+            config = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
+            try:
+                with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
+                    inject_adapter_in_model(config, self._base)
+            except ValueError as error:
+                raise UserError(f"peft cannot adapt this policy LM. Set policy_lm.adaptor=mlp. ({error})") from error
+            self._base.eval()
+            if checkpointing:
+                _checkpoint_layers(self._base)
+        layers = {path: each for path, each in self._base.named_modules() if _is_lora(path)}
+        for path, layer in layers.items():
+            start = torch.empty(layer.weight.shape).normal_(0, layer.in_features**-0.5, generator=generator)
+            layer.weight.data.copy_(start * (".lora_A." in path))
+        self.adaptor = Lora(layers, model.get_output_embeddings().weight.shape[1], value_head).to(model.device)
+
+    def states(self, ids: Tensor, adaptor: nn.Module) -> Tensor:
+        """[sequences, tokens, width]: the last hidden states, with a graph only for the trained adaptor."""
+        if adaptor is self.adaptor:
+            return self._base(input_ids=ids, use_cache=False).last_hidden_state
+        assert isinstance(adaptor, Lora)
+        return self._with(ids, list(adaptor.layers.parameters()))
+
+    def frozen_states(self, ids: Tensor) -> Tensor:
+        """The same with the adapter off."""
+        return self._with(ids, [torch.zeros_like(each) for each in self.adaptor.layers.parameters()])
+
+    @torch.no_grad()
+    def _with(self, ids: Tensor, tensors: list[Any]) -> Tensor:
+        replaced = {f"{path}.weight": tensor for path, tensor in zip(self.adaptor.paths, tensors, strict=True)}
+        return functional_call(self._base, replaced, kwargs={"input_ids": ids, "use_cache": False}).last_hidden_state
+
+
+def _is_lora(path: str) -> bool:
+    return path.endswith((".lora_A.default", ".lora_B.default"))
+
+
+def _checkpoint_layers(model: nn.Module) -> None:
+    """transformers' own switch needs training mode, which would turn dropout on.
+
+    Re-entrant checkpointing gives a layer gradients only if its input needs one, and the embeddings are frozen.
+    """
+    layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+    if not layers:
+        raise UserError("This policy LM has no layers to checkpoint. Set policy_lm.gradient_checkpointing=false.")
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

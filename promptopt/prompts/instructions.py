@@ -1,0 +1,115 @@
+"""The parts of an instruction prompt, and the brief from which a model writes one."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from textwrap import shorten
+from typing import NamedTuple
+
+from promptopt.errors import UserError
+from promptopt.prompts.template import Part, Template
+
+# A brief shows at most this much of an example's text.
+SHOWN_CHARACTERS = 140
+# The policy's reply is made to begin in this way, so that it goes straight to the instruction.
+OPENING = 'Here is the instruction:\n\n"'
+_SENTENCES = re.compile(r".*[.?!。]['\")]?(?=\s|$)", re.DOTALL)
+
+
+class Shown(NamedTuple):
+    """An example in a brief. `said` is the wrong answer that it got under the current instruction, if that is known."""
+
+    text: str
+    answer: str
+    said: str = ""
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What the writer of an instruction is told."""
+
+    description: str | None
+    current: str | None
+    labels: Sequence[str]
+    examples: Sequence[Shown] = ()
+    mistakes: Sequence[Shown] = ()
+
+    def text(self) -> str:
+        given, wanted = ("Text", "Label") if self.labels else ("Input", "Output")
+
+        def listed(title: str, rows: Sequence[Shown]) -> str:
+            blocks = (
+                f"{given}: {_short(text)}\n{wanted}: {_short(answer)}" + f" (not {said})" * bool(said)
+                for text, answer, said in rows
+            )
+            return "\n\n".join([title, *blocks]) * bool(rows)
+
+        goal = "choose the label of any such text" if self.labels else "write the output for any such input"
+        parts = [
+            f"The task: {self.description}" * (self.description not in (None, self.current)),
+            f"The labels are {either(self.labels, 'and')}." * bool(self.labels),
+            listed("Here are examples of the task.", self.examples),
+            f'The current instruction is: "{self.current}"' * bool(self.current),
+            listed("It gets these examples wrong.", self.mistakes),
+            f"Write {'a better' if self.current else 'an'} instruction of one or two sentences, "
+            f"which tells an assistant how to {goal}.",
+        ]
+        return "\n\n".join(filter(None, parts))
+
+    def shorter(self) -> "Brief | None":
+        """The brief with one part less, or None if only the description and the request are left."""
+        if self.examples or self.mistakes:
+            fewer = "examples" if len(self.examples) >= len(self.mistakes) else "mistakes"
+            return replace(self, **{fewer: getattr(self, fewer)[:-1]})
+        if self.labels[2:]:
+            return replace(self, labels=self.labels[:-1])
+        return replace(self, current=None) if self.current else None
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What follows the policy's own sentences in a prompt: the labels, and `shots` of the demonstrations."""
+
+    labels: Sequence[str] = ()
+    demonstrations: Sequence[str] = ()
+    shots: int = 0
+
+    def joined(self, sentences: str, labels: Sequence[int], demonstrations: Sequence[int]) -> str:
+        """With the labels and the demonstrations in these orders. Sentences that name every label need no list."""
+        named = all(re.search(rf"(?<!\w){re.escape(label)}(?!\w)", sentences, re.I) for label in self.labels)
+        closing = "" if named else f"Answer with only {either([self.labels[i] for i in labels], 'or')}."
+        return "\n\n".join([f"{sentences} {closing}".strip(), *(self.demonstrations[i] for i in demonstrations)])
+
+    def around(self, sentences: str) -> str:
+        """With the labels and the demonstrations as they come."""
+        return self.joined(sentences, range(len(self.labels)), range(self.shots))
+
+    def sentences(self, prompt: str) -> str:
+        """The inverse of `joined`."""
+        for demonstration in sorted(self.demonstrations, key=len, reverse=True):
+            prompt = prompt.replace(f"\n\n{demonstration}", "")
+        return (prompt.rpartition(" Answer with only ")[0] if self.labels else "") or prompt
+
+
+def demonstration(template: Template, fields: dict[str, str], answer: str) -> str:
+    """A row with its answer, laid out as the template lays out the row that is asked about."""
+    at = template.parts.index(Part(True, "prompt"))
+    if any(part.is_slot for part in template.parts[:at]):
+        raise UserError("With prompt.shots, task.template must have {prompt} before the text, as the default has.")
+    fills = {**fields, "mask": answer}
+    return "".join(fills[text] if is_slot else text for is_slot, text in template.parts[at + 1 :]).strip()
+
+
+def whole_sentences(text: str) -> str:
+    """A written instruction on one line, without quotes around it and without a last sentence that was cut off."""
+    found = _SENTENCES.match(" ".join(text.split()).strip('"“”'))
+    return found[0] if found else ""
+
+
+def either(words: Sequence[str], conjunction: str) -> str:
+    return f"{', '.join(words[:-1])} {conjunction} {words[-1]}" if words[1:] else "".join(words)
+
+
+def _short(text: str) -> str:
+    short = shorten(text[: 2 * SHOWN_CHARACTERS], SHOWN_CHARACTERS, placeholder="…")
+    return text[:SHOWN_CHARACTERS] if short == "…" else short

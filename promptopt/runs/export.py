@@ -1,0 +1,150 @@
+"""What prompt.json and `export --format json` hold. docs/runs.md describes the fields."""
+
+from typing import Literal, Self
+
+from pydantic import ConfigDict, JsonValue, NonNegativeInt, PositiveInt
+
+from promptopt.prompts.template import Template
+from promptopt.runs.records import BySplit, Record
+from promptopt.settings import PolicySettings, PromptSettings, TaskLMSettings
+
+
+class StyleExport(Record):
+    """What picks the best of several outputs: a classifier, or the weights of a judge that was fitted."""
+
+    content_model: str
+    content_revision: str | None
+    judge: str | None
+    judge_revision: str | None
+    weights: list[list[float]] | None = None
+    held_out_accuracy: float | None = None
+    # The index of the wanted class.
+    target: NonNegativeInt
+
+
+class GenerationExport(Record):
+    """How an exported prompt's outputs are decoded."""
+
+    task: str
+    samples: PositiveInt
+    top_k: PositiveInt
+    stop: str
+    max_new_tokens: PositiveInt | None
+    lowercase: bool
+    seed: int
+    style: StyleExport | None = None
+
+
+class PolicyExport(Record):
+    """The policy that writes a prompt for each input."""
+
+    policy_lm: PolicySettings
+    prompt: PromptSettings
+    pieces: list[str]
+    # Safetensors, in base64.
+    tensors: str
+
+
+class EmbedderExport(Record):
+    """The sentence embedder of a head, and the head's weights [labels, width] for its embedding."""
+
+    name: str
+    revision: str | None
+    max_length: PositiveInt
+    weights: list[list[float]]
+
+
+class HeadExport(Record):
+    """A fitted verbalizer. The softmax of its weights times the features, plus its bias, gives the probabilities."""
+
+    # The export's fields as they were when the head was fitted, so that an edit of them is noticed.
+    labels: list[str]
+    template: str
+    # [labels, width], for the input of the task LM's output layer at the answer.
+    weights: list[list[float]]
+    bias: list[float]
+    embedder: EmbedderExport | None = None
+    # What it was fitted on. The unlabelled rows are those that it labelled itself.
+    labelled_rows: int
+    unlabelled_rows: int = 0
+    includes_test: bool = False
+    # By leave-one-out, of a head on the `state`, on the `embedding` and on `both`.
+    held_out_accuracy: dict[str, float] = {}
+
+
+class EndpointExport(Record):
+    """The server that a prompt was learned on, and how to ask it."""
+
+    url: str
+    # The length of the list that is asked for, or 0 to classify from the generated text.
+    logprobs: NonNegativeInt
+    # Fields that are added to every request.
+    extra: dict[str, JsonValue] = {}
+
+
+class ReplyExport(Record):
+    """The label is read from the task LM's greedy reply: it is that of the first label word in the first line."""
+
+    max_new_tokens: PositiveInt
+
+
+class Outcome(Record):
+    """The part of a result that a saved classifier keeps."""
+
+    metrics: BySplit = {}
+    baselines: dict[str, BySplit | None] = {}
+    warnings: list[str] = []
+
+
+class Export(Record):
+    """Everything needed to use a prompt without promptopt."""
+
+    # A kind of task may add fields of its own.
+    model_config = ConfigDict(extra="allow")
+
+    format: Literal[1] = 1
+    # The kind of task. An export without it is one of `generation.task`, or else of classification.
+    task: str = ""
+    kind: Literal["masked", "causal", "seq2seq", "endpoint", "none"]
+    prompt: str
+    template: str
+    # The template with `{prompt}` still a slot, so that braces in a prompt cannot be mistaken for one.
+    source_template: str
+    task_lm: str
+    revision: str | None
+    max_length: int
+    # Whether the input is sent as a user's message, through the model's chat template.
+    chat: bool = False
+    labels: list[str] = []
+    words: dict[str, list[str]] = {}
+    offsets: dict[str, float] | None = None
+    # The column that filled each slot in training, which `predict` looks for first.
+    columns: dict[str, str] = {}
+    endpoint: EndpointExport | None = None
+    generation: GenerationExport | None = None
+    policy: PolicyExport | None = None
+    # With a head, `words` and `offsets` describe the plain prompt, which works without it.
+    head: HeadExport | None = None
+    reply: ReplyExport | None = None
+    # Only `save` in the Python API writes this.
+    outcome: Outcome | None = None
+
+    @property
+    def task_kind(self) -> str:
+        return self.task or (self.generation.task if self.generation else "classify")
+
+    @property
+    def predicts(self) -> bool:
+        """A custom reward that takes no outputs leaves a prompt, and nothing to predict with."""
+        return self.kind != "none" or self.generation is None
+
+    def with_prompt(self, prompt: str) -> Self:
+        template = Template.unchecked(self.source_template).text(prompt)
+        return self.model_copy(update={"prompt": prompt, "template": template})
+
+    def task_lm_settings(self, given: TaskLMSettings) -> TaskLMSettings:
+        """The settings of the model that this export names. Only an endpoint's address may be replaced."""
+        found = {"name": self.task_lm, "revision": self.revision, "max_length": self.max_length, "chat": self.chat}
+        if self.endpoint:
+            found |= self.endpoint.model_dump() | {"url": given.url or self.endpoint.url}
+        return given.model_copy(update=found | {"prefix_cache_mb": 64})

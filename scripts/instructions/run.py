@@ -1,0 +1,112 @@
+"""Benchmark prompt.style=instruction, and print a table of the results with every learned instruction.
+
+    python scripts/instructions/run.py DATA [--methods promptopt gepa] [--models smollm2] [--tasks trec]
+
+DATA holds suite/ and style/yelp/. Each result is added to results.jsonl as it ends, and is not made again.
+The `gepa` method needs the `bench` extra.
+"""
+
+import argparse
+import csv
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+RESULTS = Path(__file__).with_name("results.jsonl")
+MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-360M-Instruct", "flan-t5": "google/flan-t5-base"}
+# Each was written before any run, and names the labels as a user would.
+PLAIN = {
+    "trec": "Classify the question as abbreviation, description, entity, location, number or person.",
+    "subj": "Classify the sentence as objective or subjective.",
+    "emotion": "Classify the tweet as anger, joy, optimism or sadness.",
+    "yelp": "Rewrite the review to be positive.",
+}
+TEST_ROWS, REWRITES = 200, 128
+
+
+def settings(data: Path, model: str, task: str, scratch: Path) -> dict[str, Any]:
+    common = {"task_lm.name": MODELS[model], "prompt.init": PLAIN[task], "data.max_test": TEST_ROWS}
+    if task != "yelp":
+        folder = data / "suite" / task
+        return common | {"data.train": folder / "labelled-100.csv", "data.test": folder / "test.csv"}
+    texts, rewrites = (
+        (data / "style" / "yelp" / name).read_text(encoding="utf-8").splitlines()
+        for name in ("negative.test.txt", "negative.test.reference.txt")
+    )
+    pairs = list(zip(texts, rewrites, strict=True))
+    for split, rows in (("train", pairs[:REWRITES]), ("test", pairs[-TEST_ROWS // 2 :])):
+        with (scratch / f"{split}.csv").open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([("text", "reference"), *rows])
+    return common | {"task": "generate", "data.train": scratch / "train.csv", "data.test": scratch / "test.csv"}
+
+
+def points(metrics: dict[str, float]) -> float:
+    return round(100 * metrics["accuracy"] if "accuracy" in metrics else metrics["token_f1"], 1)
+
+
+def promptopt(given: dict[str, Any], scratch: Path) -> dict[str, Any]:
+    overrides = [f"{key}={json.dumps(str(value)) if key == 'prompt.init' else value}" for key, value in given.items()]
+    command = [sys.executable, "-m", "promptopt", "train", *overrides, f"run.dir={scratch}/run"]
+    process = subprocess.Popen(command, stdout=sys.stderr)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"This failed: {' '.join(command)}")
+    result = json.loads((scratch / "run" / "result.json").read_text(encoding="utf-8"))
+    scores = {"score": points(result["metrics"]["test"]), "plain": points(result["baselines"]["init"]["test"])}
+    cost = {"cpu_seconds": round(usage.ru_utime + usage.ru_stime), "peak_gb": round(usage.ru_maxrss / 2**20, 2)}
+    return scores | cost | {key: result[key] for key in ("prompt", "queries", "steps")}
+
+
+def gepa(given: dict[str, Any], scratch: Path) -> dict[str, Any]:
+    from with_gepa import optimize
+
+    started = time.process_time()
+    prompt, metrics, queries = optimize(given)
+    cost = {"queries": queries, "cpu_seconds": round(time.process_time() - started)}
+    return {"score": points(metrics), "prompt": prompt, **cost}
+
+
+METHODS = {
+    "promptopt": promptopt,
+    "random": lambda given, scratch: promptopt(given | {"learner": "random"}, scratch),
+    "gepa": gepa,
+}
+
+
+def saved() -> dict[tuple[str, ...], dict[str, Any]]:
+    rows = map(json.loads, RESULTS.read_text(encoding="utf-8").splitlines()) if RESULTS.exists() else []
+    return {(row["method"], row["model"], row["task"]): row for row in rows}
+
+
+def table() -> str:
+    lines = ["| Task LM | Task | Plain | Learned | Random | GEPA | CPU s | Learned instruction |", "|---" * 8 + "|"]
+    for model, task in product(MODELS, PLAIN):
+        ours, *others = (saved().get((method, model, task), {}) for method in METHODS)
+        scores = [ours.get("plain"), *(each.get("score", "") for each in (ours, *others)), ours.get("cpu_seconds")]
+        lines += [f"| {model} | {task} | {' | '.join(map(str, scores))} | {ours.get('prompt')} |"] * bool(ours)
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=lambda text: Path(text).absolute())
+    for flag, choices in (("--methods", METHODS), ("--models", MODELS), ("--tasks", PLAIN)):
+        parser.add_argument(flag, nargs="*", choices=choices, default=list(choices))
+    arguments = parser.parse_args()
+    for method, model, task in product(arguments.methods, arguments.models, arguments.tasks):
+        if (method, model, task) not in saved():
+            with tempfile.TemporaryDirectory() as scratch:
+                found = METHODS[method](settings(arguments.data, model, task, Path(scratch)), Path(scratch))
+            with RESULTS.open("a", encoding="utf-8") as file:
+                print(json.dumps({"method": method, "model": model, "task": task} | found), file=file)
+    print(table())
+
+
+if __name__ == "__main__":
+    main()
