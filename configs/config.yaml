@@ -22,6 +22,7 @@ task:
   verbalizer: words
   embedder: auto
   description: null
+  descriptions: null
   folder: null
   hub: null
   kind: classify

@@ -67,8 +67,8 @@ class _Learned:
         text = "\n\n".join(filter(None, [repr(self), table, *self.warnings]))
         return f'<pre style="white-space: pre-wrap">{html.escape(text)}</pre>'
 
-    def predict(self, texts: Texts) -> list[str]:
-        """A label or an output for each text. Where the template has several slots, pass a dict for each row."""
+    def predict(self, texts: Texts) -> list[Any]:
+        """A label, a list of labels or an output for each text. For several slots, pass a dict for each row."""
         return [row["prediction"] for row in self._predict(texts)]
 
     def _predict(self, texts: Texts) -> list[dict[str, Any]]:
@@ -150,7 +150,7 @@ def optimize(
 
     Args:
         data: Texts to go with `labels`; or a DataFrame, a `datasets.Dataset`, a list of dicts, a dict of
-            columns, a `(texts, labels)` tuple or a file's path. None, for a custom reward without data.
+            columns, a `(texts, labels)` tuple or a file's path. None, if the settings name the data or need none.
         labels: One label, or reference output, for each text.
         dev: Data in any of those forms; a path if `data` is one. By default it is split from `data`.
         test: The same. With neither, `data` is split 50/20/30.

@@ -15,3 +15,7 @@ class RunError(RuntimeError):
 
 class ServerDown(RunError):
     """An endpoint has failed more often than `task_lm.retries` allows."""
+
+
+class SeveralLabels(UserError):
+    """A row has several labels, where the task takes one."""

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from promptopt.data.examples import Example
+from promptopt.models.ngrams import ngram_vectors
 from promptopt.prompts.prompt import PromptSource
 from promptopt.runs.records import Metrics, Record
 
@@ -51,6 +52,15 @@ class Predictor(ABC):
 
     @abstractmethod
     def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> Evaluation: ...
+
+    def vectors(self, rows: Sequence[Example]) -> list[np.ndarray]:
+        """One or more views [rows, width] in which rows that are alike lie near each other."""
+        return [ngram_vectors([" ".join(row.fields.values()) for row in rows])]
+
+    def margin(self, probabilities: np.ndarray) -> np.ndarray:
+        """From [rows, labels], how far each row is from getting another prediction."""
+        ranked = np.sort(probabilities, 1)
+        return np.asarray(ranked[:, -1] - ranked[:, -2])
 
     def load(self) -> None:  # noqa: B027
         """Load any model that would otherwise wait for the first prediction."""

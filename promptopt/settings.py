@@ -60,6 +60,8 @@ class TaskSettings(Section):
     embedder: str | None = "auto"
     # What the task is, in a sentence or two, for the policy that writes instructions.
     description: Phrase | None = None
+    # A sentence for each label, or for some of them.
+    descriptions: dict[str, Phrase] | None = None
     # Decoding.
     samples: Annotated[int, Field(ge=1, le=1024)] = 1
     groups: Annotated[int, Field(ge=1, le=64)] = 1
@@ -76,8 +78,8 @@ class TaskSettings(Section):
     fluency_model: str | None = None
     fluency_label: str | None = None
     perplexity_model: str = "distilbert/distilgpt2"
-    # The rewards of `generate` and `custom`.
-    metric: Literal["exact_match", "token_f1", "chrf", "rouge_l"] = "token_f1"
+    # The rewards of `generate` and `custom`. A head is fitted to one of the last two, and else to their sum.
+    metric: Literal["exact_match", "token_f1", "chrf", "rouge_l", "accuracy", "macro_f1"] = "token_f1"
     reward: str | None = None
 
 
@@ -85,7 +87,7 @@ class DataSettings(Section):
     """Where the data is, how to read it and how to split it."""
 
     dir: str | None = None
-    train: str | None = None
+    train: str | Annotated[list[str], Field(min_length=1)] | None = None
     dev: str | None = None
     test: str | None = None
     unlabelled: str | None = None
@@ -153,7 +155,7 @@ class PromptSettings(Section):
     """`prompt`: the style and the length of a prompt, and the words that it may use."""
 
     length: Annotated[int, Field(ge=1, le=MAX_PROMPT_TOKENS)]
-    tokens: Literal["words", "all"]
+    tokens: Literal["words", "all", "task_lm"]
     fluent: bool
     strip: bool
     mode: Literal["single", "per_input"] = "single"

@@ -15,7 +15,7 @@ def add_config(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="your own YAML file of settings; may be repeated",
+        help="your own YAML file of settings; may be repeated. With -m, a.yaml,b.yaml sweeps over them",
     )
 
 
@@ -27,7 +27,11 @@ def overrides_of(arguments: Namespace) -> dict[str, str]:
     """Those of the `--config` files, and then those that were typed. A later one wins."""
     from promptopt.config import overrides
 
-    given = [*map(overrides.from_file, getattr(arguments, "config", [])), overrides.from_arguments(arguments.overrides)]
+    def read(path: Path) -> dict[str, str]:
+        is_swept = getattr(arguments, "multirun", False) and "," in str(path) and not path.exists()
+        return {overrides.CONFIG: str(path)} if is_swept else overrides.from_file(path)
+
+    given = [*map(read, getattr(arguments, "config", [])), overrides.from_arguments(arguments.overrides)]
     return {key: value for each in given for key, value in each.items()}
 
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from promptopt.cli import eval as evaluate
-from promptopt.cli import export, predict, presets, report, resume, train
+from promptopt.cli import export, predict, presets, report, resume, suggest, train
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import catching_signals
 
@@ -22,6 +22,7 @@ COMMANDS = {
     "resume": resume,
     "eval": evaluate,
     "predict": predict,
+    "suggest": suggest,
     "export": export,
     "report": report,
     "list": presets,

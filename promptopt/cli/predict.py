@@ -15,12 +15,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--min-confidence", type=float, metavar="P", help="leave a row unanswered below this probability"
     )
+    parser.add_argument("--explain", action="store_true", help="add the three nearest labelled examples")
 
 
 def run(arguments: Namespace) -> int:
-    from promptopt.workflows.predicting import predict
+    from promptopt.workflows.predicting import Options, predict
 
-    predict(
-        arguments.path, arguments.file, overrides_of(arguments), arguments.format, sys.stdout, arguments.min_confidence
-    )
+    options = Options(arguments.format, arguments.min_confidence, arguments.explain)
+    predict(arguments.path, arguments.file, overrides_of(arguments), options, sys.stdout)
     return 0

@@ -1,4 +1,4 @@
-"""Write an HTML page about a run or sweep."""
+"""Write an HTML page about a run or sweep, or one that compares runs."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -8,11 +8,14 @@ from promptopt.cli.arguments import add_folder
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_folder(parser)
-    parser.add_argument("--output", type=Path, metavar="FILE", help="default: report.html in that folder")
+    parser.add_argument("others", type=Path, nargs="*", metavar="RUN", help="runs to compare with the first")
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="default: report.html or comparison.html in the first folder"
+    )
 
 
 def run(arguments: Namespace) -> int:
     from promptopt.workflows.reporting import write_report
 
-    print(write_report(arguments.path, arguments.output))
+    print(write_report(arguments.path, arguments.output, arguments.others))
     return 0

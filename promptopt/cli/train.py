@@ -62,14 +62,14 @@ def _dry_run(arguments: Namespace) -> int:
     """It loads no weights, writes nothing and sends no request."""
     from promptopt.config.compose import compose
     from promptopt.sweeps.running import planned_jobs
-    from promptopt.workflows.splits import read_splits
+    from promptopt.workflows.splits import as_read, read_splits
 
     given = overrides_of(arguments)
     for title, overrides in planned_jobs(given) if arguments.multirun else [("", given)]:
         settings = compose(overrides)
-        splits = read_splits(settings).splits
+        loaded = read_splits(settings)
         with holding():
             from promptopt.workflows.estimating import describe
             from promptopt.workflows.planning import plan_new_run
-        print(f"\nJob {title}\n" * bool(title) + describe(plan_new_run(settings, splits)))
+        print(f"\nJob {title}\n" * bool(title) + describe(plan_new_run(as_read(settings, loaded), loaded.splits)))
     return 0

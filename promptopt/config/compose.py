@@ -20,6 +20,7 @@ from pydantic import BaseModel, ValidationError
 from promptopt.config import values
 from promptopt.config.checks import check_together
 from promptopt.config.overrides import (
+    CONFIG,
     DATA_SOURCES,
     EXTRAS,
     GROUPS,
@@ -29,6 +30,8 @@ from promptopt.config.overrides import (
     WORD_RULES,
     Overrides,
     is_extra,
+    listed_files,
+    with_config,
 )
 from promptopt.config.presets import CONFIGS, presets
 from promptopt.config.styles import implied_by_style
@@ -38,7 +41,7 @@ from promptopt.tasks import task_of
 
 
 def compose(overrides: Overrides) -> Settings:
-    return _validate(_compose(overrides))
+    return _validate(_compose(with_config(overrides)))
 
 
 def amend(settings: Settings, overrides: Overrides) -> Settings:
@@ -53,7 +56,7 @@ def amend(settings: Settings, overrides: Overrides) -> Settings:
 
 def choices(key: str, value: str) -> list[str]:
     """The values that an override stands for in a sweep."""
-    if key in TEXT_KEYS | LIST_KEYS | NAME_KEYS or is_extra(key):
+    if key in TEXT_KEYS | LIST_KEYS | NAME_KEYS | {CONFIG} or is_extra(key):
         return values.split(value, ",")
     if key in GROUPS and not value.startswith(("glob(", "choice(")):
         return value.split(",")
@@ -88,17 +91,19 @@ def _canonical(override: tuple[str, str]) -> str:
 
 def _compose(overrides: Overrides) -> dict[str, Any]:
     overrides = {_canonical(override): override[1] for override in overrides.items()}
-    if any(key in overrides for key in DATA_SOURCES):
+    if any(key in overrides for key in (*DATA_SOURCES, "data.unlabelled")):
         overrides = {"task": "classify", **overrides}
     if overrides.get("task_lm.url", "null") != "null":
         overrides = {"task_lm": "endpoint", **overrides}
     if overrides.get("proposer.url", "null") != "null":
         overrides = {"proposer": "endpoint", **overrides}
-    arguments, texts = [], {}
+    arguments, texts = [], dict[str, values.Value | None]()
     for key, value in overrides.items():
         _check(key, value)
         if key in TEXT_KEYS | LIST_KEYS:
             texts[key] = None if value == "null" else _text_value(key, value)
+        elif files := listed_files(key, value):
+            texts[key] = list(files)
         elif key in NAME_KEYS and value != "null":
             arguments.append(f"{key}={QuotedString(values.unquote(value), Quote.single).with_quotes()}")
         elif (key, value) != ("experiment", "null") and not is_extra(key):

@@ -1,6 +1,7 @@
 """KEY=VALUE overrides: from the command line, a user's YAML file or a Python mapping."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,13 @@ from promptopt.errors import UserError
 Overrides = dict[str, str]
 
 GROUPS = ("task", "task_lm", "learner", "experiment", "tracker", "workers", "proposer")
+CONFIG = "config"
 # These never reach Hydra.
 TEXT_KEYS = {"task.template", "task.masked_template", "task.manual", "data.text", "data.label"}
 TEXT_KEYS |= {"prompt.init", "policy_lm.context", "data.reference", "data.separator", "task.stop", "task.description"}
 TEXT_KEYS |= {"task.target", "task.source", "task.judge_label", "task.fluency_label"}
 WORD_RULES = {"prompt.banned", "prompt.required"}
-LIST_KEYS = {"task.labels", "task.words", "data.no_label", *WORD_RULES}
+LIST_KEYS = {"task.labels", "task.words", "task.descriptions", "data.no_label", *WORD_RULES}
 DATA_PATHS = ("data.dir", "data.train", "data.dev", "data.test", "data.unlabelled", "data.root")
 DATA_SOURCES = (*(key for key in DATA_PATHS if key != "data.unlabelled"), "data.hub")
 # The models that a task may use beside the task LM.
@@ -115,7 +117,24 @@ def from_file(path: Path) -> Overrides:
     if any(map(is_extra, overrides)):  # a request's fields keep YAML's numbers and booleans
         typed = from_mapping(_read_yaml(path, yaml.SafeLoader))
         overrides |= {key: value for key, value in typed.items() if is_extra(key)}
-    for key in DATA_PATHS:
-        if overrides.get(key, "null") != "null" and (beside := path.parent / values.unquote(overrides[key])).exists():
-            overrides[key] = values.render(beside)
+    for key in (key for key in DATA_PATHS if overrides.get(key, "null") != "null"):
+        listed = listed_files(key, overrides[key])
+        names = listed or [values.unquote(overrides[key])]
+        found = [beside if (beside := path.parent / name).exists() else name for name in names]
+        overrides[key] = values.render(found if listed else found[0])
     return overrides
+
+
+def listed_files(key: str, value: str) -> list[str] | None:
+    """The files of `data.train=[a.csv,b.csv]`. None for any other key, and for one file."""
+    if key != "data.train" or value[:1] + value[-1:] != "[]" or os.path.exists(value):  # noqa: PTH110 (long names)
+        return None
+    return list(map(str, values.parse(value)))
+
+
+def with_config(overrides: Overrides) -> Overrides:
+    """The settings of the file that the key `config` names, under the other overrides. A sweep may vary that key."""
+    if CONFIG not in overrides:
+        return overrides
+    rest = {key: value for key, value in overrides.items() if key != CONFIG}
+    return from_file(Path(values.unquote(overrides[CONFIG])).expanduser()) | rest

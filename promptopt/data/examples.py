@@ -22,7 +22,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Splits:
-    """The examples of a run. Train and dev are never empty, and train has every label. Test may be empty."""
+    """The examples of a run. Test may be empty. Train has every label, unless there are unlabelled rows."""
 
     train: Sequence[Example]
     dev: Sequence[Example]

@@ -32,6 +32,7 @@ class Inputs:
     is_json: bool
     rows: Iterator[InputRow]
     warnings: list[str]
+    slots: dict[str, str]  # the column that fills each
 
 
 def open_inputs(path: str, slots: Sequence[str], preferred: Mapping[str, str], data: DataSettings) -> Inputs:
@@ -40,7 +41,7 @@ def open_inputs(path: str, slots: Sequence[str], preferred: Mapping[str, str], d
     records, warnings = open_records(None if path == "-" else expand(path), reading), reading.remarks.warnings
     sample, everything = peek(records.rows, reading.sample_rows)
     if not sample:
-        return Inputs(list(records.columns) or list(slots), records.is_json, iter(()), warnings)
+        return Inputs(list(records.columns) or list(slots), records.is_json, iter(()), warnings, {})
     columns = list(dict.fromkeys([*records.columns, *(column for _, cells in sample for column in cells)]))
     start = collect(replace(records, rows=((n, cells | inner_cells(cells, reading.names)) for n, cells in sample)))
     # A list far down a column is that row's mistake, and no reason to pass over the column.
@@ -60,4 +61,4 @@ def open_inputs(path: str, slots: Sequence[str], preferred: Mapping[str, str], d
                 warnings.append(f"{place} has no text in {names}. Such rows are kept, but their results mean nothing.")
             yield InputRow(blank | cells, fields)
 
-    return Inputs(columns, records.is_json, rows(), warnings)
+    return Inputs(columns, records.is_json, rows(), warnings, chosen)

@@ -9,14 +9,14 @@ from decimal import Decimal
 from promptopt.data.cells import cell_text, is_nested, parsed
 from promptopt.data.remarks import Remarks, listed, quoted
 from promptopt.data.table import Table
-from promptopt.errors import UserError
+from promptopt.errors import SeveralLabels, UserError
 from promptopt.settings import DataSettings
 
 _SPREADSHEET_ERRORS = frozenset({"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"})
 _NO_LABEL = re.compile(r"\?+|unlabell?ed|unsup|no[ _]label")
 _MAYBE_NO_LABEL = re.compile(r"-+|-1|-100|-99+|\?+|n/?a|nan|null|none|unknown|tbd|todo|skip(ped)?")
 _AS_CLASS = "If such a cell is one class, list all the classes in task.labels."
-_ONE_EACH = f"Training takes one label a row. Keep one in each row, remove such rows, or set data.label. {_AS_CLASS}"
+_ONE_EACH = f"If rows may have several, set task=multilabel. If not, keep one in each, or set data.label. {_AS_CLASS}"
 
 
 def tidy(label: str) -> str:
@@ -69,29 +69,29 @@ def row_labels(
 
     exempt, labels = set(map(label_key, fixed)), {}
     for cell in dict.fromkeys(cells):
-        if (names := [cell] if label_key(cell) in exempt else _names(parsed(cell))) is None:
+        if (names := [cell] if label_key(cell) in exempt else names_in(parsed(cell))) is None:
             raise UserError(f"{found(cell)}, which is no label. Set data.label to a path, such as {column}.name.")
         if len(set(map(label_key, names))) > 1:
-            raise UserError(f"{found(cell)}, which is several labels. {_ONE_EACH}")
+            raise SeveralLabels(f"{found(cell)}, which is several labels. {_ONE_EACH}")
         labels[cell] = names[0] if names and tidy(names[0]) else ""
     keys = {cell: label_key(label) for cell, label in labels.items() if label}
     known = set(keys.values()) | exempt
     (joined, is_certain), (markers, doubtful) = _joined(known, known - exempt), _markers(known, data.no_label, exempt)
     if cell := next((cell for cell in keys if keys[cell] in joined - markers), ""):
         if is_certain:
-            raise UserError(f"{found(cell)}, which looks like several labels. {_ONE_EACH}")
+            raise SeveralLabels(f"{found(cell)}, which looks like several labels. {_ONE_EACH}")
         remarks.warnings.append(f"{found(cell)}, which may be several labels, but was read as one. {_AS_CLASS}")
     if cell := next((cell for cell in keys if keys[cell] in doubtful), ""):
         remarks.warnings.append(f"{found(cell)}. It is a class, unless you set data.no_label={tidy(labels[cell])}")
     return ["" if keys.get(cell) in markers else labels[cell] for cell in cells]
 
 
-def _names(value: object) -> list[str] | None:
+def names_in(value: object) -> list[str] | None:
     """The labels in a cell. None for a list or an object that holds something else."""
     if isinstance(value, dict):
         if all(isinstance(score, int | float) and 0 <= score <= 1 for score in value.values()):
             return [str(name) for name, score in value.items() if score >= 0.5]
-        return _names(*value.values()) if len(value) == 1 else None  # such as {"choices": ["billing"]}
+        return names_in(*value.values()) if len(value) == 1 else None  # such as {"choices": ["billing"]}
     if isinstance(value, list):
         return None if any(map(is_nested, value)) else [text for each in value if tidy(text := cell_text(each))]
     inside = re.fullmatch(r"\[(.*,.*|[\d ]+)\]|\{(.*,.*)\}", text := cell_text(value))  # a list without quotes

@@ -19,6 +19,7 @@ from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
 
 PRESET_SHOTS = 16
+Chosen = dict[str, "Selection"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Loaded:
     columns: dict[str, str]
     notes: list[str]
     warnings: list[str]
+    label_column: str | None = None
+    kind: str | None = None  # the kind of task that the data calls for, if that is not the one in the settings
 
 
 @dataclass(frozen=True)
@@ -54,17 +57,17 @@ def load_splits(
     if "train" not in tables:
         tables = {"test": tables["test"]} if for_eval and "test" in tables else {}
     chosen = _select_all(tables, is_hub, data, task, slots, remarks) if tables else {}
-    examples, labels = _extract(chosen, task, remarks) if chosen else ({}, [])
+    examples, labels = _extract(chosen, task, data, remarks) if chosen else ({}, [])
     shots = data.shots or (PRESET_SHOTS if is_hub and task.hub else None)
     splits = arrange(examples, labels, data.model_copy(update={"shots": shots}), remarks, for_eval)
-    first = next(iter(chosen.values()))
+    column = (first := next(iter(chosen.values()))).label_column
     read = f"{counted(len(first.table.rows), 'row')} of {first.table.source}"
     texts = ", ".join(f"{slot} from {column!r}" for slot, column in first.columns.items())
-    classes = f"{counted(len(labels), 'label')} from {first.label_column!r} ({listed(labels)})"
+    classes = f"{counted(len(labels), 'label')} from {column!r} ({listed(labels)})"
     remarks.notes.insert(0, f"Read {read}{'' if first.table.has_header else ' (no header)'}: {texts}, {classes}")
-    note_unused_prose(first.table, [*first.columns.values(), first.label_column], remarks)
-    unlabelled = tuple(_unlabelled(chosen, splits, data, remarks)) if splits.train else ()
-    return Loaded(replace(splits, unlabelled=unlabelled), first.columns, remarks.notes, remarks.warnings)
+    note_unused_prose(first.table, [*first.columns.values(), column], remarks)
+    splits = replace(splits, unlabelled=_unlabelled(chosen, splits, data, remarks) if splits.train else ())
+    return Loaded(splits, first.columns, remarks.notes, remarks.warnings, column)
 
 
 def usable_rows(
@@ -87,9 +90,9 @@ def usable_rows(
 
 def _select_all(
     tables: Tables, is_hub: bool, data: DataSettings, task: TaskSettings, slots: Sequence[str], remarks: Remarks
-) -> dict[str, Selection]:
+) -> Chosen:
     """Train, then whichever of the other tables serve as dev and test."""
-    hub, names, chosen = task.hub, set(next(iter(tables.values())).columns), dict[str, Selection]()
+    hub, names, chosen = task.hub, set(next(iter(tables.values())).columns), Chosen()
     # A preset's columns and label values hold for its own hub set, and for another that has those columns.
     has_columns = hub and {hub.label, data.text or hub.text} <= names
     if hub and is_hub and data.label in (None, hub.label) and (has_columns or not data.hub):
@@ -154,8 +157,8 @@ def _class_names(table: Table, column: str, data: DataSettings, task: TaskSettin
     return ({"-1": ""} if column in table.class_names else {}) | ({} if by_number else names)
 
 
-def _extract(chosen: Mapping[str, Selection], task: TaskSettings, remarks: Remarks) -> tuple[Given, list[str]]:
-    """The examples of each split, and the labels. When there is a train split, it has them all."""
+def _extract(chosen: Chosen, task: TaskSettings, data: DataSettings, remarks: Remarks) -> tuple[Given, list[str]]:
+    """The examples of each split, and the labels. Train has them all, unless unlabelled rows can stand in."""
     counts, usable, examples = Counter[str](), {}, {}
     for split, each in chosen.items():
         usable[split] = usable_rows(each.table, each.columns, ("label", each.label_column), each.labels, remarks)
@@ -172,7 +175,7 @@ def _extract(chosen: Mapping[str, Selection], task: TaskSettings, remarks: Remar
             among = f"{'task.labels' if task.labels else 'the training labels'} ({listed(allowed, 20)})"
             raise UserError(f"{found}, which is not among {among}. Correct it, add it there, or set data.no_label.")
         examples[split] = [each.example(index, spelled[each.labels[index]]) for index in usable[split]]
-        if split == "train":
+        if split == "train" and not (task.labels and data.unlabelled):
             allowed = natural_order({example.label for example in examples[split]})
             if missing := [label for label in task.labels or () if label not in allowed]:
                 raise UserError(f"{where} has no example of {listed(missing)}. Add some, or change task.labels.")
@@ -181,7 +184,7 @@ def _extract(chosen: Mapping[str, Selection], task: TaskSettings, remarks: Remar
     return examples, labels
 
 
-def _unlabelled(chosen: dict[str, Selection], splits: Splits, data: DataSettings, remarks: Remarks) -> list[Example]:
+def _unlabelled(chosen: Chosen, splits: Splits, data: DataSettings, remarks: Remarks) -> list[Example]:
     """The training rows without a label and the rows of data.unlabelled, less any text of dev or test."""
     train, *others = chosen.values()
     found = [train.example(index) for index, label in enumerate(train.labels) if not label]

@@ -16,6 +16,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from promptopt.errors import UserError
 from promptopt.models.interface import Input, Kind, Segment, before_answer
+from promptopt.writing_systems import is_letters, is_unspaced
 
 Tokens = tuple[int, ...]
 # What a chat template puts before and after the user's message.
@@ -114,14 +115,22 @@ class Encoder:
         # SentencePiece adds a space to the start of a string, so a spaced word is read after an anchor.
         texts = ["a", *("a" + word if word[:1] == " " else word for word in words)]
         anchor, *found = (e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False))
-        return [tuple(ids[len(anchor) :] if w[:1] == " " else ids) for w, ids in zip(words, found, strict=True)]
+        # A word in a script without spaces does not take that space either.
+        space = self._backend.token_to_id("\u2581")
+        return [
+            tuple(ids[len(anchor) :] if word[:1] == " " else ids[ids[:1] == [space] and is_unspaced(word) :])
+            for word, ids in zip(words, found, strict=True)
+        ]
 
     @cached_property
     def whole_words(self) -> list[str]:
         ids = [i for i in range(self._backend.get_vocab_size(False)) if i not in self._control_ids]
-        words = [" " + text.strip() for text in self._backend.decode_batch([[i] for i in ids])]
+        texts = map(str.strip, self._backend.decode_batch([[i] for i in ids]))
+        words = [text if is_unspaced(text) else " " + text for text in texts]
         return [
-            w for i, w, found in zip(ids, words, self.words(words), strict=True) if found == (i,) and w[1:].isalpha()
+            w
+            for i, w, found in zip(ids, words, self.words(words), strict=True)
+            if found == (i,) and is_letters(w.strip())
         ]
 
     def _visible(self, segments: Input) -> Input:

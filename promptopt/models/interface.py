@@ -131,7 +131,7 @@ class TaskLM(Protocol):
         """For each request, its samples: what the model writes at the answer, stripped, and without the stop."""
 
     def whole_words(self) -> list[str]:
-        """The words, each with its leading space, that are one token long."""
+        """The words, each with its leading space if its script has spaces, that are one token long."""
 
 
 class LMPlan(Protocol):

@@ -67,6 +67,16 @@ class Backbone:
         """The pieces that are a space and a whole, inoffensive word."""
         return {text: i for text, i in self.pieces.items() if is_whole_word(text)}
 
+    def tokens_and_rows(self, pieces: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """Each piece's token and its row of the head. A piece of several has its last token, and their mean row."""
+        split = [[self.pieces[piece]] if piece in self.pieces else self.encode(piece) for piece in pieces]
+        tokens = torch.tensor([each[-1] for each in split], device=self.device)
+        rows = self.head[tokens]
+        for index, each in enumerate(split):
+            if each[1:]:
+                rows[index] = self.head[each].mean(0)
+        return tokens, rows
+
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids)
 

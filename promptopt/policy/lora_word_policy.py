@@ -31,8 +31,8 @@ class LoraWordPolicy:
         self.vocabulary, self.prompt, device = vocabulary, prompt, backbone.device
         self._model = LoraModel(backbone.model, generator, settings.gradient_checkpointing, value_head)
         self.adaptor = self._model.adaptor
-        self._tokens = torch.tensor([backbone.pieces[piece] for piece in vocabulary.pieces], device=device)
-        self._rows = backbone.head[self._tokens] - backbone.head[self._tokens].mean(0)
+        self._tokens, rows = backbone.tokens_and_rows(vocabulary.pieces)
+        self._rows = rows - rows.mean(0)
         self._start = torch.tensor(backbone.start(settings.context or ""), device=device)
         prior = torch.zeros(prompt.length, len(self._tokens)) if vocabulary.prior is None else vocabulary.prior
         self._prior = prior.log_softmax(-1).to(device)

@@ -45,8 +45,7 @@ class WordPolicy:
         self.vocabulary = vocabulary
         self.settings = settings
         self.prompt = prompt
-        self.tokens = torch.tensor([backbone.pieces[piece] for piece in vocabulary.pieces], device=backbone.device)
-        self.rows = backbone.head[self.tokens]  # [vocabulary, width]
+        self.tokens, self.rows = backbone.tokens_and_rows(vocabulary.pieces)
         self._wording = Wording(prompt)
         self._start = backbone.decoding(settings.context or "")
         self._paper = settings.init == "paper"

@@ -73,12 +73,16 @@ class Parts:
     labels: Sequence[str] = ()
     demonstrations: Sequence[str] = ()
     shots: int = 0
+    # A line for each label that has a description.
+    glossary: str = ""
 
     def joined(self, sentences: str, labels: Sequence[int], demonstrations: Sequence[int]) -> str:
         """With the labels and the demonstrations in these orders. Sentences that name every label need no list."""
         named = all(re.search(rf"(?<!\w){re.escape(label)}(?!\w)", sentences, re.I) for label in self.labels)
         closing = "" if named else f"Answer with only {either([self.labels[i] for i in labels], 'or')}."
-        return "\n\n".join([f"{sentences} {closing}".strip(), *(self.demonstrations[i] for i in demonstrations)])
+        return "\n\n".join(
+            [f"{sentences} {closing}".strip() + self.glossary, *(self.demonstrations[i] for i in demonstrations)]
+        )
 
     def around(self, sentences: str) -> str:
         """With the labels and the demonstrations as they come."""
@@ -88,6 +92,7 @@ class Parts:
         """The inverse of `joined`."""
         for demonstration in sorted(self.demonstrations, key=len, reverse=True):
             prompt = prompt.replace(f"\n\n{demonstration}", "")
+        prompt = prompt.removesuffix(self.glossary)
         return (prompt.rpartition(" Answer with only ")[0] if self.labels else "") or prompt
 
 

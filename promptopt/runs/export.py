@@ -64,6 +64,8 @@ class HeadExport(Record):
     weights: list[list[float]]
     bias: list[float]
     embedder: EmbedderExport | None = None
+    # With several labels a row: weights for the text's character n-grams. Each label's probability is then a sigmoid.
+    ngram_weights: list[list[float]] | None = None
     # What it was fitted on. The unlabelled rows are those that it labelled itself.
     labelled_rows: int
     unlabelled_rows: int = 0
@@ -125,6 +127,8 @@ class Export(Record):
     policy: PolicyExport | None = None
     # With a head, `words` and `offsets` describe the plain prompt, which works without it.
     head: HeadExport | None = None
+    # With several labels a row, the probability from which each label is given.
+    thresholds: dict[str, float] | None = None
     reply: ReplyExport | None = None
     # Only `save` in the Python API writes this.
     outcome: Outcome | None = None

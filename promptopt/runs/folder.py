@@ -66,6 +66,7 @@ class RunFolder:
         self.steps_file = path / "metrics.jsonl"
         self.predictions_file = path / "predictions.jsonl"
         self.starting_predictions_file = path / "starting-predictions.jsonl"
+        self.training_predictions_file = path / "training-predictions.jsonl"
         self.drafts_file = path / "drafts.jsonl"
         self.data_file = path / DATA
         self.replies_file = path / "replies.jsonl"
@@ -119,8 +120,8 @@ class RunFolder:
     def steps(self) -> list[StepLog]:
         return _read_lines(self.steps_file, StepLog)
 
-    def predictions(self) -> list[Prediction]:
-        return _read_lines(self.predictions_file, Prediction)
+    def predictions(self, file: Path | None = None) -> list[Prediction]:
+        return _read_lines(file or self.predictions_file, Prediction)
 
     def outputs(self) -> list[Output]:
         return _read_lines(self.predictions_file, Output)

@@ -140,6 +140,11 @@ class Answered(Record):
     prediction: str
     label: str | None = None
     reference: str | None = None
+    scores: dict[str, float] = {}
+
+    def score(self, name: str) -> float:
+        """One of its scores or, in classification, whether it is right."""
+        return self.scores.get(name, float(self.prediction == self.wanted))
 
     @property
     def wanted(self) -> str:
@@ -156,6 +161,7 @@ class Manifest(Record):
     revisions: dict[str, str]
     labels: list[str]
     columns: dict[str, str]
+    label_column: str | None = None
     # By split: the hash and size of the data as it was read, before `data.max_test`.
     data_hashes: dict[str, str]
     data_rows: dict[str, int]

@@ -75,6 +75,8 @@ def run_summary(result: Result) -> str:
     )
     if result.tokens is not None:
         cost += f"\n{counted(result.tokens, 'token')}, and {result.evaluation_tokens or 0:,} more for the evaluation."
+    if result.reported_split is None and result.stop_reason != "interrupted":
+        return "\n".join([f"Prompt: {quoted(result.prompt)}", "", "No measured score.", *result.notes, cost])
     if result.reported_split is None:
         return f"Best prompt so far: {quoted(result.prompt)}\n\nNot evaluated.\n{cost}"
     layout = "" if result.template is None else f"Template: {quoted(result.template)}\n"
@@ -124,7 +126,9 @@ def _score_table(result: Result) -> str:
     for contender in [Contender("learned prompt", None, result.metrics), *baselines(result)]:
         row = [contender.title]
         for metrics in map(contender.scores.get, splits):
-            row.append(_pair(*(percent(metrics.scores[name] if metrics else None) for name in SHARES)))
+            row.append(
+                _pair(*(percent(metrics.scores[name] if metrics else None) for name in ("accuracy", "macro_f1")))
+            )
         rows.append([*row, result.readings.get(contender.key, "")])
     return aligned(rows, left=(0, len(splits) + 1))
 

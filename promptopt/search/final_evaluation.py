@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-import numpy as np
-from scipy import stats
-
 from promptopt.errors import RunError, UserError
 from promptopt.predictor import Evaluation, Predictor
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import score_name, score_text
+from promptopt.runs.intervals import interval
 from promptopt.runs.records import BySplit, Interval, Result
 from promptopt.search.problem import Problem
 from promptopt.search.progress import RowProgress
@@ -33,6 +31,8 @@ def final_evaluation(
         problem.baselines(finalists[0]),
         finalists[1 : 1 + problem.runners_up],
     )
+    if not rows.keys() & {"dev", "test"}:
+        return result, ["The run has no measured score, because it has no labelled rows. To get one, set data.test."]
     reported = "test" if "test" in rows else "dev"
     splits = {name: _splits_of(problem, name, reported) for name, baseline in baselines.items() if baseline}
     total = sum(len(rows[split]) for each in [rows, *splits.values(), ["dev"] * len(runners_up)] for split in each)
@@ -41,6 +41,9 @@ def final_evaluation(
     with closing(RowProgress("Evaluating", show_progress, total)) as progress:
         learned = {split: problem.evaluate(finalists[0], split, progress.advance) for split in rows}
         folder.write_predictions(learned[reported].records)
+        if "train" in learned:
+            fitted = [record for split in ("train", "dev") for record in learned[split].records]
+            folder.write_predictions(fitted, folder.training_predictions_file)
         for name, baseline in baselines.items():
             try:
                 if predictor := baseline and baseline():
@@ -52,7 +55,7 @@ def final_evaluation(
         for index, predictor in enumerate(runners_up, 1):
             dev = problem.evaluate(predictor, "dev", progress.advance).metrics
             candidates[index] = candidates[index].model_copy(update={"dev": dev})
-    if problem.baselines_on_every_split:
+    if problem.baselines_on_every_split and "dev" in learned:
         candidates[0] = candidates[0].model_copy(update={"dev": learned["dev"].metrics})
     own, others = learned[reported], {name: each[reported] for name, each in found.items()}
     if "init" in others:
@@ -67,12 +70,6 @@ def final_evaluation(
         "readings": {name: each.reading for name, each in {"learned": own, **others}.items() if each.reading},
     }
     return result.model_copy(update=update | spreads), warnings
-
-
-def interval(values: np.ndarray) -> Interval:
-    """Student's 95% interval for the mean. For a paired one, pass the differences."""
-    mean, margin = values.mean(), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
-    return Interval(mean=mean, low=mean - margin, high=mean + margin)
 
 
 def _splits_of(problem: Problem, baseline: str, reported: str) -> list[str]:

@@ -48,9 +48,14 @@ class Context:
         self.settings, self.splits, self.proposer, self.show_progress = settings, splits, proposer, show_progress
         self.budget = Budget(settings.budget, len(splits.labels), usage)
         self.evaluator = Evaluator(self.budget, [*splits.train, *splits.dev, *splits.unlabelled])
+        self.search_on([])
+
+    def search_on(self, guessed: Sequence[Example]) -> None:
+        """Draw the search's rows from train and from rows with guessed labels, which are never reported."""
+        self.searched, seed = [*self.splits.train, *guessed], self.settings.seed
+        self.minibatches = Minibatches(self.searched, self.settings.search.examples, seed)
         # The classes take turns in these two, so any number of their first rows is balanced.
-        self.train, self.dev = balanced(splits.train, settings.seed), balanced(splits.dev, settings.seed)
-        self.minibatches = Minibatches(splits.train, settings.search.examples, settings.seed)
+        self.train, self.dev = balanced(self.searched, seed), balanced(self.splits.dev, seed)
 
     def width(self, automatic: int = SCREENED_WORDS) -> int:
         """The words that a proposal keeps for each position."""
@@ -113,7 +118,11 @@ class Problem(ABC):
 
     @abstractmethod
     def predictor(self, prompt: PromptSource) -> Predictor:
-        """The predictor of a prompt, from what is known already. This makes no query."""
+        """The predictor of a prompt, from what is known already where that is enough."""
+
+    def runner_up(self, prompt: PromptSource) -> Predictor | None:
+        """The same for a finalist that did not win. None where that would take queries."""
+        return self.predictor(prompt)
 
     def propose(self) -> Vocabulary:
         """The words that the policy starts among. This may add prompts to `setup.seeded`."""

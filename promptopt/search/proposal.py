@@ -51,7 +51,7 @@ class Proposer:
 
     def vocabulary(self, pieces: Sequence[str] | None = None, prior: Tensor | None = None) -> Vocabulary:
         """Without `pieces`, every token that the settings allow."""
-        return Vocabulary(pieces or list(self.words if self.prompt.tokens == "words" else self.backbone.pieces), prior)
+        return Vocabulary(pieces or list(self.backbone.pieces if self.prompt.tokens == "all" else self.words), prior)
 
     def policy(self, vocabulary: Vocabulary, value_head: bool = False) -> Policy:
         kind = LoraWordPolicy if self._policy_lm.adaptor == "lora" else WordPolicy
@@ -82,7 +82,9 @@ class Proposer:
     def favouring(self, vocabulary: Vocabulary, start: str) -> Vocabulary:
         """Make the words of `start` likely at the last positions, and a required word of one token likely anywhere."""
         prompt = self.prompt
-        init = self.backbone.split(start)[-prompt.length :]
+        # The policy LM's own tokens are only fragments of another language's words.
+        own = [f" {word}" if f" {word}" in vocabulary.pieces else None for word in start.split()]
+        init = (own if prompt.tokens == "task_lm" else self.backbone.split(start))[-prompt.length :]
         required = [piece for word in prompt.required or [] if (piece := " " + word.strip()) in self.backbone.pieces]
         added = [piece for piece in dict.fromkeys([*init, *required]) if piece and piece not in vocabulary.pieces]
         pieces = [*vocabulary.pieces, *added]

@@ -37,7 +37,7 @@ class Minibatches:
         self._all = list(examples)
         self._classes = by_class(examples, seed)
         self._seed = seed
-        count = len(self._classes)
+        count = len(self._classes) or 1
         automatic = min(count * math.ceil(MINIBATCH / count), LARGEST_MINIBATCH)
         self.size = min(len(examples), {"auto": automatic, "all": len(examples)}.get(str(size)) or int(size))
 

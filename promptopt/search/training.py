@@ -126,9 +126,9 @@ class Training:
         search, problem = self.search, self.search.problem
         standings = search.selection.standings(CANDIDATES)
         listed, best = search.candidates.listed(standings), standings[0].prompt
-        prompts = [best, *(each.prompt for each in listed[1:])]
-        finalists = [problem.chosen.get(prompt) or problem.predictor(prompt) for prompt in prompts]
-        readings = [predictor.exported() for predictor in finalists]
+        others = [problem.chosen.get(each.prompt) or problem.runner_up(each.prompt) for each in listed[1:]]
+        finalists = [problem.chosen.get(best) or problem.predictor(best), *filter(None, others)]
+        readings = [predictor.exported() if predictor else {} for predictor in [finalists[0], *others]]
         text = listed[0].prompt.text
         found = {"prompt": text, "template": best.template.text(text), "source_template": best.template.text()}
         export = Export.model_validate({**self.exported, **found, **best.exported(), **readings[0]})

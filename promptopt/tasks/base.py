@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from promptopt.errors import UserError
 from promptopt.prompts.template import Template
+from promptopt.prompts.words import is_shredded
 
 if TYPE_CHECKING:
     import torch
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
     from promptopt.runs.report.run_page import Section
     from promptopt.search.problem import ProblemFactory
     from promptopt.settings import DataSettings, PromptSettings, Settings, TaskSettings
+
+
+SAMPLED_ROWS = 100
 
 
 class Need(NamedTuple):
@@ -70,6 +74,16 @@ class Plan(ABC):
         return {"task_lm": self.lm.revision} if self.lm else {}
 
     def needs(self, splits: Splits) -> list[Need]:
+        return []
+
+    def doubts(self, splits: Splits) -> list[str]:
+        """Warnings that the task LM may not suit the texts."""
+        rows = [*splits.train[:SAMPLED_ROWS], *splits.unlabelled[:SAMPLED_ROWS]]
+        if self.lm and is_shredded([text for row in rows for text in row.fields.values()], self.lm.token_count):
+            return [
+                "The task LM's tokenizer cuts these texts into far smaller pieces than English, so it may not know "
+                "their language. To classify them, try task_lm=multilingual."
+            ]
         return []
 
     def workload(self, splits: Splits) -> Workload:

@@ -30,13 +30,14 @@ def estimate(plan: RunPlan) -> str:
     """The search is taken to use all of its budget. Tokens are counted on a sample of the training rows."""
     settings, task, splits = plan.settings, plan.task, plan.splits
     budget, search, work = Budget(settings.budget, len(splits.labels)), settings.search, task.workload(splits)
-    step = search.prompts * Minibatches(splits.train, search.examples, settings.seed).size
+    rows = splits.train or splits.unlabelled
+    step = search.prompts * Minibatches(rows, search.examples, settings.seed).size
     steps = math.inf if settings.budget.steps is None else settings.budget.steps
     queries = min(budget.max_queries, step * steps / (1 - search.race))
     if task.lm is None:
         return "No task LM is used, so there are no requests."
     prompt = Prompt(settings.prompt.init or " ".join(["word"] * settings.prompt.length), task.template)
-    inputs = ("".join(text for _, text in prompt.render(row)) for row in capped(splits.train, MEASURED_ROWS, 0))
+    inputs = ("".join(text for _, text in prompt.render(row)) for row in capped(rows, MEASURED_ROWS, 0))
     read = fmean(min(task.lm.token_count(text[: 16 * task.max_length]), task.max_length) for text in inputs)
     tokens = read + (work.output_tokens or read)
     searching = min(queries * work.requests_a_query, budget.max_tokens / tokens)

@@ -43,7 +43,7 @@ def new_splits(kept: Splits, settings: Settings) -> Splits:
     read = read_splits(settings.model_copy(update={"task": task}), test_is_enough=True).splits
     read = replace(read, styles=read.styles or kept.styles)
     slots = template_slots(settings.task)
-    shared = [slot for slot in slots if slot in kept.train[0].fields]
+    shared = [slot for slot in slots if slot in (kept.train or kept.unlabelled)[0].fields]
     seen = {tuple(example.fields[slot] for slot in shared) for example in [*kept.train, *kept.dev]}
     if shared and (count := sum(tuple(each.fields[slot] for slot in shared) in seen for each in read.test)):
         log.warning(

@@ -79,6 +79,8 @@ def evaluate_run(
 
 
 def _evaluate(request: EvalRequest, save: Path | None) -> Iterator[Evaluation]:
+    if not request.rows:
+        raise UserError("This run had no labelled rows, so there is nothing to score it on. Set data.test.")
     if not request.splits.test:
         log.warning("There is no test split, so these scores are on dev.")
     for predictor in task_of(request.settings.task.kind).predictors(request):

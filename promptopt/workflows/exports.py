@@ -16,7 +16,7 @@ from promptopt.tasks import task_of
 
 log = logging.getLogger(__name__)
 
-OPTIONAL = ("offsets", "endpoint", "generation", "policy", "head", "reply", "outcome")
+OPTIONAL = ("offsets", "endpoint", "generation", "policy", "head", "thresholds", "reply", "outcome")
 
 
 def read_export(path: Path) -> Export:
@@ -37,6 +37,8 @@ def read_export(path: Path) -> Export:
 
 def top_exports(folder: RunFolder, count: int) -> list[Export]:
     best = read_export(folder.path)
+    if best.thresholds and count > 1:
+        raise UserError("With several labels a row, only the best prompt has a head. Leave out --top.")
     return [best] + [
         best.with_prompt(each.prompt).model_copy(
             update={"words": each.words or best.words, "offsets": each.offsets, "head": None}

@@ -21,6 +21,7 @@ from promptopt.pretrained import pick_device
 from promptopt.prompts.prompt import PromptSource
 from promptopt.runs.export import Export
 from promptopt.search.per_input import exported_prompt
+from promptopt.settings import CacheSettings
 from promptopt.tasks import task_of
 
 log = logging.getLogger(__name__)
@@ -29,17 +30,19 @@ log = logging.getLogger(__name__)
 class SavedPredictor:
     """An export in use. Its models load when they are first needed, and stay until it is dropped."""
 
-    def __init__(self, path: Path, export: Export, device: str, url: str | None) -> None:
+    def __init__(
+        self, path: Path, export: Export, device: str, url: str | None, cache: CacheSettings | None = None
+    ) -> None:
         if url is not None and export.endpoint is None:
             raise UserError(f"{path} uses a local model, so an endpoint's URL does not apply.")
         given = {"device": device} | ({"task_lm.url": url, "task_lm.name": export.task_lm} if url else {})
         self.export, self._settings = export, export.task_lm_settings(compose(from_mapping(given)).task_lm)
-        self._device_name = device
+        self._device_name, self._cache = device, cache
         self._device = pick_device(device)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds no model, and picks its device again where it is opened."""
-        return {name: vars(self)[name] for name in ("export", "_settings", "_device_name")}
+        return {name: vars(self)[name] for name in ("export", "_settings", "_device_name", "_cache")}
 
     @cached_property
     def _device(self) -> torch.device:
@@ -69,4 +72,4 @@ class SavedPredictor:
 
     @cached_property
     def _plan(self) -> LMPlan | None:
-        return plan_lm(self._settings, str(self._device)) if self.export.task_lm else None
+        return plan_lm(self._settings, str(self._device), self._cache) if self.export.task_lm else None

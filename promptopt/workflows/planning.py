@@ -57,7 +57,7 @@ def plan_run(settings: Settings, splits: Splits, revisions: Mapping[str, str]) -
         if any(slot in text for text in (prompt.init or "", *wording.required)):
             raise UserError(f"prompt.init or prompt.required holds {slot}. Slots belong in task.template.")
     for text in (" ".join(wording.required + ["a"] * prompt.length), settings.task.manual, prompt.init):
-        plan.check_room(Prompt(text or "", plan.template), splits.train[0])
+        plan.check_room(Prompt(text or "", plan.template), (splits.train or splits.unlabelled)[0])
     _check_budget(Budget(settings.budget, len(splits.labels)), plan.needs(splits))
     policy_lm = find_backbone(settings.policy_lm.name, settings.policy_lm.revision)
     if settings.policy_lm.adaptor == "lora":

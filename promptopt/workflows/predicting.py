@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from promptopt.config import values
 from promptopt.config.compose import compose
@@ -16,8 +16,12 @@ from promptopt.data.inputs import open_inputs
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import holding
 from promptopt.prompts.template import Template
+from promptopt.runs.export import Export
+from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import counted, spreadsheet_text
+from promptopt.settings import Settings
 from promptopt.workflows.exports import read_export
+from promptopt.workflows.splits import stored_splits
 
 log = logging.getLogger(__name__)
 
@@ -26,16 +30,27 @@ KEYS = ("data.text", "data.header", "data.encoding", "data.separator", "device",
 BATCH_CHARACTERS = 4_000_000
 
 
-def predict(
-    source: Path, file: str, overrides: Overrides, form: str | None, output: TextIO, min_confidence: float | None = None
-) -> None:
+class Options(NamedTuple):
+    """The flags of `predict`."""
+
+    form: str | None = None
+    min_confidence: float | None = None
+    explain: bool = False
+
+
+def settings_for(command: str, export: Export, overrides: Overrides) -> Settings:
     if others := [key for key in overrides if key not in KEYS]:
-        raise UserError(f"predict does not use {others[0]}. You may set: {', '.join(KEYS)}")
-    export = read_export(source)
-    if min_confidence is not None and not (export.labels and 0 <= min_confidence <= 1):
-        raise UserError("--min-confidence is for classification, and takes a probability from 0 to 1, such as 0.8.")
-    named = {"task_lm.name": values.render(export.task_lm)} if "task_lm.url" in overrides else {}
-    settings, slots = compose(overrides | named), Template.unchecked(export.source_template).slots
+        raise UserError(f"{command} does not use {others[0]}. You may set: {', '.join(KEYS)}")
+    return compose(overrides | ({"task_lm.name": values.render(export.task_lm)} if "task_lm.url" in overrides else {}))
+
+
+def predict(source: Path, file: str, overrides: Overrides, options: Options, output: TextIO) -> None:
+    export, (form, min_confidence, explain) = read_export(source), options
+    if min_confidence is not None and not (export.labels and not export.thresholds and 0 <= min_confidence <= 1):
+        raise UserError("--min-confidence is for one label a row, and takes a probability from 0 to 1, such as 0.8.")
+    if explain and not (export.labels and source.is_dir() and RunFolder(source).manifest().data_rows["train"]):
+        raise UserError("--explain shows labelled examples, so it needs the folder of a run that had some.")
+    settings, slots = settings_for("predict", export, overrides), Template.unchecked(export.source_template).slots
     if not slots and not export.policy:
         raise UserError(f"The prompt of {source} takes no input, so there is nothing to predict. Use `export`.")
     inputs = open_inputs(file, slots or ["text"], export.columns, settings.data)
@@ -44,16 +59,22 @@ def predict(
 
     with holding():
         from promptopt.workflows.loading import SavedPredictor
+        from promptopt.workflows.neighbours import COLUMNS, Neighbours, labelled_rows
 
     saved = SavedPredictor(source, export, settings.device, settings.task_lm.url)
     size, written, unsure = saved.predictor.batch_rows, 0, 0
+    neighbours = Neighbours(saved.predictor, labelled_rows(stored_splits(RunFolder(source)))) if explain else None
+    added += COLUMNS * explain
     table = _Output(output, inputs.is_json if form is None else form == "jsonl", inputs.columns, added)
     try:
         for rows in _batches(inputs.rows, size):
-            for row, found in zip(rows, saved.predict([Example(row.fields, "") for row in rows]), strict=True):
+            examples = [Example(row.fields, "") for row in rows]
+            predictions = saved.predict(examples)
+            nearest = neighbours(examples) if neighbours else [{}] * len(rows)
+            for row, found, reasons in zip(rows, predictions, nearest, strict=True):
                 if min_confidence and found.get(f"p_{found['prediction']}", 0) < min_confidence:
                     found["prediction"], unsure = None, unsure + 1
-                table.write(row.cells, found)
+                table.write(row.cells, found | reasons)
                 written += 1
             output.flush()
     except (UserError, RunError) as error:
@@ -89,6 +110,7 @@ class _Output:
             self._line([*(cell_text(cells.get(name)) for name in self._columns), *added.values()])
 
     def _line(self, cells: Sequence[Any]) -> None:
+        cells = ["; ".join(cell) if isinstance(cell, list) else cell for cell in cells]
         self._csv.writerow([spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells])
 
 

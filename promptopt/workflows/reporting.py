@@ -9,8 +9,9 @@ from promptopt.runs.report.run_page import Section
 from promptopt.tasks import task_of
 
 
-def write_report(path: Path, output: Path | None = None) -> Path:
-    return writing.write_report(path, output, _section)
+def write_report(path: Path, output: Path | None = None, others: Sequence[Path] = ()) -> Path:
+    """With `others`, the page compares the runs."""
+    return writing.write_report([path, *others], output, _section)
 
 
 def _section(folder: RunFolder, words: Mapping[str, Sequence[str]]) -> Section | None:

@@ -2,28 +2,41 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, repeat
 
 from promptopt.data.examples import Example, Splits
 from promptopt.data.loading import Loaded
+from promptopt.data.remarks import Remarks
 from promptopt.data.table import Table
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.records import StoredData
 from promptopt.runs.storage import read_record, write_atomically
 from promptopt.settings import Settings, TaskSettings
-from promptopt.tasks import task_of
+from promptopt.tasks import read_for, task_of
+from promptopt.workflows.several_files import joined_files
 
 log = logging.getLogger(__name__)
 
 
 def read_splits(settings: Settings, tables: Mapping[str, Table] | None = None, test_is_enough: bool = False) -> Loaded:
     """With `test_is_enough`, train and dev may be empty."""
-    loaded = task_of(settings.task.kind).read(settings.data, settings.task, tables, test_is_enough)
+    data, remarks = settings.data, Remarks()
+    if isinstance(data.train, list) and tables is None:
+        tables = joined_files(data, settings.task, template_slots(settings.task), remarks)
+    loaded = read_for(data, settings.task, tables, test_is_enough)
+    loaded = replace(loaded, notes=remarks.notes + loaded.notes, warnings=remarks.warnings + loaded.warnings)
     for note in loaded.notes:
         log.info(note)
     for warning in loaded.warnings:
         log.warning(warning)
     return loaded
+
+
+def as_read(settings: Settings, loaded: Loaded) -> Settings:
+    """The settings with the kind of task that the data turned out to call for."""
+    changes = {"kind": loaded.kind, "name": loaded.kind} if loaded.kind else {}
+    return settings.model_copy(update={"task": settings.task.model_copy(update=changes)})
 
 
 def template_slots(task: TaskSettings) -> list[str]:

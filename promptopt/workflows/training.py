@@ -31,7 +31,7 @@ from promptopt.search.training import Training
 from promptopt.settings import Settings
 from promptopt.workflows.estimating import estimate
 from promptopt.workflows.planning import RunPlan, plan_new_run, probed
-from promptopt.workflows.splits import by_split, store_splits
+from promptopt.workflows.splits import as_read, by_split, store_splits
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +40,15 @@ PACKAGES = ("promptopt", "torch", "transformers", "tokenizers", "datasets", "hyd
 
 def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> RunFolder:
     path = Path(settings.run.dir).expanduser() if settings.run.dir else fresh_path(settings.task.name)
-    settings = probed(_with_absolute_paths(settings))
+    settings = probed(_with_absolute_paths(as_read(settings, loaded)))
     warnings, whole = list(loaded.warnings), by_split(loaded.splits)
     plan = plan_new_run(settings, loaded.splits)
     splits = plan.splits
     if plan.task.lm and plan.task.lm.can.count_tokens:
         log.info(estimate(plan))
+    for warning in plan.task.doubts(splits):
+        warnings.append(warning)
+        log.warning(warning)
     if len(splits.test) < len(whole["test"]):
         warnings.append(
             f"Test scores are on a sample of {len(splits.test):,} of the {len(whole['test']):,} rows "
@@ -58,6 +61,7 @@ def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> Run
         revisions=plan.revisions,
         labels=list(splits.labels),
         columns=loaded.columns,
+        label_column=loaded.label_column,
         data_hashes={name: fingerprint(examples) for name, examples in whole.items()},
         data_rows={name: len(examples) for name, examples in whole.items()},
         warnings=warnings,
@@ -120,9 +124,15 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     content["task_lm"]["name"] = absolute_name(settings.task_lm)
     content["task"]["reward"] = settings.task.reward and user_code.absolute(settings.task.reward)
     content["learner"]["name"] = user_code.absolute(settings.learner.name)
-    for key in (*DATA_PATHS, *TASK_MODELS, "data.hub", "cache.dir", "policy_lm.name"):
+    for key in (*DATA_PATHS, *TASK_MODELS, "data.hub", "policy_lm.name"):
         section, name = key.split(".")
         value = content[section][name]
-        if value and (Path(value).expanduser().exists() or key == "cache.dir"):
-            content[section][name] = str(Path(value).expanduser().absolute())
+        content[section][name] = list(map(_absolute, value)) if isinstance(value, list) else value and _absolute(value)
+    if folder := settings.cache.dir:
+        content["cache"]["dir"] = str(Path(folder).expanduser().absolute())
     return Settings.model_validate(content)
+
+
+def _absolute(name: str) -> str:
+    """Anything but a path that exists may be a name on the hub."""
+    return str(path.absolute()) if (path := Path(name).expanduser()).exists() else name

@@ -19,5 +19,5 @@ def server():
 @pytest.fixture
 def remote(quick, server):
     """Overrides for a short run against the made-up server."""
-    endpoint = ["task_lm=endpoint", f"task_lm.url={server.url}", "task_lm.name=made-up"]
+    endpoint = ["task_lm=endpoint", f"task_lm.url={server.url}", "task_lm.name=made-up", "prompt.style=words"]
     return [*quick, *endpoint, "budget.queries=100", "search.prompts=2", "data.max_test=6"]

@@ -107,16 +107,16 @@ def run_page(folder: RunFolder, section: SectionReader) -> RunPage:
         changes=own_changes,
         section=own_section,
         judges=[*judge_lines(result.judges), *result.notes] if result else [],
-        settings=_key_settings(manifest.settings.model_dump(exclude_none=True)),
+        settings=key_settings(manifest.settings.model_dump(exclude_none=True)),
     )
 
 
-def _key_settings(settings: Mapping[str, object]) -> dict[str, str]:
+def key_settings(settings: Mapping[str, object], every: bool = False) -> dict[str, str]:
     shown: dict[str, object] = {}
     for name, section in settings.items():
         if isinstance(section, dict):
             keys = _KEY_SETTINGS.get(name, set())
-            shown |= {f"{name}.{key}": value for key, value in section.items() if key in keys}
+            shown |= {f"{name}.{key}": value for key, value in section.items() if every or key in keys}
         else:
             shown[name] = section
     return {key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in shown.items()}

@@ -1,5 +1,6 @@
 """Filling in a page's template, and putting the files in place."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -8,16 +9,20 @@ from promptopt.errors import UserError
 from promptopt.runs import formatting, sweep
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.report.run_page import SectionReader, run_page
+from promptopt.runs.report.runs_page import runs_page
 from promptopt.runs.report.sweep_page import sweep_page
 from promptopt.runs.storage import write_atomically
 
 
-def write_report(path: Path, output: Path | None, section: SectionReader) -> Path:
+def write_report(paths: Sequence[Path], output: Path | None, section: SectionReader) -> Path:
     """Write the page and return its path. A sweep's CSV goes beside it, under the same stem."""
-    output = output or path / "report.html"
+    path, *others = paths
+    output = output or path / ("comparison.html" if others else "report.html")
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise UserError(f"Cannot write the report to {output}. Name a file that ends in .html.")
-    if sweep.is_sweep(path):
+    if others:
+        files = {output: _render("runs.html", runs_page(list(map(RunFolder, paths))))}
+    elif sweep.is_sweep(path):
         table = output.with_suffix(".csv")
         _check_replaceable(table)
         files = {output: _render("sweep.html", sweep_page(path)), table: sweep.sweep_csv(path)}

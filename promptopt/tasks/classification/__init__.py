@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import logging
-import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from promptopt.data.examples import Splits
-from promptopt.data.loading import Loaded, load_splits
+from promptopt.data.loading import Loaded
 from promptopt.data.table import Table
 from promptopt.errors import UserError
 from promptopt.models.checks import gives_states
-from promptopt.prompts.template import Template
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
 from promptopt.settings import DataSettings, Settings, TaskSettings
 from promptopt.tasks.base import EvalRequest, Plan, Task
+from promptopt.tasks.classification.checks import check_head
+from promptopt.tasks.classification.data import load
 
 if TYPE_CHECKING:
     import torch
@@ -28,17 +26,14 @@ if TYPE_CHECKING:
     from promptopt.prompts.prompt import PromptSource
     from promptopt.runs.report.run_page import Section
 
-log = logging.getLogger(__name__)
 
-# A run keeps a sample of at most this many unlabelled rows.
-KEPT_UNLABELLED = 2000
 FEWEST_EXAMPLES = 6
 
 
 class Classify(Task):
     """Single-label classification."""
 
-    own_keys = ("words", "reward")
+    own_keys = ("words", "reward", "descriptions")
     takes_instructions = True
 
     def implied(self, content: Mapping[str, Any], experiment: str | None) -> dict[str, str]:
@@ -58,6 +53,8 @@ class Classify(Task):
     def check(self, settings: Settings) -> None:
         if not settings.search.shared:
             raise UserError("prompt.mode=per_input and search.shared=false are for task=style, generate and custom.")
+        if settings.task.descriptions and settings.task.verbalizer != "fitted" and not settings.prompt.is_instruction:
+            raise UserError("task.descriptions are for task.verbalizer=fitted and for prompt.style=instruction.")
         if settings.task.verbalizer == "fitted":
             if not gives_states(settings.task_lm.url):
                 raise UserError("task.verbalizer=fitted needs a local model's hidden states. Set it to `words`.")
@@ -67,30 +64,12 @@ class Classify(Task):
                 raise UserError(f"Leave-one-out needs search.examples={FEWEST_EXAMPLES} or more.")
 
     def check_export(self, export: Export, path: Path) -> None:
-        Template.parse(export.source_template)
-        if len(export.labels) < 2:
-            raise UserError(f"{path} needs two `labels` or more.")
-        if head := export.head:
-            if (head.labels, head.template) != (export.labels, export.template):
-                raise UserError(
-                    f"In {path}, `head` was fitted for another prompt or other `labels`. "
-                    "Undo the edit, or remove `head` to use the label words alone."
-                )
-            for matrix in (head.weights, head.embedder.weights if head.embedder else head.weights):
-                if not len(matrix) == len(head.bias) == len(export.labels) or len(set(map(len, matrix))) > 1:
-                    raise UserError(f"In {path}, `head` needs a bias and a row of weights for each of the `labels`.")
+        check_head(export, path)
 
     def read(
         self, data: DataSettings, task: TaskSettings, tables: Mapping[str, Table] | None, test_is_enough: bool
     ) -> Loaded:
-        slots = self.slots(task)
-        if task.verbalizer == "words" and data.unlabelled and not test_is_enough:
-            log.warning("data.unlabelled has no effect, because only task.verbalizer=fitted uses it.")
-        wanted = data if task.verbalizer == "fitted" else data.model_copy(update={"unlabelled": None})
-        loaded = load_splits(wanted, task, slots, tables, test_is_enough)
-        rows = loaded.splits.unlabelled if task.verbalizer == "fitted" else ()
-        kept = random.Random(data.seed).sample(list(rows), min(len(rows), KEPT_UNLABELLED))
-        return replace(loaded, splits=replace(loaded.splits, unlabelled=kept))
+        return load(data, task, self.slots(task), tables, test_is_enough)
 
     def plan(self, settings: Settings, splits: Splits, revisions: Mapping[str, str]) -> Plan:
         from promptopt.tasks.classification.instructed.plan import plan_instructed
@@ -120,7 +99,7 @@ class Classify(Task):
     def report_section(self, folder: RunFolder, words: Mapping[str, Sequence[str]]) -> Section | None:
         from promptopt.tasks.classification.report import section
 
-        return section(folder.predictions(), words)
+        return section(folder.predictions(), folder.predictions(folder.training_predictions_file), words)
 
 
 def _too_few(examples: object) -> bool:

@@ -5,7 +5,7 @@ rule, that contrast is how far the word would move the answer towards the truth.
 the effect of every word at once.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -44,10 +44,10 @@ class Cloze:
         lm: TaskLM,
         template: Template,
         answers: LabelWords,
-        known: Container[str],
+        words: Sequence[str],
         length: int,
     ) -> None:
-        """`known` holds the words that the policy can write."""
+        """`words` are those that a prompt may use."""
         self._evaluator, self._lm, self._template, self._answers, self._length = (
             evaluator,
             lm,
@@ -55,7 +55,7 @@ class Cloze:
             answers,
             length,
         )
-        self._words = [word for word in lm.whole_words() if word in known]
+        self._words = words
         if len(self._words) < 2:
             raise UserError("The task LM and the policy share no whole words. Set search.propose=false.")
 

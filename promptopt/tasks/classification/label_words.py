@@ -7,6 +7,7 @@ import numpy as np
 from promptopt.errors import UserError
 from promptopt.prompts.verbalizer import LabelWords
 from promptopt.settings import TaskSettings
+from promptopt.writing_systems import is_unspaced
 
 AUTOMATIC_WORDS = 32
 
@@ -24,7 +25,7 @@ def given_words(task: TaskSettings, labels: Sequence[str]) -> LabelWords:
             raise UserError(f"task.words has an empty entry for the label {label!r}.")
         if any(word[0] in "Ġ▁" for word in synonyms):
             raise UserError("Type task.words as plain words, without Ġ or ▁. The leading space is added for you.")
-        words[label] = [" " * task.word_space + word for word in dict.fromkeys(synonyms)]
+        words[label] = [" " * (task.word_space and not is_unspaced(word)) + word for word in dict.fromkeys(synonyms)]
     return words
 
 

@@ -20,6 +20,7 @@ from promptopt.search.problem import Context, Problem, ProblemFactory
 from promptopt.search.state import Setup
 from promptopt.settings import Settings, TaskSettings
 from promptopt.tasks.base import Need, Plan, Workload
+from promptopt.tasks.classification.data import descriptions
 from promptopt.tasks.classification.fitted.fitting import UNLABELLED_ROWS, Fitter
 from promptopt.tasks.classification.fitted.problem import FittedProblem
 from promptopt.tasks.classification.label_words import check_distinct, given_words
@@ -84,6 +85,8 @@ class ClassificationPlan(Plan):
             def problem(context: Context, setup: Setup | None) -> Problem:
                 task = Classification(context, lm, self.lm.can, self.template, self.options, self.reward)
                 if fitter is None:
+                    if {row.label for row in context.splits.train} != set(context.splits.labels):
+                        raise UserError("With this task LM, every label needs examples. Choose another task_lm.")
                     return ClassificationProblem(task, setup)
                 return FittedProblem(task, fitter(context.splits, context.show_progress), setup)
 
@@ -113,18 +116,22 @@ def plan_classification(
     reward = own_reward(task.reward) if task.reward else balanced_reward(settings.search.objective)
     typed = words or given_words(task, labels)
     lm = plan_lm(settings.task_lm, settings.device, settings.cache, settings.workers)
-    template = Template.parse(
-        task.template or (task.masked_template if lm.can.fill_masks else None) or DEFAULT_TEMPLATE
-    )
-    template = template if lm.can.fill_masks else template.for_causal()
+    template = planned_template(task, lm)
     given = words or (_opening_a_reply(typed) if lm.can.chat else typed)
     options = _options(task, given, lm, may_find_words=words is None)
     longest = max((lm.token_count(word) for each in options.ready for own in each.values() for word in own), default=1)
-    embedder = _embedder(task.embedder, revisions or {}) if task.verbalizer == "fitted" and task.embedder else None
+    embedder = (
+        planned_embedder(task.embedder, revisions or {}) if task.verbalizer == "fitted" and task.embedder else None
+    )
     return ClassificationPlan(lm, template, lm.input_limit(longest), settings, options, reward, embedder)
 
 
-def _embedder(name: str, revisions: Mapping[str, str]) -> Pretrained | None:
+def planned_template(task: TaskSettings, lm: LMPlan) -> Template:
+    source = task.template or (task.masked_template if lm.can.fill_masks else None) or DEFAULT_TEMPLATE
+    return Template.parse(source) if lm.can.fill_masks else Template.parse(source).for_causal()
+
+
+def planned_embedder(name: str, revisions: Mapping[str, str]) -> Pretrained | None:
     """A run can do without the default embedder, as it must on a machine that cannot download it."""
     if name == "auto" and "task_lm" in revisions and "task.embedder" not in revisions:
         return None
@@ -157,10 +164,10 @@ def _options(task: TaskSettings, given: LabelWords, lm: LMPlan, may_find_words: 
         """An answer that opens a reply has no space before it, and without one some words take several tokens."""
         if task.word_space and not lm.can.chat:
             return words
-        return [word[1:] for word in words if lm.token_count(word[1:]) == 1]
+        return [word.strip() for word in words if lm.token_count(word.strip()) == 1]
 
     calibrate = (False, True) if task.calibrate == "auto" else (task.calibrate,)
-    return VerbalizerOptions(given, ready, automatic, calibrate, spell)
+    return VerbalizerOptions(given, ready, automatic, calibrate, spell, descriptions(task, list(given)), task.metric)
 
 
 def _opening_a_reply(words: LabelWords) -> LabelWords:

@@ -39,11 +39,12 @@ class LabelProblem(Problem):
     @staticmethod
     def rows_to_report(splits: Splits, data: DataSettings) -> dict[str, Sequence[Example]]:
         other = min(OTHER_ROWS, data.max_test or OTHER_ROWS)
-        return {
+        rows = {
             "train": capped(splits.train, other, data.seed),
             "dev": capped(splits.dev, other if splits.test else data.max_test, data.seed),
-            **({"test": list(splits.test)} if splits.test else {}),
+            "test": list(splits.test),
         }
+        return {split: each for split, each in rows.items() if each}
 
     def doubts(self, evaluation: Evaluation) -> list[str]:
         said = {dict(record)["prediction"] for record in evaluation.records}

@@ -11,6 +11,7 @@ from promptopt.prompts.template import Template
 from promptopt.prompts.verbalizer import LabelWords, listed_words
 from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.prompts.wording import Wording
+from promptopt.prompts.words import is_plain_word
 from promptopt.search.evaluator import Objective, Question
 from promptopt.search.problem import Context
 from promptopt.search.proposal import Suggestions
@@ -24,6 +25,8 @@ from promptopt.tasks.classification.rewards import LabelReward, RewardFunction, 
 from promptopt.tasks.classification.verbalizers import VerbalizerChooser, VerbalizerOptions
 
 CLOZE_SHARE = 0.04
+# Vocabularies list their commonest words first.
+TASK_LM_WORDS = 60_000
 SCREENED_ON, PROBED_ON = 16, 128
 LAYOUT_PROBES, BEST_PROBES = 8, 3
 
@@ -73,12 +76,20 @@ class Classification:
         # A cloze holds only one word for each label, so it cannot compare labels that have several.
         if any(len(synonyms) > 1 for synonyms in words.values()):
             return self._likely_words(words)
-        groups = cloze.groups(context.splits.train, context.settings.seed, int(CLOZE_SHARE * context.budget.nominal))
+        groups = cloze.groups(context.searched, context.settings.seed, int(CLOZE_SHARE * context.budget.nominal))
         return self._cloze(words).telling(groups, context.width(cloze.WORDS))
 
     def _cloze(self, words: LabelWords) -> cloze.Cloze:
         evaluator, proposer = self.context.evaluator, self.context.proposer
-        return cloze.Cloze(evaluator, self.lm, self.template, words, proposer.words, proposer.prompt.length)
+        return cloze.Cloze(evaluator, self.lm, self.template, words, self.prompt_words(), proposer.prompt.length)
+
+    def prompt_words(self) -> list[str]:
+        """The task LM's words that a prompt may use."""
+        proposer, words = self.context.proposer, self.lm.whole_words()
+        if proposer.prompt.tokens != "task_lm":
+            return [word for word in words if word in proposer.words]
+        bans = Wording(proposer.prompt).bans
+        return [word for word in words[:TASK_LM_WORDS] if is_plain_word(word) and not bans(word)]
 
     def _likely_words(self, words: LabelWords, count: int = PROBED_ON) -> Vocabulary:
         """The words that are likeliest in the prompt's place. Unlike the telling ones, they suit other label words."""

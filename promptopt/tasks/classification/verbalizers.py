@@ -1,7 +1,7 @@
 """Choosing a prompt's verbalizer: which label words, and whether to calibrate."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -31,6 +31,9 @@ class VerbalizerOptions:
     calibrate: Sequence[bool]
     # From the task LM's whole words, each with its space, to those that automatic words are picked from.
     spell: Callable[[tuple[str, ...]], Sequence[str]] = list
+    # For a head: what some labels mean, and `task.metric`.
+    descriptions: Mapping[str, str] = field(default_factory=dict)
+    metric: str = ""
 
     @property
     def fixed(self) -> bool:

@@ -98,6 +98,11 @@ class Generate(GeneratingTask):
     climb_share = 0.5
     takes_instructions = True
 
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        if settings.task.metric in ("accuracy", "macro_f1"):
+            raise UserError(f"task.metric={settings.task.metric} is for classification. Try exact_match.")
+
     def slots(self, settings: TaskSettings) -> list[str]:
         if not (slots := super().slots(settings)):
             raise UserError("task.template needs {text}, or another column's name, for the input.")

@@ -12,8 +12,8 @@ from promptopt.models.interface import Precision, TaskLM
 from promptopt.prompts.prompt import Pair, PromptSource, paired
 from promptopt.prompts.verbalizer import LabelWords
 
-# The names of the two views.
-STATE, EMBEDDING = "state", "embedding"
+# The names of the views.
+STATE, EMBEDDING, NGRAMS = "state", "embedding", "ngrams"
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +36,21 @@ class States:
         return np.asarray(states.clip(-limit, limit), self.dtype)
 
 
-def features(
-    lm: TaskLM, embedder: Embedder | None, prompt: PromptSource, rows: Sequence[Example]
-) -> dict[str, np.ndarray]:
-    found = {STATE: States(lm)(paired(prompt, rows))}
-    return found | ({EMBEDDING: embedder.embed(texts_of(prompt, rows))} if embedder else {})
+class Features:
+    """The features of rows under a saved prompt. It keeps those of its last call, which may be asked for again."""
+
+    def __init__(self, lm: TaskLM, embedder: Embedder | None, prompt: PromptSource) -> None:
+        self.lm, self.embedder, self.prompt = lm, embedder, prompt
+        # Each row's place, and the features. They are replaced together, since a service may call from many threads.
+        self._last: tuple[dict[tuple[str, ...], int], dict[str, np.ndarray]] = ({}, {})
+
+    def __call__(self, rows: Sequence[Example]) -> dict[str, np.ndarray]:
+        keys, (places, found) = [tuple(row.fields.values()) for row in rows], self._last
+        if not places.keys() >= set(keys):
+            found = {STATE: States(self.lm)(paired(self.prompt, rows))}
+            found |= {EMBEDDING: self.embedder.embed(texts_of(self.prompt, rows))} if self.embedder else {}
+            self._last = places, found = {key: place for place, key in enumerate(keys)}, found
+        return {name: each[[places[key] for key in keys]] for name, each in found.items()}
 
 
 def texts_of(prompt: PromptSource, rows: Sequence[Example]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,11 @@ from promptopt.data.splitting import text_key
 from promptopt.errors import UserError
 from promptopt.models.embedder import Embedder, find_embedder
 from promptopt.models.interface import TaskLM
+from promptopt.models.ngrams import ngram_vectors
 from promptopt.predictor import Advance, Evaluation, ignore
 from promptopt.prompts.prompt import PromptSource
 from promptopt.runs.export import Export, HeadExport
-from promptopt.tasks.classification.fitted.features import EMBEDDING, STATE, features
+from promptopt.tasks.classification.fitted.features import EMBEDDING, NGRAMS, STATE, Features, texts_of
 from promptopt.tasks.classification.fitted.ridge import Head
 from promptopt.tasks.classification.predictor import LabelPredictor, WordClassifier
 from promptopt.tasks.classification.rewards import softmax
@@ -38,13 +39,21 @@ class HeadClassifier(LabelPredictor):
         return "fitted head" + " and embedder" * bool(self.spec.embedder)
 
     def scores(self, rows: Sequence[Example]) -> np.ndarray:
-        spec = self.spec
-        weights = {STATE: spec.weights} | ({EMBEDDING: spec.embedder.weights} if spec.embedder else {})
-        head = Head({name: np.array(each) for name, each in weights.items()}, np.array(spec.bias))
-        found = self.features(rows)
+        head, found = self._head, dict(self.features(rows))
+        if NGRAMS in head.weights:
+            found[NGRAMS] = ngram_vectors(texts_of(self.prompt, rows))
         if any(found[name].shape[1] != each.shape[1] for name, each in head.weights.items()):
             raise UserError("The export's `head` was fitted for another model. Remove it to use the label words alone.")
         return head.scores(found)
+
+    @cached_property
+    def _head(self) -> Head:
+        spec = self.spec
+        weights = {STATE: spec.weights, EMBEDDING: spec.embedder and spec.embedder.weights, NGRAMS: spec.ngram_weights}
+        return Head({name: np.array(each) for name, each in weights.items() if each}, np.array(spec.bias))
+
+    def vectors(self, rows: Sequence[Example]) -> list[np.ndarray]:
+        return list(self.features(rows).values())
 
     def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> Evaluation:
         """A head all but memorises the rows of its fit, so in train and dev those get their leave-one-out scores."""
@@ -67,4 +76,4 @@ def exported_head(export: Export, prompt: PromptSource, lm: TaskLM, device: torc
     assert export.head is not None
     named = export.head.embedder
     embedder = Embedder(find_embedder(named.name, named.revision), device) if named else None
-    return HeadClassifier(prompt, export.labels, partial(features, lm, embedder, prompt), export.head)
+    return HeadClassifier(prompt, export.labels, Features(lm, embedder, prompt), export.head)

@@ -9,7 +9,7 @@ import numpy as np
 from promptopt.data.examples import Example
 from promptopt.data.splitting import text_key
 from promptopt.predictor import Predictor
-from promptopt.prompts.prompt import PromptSource
+from promptopt.prompts.prompt import Prompt, PromptSource
 from promptopt.prompts.verbalizer import Verbalizer, listed_words
 from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.prompts.wording import Wording
@@ -22,10 +22,11 @@ from promptopt.search.sampling import GroupedMinibatches
 from promptopt.search.screening import SCREENING_SHARE
 from promptopt.search.state import Setup
 from promptopt.tasks.classification.fitted import ridge
-from promptopt.tasks.classification.fitted.features import EMBEDDING, STATE, States, spoken
-from promptopt.tasks.classification.fitted.fitting import Fitter, at_most, surer_half
+from promptopt.tasks.classification.fitted.features import EMBEDDING, STATE, States
+from promptopt.tasks.classification.fitted.fitting import Fitter, at_most
 from promptopt.tasks.classification.fitted.phrases import PhraseSearch
 from promptopt.tasks.classification.fitted.predictor import HeadClassifier
+from promptopt.tasks.classification.fitted.zero_shot import surer_half
 from promptopt.tasks.classification.predictor import Majority, WordClassifier
 from promptopt.tasks.classification.problem import LabelProblem, matches
 from promptopt.tasks.classification.question import LabelScores
@@ -69,6 +70,8 @@ class FittedProblem(LabelProblem):
     reported_only = ("plain",)
 
     def __init__(self, task: Classification, fitter: Fitter, setup: Setup | None) -> None:
+        self.stand_ins = fitter.stand_ins(Prompt(task.context.settings.prompt.init or "", task.template))
+        task.context.search_on(self.stand_ins)
         if setup is None:
             setup = Setup(words=listed_words(task.options.given))
             setup.precision = task.choose_precision(setup)
@@ -84,7 +87,7 @@ class FittedProblem(LabelProblem):
 
     def propose(self) -> Vocabulary:
         """The phrases enter successive halving, and the policy starts out able to write the best."""
-        words = spoken(self.task.options.given)
+        words = self.fitter.words
         vocabulary = self.task.propose(words, LabelScores(self.task.lm, words), calibrate=True)
         phrases = self._phrases() if self.task.can.fill_masks else []
         self.setup.seeded = [Wording(self.context.proposer.prompt).enforce(phrase) for phrase in phrases]
@@ -97,6 +100,7 @@ class FittedProblem(LabelProblem):
         unlabelled, rows = context.splits.unlabelled[:count], at_most(count, fitter.labelled)
         if (
             len(unlabelled) < 2
+            or self.stand_ins
             or count < ROWS_A_CLASS * len(fitter.labels)
             or context.budget.fraction_paced() > SCREENING_SHARE
         ):
@@ -133,6 +137,8 @@ class FittedProblem(LabelProblem):
         """Fit the winner's head. It stays the winner only if it matches the starting prompt on dev."""
         prompts = [each for each in dict.fromkeys([winner, self.init]) if each is not None]
         self.chosen = {prompt: self.fitter.classifier(prompt, with_plain=True) for prompt in prompts}
+        if "dev" not in self.final_rows:
+            return winner
         on_dev = [self.evaluate(each, "dev").metrics for each in self.chosen.values()]
         return prompts[0 if matches(on_dev[0], on_dev[-1]) else -1]
 
@@ -148,14 +154,14 @@ class FittedProblem(LabelProblem):
             "empty_tuned": partial(fit, empty) if ready else None,
             "manual": None if manual is None else partial(fit, self.prompt(manual)),
             "init": super().baselines(winner)["init"],
-            "majority": partial(Majority, empty, splits.labels, splits.train),
+            "majority": partial(Majority, empty, splits.labels, splits.train) if splits.train else None,
         }
 
     def finish(self, winner: Predictor) -> tuple[Predictor, list[str]]:
         """Once they have been scored, test rows that were drawn from the training file join the fit."""
         fitted, splits = _fitted(winner), self.context.splits
         notes = _describe(fitted.spec, self.fitter.embedder.source.name if self.fitter.embedder else None)
-        if not splits.test:
+        if splits.dev and not splits.test:
             notes.append("The plain prompt's words were fitted on the dev rows too, so its score flatters it.")
         if not splits.test_was_drawn:
             return winner, notes
@@ -171,13 +177,13 @@ class FittedProblem(LabelProblem):
         guessed = [replace(unlabelled[index], label=label) for index, label in self.setup.guessed.items()]
         settings = context.settings
         self.minibatches = GroupedMinibatches(
-            [*self.fitter.labelled, *guessed], settings.search.examples, settings.seed
+            [*self.fitter.labelled, *self.stand_ins, *guessed], settings.search.examples, settings.seed
         )
 
     def _phrases(self) -> list[str]:
         """The best phrase of each length first, from the longest to two words."""
         context, budget = self.context, self.context.budget
-        words = [word for word in self.task.lm.whole_words() if word in context.proposer.words]
+        words = self.task.prompt_words()
         search = PhraseSearch(
             context.evaluator, self.task.lm, self.template, self.fitter.words, words, context.train[:PHRASE_ROWS]
         )
@@ -194,6 +200,11 @@ def _fitted(predictor: Predictor) -> HeadClassifier:
 
 
 def _describe(head: HeadExport, embedder: str | None) -> list[str]:
+    if not head.labelled_rows:
+        return [
+            f"The head was made from the labels' names and {counted(head.unlabelled_rows, 'unlabelled row')}. "
+            "Its probabilities are not calibrated. `promptopt suggest` picks the rows to label first."
+        ]
     guessed = f", and on {head.unlabelled_rows:,} that it labelled itself" * bool(head.unlabelled_rows)
     notes = [f"The head was fitted on {counted(head.labelled_rows, 'labelled row')}{guessed}."]
     notes[0] += " Dev helped to choose the prompt, and is scored by leave-one-out."

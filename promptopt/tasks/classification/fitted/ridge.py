@@ -66,10 +66,14 @@ class Fit:
 
 
 def fit(views: Mapping[str, View], truth: np.ndarray, penalties: Sequence[float] = PENALTIES) -> Fit:
-    """The views count alike. The penalty, and the weight of each view's prior, minimise the held-out error."""
+    """`truth` holds the index of each row's label."""
     count = len(next(iter(views.values())).labels)
-    targets = np.eye(count)[truth] - 1 / count
-    spread, trusted = targets - targets.mean(0), min(1.0, len(truth) / CORRECTED_ROWS) ** 2
+    return regress(views, np.eye(count)[truth] - 1 / count, penalties)
+
+
+def regress(views: Mapping[str, View], targets: np.ndarray, penalties: Sequence[float] = PENALTIES) -> Fit:
+    """The views count alike. The penalty, and the weight of each view's prior, minimise the held-out error."""
+    spread, trusted = targets - targets.mean(0), min(1.0, len(targets) / CORRECTED_ROWS) ** 2
     means = {name: view.features.mean(0, dtype=np.float64) for name, view in views.items()}
     centred = {name: view.features - means[name] for name, view in views.items()}
     scales = {name: 1 / (len(views) * np.square(each).sum(1).mean() + 1e-12) for name, each in centred.items()}
@@ -93,7 +97,7 @@ def fit(views: Mapping[str, View], truth: np.ndarray, penalties: Sequence[float]
         # Without a row its class is a little rarer, so the head's bias moves away from the right label: on pure noise,
         # every held-out prediction would be wrong. That shift is added back, as far as the head explains nothing.
         unexplained = min(1.0, errors.mean() / (np.square(spread).sum(1).mean() + 1e-12))
-        shift = trusted * unexplained * spread / max(len(truth) - 1, 1)
+        shift = trusted * unexplained * spread / max(len(targets) - 1, 1)
         return Fit(Head(weights, bias), targets - residuals + shift, errors, penalty)
 
     return min(map(solve, penalties), key=lambda each: each.errors.mean())

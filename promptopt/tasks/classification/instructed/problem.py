@@ -1,17 +1,20 @@
 """The search for an instruction under which the task LM replies with the right label."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from promptopt.data.examples import Example
 from promptopt.predictor import Evaluation, Predictor
+from promptopt.prompts.instructions import Parts
 from promptopt.prompts.prompt import PromptSource
 from promptopt.prompts.template import Template
 from promptopt.search.evaluator import Objective
 from promptopt.search.problem import Baseline, Context, Problem, StepRewards
 from promptopt.search.state import Setup
+from promptopt.tasks.classification.data import descriptions
 from promptopt.tasks.classification.instructed.predictor import ReplyClassifier, SaidLabel
 from promptopt.tasks.classification.predictor import NO_LABEL, Majority
 from promptopt.tasks.classification.problem import LabelProblem
@@ -44,6 +47,11 @@ class InstructedProblem(LabelProblem):
 
     def answer(self, row: Example) -> str:
         return self.question.words[row.label][0]
+
+    def parts(self) -> Parts:
+        described = descriptions(self.context.settings.task, self.context.splits.labels)
+        lines = (f"\n{self.question.words[label][0]}: {text}" for label, text in described.items())
+        return replace(super().parts(), glossary="".join(lines))
 
     def mistakes(self, prompt: PromptSource) -> list[tuple[Example, str]]:
         rows, replies = self.context.evaluator.known(self.question, prompt)

@@ -1,0 +1,17 @@
+"""A text as the set of its character n-grams, which needs no model and works in any script."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from sklearn.feature_extraction.text import HashingVectorizer
+
+# Exports hold weights for these features, so they must not change. docs/multi-label.md states them.
+CHARACTERS = 2000
+_VECTORIZER = HashingVectorizer(
+    analyzer="char_wb", ngram_range=(3, 4), n_features=4096, binary=True, alternate_sign=False, dtype=np.float32
+)
+
+
+def ngram_vectors(texts: Sequence[str]) -> np.ndarray:
+    """[texts, 4096], each of length 1."""
+    return np.asarray(_VECTORIZER.transform([text[:CHARACTERS] for text in texts]).toarray())

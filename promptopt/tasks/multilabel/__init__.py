@@ -1,0 +1,74 @@
+"""`task=multilabel`: each text has any number of the labels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from promptopt.data.examples import Splits
+from promptopt.data.loading import Loaded
+from promptopt.data.table import Table
+from promptopt.errors import UserError
+from promptopt.models.checks import gives_states
+from promptopt.runs.export import Export
+from promptopt.runs.folder import RunFolder
+from promptopt.settings import DataSettings, Settings, TaskSettings
+from promptopt.tasks.base import EvalRequest, Plan, Task
+from promptopt.tasks.classification.checks import check_head
+from promptopt.tasks.multilabel.data import load
+
+if TYPE_CHECKING:
+    import torch
+
+    from promptopt.models.interface import TaskLM
+    from promptopt.predictor import Predictor
+    from promptopt.prompts.prompt import PromptSource
+    from promptopt.runs.report.run_page import Section
+
+
+class MultiLabel(Task):
+    """Multi-label classification, always with a fitted head."""
+
+    own_keys = ("descriptions",)
+
+    def implied(self, content: Mapping[str, Any], experiment: str | None) -> dict[str, str]:
+        return super().implied(content, experiment) if experiment else {"experiment": "fitted"}
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        if not gives_states(settings.task_lm.url) or settings.task.verbalizer != "fitted" or not settings.search.shared:
+            raise UserError(
+                "task=multilabel needs a local task LM, task.verbalizer=fitted and one prompt for all rows."
+            )
+
+    def check_export(self, export: Export, path: Path) -> None:
+        if export.head is None or list(export.thresholds or ()) != export.labels:
+            raise UserError(f"{path} needs a `head`, and `thresholds` for each of its `labels`.")
+        check_head(export, path)
+
+    def read(
+        self, data: DataSettings, task: TaskSettings, tables: Mapping[str, Table] | None, test_is_enough: bool
+    ) -> Loaded:
+        return load(data, task, self.slots(task), tables, test_is_enough)
+
+    def plan(self, settings: Settings, splits: Splits, revisions: Mapping[str, str]) -> Plan:
+        from promptopt.tasks.multilabel.plan import plan_multilabel
+
+        return plan_multilabel(settings, splits.labels, revisions)
+
+    def open(self, export: Export, prompt: PromptSource, lm: TaskLM | None, device: torch.device) -> Predictor:
+        from promptopt.tasks.multilabel.predictor import exported_tagger
+
+        assert lm is not None
+        return exported_tagger(export, prompt, lm, device)
+
+    def predictors(self, request: EvalRequest) -> Iterator[Predictor]:
+        from promptopt.tasks.multilabel.plan import predictors
+
+        return predictors(request)
+
+    def report_section(self, folder: RunFolder, words: Mapping[str, Sequence[str]]) -> Section | None:
+        from promptopt.tasks.multilabel.report import section
+
+        return section(folder.outputs(), list(words))

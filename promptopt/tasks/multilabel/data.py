@@ -1,0 +1,125 @@
+"""Rows with any number of labels. A row's `reference` holds them, joined by `JOINER`, and its `label` is empty."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from promptopt.data.cells import parsed
+from promptopt.data.columns import label_column, note_unused_prose, slot_columns
+from promptopt.data.examples import Example
+from promptopt.data.labels import label_key, names_in, natural_order, spellings, tidy
+from promptopt.data.limits import MAX_CLASSES
+from promptopt.data.loading import Loaded, usable_rows
+from promptopt.data.nested import merge_flags
+from promptopt.data.records import reading_for
+from promptopt.data.remarks import counted, listed, quoted
+from promptopt.data.sources import read_source
+from promptopt.data.splitting import arrange
+from promptopt.data.table import Table
+from promptopt.errors import UserError
+from promptopt.settings import DataSettings, TaskSettings
+from promptopt.tasks.classification.data import descriptions
+
+JOINER = "; "
+# The marks that may join labels in a cell. A column is split at the first group that it holds.
+MARKS = ("[;|#]", ",", r"[/+&]")
+# Without doubt, the data has several labels a row if this many rows, and this share of them, do.
+FEWEST_ROWS, SMALLEST_SHARE = 2, 0.05
+
+
+def labels_of(row: Example) -> list[str]:
+    return row.reference.split(JOINER) if row.reference else []
+
+
+def load(
+    data: DataSettings,
+    task: TaskSettings,
+    slots: Sequence[str],
+    given: Mapping[str, Table] | None,
+    test_is_enough: bool,
+    marks: Sequence[str] = MARKS,
+) -> Loaded:
+    reading = reading_for(data, slots)
+    remarks, (tables, _) = reading.remarks, read_source(data, task, reading, given)
+    if data.unlabelled:
+        remarks.warnings.append("data.unlabelled has no effect, because task=multilabel does not use it")
+    found: dict[str, list[tuple[str, dict[str, str], list[str]]]] = {}
+    columns, column = dict[str, str](), None
+    for split, table in (tables if data.label or not tables else merge_flags(tables, remarks)).items():
+        if not table.rows:
+            raise UserError(f"{table.source} is empty. It needs rows with a text and their labels.")
+        own = slot_columns(table, slots, data, columns)
+        named = label_column(table, data, own.values(), column)
+        cells, rows = (
+            _split(table, named, task.labels or (), marks),
+            usable_rows(table, own, ("label", None), [], remarks),
+        )
+        found[split] = [(table.place(row), table.fields(row, own), _kept(cells[row], data)) for row in rows]
+        if column is None:
+            columns, column = own, named
+            remarks.notes.append(f"Read {counted(len(rows), 'row')} of {table.source}, with their labels in {named!r}")
+            note_unused_prose(table, [*own.values(), named], remarks)
+
+    counts = Counter(name for rows in found.values() for _, _, names in rows for name in names)
+    spelled = spellings(counts, task.labels, remarks)
+    labels = list(task.labels or natural_order(set(spelled.values())))
+    if found and (not 2 <= len(labels) <= MAX_CLASSES or any(JOINER.strip() in label for label in labels)):
+        raise UserError(
+            f"{column!r} must hold from 2 to {MAX_CLASSES} labels, none with a `;`, but has {listed(labels)}."
+        )
+    examples = {split: [_example(*row, spelled, labels) for row in rows] for split, rows in found.items()}
+    splits = replace(arrange(examples, [], data, remarks, test_is_enough), labels=labels)
+    learned = {label for row in [*splits.train, *splits.dev] for label in labels_of(row)}
+    if splits.train and (missing := [label for label in labels if label not in learned]):
+        remarks.warnings.append(f"Train and dev have no example of {listed(missing)}, so only the name tells it apart.")
+    descriptions(task, labels)
+    return Loaded(splits, columns, remarks.notes, remarks.warnings, column)
+
+
+def load_if_certain(
+    data: DataSettings, task: TaskSettings, slots: Sequence[str], given: Mapping[str, Table] | None
+) -> Loaded | None:
+    """A few rows with two labels may be slips, and a slash may be part of a name. Those leave a doubt."""
+    try:
+        loaded = load(data, task, slots, given, False, MARKS[:-1])
+    except UserError:
+        return None
+    rows = [*loaded.splits.train, *loaded.splits.dev, *loaded.splits.test]
+    several = sum(JOINER in row.reference for row in rows)
+    note = (
+        f"{counted(several, 'row')} have several labels, so this is task=multilabel, in which a row may also have none"
+    )
+    return (
+        replace(loaded, notes=[*loaded.notes, note])
+        if several >= max(FEWEST_ROWS, SMALLEST_SHARE * len(rows))
+        else None
+    )
+
+
+def _split(table: Table, column: str, fixed: Collection[str], marks: Sequence[str]) -> list[list[str]]:
+    """Each cell's labels. The items of a list, and the `fixed` labels, are never split."""
+    cells, whole = table.cells(column), set(map(label_key, fixed))
+    plain = [cell for cell in cells if names_in(parsed(cell)) == [cell] and label_key(cell) not in whole]
+    mark, splittable = next((mark for mark in marks if re.search(mark, "".join(plain))), "(?!)"), set(plain)
+    numbered, found = table.class_names.get(column, ()), []
+    for index, cell in enumerate(cells):
+        if (names := re.split(mark, cell) if cell in splittable else names_in(parsed(cell))) is None:
+            raise UserError(f"{table.place(index)} has {quoted(cell)} in {column!r}, which is no list of labels.")
+        names = [numbered[int(name)] if name.isdigit() and int(name) < len(numbered) else name for name in names]
+        found.append([name.strip() for name in names if tidy(name)])
+    return found
+
+
+def _kept(names: list[str], data: DataSettings) -> list[str]:
+    markers = [data.no_label] if isinstance(data.no_label, str) else data.no_label or []
+    return [name for name in names if label_key(name) not in map(label_key, markers)]
+
+
+def _example(
+    place: str, fields: dict[str, str], names: list[str], spelled: dict[str, str], labels: list[str]
+) -> Example:
+    if strange := [name for name in names if name not in spelled]:
+        raise UserError(f"{place} has the label {quoted(strange[0])}, which is not among {listed(labels, 20)}.")
+    own = {spelled[name] for name in names}
+    return Example(fields, "", JOINER.join(label for label in labels if label in own))

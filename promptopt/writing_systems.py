@@ -1,0 +1,17 @@
+"""What counts as a word in scripts other than the Latin one."""
+
+import re
+import unicodedata
+
+# Thai, Lao, Myanmar, Khmer, kana and Han.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+
+
+def is_unspaced(text: str) -> bool:
+    """Whether a text begins in a script that is written without spaces."""
+    return bool(_UNSPACED.match(text))
+
+
+def is_letters(text: str) -> bool:
+    """Unlike `str.isalpha`, this takes the vowel signs of Indic scripts and of Thai."""
+    return text.isalpha() or (bool(text) and all(unicodedata.category(char)[0] in "LM" for char in text))
