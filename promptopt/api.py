@@ -13,7 +13,7 @@ from promptopt.data.table import Table, table_from
 from promptopt.errors import UserError
 from promptopt.learners import Learner
 from promptopt.prompts.template import Template
-from promptopt.runs.export import Outcome
+from promptopt.runs.export import Export, Outcome
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import aligned, score_name, score_text
 from promptopt.runs.records import BySplit
@@ -35,8 +35,10 @@ class _Learned:
     _has_labels = False
 
     def __init__(self, path: str | os.PathLike[str], *, device: str = "auto", url: str | None = None) -> None:
-        path = Path(path).expanduser()
-        self._export = read_export(path)
+        self._open(Path(path).expanduser(), read_export(Path(path).expanduser()), device, url)
+
+    def _open(self, path: Path, export: Export, device: str, url: str | None) -> None:
+        self._export = export
         if bool(self._export.labels) != self._has_labels:
             raise UserError(f"{path} is not a {type(self).__name__}. Open it with promptopt.load.")
         self._saved = SavedPredictor(path, self._export, device, url)
@@ -173,8 +175,9 @@ def load(path: str | os.PathLike[str], *, device: str = "auto", url: str | None 
 
     `url` replaces the address of a run's endpoint. The models load on the first prediction or, with `eager`, at once.
     """
-    kind = Classifier if read_export(Path(path).expanduser()).labels else Generator
-    learned = kind(path, device=device, url=url)
+    export = read_export(path := Path(path).expanduser())
+    learned: _Learned = object.__new__(Classifier if export.labels else Generator)
+    learned._open(path, export, device, url)
     if eager:
         learned._saved.predictor.load()
     return learned

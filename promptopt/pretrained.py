@@ -40,7 +40,7 @@ class Pretrained:
         # These families' positions start at 2.
         return int(positions) - 2 * ("roberta" in config.model_type or config.model_type in {"camembert", "mpnet"})
 
-    def load(self, auto_class: Any, device: torch.device, **options: object) -> Any:
+    def load(self, auto_class: Any, device: torch.device, dtype: torch.dtype = torch.float32, **options: object) -> Any:
         quantised = getattr(self.config, "quantization_config", None)
         try:
             # transformers would load an unknown format's numbers as if they were plain weights.
@@ -50,7 +50,7 @@ class Pretrained:
                 model, report = auto_class.from_pretrained(
                     self.name,
                     revision=self.hub_revision,
-                    dtype=torch.float32,
+                    dtype=dtype,
                     use_safetensors=True,
                     trust_remote_code=False,
                     use_kernels=False,

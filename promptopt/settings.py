@@ -113,7 +113,7 @@ class TaskLMSettings(Section):
     name: str
     revision: str | None
     max_length: Annotated[int, Field(ge=16)]
-    precision: Literal["auto", "fp32", "tf32", "bf16"]
+    precision: Literal["auto", "fp32", "tf32", "bf16", "int8"]
     batch_tokens: PositiveInt | None
     prefix_cache_mb: NonNegativeInt
     chat: bool | Literal["auto"] = "auto"

@@ -17,8 +17,8 @@ with (Path(promptopt.__file__).parent / "data" / "sample.csv").open(encoding="ut
 SHORT_ROWS = [(" ".join(text.split()[:4]), label) for text, label in ROWS[:60]]
 CORPUS = [text for text, _ in ROWS] + ["so terrible great bad good positive negative It was"] * 50
 POSITIONS = 96
-MASKED = ["roberta", "bert", "distilbert"]
-CAUSAL = ["gpt2", "llama", "qwen2"]
+MASKED = ["roberta", "bert", "distilbert", "modernbert"]
+CAUSAL = ["gpt2", "llama", "qwen2", "qwen3", "gemma", "gemma3"]
 # These have no fast path.
 OTHERS = ["albert", "neox"]
 CHAT_TEMPLATE = (
@@ -40,7 +40,7 @@ def _byte_level(specials):
 
 
 def _tokenizer(family):
-    family = {"fnet": "bert", "bart": "roberta", "t5gemma": "t5"}.get(family, family)
+    family = {"modernbert": "roberta", "fnet": "bert", "bart": "roberta", "t5gemma": "t5"}.get(family, family)
     if family in ("bert", "distilbert", "albert", "judge"):
         words = Counter(word for text in CORPUS for word in text.lower().split() if word.isalpha())
         letters = [chr(code) for code in range(33, 127) if not chr(code).isupper()]
@@ -103,6 +103,16 @@ def _model(family, vocabulary, layers):
             return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes | {"max_position_embeddings": 512}))
         case "long_gpt2":
             return hf.GPT2LMHeadModel(hf.GPT2Config(**common, n_positions=512))
+        case "modernbert":
+            tokens = {"pad_token_id": 1, "cls_token_id": 0, "sep_token_id": 2}
+            return hf.ModernBertForMaskedLM(hf.ModernBertConfig(**sizes, **tokens, local_attention=8))
+        case "qwen3":
+            return hf.Qwen3ForCausalLM(hf.Qwen3Config(**sizes, num_key_value_heads=2, head_dim=8))
+        case "gemma":
+            return hf.GemmaForCausalLM(hf.GemmaConfig(**sizes, num_key_value_heads=1, head_dim=8))
+        case "gemma3":
+            kinds = {"layer_types": ["sliding_attention", "full_attention"][:layers], "sliding_window": 32}
+            return hf.Gemma3ForCausalLM(hf.Gemma3TextConfig(**sizes, **kinds, num_key_value_heads=1, head_dim=8))
         case "qwen2":
             return hf.Qwen2ForCausalLM(hf.Qwen2Config(**sizes, num_key_value_heads=2))
         case "t5":

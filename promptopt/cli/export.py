@@ -1,18 +1,31 @@
 """Print the best prompts."""
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from promptopt.cli.arguments import add_folder, count
+from promptopt.errors import UserError
+from promptopt.interrupts import holding
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_folder(parser)
     parser.add_argument("--top", type=count, default=1, metavar="K", help="the K best, one a line (up to 20)")
-    forms = ["text", "template", "messages", "json"]
+    forms = ["text", "template", "messages", "json", "onnx"]
     parser.add_argument("--format", choices=forms, default="text", help="json has all that is needed to use it")
+    parser.add_argument("--output", type=Path, metavar="FOLDER", help="for onnx; default: onnx in the run's folder")
 
 
 def run(arguments: Namespace) -> int:
+    if (arguments.output and arguments.format != "onnx") or (arguments.top > 1 and arguments.format == "onnx"):
+        raise UserError("--output is for --format onnx, and --top for the formats that are printed.")
+    if arguments.format == "onnx":
+        with holding():
+            from promptopt.workflows.onnx_export import export_onnx
+
+        print(export_onnx(arguments.path, arguments.output))
+        return 0
+
     from promptopt.workflows.exports import export_lines
 
     for line in export_lines(arguments.path, arguments.top, arguments.format):

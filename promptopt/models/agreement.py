@@ -47,7 +47,8 @@ def choose_reader(model: Any, kind: Kind, max_length: int, cache_bytes: int, pro
     if problem := _mismatch(lambda: _logits(batched, probes) - wanted, _tolerance(model)):
         log.warning("Padding changes this model's scores (%s). It reads one input at a time, which is slow.", problem)
         return alone
-    return batched
+    narrow = PlainReader(model, narrow=True)
+    return batched if _mismatch(lambda: _logits(narrow, probes) - wanted, _tolerance(model)) else narrow
 
 
 @torch.no_grad()
@@ -76,6 +77,8 @@ def _fast_reader(
             return None
         engine = PackedRows(network) if kind == "masked" else PrefixTries(network, cache_bytes)
         fast = FastReader(engine, model.get_output_embeddings())
+        if network.longest < max(len(row.ids) for row in probes):
+            return None
         if not (problem := _mismatch(lambda: _logits(fast, probes) - wanted, FAST_TOLERANCE)):
             fast.release()
             return fast

@@ -3,6 +3,8 @@
 A family that is not here takes the plain path. One that is here is checked against its own forward on load.
 """
 
+import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +31,15 @@ class Block:
     down: Dense
     feed_forward_norm: Layer
     gate: Dense | None = None
+    # Cosines and sines, [positions, head_dim].
+    rotary: tuple[Tensor, Tensor] | None = None
+    # Applied to each head, before the rotation.
+    query_norm: Layer | None = None
+    key_norm: Layer | None = None
+    # Applied to the outputs of attention and of the feed-forward block, before they join the residual.
+    output_norms: tuple[Layer, Layer] | None = None
+    # In a masked model, how far a token sees to each side.
+    window: int | None = None
 
 
 @dataclass(frozen=True)
@@ -40,16 +51,17 @@ class Network:
     head: Layer  # all between the last block and the output embedding
     head_dim: int
     norm_first: bool
-    rotary: tuple[Tensor, Tensor] | None = None  # cosines and sines, [positions, head_dim]
+    # A causal model's sliding window. The fast path has none, so it serves only rows up to this length.
+    longest: float = math.inf
 
 
 def describe(model: Any, max_length: int) -> Network | None:
     config = model.config
     family = _FAMILIES.get(config.model_type)
-    if family is None or (getattr(config, "sliding_window", None) or max_length) < max_length:
+    if family is None:
         return None
-    names = ("hidden_act", "activation_function", "activation")
-    activation = next(getattr(config, name) for name in names if hasattr(config, name))
+    names = ("hidden_activation", "hidden_act", "activation_function", "activation")
+    activation = next(getattr(config, name) for name in names if getattr(config, name, None))
     if activation not in ACTIVATIONS:
         return None
     prepack = can_prepack(model)
@@ -138,35 +150,77 @@ def _gpt2(model: Any, dense: Callable[..., Dense], max_length: int) -> Network:
     return Network(embed, blocks, base.ln_f, base.h[0].attn.head_dim, norm_first=True)
 
 
-def _llama(model: Any, dense: Callable[..., Dense], max_length: int) -> Network:
-    base = model.base_model
+def _modernbert(model: Any, dense: Callable[..., Dense], max_length: int) -> Network:
+    base, config = model.base_model, model.config
+    width, inner = config.hidden_size, config.intermediate_size
     blocks = [
         Block(
-            query=dense(layer.self_attn.q_proj),
-            key=dense(layer.self_attn.k_proj),
-            value=dense(layer.self_attn.v_proj),
-            scale=layer.self_attn.scaling,
-            attention_output=dense(layer.self_attn.o_proj),
+            query=dense(layer.attn.Wqkv, part=slice(0, width)),
+            key=dense(layer.attn.Wqkv, part=slice(width, 2 * width)),
+            value=dense(layer.attn.Wqkv, part=slice(2 * width, None)),
+            scale=layer.attn.head_dim**-0.5,
+            attention_output=dense(layer.attn.Wo),
+            attention_norm=layer.attn_norm,
+            gate=dense(layer.mlp.Wi, activate=True, part=slice(0, inner)),
+            up=dense(layer.mlp.Wi, part=slice(inner, None)),
+            down=dense(layer.mlp.Wo),
+            feed_forward_norm=layer.mlp_norm,
+            rotary=rotary,
+            window=layer.attn.sliding_window and config.sliding_window,
+        )
+        for layer, rotary in zip(base.layers, _rotaries(model, max_length), strict=True)
+    ]
+
+    def embed(ids: Tensor, positions: Tensor) -> Tensor:
+        return base.embeddings(input_ids=ids)
+
+    head = nn.Sequential(base.final_norm, model.head)
+    return Network(embed, blocks, head, base.layers[0].attn.head_dim, norm_first=True)
+
+
+def _llama(model: Any, dense: Callable[..., Dense], max_length: int) -> Network:
+    """Qwen3 adds norms on the queries and keys, and Gemma 3 also on the outputs."""
+    base, blocks = model.base_model, []
+    for layer, rotary in zip(base.layers, _rotaries(model, max_length), strict=True):
+        attention, sandwich = layer.self_attn, hasattr(layer, "pre_feedforward_layernorm")
+        block = Block(
+            query=dense(attention.q_proj),
+            key=dense(attention.k_proj),
+            value=dense(attention.v_proj),
+            scale=attention.scaling,
+            attention_output=dense(attention.o_proj),
             attention_norm=layer.input_layernorm,
             up=dense(layer.mlp.up_proj),
             gate=dense(layer.mlp.gate_proj, activate=True),
             down=dense(layer.mlp.down_proj),
-            feed_forward_norm=layer.post_attention_layernorm,
+            feed_forward_norm=layer.pre_feedforward_layernorm if sandwich else layer.post_attention_layernorm,
+            rotary=rotary,
+            query_norm=getattr(attention, "q_norm", None),
+            key_norm=getattr(attention, "k_norm", None),
+            output_norms=(layer.post_attention_layernorm, layer.post_feedforward_layernorm) if sandwich else None,
         )
-        for layer in base.layers
-    ]
-    cosines, sines = base.rotary_emb(base.norm.weight, torch.arange(max_length, device=model.device)[None])
+        blocks.append(block)
 
     def embed(ids: Tensor, positions: Tensor) -> Tensor:
         return base.embed_tokens(ids)
 
-    head_dim = base.layers[0].self_attn.head_dim
-    return Network(embed, blocks, base.norm, head_dim, norm_first=True, rotary=(cosines[0], sines[0]))
+    longest = getattr(model.config, "sliding_window", None) or math.inf
+    return Network(embed, blocks, base.norm, base.layers[0].self_attn.head_dim, norm_first=True, longest=longest)
+
+
+def _rotaries(model: Any, max_length: int) -> list[tuple[Tensor, Tensor]]:
+    """For each layer. In some families, local and global layers turn at different rates."""
+    base, positions = model.base_model, torch.arange(max_length, device=model.device)[None]
+    by_type = "layer_type" in inspect.signature(base.rotary_emb.forward).parameters
+    kinds = [(kind,) for kind in model.config.layer_types] if by_type else [()] * len(base.layers)
+    tables = {kind: base.rotary_emb(positions.float(), positions, *kind) for kind in set(kinds)}
+    return [(tables[kind][0][0], tables[kind][1][0]) for kind in kinds]
 
 
 _FAMILIES = {
     **dict.fromkeys(["bert", "roberta", "xlm-roberta", "camembert"], _bert),
     "distilbert": _distilbert,
+    "modernbert": _modernbert,
     "gpt2": _gpt2,
-    **dict.fromkeys(["llama", "mistral", "qwen2"], _llama),
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text"], _llama),
 }

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from promptopt.models.int8 import MODE, Int8Linear
+
 
 def _gelu_(x: Tensor) -> Tensor:
     """In place. A transposed view keeps torch from oneDNN, whose kernel for each batch size fragments the heap."""
@@ -31,6 +33,7 @@ ACTIVATIONS: dict[str | None, tuple[Callable[[Tensor], Tensor], str, str]] = {
     None: (lambda x: x, "none", ""),
     "gelu": (_gelu_, "gelu", "none"),
     "gelu_new": (_tanh_gelu_, "gelu", "tanh"),
+    "gelu_pytorch_tanh": (_tanh_gelu_, "gelu", "tanh"),
     "relu": (torch.relu_, "relu", ""),
     "silu": (partial(functional.silu, inplace=True), "swish", ""),
 }
@@ -55,12 +58,19 @@ def can_prepack(model: torch.nn.Module) -> bool:
     )
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A weight that is kept in bf16 is widened only for the moment of an exact product."""
+    return functional.linear(x, weight if torch.is_autocast_enabled(x.device.type) else weight.to(x.dtype), bias)
+
+
 class Dense:
     """A frozen linear layer and its activation."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, activation: str | None, prepack: bool) -> None:
         self.weight, self.bias = weight, bias  # [out, in], [out]
         self._activate, self._post_op, self._algorithm = ACTIVATIONS[activation]
+        self._int8: Int8Linear | None = None
+        prepack = prepack and weight.dtype == torch.float32
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024) if prepack else None
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -68,8 +78,11 @@ class Dense:
 
     def multiply(self, x: Tensor, residual: Tensor | None) -> Tensor:
         """The layer's output, plus `residual` if there is one. A layer with a residual has no activation."""
-        if self._packed is None or torch.is_autocast_enabled("cpu"):
-            output = self._activate(functional.linear(x, self.weight, self.bias))
+        if MODE.get() == "calibrate" and self._int8 is None:
+            self._int8 = Int8Linear(self.weight, self.bias, x)
+        int8 = self._int8 if MODE.get() == "int8" else None
+        if int8 or self._packed is None or torch.is_autocast_enabled("cpu"):
+            output = self._activate(int8(x) if int8 else linear(x, self.weight, self.bias))
             if residual is None:
                 return output
             return output.add_(residual) if output.dtype == residual.dtype else residual + output

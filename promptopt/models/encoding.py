@@ -13,6 +13,7 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
+from tokenizers.processors import TemplateProcessing
 
 from promptopt.errors import UserError
 from promptopt.models.interface import Input, Kind, Segment, before_answer
@@ -92,6 +93,28 @@ class Encoder:
             return [encoding.ids for encoding in self._backend.encode_batch_fast(texts)]
         finally:
             self._backend.no_truncation()
+
+    def for_texts(self, before: Sequence[int], after: Sequence[int], spaced: bool, max_length: int) -> Tokenizer:
+        """A tokenizer that needs no other code: it cuts a text to fit, puts these tokens around it, and pads.
+
+        With `spaced`, the text follows a space. No text can become a control token.
+        """
+        description = json.loads(self._backend.to_str())
+        description["added_tokens"] = [
+            each for each in description["added_tokens"] if not (each["special"] or each["id"] in self._real_ids)
+        ]
+        if spaced:
+            steps = [{"type": "Prepend", "prepend": " "}, *filter(None, [description["normalizer"]])]
+            description["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        tokenizer, names = (
+            Tokenizer.from_str(json.dumps(description)),
+            {token: f"<{token}>" for token in [*before, *after]},
+        )
+        single = [*map(names.get, before), "$A", *map(names.get, after)]
+        tokenizer.post_processor = TemplateProcessing(single, None, [(name, token) for token, name in names.items()])
+        tokenizer.enable_truncation(max_length)
+        tokenizer.enable_padding()
+        return tokenizer
 
     def count(self, text: str, limit: int) -> int:
         """The number of tokens in a text, or `limit` if it has more."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from promptopt.models.architectures import Block, Network
+from promptopt.models.architectures import Block, Layer, Network
 
 Item = TypeVar("Item")
 
@@ -27,7 +27,7 @@ def run(
 ) -> Tensor:
     """[reads, width]: the last block's output at the tokens that are read.
 
-    `fold` spares the last layer its keys and values. It needs a network without rotary positions.
+    `fold` spares the last layer its keys and values. It has no effect with rotary positions.
     """
     device = network.blocks[0].query.weight.device
     # Until the first attention, a token's state depends on its id and position alone, and an example's
@@ -40,17 +40,17 @@ def run(
 
     for layer, block in enumerate(network.blocks):
         normed = block.attention_norm(x) if network.norm_first else x
-        if fold and block is network.blocks[-1] and spread is None:
+        if fold and block.rotary is None and block is network.blocks[-1] and spread is None:
             attended = _attend_folded(network, block, normed, read, partial(attend, layer))
             return _finish(network, block, x[read], attended)
-        keys = _rotate(network, _heads(network, block.key(normed)), places)
+        keys = _rotate(block, block.key_norm, _heads(network, block.key(normed)), places)
         values = _heads(network, block.value(normed))
         if spread is not None:
             keys, values = keys.index_select(0, spread), values.index_select(0, spread)
         if block is network.blocks[-1]:
             rows = read if spread is None else spread[read]
             x, normed, places, spread = x[rows], normed[rows], places[rows], None
-        queries = _rotate(network, _heads(network, block.query(normed)), places)
+        queries = _rotate(block, block.query_norm, _heads(network, block.query(normed)), places)
         if spread is not None:
             x, queries, places = (tensor.index_select(0, spread) for tensor in (x, queries, places))
             spread = None
@@ -64,7 +64,9 @@ def _attend_folded(network: Network, block: Block, x: Tensor, read: Tensor, atte
 
     A key's bias adds the same to all of a query's logits, so it drops out.
     """
-    to_keys, to_values = (dense.weight.unflatten(0, (-1, network.head_dim)) for dense in (block.key, block.value))
+    to_keys, to_values = (
+        dense.weight.float().unflatten(0, (-1, network.head_dim)) for dense in (block.key, block.value)
+    )
     queries = torch.einsum("rhd,hdw->rhw", _heads(network, block.query(x[read])), to_keys)
     attended = torch.einsum("rhw,hdw->rhd", attend(queries, x[:, None], x[:, None]), to_values).flatten(1)
     return attended if block.value.bias is None else attended + block.value.bias
@@ -74,20 +76,22 @@ def _heads(network: Network, x: Tensor) -> Tensor:
     return x.unflatten(1, (-1, network.head_dim))
 
 
-def _rotate(network: Network, x: Tensor, positions: Tensor) -> Tensor:
-    if network.rotary is None:
+def _rotate(block: Block, norm: Layer | None, x: Tensor, positions: Tensor) -> Tensor:
+    x = norm(x) if norm else x
+    if block.rotary is None:
         return x
-    cosines, sines = (table[positions, None].to(x.dtype) for table in network.rotary)
+    cosines, sines = (table[positions, None].to(x.dtype) for table in block.rotary)
     first, second = x.chunk(2, dim=-1)
     return torch.cat([-second, first], dim=-1).mul_(sines).addcmul_(x, cosines)
 
 
 def _finish(network: Network, block: Block, x: Tensor, attended: Tensor) -> Tensor:
-    x = block.attention_output.multiply(attended, x)
+    norms = block.output_norms
+    x = x + norms[0](block.attention_output(attended)) if norms else block.attention_output.multiply(attended, x)
     x = x if network.norm_first else block.attention_norm(x)
     normed = block.feed_forward_norm(x) if network.norm_first else x
     inner = block.up(normed) if block.gate is None else block.up(normed).mul_(block.gate(normed))
-    x = block.down.multiply(inner, x)
+    x = x + norms[1](block.down(inner)) if norms else block.down.multiply(inner, x)
     return x if network.norm_first else block.feed_forward_norm(x)
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 Kind = Literal["masked", "causal", "seq2seq", "endpoint"]
-Precision = Literal["fp32", "tf32", "bf16"]
+Precision = Literal["fp32", "tf32", "bf16", "int8"]
 
 
 class Segment(NamedTuple):

@@ -13,11 +13,13 @@ from promptopt.errors import UserError
 from promptopt.models.encoding import Chat, Encoder, Tokens
 from promptopt.models.interface import Kind
 from promptopt.models.local import LocalLM
+from promptopt.models.precisions import has_bf16, widen_all_but_linear_layers
 from promptopt.pretrained import Pretrained, find
 
 AUTO_CLASSES = {"masked": "AutoModelForMaskedLM", "causal": "AutoModelForCausalLM", "seq2seq": "AutoModelForSeq2SeqLM"}
 # On a CPU, a batch's activations should stay near the cache. A GPU needs large batches to be busy.
 BATCH_TOKENS = {"cpu": 1536, "mps": 4096, "cuda": 32768}
+KEPT_IN_BF16 = ("llama", "mistral", "qwen2", "qwen3")
 _OPEN_THOUGHT = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>\s*$")
 
 
@@ -40,8 +42,23 @@ class ModelPlan:
         start, usual = self.encoder.decoder_start, getattr(self.source.config, "decoder_start_token_id", None) or 0
         return "".join(self.encoder.chat or ()) + ("" if start in ((), (usual,)) else str(start))
 
-    def load(self, device: torch.device, max_length: int, batch_tokens: int | None, prefix_cache_mb: int) -> LocalLM:
-        model = self.source.load(getattr(transformers, AUTO_CLASSES[self.encoder.kind]), device)
+    def load(
+        self,
+        device: torch.device,
+        max_length: int,
+        batch_tokens: int | None,
+        prefix_cache_mb: int,
+        keep_bf16: bool = False,
+    ) -> LocalLM:
+        """`keep_bf16` halves a bf16 checkpoint's memory, but would slow generation, which is always in fp32."""
+        config = self.source.config
+        # Other families may cast their states to their weights' type, or scale by a constant of that type.
+        narrow = keep_bf16 and config.dtype == torch.bfloat16 and has_bf16(device) and config.model_type in KEPT_IN_BF16
+        narrow = narrow and not hasattr(config, "quantization_config")
+        auto_class = getattr(transformers, AUTO_CLASSES[self.encoder.kind])
+        model = self.source.load(auto_class, device, torch.bfloat16 if narrow else torch.float32)
+        if narrow:
+            widen_all_but_linear_layers(model)
         batch_tokens = batch_tokens or BATCH_TOKENS[device.type]
         return LocalLM(model, self.encoder, max_length, self.source.positions, batch_tokens, prefix_cache_mb * 2**20)
 

@@ -1,23 +1,25 @@
 """A task LM that runs in this process."""
 
 import logging
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from promptopt.errors import RunError
+from promptopt.errors import RunError, UserError
+from promptopt.models import int8
 from promptopt.models.agreement import PROBES, can_step, choose_reader
 from promptopt.models.encoding import Encoder, Row, Tokens
 from promptopt.models.forward import by_tokens
 from promptopt.models.interface import Decoding, Input, Precision, Request
 from promptopt.models.outputs import MAX_NEW_TOKENS, source_text, token_limit
-from promptopt.models.readers import PlainReader, UncachedStepper
+from promptopt.models.readers import PlainReader, Reader, UncachedStepper
 from promptopt.models.sampling import Job, sample
 from promptopt.models.steppers import Stepper
 
@@ -45,8 +47,10 @@ class LocalLM:
         self.batch_tokens = batch_tokens
         self._probes = encoder.encode(PROBES, max_length)
         self.reader = choose_reader(model, self.kind, self.positions, prefix_cache_bytes, self._probes)
+        self._plain, self._can_step = PlainReader(model, narrow=True), dict[Reader, bool]()
         self._tokenize = lru_cache(maxsize=4096)(encoder.word)
         self._precision: Precision = "fp32"
+        self._calibrated = False
 
     def whole_words(self) -> list[str]:
         return self.encoder.whole_words
@@ -91,7 +95,9 @@ class LocalLM:
             return False
 
     def _states(self, rows: Sequence[Row], precision: Precision) -> np.ndarray:
-        return self._compute(lambda: self.reader.states(rows, self.batch_tokens), rows, precision).cpu().numpy()
+        return (
+            self._compute(lambda: self._reader_of(rows).states(rows, self.batch_tokens), rows, precision).cpu().numpy()
+        )
 
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
         texts = [source_text(request.input) for request in requests]
@@ -107,17 +113,20 @@ class LocalLM:
             batches = by_tokens(
                 jobs, lambda job: len(job.row.ids) + job.samples * job.max_tokens, GENERATION_ROOM * self.batch_tokens
             )
-            found = (sample(self._stepper(), each, decoding, self.encoder.decode, end_ids) for each in batches)
+            found = (sample(self._stepper(each), each, decoding, self.encoder.decode, end_ids) for each in batches)
             return [samples for batch in found for samples in batch]
 
         return self._compute(run, rows, "fp32")
 
-    def _stepper(self) -> Stepper:
-        return self.reader.stepper() if self._can_step else UncachedStepper(self.reader, self.batch_tokens)
+    def _reader_of(self, rows: Sequence[Row], more_tokens: int = 0) -> Reader:
+        fits = all(len(row.ids) + more_tokens <= self.reader.longest for row in rows)
+        return self.reader if fits else self._plain
 
-    @cached_property
-    def _can_step(self) -> bool:
-        return can_step(self.model, self.reader, self._probes)
+    def _stepper(self, jobs: Sequence[Job]) -> Stepper:
+        reader = self._reader_of([job.row for job in jobs], max(job.max_tokens for job in jobs))
+        if reader not in self._can_step:
+            self._can_step[reader] = can_step(self.model, reader, self._probes)
+        return reader.stepper() if self._can_step[reader] else UncachedStepper(reader, self.batch_tokens)
 
     def _encode(self, inputs: Sequence[Input]) -> list[Row]:
         rows = self.encoder.encode(inputs, self.max_length)
@@ -151,8 +160,18 @@ class LocalLM:
 
     def _read(self, rows: list[Row], tokens: list[int], normalize: bool, precision: Precision) -> np.ndarray:
         columns = torch.tensor(tokens, device=self.model.device)
-        found = self._compute(lambda: self.reader.read(rows, columns, normalize, self.batch_tokens), rows, precision)
+        reader = self._reader_of(rows)
+        found = self._compute(lambda: reader.read(rows, columns, normalize, self.batch_tokens), rows, precision)
         return found.cpu().numpy()
+
+    def _calibrate(self) -> None:
+        """Each layer of the fast path notes the range of its inputs, always on the same texts."""
+        if self.model.device.type != "cpu":
+            raise UserError("task_lm.precision=int8 is for CPUs. Set it to auto.")
+        with int8.mode("calibrate"):
+            self.reader.states(self.encoder.encode(int8.CALIBRATION, self.max_length), sys.maxsize)
+        self.reader.release()
+        self._calibrated = True
 
     @torch.no_grad()
     def _compute(self, work: Callable[[], Value], rows: Sequence[Row], precision: Precision) -> Value:
@@ -160,6 +179,8 @@ class LocalLM:
         if precision != self._precision:
             self.reader.release()
             self._precision = precision
+            if precision == "int8" and not self._calibrated:
+                self._calibrate()
         while True:
             try:
                 with _computing_in(precision, self.model.device):
@@ -190,7 +211,7 @@ def _computing_in(precision: Precision, device: torch.device) -> Iterator[None]:
     before = torch.backends.cuda.matmul.fp32_precision
     torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
     try:
-        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
+        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"), int8.mode(precision):
             yield
     finally:
         torch.backends.cuda.matmul.fp32_precision = before

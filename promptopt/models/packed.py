@@ -41,17 +41,20 @@ class PackedRows:
             ids += row.ids
             positions += range(len(row.ids))
         # Rows of one shape form a rectangle, which needs no attention mask.
-        rectangles = [(len(list(group)), *shape) for shape, group in groupby(rows, _shape)]
+        shaped = [list(group) for _, group in groupby(rows, _shape)]
+        rectangles = [(len(members), *_shape(members[0])) for members in shaped]
         token_counts = [count * length for count, length, _ in rectangles]
         read_counts = [count * width for count, _, width in rectangles]
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            query_counts = read_counts if layer == len(self.network.blocks) - 1 else token_counts
+            is_last, window = layer == len(self.network.blocks) - 1, self.network.blocks[layer].window
+            query_counts = read_counts if is_last else token_counts
             groups = zip(queries.split(query_counts), keys.split(token_counts), values.split(token_counts), strict=True)
             outputs, scale, grouped = [], self.network.blocks[layer].scale, queries.shape[1] != keys.shape[1]
-            for (count, _, _), group in zip(rectangles, groups, strict=True):
+            for (count, length, _), members, group in zip(rectangles, shaped, groups, strict=True):
                 q, k, v = (part.unflatten(0, (count, -1)).transpose(1, 2) for part in group)
-                outputs.append(scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=grouped))
+                mask = _near(members, is_last, window).to(q.device) if window and length > window + 1 else None
+                outputs.append(scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=grouped))
             return torch.cat([output.transpose(1, 2).flatten(0, 1) for output in outputs])
 
         return run(self.network, ids, positions, reads, attend, fold=True)
@@ -59,3 +62,10 @@ class PackedRows:
 
 def _shape(row: Row) -> tuple[int, int]:
     return len(row.ids), len(row.reads)
+
+
+def _near(rows: list[Row], only_reads: bool, window: int) -> Tensor:
+    """[rows or 1, 1, queries, tokens]: whether a token lies in a query's sliding window."""
+    tokens = torch.arange(len(rows[0].ids))
+    queries = torch.tensor([row.reads for row in rows]) if only_reads else tokens[None]
+    return (queries[:, None, :, None] - tokens).abs() <= window

@@ -20,6 +20,7 @@ from promptopt.models.endpoint.lm import EndpointLM, input_text
 from promptopt.models.endpoint.probe import probe
 from promptopt.models.interface import Abilities, Input, LMPlan, TaskLM, Usage
 from promptopt.models.loading import ModelPlan, plan_model
+from promptopt.models.precisions import lower_precisions
 from promptopt.models.truncation import TruncationCounter
 from promptopt.models.workers import check_workers, ray_lm
 from promptopt.pretrained import pick_device
@@ -29,14 +30,20 @@ log = logging.getLogger(__name__)
 
 
 def plan_lm(
-    settings: TaskLMSettings, device: str, cache: CacheSettings | None = None, workers: WorkerSettings | None = None
+    settings: TaskLMSettings,
+    device: str,
+    cache: CacheSettings | None = None,
+    workers: WorkerSettings | None = None,
+    only_scores: bool = False,
 ) -> LMPlan:
-    """An endpoint's settings must have been through `probed`."""
+    """An endpoint's settings must have been through `probed`. With `only_scores`, the model will write no text."""
     picked, workers = pick_device(device), workers or WorkerSettings()
     check_workers(workers)
     if settings.url is not None:
         return EndpointPlan(settings)
-    return LocalPlan(settings, picked, plan_model(settings.name, settings.revision, settings.chat), cache, workers)
+    return LocalPlan(
+        settings, picked, plan_model(settings.name, settings.revision, settings.chat), cache, workers, only_scores
+    )
 
 
 def probed(settings: TaskLMSettings, scores_words: bool) -> TaskLMSettings:
@@ -53,19 +60,20 @@ class LocalPlan:
     model: ModelPlan
     cache: CacheSettings | None
     workers: WorkerSettings
+    only_scores: bool = False
     usage: Usage = field(default_factory=Usage)
 
     @property
     def can(self) -> Abilities:
         kind, chat = self.model.encoder.kind, self.model.encoder.chat is not None
-        fast = self.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        width = getattr(self.model.source.config.get_text_config(), "hidden_size", 0)
         return Abilities(
             fill_masks=kind == "masked",
             generate=kind != "masked",
             score_any_word=True,
             follow_instructions=chat or kind == "seq2seq",
             chat=chat,
-            lower_precisions=("bf16", "tf32") if fast else (),
+            lower_precisions=lower_precisions(self.device, width),
         )
 
     @property
@@ -97,6 +105,7 @@ class LocalPlan:
             max_length=max_length,
             batch_tokens=settings.batch_tokens,
             prefix_cache_mb=settings.prefix_cache_mb,
+            keep_bf16=self.only_scores,
         )
         with ExitStack() as stack:
             lm: Any

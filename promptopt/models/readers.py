@@ -1,5 +1,6 @@
 """Two ways to get a model's predictions at chosen positions: its own forward, and the fast path."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -21,6 +22,9 @@ LOGIT_ROWS = 256
 class Reader(Protocol):
     """A way to run a model on rows of tokens."""
 
+    # The most tokens that a row may have.
+    longest: float
+
     def read(self, rows: Sequence[Row], tokens: Tensor | slice, normalize: bool, batch_tokens: int) -> Tensor:
         """[every read of every row, tokens]: logits, or log-probabilities over the whole vocabulary."""
 
@@ -41,24 +45,34 @@ class _Reached(Exception):
 class PlainReader:
     """The model's own forward pass, on length-sorted, padded batches or else on one row at a time."""
 
-    def __init__(self, model: Any, batched: bool = True) -> None:
-        self.model, self.batched = model, batched
+    longest = math.inf
+
+    def __init__(self, model: Any, batched: bool = True, narrow: bool = False) -> None:
+        """With `narrow`, the output layer is given only the positions that are read, which suits any architecture."""
+        self.model, self.batched, self.narrow = model, batched, narrow
 
     def read(self, rows: Sequence[Row], tokens: Tensor | slice, normalize: bool, batch_tokens: int) -> Tensor:
         def take(logits: Tensor) -> Tensor:
             return (logits.float().log_softmax(-1) if normalize else logits.float())[:, tokens]
 
-        return self._gather(rows, batch_tokens, lambda batch: self.model(**batch).logits, take)
+        def forward(batch: dict[str, Any], reads: list[list[int]]) -> Sequence[Tensor]:
+            if not self.narrow:
+                return _at(self.model(**batch).logits, reads)
+            layer = self.model.get_output_embeddings()
+            with layer.register_forward_pre_hook(lambda _, given: torch.cat(_at(given[0], reads))[None]):
+                return self.model(**batch).logits[0].split(list(map(len, reads)))
+
+        return self._gather(rows, batch_tokens, forward, take)
 
     def states(self, rows: Sequence[Row], batch_tokens: int) -> Tensor:
         def stop(layer: Any, given: tuple[Tensor]) -> None:
             raise _Reached(*given)
 
-        def forward(batch: dict[str, Any]) -> Any:
+        def forward(batch: dict[str, Any], reads: list[list[int]]) -> Sequence[Tensor]:
             try:
                 self.model(**batch)
             except _Reached as reached:
-                return reached.args[0]
+                return _at(reached.args[0], reads)
             raise LookupError("The model does not call its output layer.")
 
         with self.model.get_output_embeddings().register_forward_pre_hook(stop):
@@ -71,14 +85,14 @@ class PlainReader:
         pass
 
     def _gather(
-        self, rows: Sequence[Row], batch_tokens: int, forward: Callable[..., Tensor], take: Callable[[Tensor], Tensor]
+        self, rows: Sequence[Row], batch_tokens: int, forward: Callable[..., Any], take: Callable[[Tensor], Tensor]
     ) -> Tensor:
         """`take` of the output of `forward`, at the reads of each row in turn."""
-        order, found = sorted(range(len(rows)), key=lambda i: len(rows[i].ids)), {}
+        order, found = sorted(range(len(rows)), key=lambda i: len(rows[i].ids)), dict[int, Tensor]()
         for batch in by_tokens(order, lambda i: len(rows[i].ids), min(batch_tokens, 8 * LOGIT_ROWS) * self.batched):
-            for i, output in zip(batch, forward(self._arguments([rows[i] for i in batch])), strict=True):
-                first = rows[i].shared if self.model.config.is_encoder_decoder else 0
-                found[i] = take(output[[read - first for read in rows[i].reads]])
+            own, skips_source = [rows[i] for i in batch], self.model.config.is_encoder_decoder
+            reads = [[read - row.shared * skips_source for read in row.reads] for row in own]
+            found |= zip(batch, map(take, forward(self._arguments(own), reads)), strict=True)
         return torch.cat([found[i] for i in range(len(rows))])
 
     def _arguments(self, rows: Sequence[Row]) -> dict[str, Any]:
@@ -92,11 +106,15 @@ class PlainReader:
         return {"input_ids": ids, "attention_mask": mask}
 
 
+def _at(outputs: Tensor, reads: list[list[int]]) -> list[Tensor]:
+    return [output[own] for output, own in zip(outputs, reads, strict=True)]
+
+
 class FastReader:
     """promptopt's own forward pass, which skips the work that no answer depends on."""
 
     def __init__(self, engine: PackedRows | PrefixTries, output_embedding: Any) -> None:
-        self.engine = engine
+        self.engine, self.longest = engine, engine.network.longest
         self.output_embedding = output_embedding
         self.weight, self.bias = output_embedding.weight, output_embedding.bias
 

@@ -19,7 +19,7 @@ class TextModel:
     """A frozen model that reads whole texts in batches."""
 
     def __init__(self, source: Pretrained, auto_class: Any, device: torch.device, **options: object) -> None:
-        self.model = source.load(auto_class, device, **options)
+        self.model = source.load(auto_class, device, torch.float32, **options)
         self.limit = min(source.positions, MAX_TOKENS)
         self.encoder = Encoder(source.tokenizer, "masked")
         self._padding = getattr(source.config, "pad_token_id", None)

@@ -6,7 +6,7 @@ Settings and data are checked before torch is imported, so a `Task` imports the 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -182,6 +182,10 @@ class Task(ABC):
     @abstractmethod
     def predictors(self, request: EvalRequest) -> Iterator[Predictor]:
         """Those that `promptopt eval` scores. Their models stay loaded until the iterator ends."""
+
+    def onnx_writer(self, export: Export) -> Callable[[Export, Predictor, Path], None] | None:
+        """What writes this export into a folder as ONNX, if it can be."""
+        return None
 
     def report_section(self, folder: RunFolder, words: Mapping[str, Sequence[str]]) -> Section | None:
         """The part of a finished run's report that shows its predictions."""

@@ -6,10 +6,13 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from promptopt.runs.folder import RunFolder
+from promptopt.tasks.classification.report import find_confidence
 
 EMBEDDER = "sentence-transformers/all-mpnet-base-v2"
 # What a person might write after a look at each task. The product never sees these.
@@ -45,6 +48,7 @@ def columns(path: Path) -> tuple[list[str], list[str]]:
 def promptopt(case: Case, *overrides: str, checkout: Path | None = None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         data = ["task=classify", f"data.train={case.labelled}", f"data.test={case.test}", f"run.dir={folder}/run"]
+        data.append("cache.max_mb=2048")
         environment = os.environ | ({"PYTHONPATH": str(checkout)} if checkout else {})
         command = [sys.executable, "-m", "promptopt", "train", *data, *overrides]
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=sys.stderr)
@@ -52,12 +56,21 @@ def promptopt(case: Case, *overrides: str, checkout: Path | None = None) -> dict
         if status:
             raise SystemExit(f"This failed: {' '.join(command)}")
         result = json.loads(Path(folder, "run", "result.json").read_text(encoding="utf-8"))
+        confidence = find_confidence(RunFolder(Path(folder, "run")).predictions())
     scores = {"accuracy": result["metrics"], **result["baselines"]}
     found = {
         name: scores[name]["test"]["accuracy"] for name in ("accuracy", "plain", "empty_tuned") if scores.get(name)
     }
     cost = {"cpu_seconds": round(usage.ru_utime + usage.ru_stime), "peak_gb": round(usage.ru_maxrss / 2**20, 2)}
-    return found | cost | {"prompt": result["prompt"], "steps": result["steps"]}
+    return (
+        found
+        | cost
+        | {
+            "prompt": result["prompt"],
+            "steps": result["steps"],
+            "calibration_error": confidence and confidence.calibration_error,
+        }
+    )
 
 
 def ours(case: Case, *overrides: str) -> dict[str, Any]:
@@ -74,21 +87,25 @@ def release(case: Case) -> dict[str, Any]:
     return promptopt(case, checkout=case.release)
 
 
-def embeddings(case: Case) -> dict[str, Any]:
-    """Logistic regression, with its penalty chosen by cross-validation on the labelled rows."""
+def embed(texts: list[str]) -> Any:
     import torch
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.model_selection import GridSearchCV
 
     from promptopt.models.cache import open_store
     from promptopt.models.embedder import Embedder, find_embedder
     from promptopt.settings import CacheSettings
 
+    with open_store(CacheSettings(enabled=True, dir=None, max_mb=2048)) as store:
+        return Embedder(find_embedder(EMBEDDER, None), torch.device("cpu"), store).embed(texts)
+
+
+def embeddings(case: Case) -> dict[str, Any]:
+    """Logistic regression, with its penalty chosen by cross-validation on the labelled rows."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import GridSearchCV
+
     (texts, labels), (tested, truth) = columns(case.labelled), columns(case.test)
-    with open_store(CacheSettings(enabled=True, dir=None, max_mb=256)) as store:
-        embed = Embedder(find_embedder(EMBEDDER, None), torch.device("cpu"), store).embed
-        model = GridSearchCV(LogisticRegression(max_iter=1000), {"C": [1, 10, 100]}, cv=4).fit(embed(texts), labels)
-        return {"accuracy": model.score(embed(tested), truth)}
+    model = GridSearchCV(LogisticRegression(max_iter=1000), {"C": [1, 10, 100]}, cv=4).fit(embed(texts), labels)
+    return {"accuracy": model.score(embed(tested), truth)}
 
 
 def setfit(case: Case) -> dict[str, Any]:
@@ -100,15 +117,7 @@ def setfit(case: Case) -> dict[str, Any]:
     model, rows = SetFitModel.from_pretrained(EMBEDDER), Dataset.from_dict({"text": texts, "label": labels})
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(folder, num_iterations=20, save_strategy="no", report_to="none")
+        started = time.process_time()
         Trainer(model, arguments, train_dataset=rows).train()
-    return {"accuracy": sum(map(str.__eq__, map(str, model.predict(tested)), truth)) / len(truth)}
-
-
-METHODS: dict[str, Callable[[Case], dict[str, Any]]] = {
-    "promptopt": ours,
-    "embeddings": embeddings,
-    "manual": manual,
-    "random": lambda case: ours(case, "learner=random"),
-    "release": release,
-    "setfit": setfit,
-}
+    cost = {"cpu_seconds": round(time.process_time() - started)}
+    return {"accuracy": sum(map(str.__eq__, map(str, model.predict(tested)), truth)) / len(truth)} | cost

@@ -12,14 +12,29 @@ import csv
 import json
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from methods import MANUAL, METHODS, Case, columns
+import workflow
+from methods import MANUAL, Case, columns, embeddings, manual, ours, release, setfit
 
 RESULTS = Path(__file__).with_name("results.jsonl")
+METHODS: dict[str, Callable[[Case], dict[str, Any]]] = {
+    "promptopt": ours,
+    "embeddings": embeddings,
+    "manual": manual,
+    "random": lambda case: ours(case, "learner=random"),
+    "release": release,
+    "setfit": setfit,
+    "no_labels": workflow.no_labels,
+    "cosine": workflow.cosine,
+    "nli": workflow.nli,
+    "rounds": workflow.rounds,
+    "flips": workflow.flips,
+}
 # By method and field of its results.
 ROWS = {
     ("promptopt", "accuracy"): "**promptopt**",
@@ -30,6 +45,13 @@ ROWS = {
     ("setfit", "accuracy"): "SetFit",
     ("promptopt", "plain"): "promptopt's plain prompt alone",
     ("release", "accuracy"): "Release 185ff66",
+    ("no_labels", "accuracy"): "promptopt without labels",
+    ("cosine", "accuracy"): "Cosine similarity to the names",
+    ("nli", "accuracy"): "bart-large-mnli, on 100 rows",
+    ("rounds", "accuracy"): "Four rounds of `suggest`",
+    ("rounds", "random_rows"): "As many random rows",
+    ("flips", "found"): "Flipped labels that are flagged",
+    ("promptopt", "calibration_error"): "Expected calibration error",
 }
 
 

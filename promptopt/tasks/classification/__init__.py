@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from promptopt.data.loading import Loaded
 from promptopt.data.table import Table
 from promptopt.errors import UserError
 from promptopt.models.checks import gives_states
+from promptopt.prompts.template import Template
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
 from promptopt.settings import DataSettings, Settings, TaskSettings
@@ -95,6 +96,12 @@ class Classify(Task):
         from promptopt.tasks.classification.instructed.plan import reply_classifiers
 
         return reply_classifiers(request) if request.settings.prompt.is_instruction else predictors(request)
+
+    def onnx_writer(self, export: Export) -> Callable[[Export, Predictor, Path], None] | None:
+        from promptopt.tasks.classification.onnx_export import write_onnx
+
+        slots = [part for part in Template.unchecked(export.source_template).parts if part.is_slot]
+        return write_onnx if len(slots) == 3 and not (export.reply or export.endpoint) else None
 
     def report_section(self, folder: RunFolder, words: Mapping[str, Sequence[str]]) -> Section | None:
         from promptopt.tasks.classification.report import section

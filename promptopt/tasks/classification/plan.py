@@ -115,7 +115,7 @@ def plan_classification(
     task = settings.task
     reward = own_reward(task.reward) if task.reward else balanced_reward(settings.search.objective)
     typed = words or given_words(task, labels)
-    lm = plan_lm(settings.task_lm, settings.device, settings.cache, settings.workers)
+    lm = plan_lm(settings.task_lm, settings.device, settings.cache, settings.workers, only_scores=True)
     template = planned_template(task, lm)
     given = words or (_opening_a_reply(typed) if lm.can.chat else typed)
     options = _options(task, given, lm, may_find_words=words is None)

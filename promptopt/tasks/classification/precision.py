@@ -11,15 +11,16 @@ from promptopt.errors import RunError
 from promptopt.models.interface import Precision
 from promptopt.prompts.prompt import Prompt
 from promptopt.search.evaluator import Evaluator, Reward
+from promptopt.tasks.classification.fitted.features import States
 from promptopt.tasks.classification.question import LabelScores
 
-PROBE_PROMPTS = 32
+PROBE_PROMPTS, FEWEST_PROMPTS = 32, 16
 MIN_RANK_CORRELATION = 0.98
 
 
 def first_faithful(
     evaluator: Evaluator,
-    question: LabelScores,
+    question: LabelScores | States,
     reward: Reward,
     precisions: Sequence[Precision],
     prompts: Sequence[Prompt],
@@ -33,7 +34,7 @@ def first_faithful(
         return [reward(each, rows) for each in np.split(scores, len(prompts))]
 
     exact = rewards("fp32", 0)
-    for precision in precisions if len(prompts) >= PROBE_PROMPTS // 2 else []:
+    for precision in precisions if len(prompts) >= FEWEST_PROMPTS else []:
         try:
             if stats.spearmanr(exact, rewards(precision, len(pairs))).statistic >= MIN_RANK_CORRELATION:
                 return precision

@@ -1,9 +1,12 @@
 """The choices that precede a classification run's first step: its layout, label words, precision and vocabulary."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from promptopt.data.examples import Example
 from promptopt.models.interface import Abilities, Precision, TaskLM
 from promptopt.prompts.layouts import layouts
 from promptopt.prompts.prompt import Prompt
@@ -12,17 +15,20 @@ from promptopt.prompts.verbalizer import LabelWords, listed_words
 from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.prompts.wording import Wording
 from promptopt.prompts.words import is_plain_word
-from promptopt.search.evaluator import Objective, Question
+from promptopt.search.evaluator import Objective, Question, Reward
 from promptopt.search.problem import Context
 from promptopt.search.proposal import Suggestions
 from promptopt.search.sampling import LARGEST_MINIBATCH, generator
 from promptopt.search.screening import Screening
 from promptopt.search.state import Setup
 from promptopt.tasks.classification import cloze
+from promptopt.tasks.classification.fitted.features import States
 from promptopt.tasks.classification.precision import PROBE_PROMPTS, first_faithful
 from promptopt.tasks.classification.question import LabelScores
 from promptopt.tasks.classification.rewards import LabelReward, RewardFunction, balanced_reward
 from promptopt.tasks.classification.verbalizers import VerbalizerChooser, VerbalizerOptions
+
+log = logging.getLogger(__name__)
 
 CLOZE_SHARE = 0.04
 # Vocabularies list their commonest words first.
@@ -58,11 +64,11 @@ class Classification:
         """Every choice but the vocabulary. Ties between layouts go to the user's own."""
         if not self.context.settings.search.layouts:
             setup = self._choose_words()
-            return setup.model_copy(update={"precision": self.choose_precision(setup)})
+            return setup.model_copy(update={"precision": self._precision_of_words(setup)})
         laid_out = [replace(self, template=each) for each in layouts(self.template, not self.can.fill_masks)]
         best = max(laid_out, key=Classification._layout_score)
         setup = best._choose_words()
-        return setup.model_copy(update={"precision": best.choose_precision(setup), "template": best.template.text()})
+        return setup.model_copy(update={"precision": best._precision_of_words(setup), "template": best.template.text()})
 
     def propose(self, words: LabelWords, question: Question, calibrate: bool) -> Vocabulary:
         context = self.context
@@ -131,13 +137,21 @@ class Classification:
         probe, best, _ = max(tried, key=lambda each: each[2])
         return Setup(words=listed_words(best.words), calibrate=best.offsets is not None, seeded=[probe] * bool(probe))
 
-    def choose_precision(self, setup: Setup) -> Precision:
+    def _precision_of_words(self, setup: Setup) -> Precision:
+        question, rows = LabelScores(self.lm, setup.words), self.context.minibatches[0]
+        return self.choose_precision(question, self.reward(setup.calibrate), PROBE_PROMPTS, rows)
+
+    def choose_precision(
+        self, question: LabelScores | States, reward: Reward, count: int, rows: Sequence[Example]
+    ) -> Precision:
+        """By trying `count` prompts on these rows, if that takes at most a tenth of the budget."""
         context, lower = self.context, self.can.lower_precisions
-        asked, rows = context.settings.task_lm.precision, context.minibatches[0]
-        if asked != "auto":
+        if (asked := context.settings.task_lm.precision) != "auto":
             return asked
-        if not lower or 10 * PROBE_PROMPTS * len(rows) > context.budget.max_queries:
+        if not lower or 10 * count * len(rows) > context.budget.max_queries:
             return "fp32"
-        prompts = list(dict.fromkeys(self._sampled(context.proposer.vocabulary(), PROBE_PROMPTS, "precision")))
-        question = LabelScores(self.lm, setup.words)
-        return first_faithful(context.evaluator, question, self.reward(setup.calibrate), lower, prompts, rows)
+        prompts = list(dict.fromkeys(self._sampled(context.proposer.vocabulary(), count, "precision")))
+        found = first_faithful(context.evaluator, question, reward, lower, prompts, rows)
+        if found != "fp32":
+            log.info("Searching in %s, which ranks prompts as fp32 does. Reported scores are in fp32.", found)
+        return found

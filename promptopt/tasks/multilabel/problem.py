@@ -33,9 +33,9 @@ class MultiLabelProblem(Problem):
 
     def __init__(self, views: Views, template: Template, context: Context, setup: Setup | None) -> None:
         self.views, views.show_progress = views, context.show_progress
-        super().__init__(
-            context, setup or Setup(), template, Objective(States(views.lm, dtype=np.float16), self._reward)
-        )
+        asked = context.settings.task_lm.precision
+        question = States(views.lm, "fp32" if asked == "auto" else asked, np.float16)
+        super().__init__(context, setup or Setup(), template, Objective(question, self._reward))
 
     def propose(self) -> Vocabulary:
         names, context = [own[0] for own in self.views.words.values()], self.context

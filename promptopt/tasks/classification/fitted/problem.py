@@ -27,6 +27,7 @@ from promptopt.tasks.classification.fitted.fitting import Fitter, at_most
 from promptopt.tasks.classification.fitted.phrases import PhraseSearch
 from promptopt.tasks.classification.fitted.predictor import HeadClassifier
 from promptopt.tasks.classification.fitted.zero_shot import surer_half
+from promptopt.tasks.classification.precision import FEWEST_PROMPTS
 from promptopt.tasks.classification.predictor import Majority, WordClassifier
 from promptopt.tasks.classification.problem import LabelProblem, matches
 from promptopt.tasks.classification.question import LabelScores
@@ -34,6 +35,8 @@ from promptopt.tasks.classification.rewards import class_weights, softmax, truth
 from promptopt.tasks.classification.setup import Classification
 
 PHRASE_ROWS, PHRASE_SHARE = 12, 0.08
+# A lower precision is tried on this many rows.
+PROBED_ON = 18
 # Leave-one-out needs several rows of each class, and many to tell two prompts apart.
 ROWS_A_CLASS, FEWEST_ROWS = 3, 64
 # Before the steps, this share of the budget reads unlabelled rows, and as much reads labelled rows to guess them from.
@@ -72,11 +75,12 @@ class FittedProblem(LabelProblem):
     def __init__(self, task: Classification, fitter: Fitter, setup: Setup | None) -> None:
         self.stand_ins = fitter.stand_ins(Prompt(task.context.settings.prompt.init or "", task.template))
         task.context.search_on(self.stand_ins)
-        if setup is None:
-            setup = Setup(words=listed_words(task.options.given))
-            setup.precision = task.choose_precision(setup)
         self.task, self.fitter = task, fitter
         reward = HeldOutReward(fitter.label_states, fitter.labels)
+        if setup is None:
+            rows = GroupedMinibatches(task.context.searched, PROBED_ON, task.context.settings.seed)[0]
+            precision = task.choose_precision(States(task.lm), reward, FEWEST_PROMPTS, rows)
+            setup = Setup(words=listed_words(task.options.given), precision=precision)
         super().__init__(
             task.context, setup, task.template, Objective(States(task.lm, setup.precision, np.float16), reward)
         )

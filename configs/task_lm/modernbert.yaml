@@ -1,0 +1,3 @@
+# promptopt train task_lm=modernbert
+# Masked, 150M parameters.
+name: answerdotai/ModernBERT-base

@@ -1,0 +1,39 @@
+"""Which lower precisions a device runs natively, and keeping a bf16 checkpoint as narrow as it came."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from promptopt.models import int8
+from promptopt.models.dense import linear
+from promptopt.models.interface import Precision
+
+# On a CPU, converting the inputs of narrower layers than this takes longer than their products.
+NARROWEST = 256
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(False)
+    return device.type == "cpu" and any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def lower_precisions(device: torch.device, width: int) -> tuple[Precision, ...]:
+    """In the order in which to try them, for a model with hidden states of this width."""
+    if device.type == "cuda":
+        return ("bf16", "tf32") if has_bf16(device) else ()
+    native: dict[Precision, bool] = {"bf16": has_bf16(device), "int8": int8.is_native()}
+    return tuple(name for name in native if native[name] and device.type == "cpu" and width >= NARROWEST)
+
+
+def widen_all_but_linear_layers(model: Any) -> None:
+    """Those hold nearly all the weights. The model then computes in fp32, exactly as if it had been loaded so."""
+    layers = [each for each in model.modules() if type(each) is nn.Linear and each is not model.get_output_embeddings()]
+    narrow = {id(layer.weight) for layer in layers}
+    for tensor in [*model.parameters(), *model.buffers()]:
+        if tensor.is_floating_point() and id(tensor) not in narrow:
+            tensor.data = tensor.data.float()
+    for layer in layers:
+        layer.forward = partial(linear, weight=layer.weight, bias=layer.bias)  # type: ignore[method-assign]
