@@ -77,7 +77,7 @@ def _tokenizer(family):
         if family == "llama":
             backend.post_processor = processors.TemplateProcessing("<|endoftext|> $A", None, [("<|endoftext|>", 0)])
         names = {"bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>"}
-        names["chat_template"] = CHAT_TEMPLATE if family in ("chat", "long_chat") else None
+        names["chat_template"] = CHAT_TEMPLATE if family in ("chat", "long_instruct") else None
     return hf.PreTrainedTokenizerFast(tokenizer_object=backend, **names)
 
 
@@ -99,7 +99,7 @@ def _model(family, vocabulary, layers):
             return hf.GPT2LMHeadModel(hf.GPT2Config(**common, n_positions=POSITIONS))
         case "llama" | "chat":
             return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_key_value_heads=2))
-        case "long_chat":
+        case "long_instruct":
             return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes | {"max_position_embeddings": 512}))
         case "long_gpt2":
             return hf.GPT2LMHeadModel(hf.GPT2Config(**common, n_positions=512))

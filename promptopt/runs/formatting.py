@@ -5,8 +5,9 @@ import unicodedata
 from collections.abc import Container, Sequence
 
 MISSING = "-"
+LABEL_SCORES = ("accuracy", "macro_f1")
 # These scores are stored from 0 to 1, and shown in per cent.
-SHARES = ("accuracy", "macro_f1", "micro_f1")
+SHARES = (*LABEL_SCORES, "micro_f1")
 _SCORE_NAMES = {"macro_f1": "macro-F1", "token_f1": "token F1", "chrf": "chrF", "rouge_l": "ROUGE-L"}
 _SCORE_NAMES |= {"micro_f1": "micro-F1", "bleu": "BLEU", "bertscore": "BERTScore"}
 _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from promptopt.runs.formatting import (
+    LABEL_SCORES,
     SHARES,
     aligned,
     counted,
@@ -126,9 +127,7 @@ def _score_table(result: Result) -> str:
     for contender in [Contender("learned prompt", None, result.metrics), *baselines(result)]:
         row = [contender.title]
         for metrics in map(contender.scores.get, splits):
-            row.append(
-                _pair(*(percent(metrics.scores[name] if metrics else None) for name in ("accuracy", "macro_f1")))
-            )
+            row.append(_pair(*(percent(metrics.scores[name] if metrics else None) for name in LABEL_SCORES)))
         rows.append([*row, result.readings.get(contender.key, "")])
     return aligned(rows, left=(0, len(splits) + 1))
 

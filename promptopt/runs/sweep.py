@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from promptopt.runs.formatting import (
+    LABEL_SCORES,
     MISSING,
-    SHARES,
     aligned,
     counted,
     score_name,
@@ -51,7 +51,7 @@ def mean_and_deviation(spread: Spread, name: str) -> str:
 
 def by_scores(pools: Sequence[Pool]) -> dict[tuple[str, ...], list[Pool]]:
     """Pools that can share a table. Those without scores join the first."""
-    first = next((tuple(pool.scores) for pool in pools if pool.scores), SHARES)
+    first = next((tuple(pool.scores) for pool in pools if pool.scores), LABEL_SCORES)
     groups: dict[tuple[str, ...], list[Pool]] = {}
     for pool in pools:
         groups.setdefault(tuple(pool.scores) or first, []).append(pool)
@@ -63,7 +63,7 @@ def sweep_table(path: Path) -> str:
     outcomes = read_outcomes(path)
     groups = by_scores(pool_outcomes(outcomes))
     legend = "Mean ± sample deviation. empty and manual are those prompts' means of the first score."
-    if list(groups) == [SHARES]:
+    if list(groups) == [LABEL_SCORES]:
         legend = "Per cent, mean ± sample deviation. empty and manual are those prompts' mean accuracies."
     failures = [
         f"Job {job_name(outcome.job)} failed: {visible(' '.join(outcome.error.split()))}"

@@ -166,16 +166,21 @@ class Problem(ABC):
     def choose(self, winner: PromptSource) -> PromptSource:
         """The search's winner, or the starting prompt if that has the better headline score on dev."""
         self.chosen = {prompt: self.predictor(prompt) for prompt in (winner, self.init) if prompt is not None}
-        if len(self.chosen) == 1:
+        if self.init is None or self.init == winner:
             return winner
 
-        def headline(prompt: PromptSource) -> float:
-            ask, rows = self.context.evaluator.ask_once, self.final_rows["dev"]
-            metrics = ask(lambda _: self.evaluate(self.chosen[prompt], "dev"), rows).metrics
-            return metrics.scores[metrics.headline]
+        rows = self.final_rows["dev"]
 
-        # The first wins a tie, and the user's own instruction is worth more than an equal one.
-        return max(reversed(self.chosen) if self.context.settings.prompt.is_instruction else self.chosen, key=headline)
+        def on_dev(predictor: Predictor) -> Evaluation:
+            return self.context.evaluator.ask_once(lambda _: self.evaluate(predictor, "dev"), rows)
+
+        ours, theirs = map(on_dev, self.chosen.values())
+        lead = ours.metrics.scores[ours.metrics.headline] - theirs.metrics.scores[theirs.metrics.headline]
+        if not self.context.settings.prompt.is_instruction:
+            return winner if lead >= 0 else self.init
+        # The user's own instruction wins a tie, and a lead within one standard error is a tie.
+        assert ours.row_scores is not None and theirs.row_scores is not None
+        return winner if lead > np.std(ours.row_scores - theirs.row_scores) / len(rows) ** 0.5 else self.init
 
     def evaluate(self, predictor: Predictor, split: str, advance: Advance = ignore) -> Evaluation:
         """A predictor's scores on a split of the final evaluation, which are measured only once."""

@@ -112,11 +112,11 @@ def _check_instruction_room(settings: Settings, splits: Splits, plan: Plan, poli
     """The policy must be able to read the description, and the task LM the longest prompt that may be written."""
     prompt, description = settings.prompt, settings.task.description
     room = min(policy.positions, LONGEST_READ) - prompt.length
-    for key, text in (("task.description", description), ("prompt.init", prompt.init)):
+    for key, text in (("the labels", None), ("task.description", description), ("prompt.init", prompt.init)):
         if not fitted(Brief(text and text[: 64 * room], None, splits.labels), policy.tokenizer, room):
             raise UserError(
                 f"The policy {policy.name} has room for {max(room, 0):,} tokens, which is too little for {key} and "
-                "the request around it. Shorten it, lower prompt.length or choose another policy_lm.name."
+                "the request to write. Shorten that, choose another policy_lm.name, or set prompt.style=words."
             )
     pool, _ = set_aside(splits, prompt.shots, settings.seed)
     shown = [demonstration(plan.template, dict(row.fields), row.reference or row.label) for row in pool]

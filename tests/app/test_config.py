@@ -23,6 +23,7 @@ def test_every_preset_composes(preset):
         "task=custom": ["task.reward=mine.py:reward"],
         "task=style": ["task.target=formal"],
         "task_lm=endpoint": ["task_lm.url=http://127.0.0.1:1/v1", "task_lm.name=any"],
+        "proposer=endpoint": ["proposer.url=http://127.0.0.1:1/v1", "proposer.name=any"],
         "experiment=paper_style": ["task=yelp_to_negative"],
     }
     task = settings(preset, *needed.get(preset, [])).task

@@ -26,6 +26,7 @@ def test_a_dry_run_loads_and_writes_nothing(cli, quick, monkeypatch):
 def test_an_endpoint_run_is_estimated_before_it_starts(cli, quick):
     with Proxy(MadeUp()) as server:
         remote = [*quick, f"task_lm.url={server.url}", "task_lm.name=made-up", "budget.queries=300", "search.prompts=2"]
+        remote.append("prompt.style=words")
         planned = requests_in(cli("train", *remote, "--dry-run").out)
         assert not server.arrivals
         assert requests_in(cli("train", *remote).err) == planned

@@ -32,7 +32,7 @@ def texts(examples):
 )
 def test_several_labels_stop_at_the_first_such_row(read, cell):
     content = table(["red", "blue", cell, "red", cell])
-    with pytest.raises(UserError, match=r"row 4 .*several labels.*Keep one"):
+    with pytest.raises(UserError, match=r"row 4 .*several labels.*task=multilabel"):
         read(content)
     assert read(content, task={"labels": ["red", "blue", cell]})[0][2][1] == cell
 

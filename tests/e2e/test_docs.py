@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from io import BufferedReader, BytesIO, TextIOWrapper
 from pathlib import Path
@@ -34,7 +35,9 @@ def tiny_defaults(tiny, tmp_path, monkeypatch):
     configs = shutil.copytree(config.CONFIGS, tmp_path / "configs")
     for path in configs.rglob("*.yaml"):
         text = path.read_text().replace("distilbert/distilroberta-base", tiny("roberta"))
-        text = text.replace("distilbert/distilgpt2", tiny("gpt2")).replace("google/flan-t5-small", tiny("t5"))
+        text = text.replace("distilbert/distilgpt2", tiny("gpt2"))
+        text = re.sub(r"google/flan-t5-\w+|HuggingFaceTB/SmolLM2-360M-Instruct", tiny("long_instruct"), text)
+        text = text.replace("length: 48", "length: 4")
         text = text.replace("embedder: auto", f"embedder: {tiny('bert')}")
         text = re.sub(r"max_test: \d+", "max_test: 16", text).replace("prompts: 16", "prompts: 4")
         path.write_text(re.sub(r"queries: (auto|\d+)", "queries: 200", text))
@@ -45,6 +48,9 @@ def run_commands(page, cli, monkeypatch):
     outputs = []
     for line in "".join(blocks(page, "console")).splitlines():
         words = shlex.split(re.sub(r"queries=\d+", "queries=200", line), comments=True)
+        if words[0] == "python":
+            subprocess.run([sys.executable, *words[1:]], check=True)
+            continue
         if words[0] == "echo":
             monkeypatch.setattr(sys, "stdin", TextIOWrapper(BufferedReader(BytesIO(words[1].encode()))))
             words = words[3:]
@@ -76,13 +82,20 @@ def test_the_guide(cli, tiny_defaults, monkeypatch):
     shutil.copytree(ROOT / "docs" / "examples", ".", dirs_exist_ok=True)
     outputs = run_commands(GUIDE, cli, monkeypatch)
     assert len(Path("labelled.csv").read_text(encoding="utf-8").splitlines()) == 301
-    assert "This is about" in outputs[-1]
+    assert json.loads(Path("prompt.json").read_text())["head"]["labelled_rows"] == 96
+    assert "paired 95% interval" in Path("runs/first/comparison.html").read_text() and "p_Billing" in outputs[-1]
+
+
+def test_the_instructions_page(cli, tiny_defaults, monkeypatch):
+    shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
+    _, messages, _ = run_commands("docs/instructions.md", cli, monkeypatch)
+    assert json.loads(messages)[0]["content"].endswith("Text: {text}\nLabel:")
 
 
 def assert_snippet_matches_predict(cli, texts):
     Path("prompt.json").write_text(cli("export", "run", "--format", "json").out, encoding="utf-8")
     names = {}
-    exec(blocks(GUIDE, "python")[-1], names)
+    exec(blocks("docs/without-promptopt.md", "python")[-1], names)
     write_csv(Path("new.csv"), enumerate(texts), ["id", "text"])
     rows = [json.loads(line) for line in cli("predict", "run", "new.csv", "--format", "jsonl").out.splitlines()]
     assert len(rows) == len(texts)

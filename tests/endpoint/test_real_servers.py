@@ -30,7 +30,7 @@ def test_transformers_serve(cli, tiny, tmp_path):
         task.append("task.template={prompt} {text}? {mask}")
         asking = ["--prompt", "What is the capital of", "--json"]
         proxy.fault = {3: 429, 4: 500, 5: "cut"}.get
-        finished = cli("eval", *task, *asking)
+        finished = cli("eval", *task, *asking, "prompt.style=words")
         assert "classifying from the generated text" in finished.err and "tried again" in finished.err
         assert json.loads(finished.out)["metrics"]["accuracy"] == 1
         cli("eval", *task, "task=generate", "task.max_new_tokens=8", *asking, "--save", "said.jsonl")
@@ -44,7 +44,12 @@ def test_llama_server_agrees_with_the_local_model(tmp_path):
     from tests.endpoint.gguf_file import write_gguf
 
     def probabilities(overrides):
-        settings = probed(compose({"task": "classify", "task_lm.name": MODEL, "cache.enabled": "false"} | overrides))
+        settings = probed(
+            compose(
+                {"task": "classify", "task_lm.name": MODEL, "cache.enabled": "false", "prompt.style": "words"}
+                | overrides
+            )
+        )
         plan = plan_classification(settings, ["0", "1"])
         pairs = [(Prompt("", plan.template), Example({"text": text}, "")) for text, _ in ROWS[:16]]
         with plan.lm.load(plan.max_length, None) as lm:

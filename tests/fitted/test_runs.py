@@ -56,7 +56,7 @@ def evaluated(cli, *arguments):
         ({"search.objective": "gap"}, "words", "auto"),
         ({"search.examples": "2"}, "words", "auto"),
         ({"task.reward": "a.py:f"}, "words", "auto"),
-        ({"task_lm.url": "http://localhost:1/v1", "task_lm.name": "m"}, "words", "auto"),
+        ({"task_lm.url": "http://localhost:1/v1", "task_lm.name": "m"}, "words", 1200),
     ],
 )
 def test_the_default_is_a_head_unless_another_setting_calls_for_words(overrides, verbalizer, queries):
@@ -67,7 +67,7 @@ def test_the_default_is_a_head_unless_another_setting_calls_for_words(overrides,
 @pytest.mark.parametrize("family", ["roberta", "t5", "chat"])
 def test_every_way_of_scoring_agrees_with_the_run(cli, fitted, tiny, family):
     more = [f"task_lm.name={tiny(family)}", "data.test=test.csv", "task.manual=It was", "budget.queries=700"]
-    finished, result, export = train(cli, *fitted, *more)
+    finished, result, export = train(cli, *fitted, *more, "prompt.style=words")
     assert result.queries <= 700
     assert not export.head.includes_test and "fitted head" in finished.out and "Leave-one-out accuracy" in finished.out
     assert evaluated(cli, "run")["metrics"] == result.metrics["test"].scores

@@ -56,7 +56,9 @@ def test_style_transfer(cli, style, tiny, fitted):
 
 @pytest.mark.parametrize("family", ["gpt2", "t5", "chat"])
 def test_generate(cli, generate, tiny, family):
-    _, result = train(cli, *generate, f"task_lm.name={tiny(family)}", "task.top_k=3", "task.stop=")
+    _, result = train(
+        cli, *generate, f"task_lm.name={tiny(family)}", "task.top_k=3", "task.stop=", "prompt.style=words"
+    )
     assert list(result["metrics"]["test"])[1:] == ["chrf", "exact_match", "token_f1", "rouge_l"]
     _, stored = check_use(cli, result, "chrf")
     assert all(each.reference == " ".join(each.fields["text"].split()[:2]) for each in stored)
@@ -64,7 +66,9 @@ def test_generate(cli, generate, tiny, family):
 
 @pytest.mark.parametrize("family", ["t5", "chat"])
 def test_seq2seq_and_chat_models_classify(cli, quick, tiny, family):
-    _, result = train(cli, *quick, f"task_lm.name={tiny(family)}", "budget.queries=300", "task.words=null")
+    _, result = train(
+        cli, *quick, f"task_lm.name={tiny(family)}", "budget.queries=300", "task.words=null", "prompt.style=words"
+    )
     export = json.loads(cli("export", "run", "--format", "json").out)
     assert (export["kind"], export["chat"]) == (("seq2seq", False) if family == "t5" else ("causal", True))
     stored = RunFolder(Path("run")).predictions()

@@ -8,7 +8,7 @@ from tests.tiny import SHORT_ROWS, write_csv
 def instructed(tiny, tmp_path):
     """Overrides for a short instruction run on tiny local models."""
     data = write_csv(tmp_path / "opinions.csv", SHORT_ROWS)
-    models = [f"task_lm.name={tiny('long_chat')}", f"policy_lm.name={tiny('long_chat')}", "policy_lm.hidden=8"]
+    models = [f"task_lm.name={tiny('long_instruct')}", f"policy_lm.name={tiny('long_instruct')}", "policy_lm.hidden=8"]
     sizes = ["prompt.length=5", "search.prompts=3", "search.examples=4", "budget.steps=3", "task.max_new_tokens=3"]
     return [f"data.train={data}", *models, *sizes, "prompt.style=instruction", "task.words=[terrible,great]"]
 

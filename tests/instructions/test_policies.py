@@ -55,7 +55,8 @@ def test_a_brief_shows_mistakes_and_sheds_its_description_last():
 
 
 @pytest.mark.parametrize(
-    ("family", "adaptor"), [("long_chat", "mlp"), ("long_chat", "lora"), ("long_gpt2", "lora"), ("mamba", "mlp")]
+    ("family", "adaptor"),
+    [("long_instruct", "mlp"), ("long_instruct", "lora"), ("long_gpt2", "lora"), ("mamba", "mlp")],
 )
 def test_an_update_sees_the_probabilities_that_were_sampled_from(tiny, family, adaptor):
     policy, _, _ = build(tiny(family), adaptor)
@@ -70,7 +71,7 @@ def test_an_update_sees_the_probabilities_that_were_sampled_from(tiny, family, a
 
 @pytest.mark.parametrize("style", ["instruction", "words"])
 def test_the_reference_of_lora_is_the_model_with_the_adapter_off(tiny, style):
-    policy, backbone, _ = build(tiny("long_chat"), "lora", style=style)
+    policy, backbone, _ = build(tiny("long_instruct"), "lora", style=style)
     start, plain = copy.deepcopy(policy.adaptor), Backbone(backbone.source, torch.device("cpu")).model
     nudge(policy)
     _, rollout = policy.sample(4, random(), BRIEF)
@@ -83,7 +84,7 @@ def test_the_reference_of_lora_is_the_model_with_the_adapter_off(tiny, style):
         torch.testing.assert_close(rollout.states["hidden"][0, -1], own)
 
 
-@pytest.mark.parametrize(("family", "style"), [("long_chat", "instruction"), ("long_gpt2", "words")])
+@pytest.mark.parametrize(("family", "style"), [("long_instruct", "instruction"), ("long_gpt2", "words")])
 def test_checkpointing_gives_every_lora_tensor_the_same_gradient_and_keeps_less(tiny, family, style):
     gradients, kept = [], []
     for checkpointing in (False, True):
@@ -105,7 +106,7 @@ def test_checkpointing_gives_every_lora_tensor_the_same_gradient_and_keeps_less(
 @pytest.mark.parametrize("name", ["sql", "reinforce", "ppo"])
 @pytest.mark.parametrize("adaptor", ["mlp", "lora"])
 def test_each_learner_changes_every_tensor_and_learns_the_rewarded_order(tiny, name, adaptor):
-    policy, _, settings = build(tiny("long_chat", 1), adaptor, adaptor == "lora", value_head=name == "ppo")
+    policy, _, settings = build(tiny("long_instruct", 1), adaptor, adaptor == "lora", value_head=name == "ppo")
     learner = LEARNERS[name](policy, settings.learner.model_copy(update={"replay": 1, "updates": 1, "lr": 4e-4}))
     before = copy.deepcopy(policy.adaptor.state_dict())
     for step in range(6):

@@ -79,8 +79,8 @@ def test_plain_generate_gives_the_reported_outputs(cli, instructed, tiny):
     data = write_csv(Path("pairs.csv"), SHORT_ROWS[:20], ("text", "reference"))
     cli("train", *instructed, f"data.train={data}", "task=generate", "task.words=null", "run.dir=run")
     (message,) = json.loads(cli("export", "run", "--format", "messages").out)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny("long_chat"))
-    model = transformers.AutoModelForCausalLM.from_pretrained(tiny("long_chat"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny("long_instruct"))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny("long_instruct"))
     for row in RUN.outputs():
         filled = [message | {"content": message["content"].replace("{text}", row.fields["text"])}]
         given = tokenizer.apply_chat_template(filled, add_generation_prompt=True, return_tensors="pt")

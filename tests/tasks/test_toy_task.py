@@ -91,4 +91,4 @@ def test_a_new_kind_of_task_trains_resumes_evaluates_predicts_and_reports(traine
 
 
 def test_an_unknown_kind_is_refused(cli):
-    assert "Expected one of: classify, generate" in cli("train", "task.kind=toy", code=2).err
+    assert "Expected one of: classify, multilabel, generate" in cli("train", "task.kind=toy", code=2).err
