@@ -94,19 +94,21 @@ class Fitter(Views):
         shift = _class_shift(sharpness * best.held_out, truth, self.options.metric)
 
         # Self-training: the surer half of the unlabelled rows join the fit, under the labels that it gives them.
-        head, kept = best.head, []
+        head, kept, held_out = best.head, [], sharpness * best.held_out + shift
         if self.unlabelled:
-            guesses = softmax(sharpness * head.scores(self.features(prompt, embeds, self.unlabelled)) + shift)
+            features = self.features(prompt, embeds, self.unlabelled)
+            guesses = softmax(sharpness * head.scores(features) + shift)
             kept = surer_half(guesses)
             together = self.views(prompt, [*rows, *(self.unlabelled[i] for i in kept)], embeds)
             head = ridge.fit(together, np.concatenate([truth, guesses[kept].argmax(1)]), [best.penalty]).head
+            sharpness = _as_sure_as(guesses, head.scores(features), shift, sharpness)
 
         head = ridge.Head(
             {name: sharpness * each for name, each in head.weights.items()}, sharpness * head.bias + shift
         )
         accuracy = {name: measure(each.held_out, truth).scores["accuracy"] for name, each in fits.items()}
-        held_out = dict(zip(map(text_key, labelled), sharpness * best.held_out + shift, strict=False))
-        return replace(self._classifier(prompt, head, len(labelled), len(kept), accuracy), held_out=held_out)
+        by_text = dict(zip(map(text_key, labelled), held_out, strict=False))
+        return replace(self._classifier(prompt, head, len(labelled), len(kept), accuracy), held_out=by_text)
 
     def _from_names(self, prompt: PromptSource) -> HeadClassifier:
         return self._classifier(
@@ -161,6 +163,14 @@ def at_most(limit: int, rows: Sequence[Example]) -> list[Example]:
     sample = capped(rows, limit, 0)
     present = {row.label for row in sample}
     return [*sample, *{row.label: row for row in rows if row.label not in present}.values()]
+
+
+def _as_sure_as(probabilities: np.ndarray, scores: np.ndarray, shift: np.ndarray, most: float) -> float:
+    """The factor for the scores that gives the same mean confidence. Self-training raises that more than accuracy."""
+    wanted = probabilities.max(1).mean()
+    return min(
+        np.linspace(most, most / 10, 46), key=lambda each: abs(softmax(each * scores + shift).max(1).mean() - wanted)
+    )
 
 
 def _class_shift(scores: np.ndarray, truth: np.ndarray, metric: str) -> np.ndarray:
