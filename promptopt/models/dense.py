@@ -42,7 +42,7 @@ ACTIVATIONS: dict[str | None, tuple[Callable[[Tensor], Tensor], str, str]] = {
 MAX_PREPACKED_PARAMETERS = 500_000_000
 # oneDNN and torch's wrapper each keep a compiled kernel for 1,024 batch sizes, which comes to about 400 MB.
 for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_variable, "96")
+    os.environ.setdefault(_variable, "16")
 
 
 def can_prepack(model: torch.nn.Module) -> bool:
