@@ -125,7 +125,7 @@ class TaskLM(Protocol):
         """[words, width + 1]: the output layer's weights and bias for each word, as the mean over its tokens."""
 
     def has_states(self) -> bool:
-        """Whether the two methods above work. That takes a local model that ends in one linear layer."""
+        """Whether the two methods above work. That takes a last linear layer, or a list of log-probabilities."""
 
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
         """For each request, its samples: what the model writes at the answer, stripped, and without the stop."""

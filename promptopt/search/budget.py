@@ -37,6 +37,8 @@ class Budget:
         self.paced_from = (0, 0.0)
         # Time that was spent after a checkpoint which the run then went back to. It counts in reports, not in limits.
         self.lost_seconds = 0.0
+        # Work after the search, in queries' worth of time. It is not charged, but it must fit within `budget.minutes`.
+        self.work_after = 0
         self.on_spend: Callable[[], object] | None = None
         self.carry_on_from(0, 0.0, 0)
 
@@ -51,6 +53,11 @@ class Budget:
     @property
     def total_seconds(self) -> float:
         return self.seconds + self.lost_seconds
+
+    @property
+    def search_seconds(self) -> float:
+        """The time limit, less what `work_after` will take at the pace so far."""
+        return self.max_seconds - (self.work_after * self.seconds / self.queries if self.queries else 0.0)
 
     def add_lost_time(self, spent: float) -> None:
         """`spent` is the most time that the run is known to have taken before this process began."""
@@ -72,7 +79,7 @@ class Budget:
     def left(self) -> float:
         """The queries that still fit: in number and, at the pace so far, in time and in tokens."""
         queries, seconds = self.paced_from if self.queries > self.paced_from[0] else (0, 0.0)
-        in_time = (self.max_seconds - self.seconds) * max(self.queries - queries, 1) / (self.seconds - seconds)
+        in_time = (self.search_seconds - self.seconds) * max(self.queries - queries, 1) / (self.seconds - seconds)
         in_tokens = (self.max_tokens - self.tokens) / self.tokens_for(1) if self.tokens else math.inf
         return max(0.0, min(self.max_queries - self.queries, in_time, in_tokens))
 
@@ -82,7 +89,7 @@ class Budget:
         reached = {
             "steps": limits.steps is not None and history.step >= limits.steps,
             "queries": self.queries + queries > (1 - race) * self.max_queries,
-            "minutes": self.seconds > (1 - race) * self.max_seconds,
+            "minutes": self.seconds > (1 - race) * self.search_seconds,
             "tokens": self.tokens + self.tokens_for(queries) > (1 - race) * self.max_tokens,
             "patience": limits.patience and history.step - history.best_trend_step >= limits.patience,
             "exhausted": history.idle_steps >= IDLE_STEPS,

@@ -58,7 +58,7 @@ def evaluate_run(
         trained = amend(trained, {"task.template": values.render(exports[0].source_template)})
         if "task.template" not in overrides:
             log.info("The search chose the layout %r. Set task.template for another.", exports[0].source_template)
-    settings = amend(trained, _resets(overrides) | overrides)
+    settings = amend(trained, _resets(overrides, trained) | overrides)
     save = _where_to_save(settings.task, outputs, save, path / f"{fresh_path('eval').name}.jsonl")
     if settings.task.kind != trained.task.kind:
         raise UserError(
@@ -97,7 +97,7 @@ def _with_labels(settings: Settings, labels: list[str]) -> Settings:
     return settings.model_copy(update={"task": settings.task.model_copy(update={"labels": labels})})
 
 
-def _resets(overrides: Overrides) -> Overrides:
+def _resets(overrides: Overrides, trained: Settings) -> Overrides:
     """New data replaces all of the run's sources, and a new model what was known of the old. Workers are opt-in."""
     resets = {"workers": "none", "workers.count": "null", "workers.threads": "null", "workers.address": "null"}
     resets |= {"budget.tokens": "null", "budget.queries": "auto"}
@@ -108,7 +108,7 @@ def _resets(overrides: Overrides) -> Overrides:
     if "task_lm" in overrides or "task_lm.name" in overrides:
         resets |= {"task_lm.revision": "null", "task_lm.chat": "auto", "task_lm.logprobs": "auto"}
         resets |= {"task_lm.extra": "null"}
-    if overrides.get("task_lm.url", "null") != "null":
+    if overrides.get("task_lm.url", "null") != "null" and trained.task_lm.url is None:
         resets |= {"task.verbalizer": "words"}
     return resets
 

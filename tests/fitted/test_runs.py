@@ -16,9 +16,11 @@ from promptopt.models.local import LocalLM
 from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template
 from promptopt.runs.folder import RunFolder
+from promptopt.search.budget import Budget
+from promptopt.search.state import History
 from promptopt.tasks.classification.fitted import ridge
 from tests.endpoint.servers import MadeUp, Proxy
-from tests.tiny import ROOT, ROWS, write_csv
+from tests.tiny import ROOT, ROWS, SHORT_ROWS, write_csv
 
 # The last word gives the label away.
 MARKED = [(f"{' '.join(text.split()[:3])} {'great' if label == 'positive' else 'bad'}", label) for text, label in ROWS]
@@ -229,3 +231,28 @@ def test_the_documented_code_gives_both_scores_from_the_export_alone(cli, fitted
     for name, function in (("prompt.json", code["with_head"]), ("plain.json", code["with_words"])):
         wanted = promptopt.load(name).predict_proba(TEXTS)
         assert [function(text) for text in TEXTS] == [pytest.approx(row, abs=2e-3) for row in wanted]
+
+
+def test_behind_an_api_the_head_weighs_words_that_are_no_label_words(cli, fitted):
+    truth = dict(SHORT_ROWS)
+
+    def upstream(path, body):
+        label = next((truth[text] for text in truth if text in body["messages"][0]["content"]), "negative")
+        top = {"Yes": -1.0 if label == "positive" else -3.0, "No": -2.0, "great": -5.0, "terrible": -5.0}
+        listed = {"content": [{"top_logprobs": [{"token": token, "logprob": each} for token, each in top.items()]}]}
+        return 200, {"choices": [{"message": {"content": "Yes"}, "logprobs": listed}], "usage": {"total_tokens": 1}}
+
+    with Proxy(upstream) as server:
+        data = write_csv(Path("short.csv"), SHORT_ROWS[:30])
+        remote = [f"task_lm.url={server.url}", "task_lm.name=any", "task.verbalizer=fitted", "budget.steps=0"]
+        _, result, _ = train(cli, *fitted, *remote, f"data.train={data}", "task.embedder=null", "data.unlabelled=null")
+        assert result.metrics["test"].scores["accuracy"] == 1 > result.baselines["plain"]["test"].scores["accuracy"]
+        assert promptopt.load("run").predict(list(truth)[30:]) == list(truth.values())[30:]
+
+
+def test_a_time_limit_leaves_room_for_the_fit():
+    budget = Budget(compose({"budget.minutes": "1", "budget.queries": "null"}).budget, 2)
+    budget.carry_on_from(200, 20.0, 0)
+    assert budget.limit_reached(History(), 1, 0.4) is None and budget.left() == pytest.approx(400, abs=2)
+    budget.work_after = 300
+    assert budget.limit_reached(History(), 1, 0.4) == "minutes" and budget.left() == pytest.approx(100, abs=2)

@@ -21,6 +21,7 @@ from promptopt.models.endpoint.replies import (
     scores_from_log_probs,
     scores_from_text,
 )
+from promptopt.models.endpoint.weighted_words import listed_state, word_row
 from promptopt.models.interface import Decoding, Input, Kind, Precision, Request, Usage, before_answer
 from promptopt.models.outputs import cut, source_text, token_limit
 
@@ -114,13 +115,15 @@ class EndpointLM:
         raise UserError("An endpoint does not show its whole vocabulary. Give the label words in task.words.")
 
     def states(self, inputs: Sequence[Input], precision: Precision) -> np.ndarray:
-        raise UserError("An endpoint does not show its hidden states. Set task.verbalizer=words.")
+        """A server shows no hidden state, so the listed tokens' log-probabilities stand in for one."""
+        requests = [(self._request(each, 1, self._logprobs), source_text(each)) for each in inputs]
+        return np.stack([listed_state(top or {}) for top in self._answers(requests, lambda reply: reply.top, [])])
 
     def output_rows(self, words: Sequence[str]) -> np.ndarray:
-        raise UserError("An endpoint does not show its weights. Set task.verbalizer=words.")
+        return np.pad(np.stack([word_row(word) for word in words]), ((0, 0), (0, 1)))
 
     def has_states(self) -> bool:
-        return False
+        return self._logprobs > 0
 
     def whole_words(self) -> list[str]:
         return []

@@ -57,8 +57,6 @@ class Classify(Task):
         if settings.task.descriptions and settings.task.verbalizer != "fitted" and not settings.prompt.is_instruction:
             raise UserError("task.descriptions are for task.verbalizer=fitted and for prompt.style=instruction.")
         if settings.task.verbalizer == "fitted":
-            if not gives_states(settings.task_lm.url):
-                raise UserError("task.verbalizer=fitted needs a local model's hidden states. Set it to `words`.")
             if settings.task.reward or settings.search.layouts:
                 raise UserError("task.reward and search.layouts are for task.verbalizer=words, and not `fitted`.")
             if _too_few(settings.search.examples):

@@ -68,7 +68,7 @@ def _without_labels(data: DataSettings, task: TaskSettings, slots: Sequence[str]
     if len(labels) < 2 or len(set(labels)) < len(labels):
         raise UserError("Without data.train, name two or more different classes, as in task.labels=[billing,login].")
     if task.verbalizer != "fitted" or data.dev:
-        raise UserError("Without data.train, a run needs task.verbalizer=fitted with a local model, and no data.dev.")
+        raise UserError("Without data.train, a run needs task.verbalizer=fitted, and no data.dev.")
     given = task.model_copy(update={"labels": labels})
     tested = (
         load_splits(data, given, slots, None, True) if data.test else Loaded(Splits([], [], [], labels), {}, [], [])

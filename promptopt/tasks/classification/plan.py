@@ -98,7 +98,9 @@ class ClassificationPlan(Plan):
         with self.lm.load(self.max_length, journal) as lm, open_store(self.settings.cache) as store:
             if not (self.fits_head and lm.has_states()):
                 if self.fits_head:
-                    log.warning("This task LM does not show the input of its output layer, so label words are used.")
+                    log.warning(
+                        "This task LM shows neither a state nor log-probabilities for a head, so label words are used."
+                    )
                 yield lm, None
                 return
             embedder = Embedder(self.embedder, pick_device(self.settings.device), store) if self.embedder else None

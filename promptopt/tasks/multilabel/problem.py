@@ -33,6 +33,7 @@ class MultiLabelProblem(Problem):
 
     def __init__(self, views: Views, template: Template, context: Context, setup: Setup | None) -> None:
         self.views, views.show_progress = views, context.show_progress
+        context.budget.work_after = views.work(len(context.train) + len(context.dev))
         asked = context.settings.task_lm.precision
         question = States(views.lm, "fp32" if asked == "auto" else asked, np.float16)
         super().__init__(context, setup or Setup(), template, Objective(question, self._reward))

@@ -86,6 +86,7 @@ class FittedProblem(LabelProblem):
         )
         beside_embedder = replace(reward, others=partial(fitter.embedded, self.prompt("")))
         self.selection_objective = replace(self.objective, reward=beside_embedder)
+        self.context.budget.work_after = fitter.work(len(fitter.labelled) + len(fitter.unlabelled))
         self.fewest_rows = max(ROWS_A_CLASS * len(fitter.labels), FEWEST_ROWS)
         self._draw_minibatches()
 
@@ -134,7 +135,7 @@ class FittedProblem(LabelProblem):
 
     @property
     def choice_cost(self) -> int:
-        """Like the final evaluation, the fit is outside the budget, so that a small budget wastes no labels."""
+        """The fit is not charged to the budget, so that a small budget wastes no labels."""
         return 0
 
     def choose(self, winner: PromptSource) -> PromptSource:

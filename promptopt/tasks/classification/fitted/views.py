@@ -54,6 +54,10 @@ class Views:
         states = self._remembered(prompt, rows, lambda some: States(self.lm)(paired(prompt, some)))
         return {STATE: ridge.View(states, self.label_states)} | (self.embedded(prompt, rows) if embeds else {})
 
+    def work(self, rows: int) -> int:
+        """About how many queries would take as long as reading these rows. The default embedder is twice as large."""
+        return rows * (3 if self.embedder else 1)
+
     def embedded(self, prompt: PromptSource, rows: Sequence[Example]) -> dict[str, ridge.View]:
         """The embedder's view, if there is an embedder."""
         if (embedder := self.embedder) is None:
