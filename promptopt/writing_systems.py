@@ -4,7 +4,10 @@ import re
 import unicodedata
 
 # Thai, Lao, Myanmar, Khmer, kana and Han.
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+_RANGES = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_UNSPACED = re.compile(f"[{_RANGES}]")
+# A character that would make a longer word of its neighbour. In those scripts, and with Korean's particles, none does.
+WORD_CHARACTER = rf"[^\W{_RANGES}\uac00-\ud7af]"
 
 
 def is_unspaced(text: str) -> bool:

@@ -3,6 +3,8 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
+from promptopt.errors import UserError
+
 
 def add_overrides(parser: ArgumentParser, about: str, metavar: str = "KEY=VALUE") -> None:
     parser.add_argument("overrides", nargs="*", default=[], metavar=metavar, help=about)
@@ -32,6 +34,8 @@ def overrides_of(arguments: Namespace) -> dict[str, str]:
         return {overrides.CONFIG: str(path)} if is_swept else overrides.from_file(path)
 
     given = [*map(read, getattr(arguments, "config", [])), overrides.from_arguments(arguments.overrides)]
+    if sum(overrides.CONFIG in each for each in given) > 1:
+        raise UserError("A sweep can go over only one list of files. Join the lists, or sweep over keys instead.")
     return {key: value for each in given for key, value in each.items()}
 
 

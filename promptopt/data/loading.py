@@ -135,13 +135,13 @@ def _select(
             raise UserError(f"{problem} has {listed(values)} for {listed(names)}. Set it, or use task=classify.")
         meaning = {"-1": ""} | dict(zip(values, names, strict=True))
     else:
-        meaning = dict(like.meaning if like else {}) | _class_names(table, column, data, task)
+        meaning = dict(like.meaning if like else {}) | class_names_in(table, column, data, task)
     cells = [meaning.get(tidy(cell), cell) for cell in table.cells(column)] if meaning else table.cells(column)
     labels = row_labels(table, column, cells, data, task.labels or table.class_names.get(column, ()), remarks)
     return Selection(table, columns, column, labels, meaning)
 
 
-def _class_names(table: Table, column: str, data: DataSettings, task: TaskSettings) -> dict[str, str]:
+def class_names_in(table: Table, column: str, data: DataSettings, task: TaskSettings) -> dict[str, str]:
     """The name of each class number, unless the settings refer to the classes by their numbers."""
     names = {str(number): name for number, name in enumerate(table.class_names.get(column, ()))}
     beside = find_column(table, f"{column}_text") or find_column(table, f"{column}_name")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from promptopt.models.interface import Decoding, Input
+from promptopt.writing_systems import WORD_CHARACTER
 
 MAX_NEW_TOKENS = 1024
 
@@ -46,7 +47,9 @@ def first_said(text: str, words: Sequence[str]) -> list[str]:
     """The word that the text says first, in any case, and the longer of two that start together. Ties all count."""
     places = {}
     for word in words:
-        if said := re.search(rf"(?<!\w){re.escape(word.strip())}(?!\w)", text, re.IGNORECASE):
+        if said := re.search(
+            rf"(?<!{WORD_CHARACTER}){re.escape(word.strip())}(?!{WORD_CHARACTER})", text, re.IGNORECASE
+        ):
             places[word] = (said.start(), -said.end())
     return [word for word, place in places.items() if place == min(places.values())]
 

@@ -23,11 +23,13 @@ class Outcome:
     error: str | None
 
     @property
+    def finished(self) -> bool:
+        return self.result is not None and self.result.stop_reason != "interrupted"
+
+    @property
     def split(self) -> str | None:
-        """The split that it reports, or None if it failed or has not finished."""
-        if self.result is None or self.result.stop_reason == "interrupted":
-            return None
-        return self.result.reported_split
+        """The split that it reports, or None if it failed, has not finished or had no labelled rows."""
+        return self.result.reported_split if self.result and self.finished else None
 
     @property
     def metrics(self) -> Metrics | None:
@@ -117,7 +119,7 @@ def _pool(setting: dict[str, str], split: str | None, scored: list[Outcome], uns
         empty=_mean_baseline(scored, "empty"),
         manual=_mean_baseline(scored, "manual"),
         failed=failed,
-        unfinished=len(unscored) - failed,
+        unfinished=sum(not outcome.finished for outcome in unscored) - failed,
     )
 
 

@@ -17,6 +17,8 @@ def set_aside(splits: Splits, shots: int, seed: int) -> tuple[list[Example], Spl
         return [], splits
     scored = set(map(text_key, [*splits.dev, *splits.test]))
     free = [row for key, row in {text_key(row): row for row in splits.train}.items() if key not in scored]
+    # In the exported text, such a row would read as a slot.
+    free = [row for row in free if not any(f"{{{slot}}}" in f"{row}" for slot in row.fields)]
     if len(free) < 2 * shots:
         raise UserError(
             f"prompt.shots={shots} needs {2 * shots} training rows that are in neither dev nor test, and there are "

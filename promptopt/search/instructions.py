@@ -90,6 +90,6 @@ class Instructions(Candidates):
 
 
 def _instruction_in(reply: str) -> str:
-    """Without a line that only introduces it."""
-    first, _, rest = reply.strip().partition("\n")
+    """Without a line that only introduces it, and without braces, which would read as a slot."""
+    first, _, rest = (reply := reply.replace("{", "").replace("}", "")).strip().partition("\n")
     return whole_sentences(rest if first.rstrip("* ").endswith(":") and rest else reply)

@@ -56,6 +56,9 @@ def plan_run(settings: Settings, splits: Splits, revisions: Mapping[str, str]) -
     for slot in (f"{{{name}}}" for name in ("prompt", "mask", *plan.template.slots)):
         if any(slot in text for text in (prompt.init or "", *wording.required)):
             raise UserError(f"prompt.init or prompt.required holds {slot}. Slots belong in task.template.")
+        described = [settings.task.description or "", *(settings.task.descriptions or {}).values()]
+        if prompt.is_instruction and any(slot in text for text in described):
+            raise UserError(f"task.description or task.descriptions holds {slot}. Slots belong in task.template.")
     for text in (" ".join(wording.required + ["a"] * prompt.length), settings.task.manual, prompt.init):
         plan.check_room(Prompt(text or "", plan.template), (splits.train or splits.unlabelled)[0])
     _check_budget(Budget(settings.budget, len(splits.labels)), plan.needs(splits))

@@ -1,30 +1,60 @@
-"""`data.train=[a.csv,b.csv]`: several files, each read on its own, and joined by their columns' names."""
+"""`data.train=[a.csv,b.csv]`: several files, each read on its own, and joined into one table."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from promptopt.data.columns import find_column
+from promptopt.data.columns import find_column, label_column, slot_columns
+from promptopt.data.labels import tidy
 from promptopt.data.limits import check_rows
+from promptopt.data.loading import class_names_in
+from promptopt.data.nested import merge_flags
 from promptopt.data.records import reading_for
 from promptopt.data.remarks import Remarks, listed
 from promptopt.data.sources import Tables, read_source
 from promptopt.data.table import Table
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
+from promptopt.tasks import task_of
 
 
-def joined_files(data: DataSettings, task: TaskSettings, slots: Sequence[str], remarks: Remarks) -> Tables:
-    """One table for each split. Only the columns that all the training files have are kept."""
+def joined_files(data: DataSettings, task: TaskSettings, remarks: Remarks) -> Tables:
+    """One table for each split. Files with labels may differ in layout. Others are joined by their columns' names."""
     assert isinstance(data.train, list)
-    first, *later = data.train
-    reading, alone = replace(reading_for(data, slots), remarks=remarks), dict.fromkeys(["dir", "root", "dev", "test"])
-    tables = dict(read_source(data.model_copy(update={"train": first}), task, reading, None)[0])
-    for name in later:
-        for split, table in read_source(data.model_copy(update=alone | {"train": name}), task, reading, None)[
-            0
-        ].items():
+    kind, tables, like = task_of(task.kind), dict[str, Table](), dict[str, str]()
+    slots, alone = kind.slots(task), dict.fromkeys(["dir", "root", "dev", "test"])
+    reading, meaning = replace(reading_for(data, slots), remarks=remarks), dict[str, str]()
+    for name in data.train:
+        found = read_source(data.model_copy(update={"train": name} | (alone if tables else {})), task, reading, None)[0]
+        for split, table in (found if kind.generates or data.label else merge_flags(found, remarks)).items():
+            if not table.rows:
+                raise UserError(f"{table.source} is empty. Remove it from the settings.")
+            if not kind.generates:
+                own = _columns(table, slots, data, like)
+                meaning |= class_names_in(table, own[""], data, task)
+                # The settings must still find their columns in the joined table.
+                like = like or own | {
+                    role: asked for role, asked in (("text", data.text), ("", data.label)) if asked and role in own
+                }
+                table = _reduced(table, own, like, meaning)
             tables[split] = _joined(tables[split], table, len(slots) + 1) if split in tables else table
     return tables
+
+
+def _columns(table: Table, slots: Sequence[str], data: DataSettings, like: Mapping[str, str]) -> dict[str, str]:
+    """The column of each slot and, under the empty name, of the labels."""
+    if like:
+        # A number names a column of the first file only, unless this one has a column of that name.
+        data = data.model_copy(update={key: find_column(table, getattr(data, key)) for key in ("text", "label")})
+    columns = slot_columns(table, slots, data, like)
+    return columns | {"": label_column(table, data, columns.values(), like.get(""))}
+
+
+def _reduced(table: Table, own: Mapping[str, str], names: Mapping[str, str], meaning: Mapping[str, str]) -> Table:
+    """Only the texts and the labels, under the first file's names, with class numbers replaced by their names."""
+    *texts, labels = map(table.cells, own.values())
+    rows = list(zip(*texts, (meaning.get(tidy(cell), cell) for cell in labels), strict=True))
+    nested = {names[role]: table.nested[column] for role, column in own.items() if column in table.nested}
+    return replace(table, columns=list(names.values()), rows=rows, nested=nested, class_names={}, has_header=True)
 
 
 def _joined(first: Table, second: Table, needed: int) -> Table:
@@ -32,7 +62,7 @@ def _joined(first: Table, second: Table, needed: int) -> Table:
     if len(same) < min(needed, len(first.columns)):
         raise UserError(
             f"{first.source} has the columns {listed(first.columns, 20)}, and {second.source} has "
-            f"{listed(second.columns, 20)}. Give the text and the label the same names in each file of data.train."
+            f"{listed(second.columns, 20)}. Give the columns the same names in each file of data.train."
         )
     source, parts = f"{first.source} and {second.source}", ((first, list(same)), (second, list(same.values())))
     rows = [row for table, columns in parts for row in zip(*map(table.cells, columns), strict=True)]

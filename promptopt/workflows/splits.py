@@ -23,7 +23,7 @@ def read_splits(settings: Settings, tables: Mapping[str, Table] | None = None, t
     """With `test_is_enough`, train and dev may be empty."""
     data, remarks = settings.data, Remarks()
     if isinstance(data.train, list) and tables is None:
-        tables = joined_files(data, settings.task, template_slots(settings.task), remarks)
+        tables = joined_files(data, settings.task, remarks)
     loaded = read_for(data, settings.task, tables, test_is_enough)
     loaded = replace(loaded, notes=remarks.notes + loaded.notes, warnings=remarks.warnings + loaded.warnings)
     for note in loaded.notes:

@@ -60,10 +60,13 @@ def suggest(path: Path, file: str, count: int, overrides: Overrides, output: Tex
     saved = SavedPredictor(path, export, settings.device, settings.task_lm.url, manifest.settings.cache)
     picked = _most_helpful(saved.predictor, capped(list(rows.values()), MOST_ROWS, len(done)), export.labels, count)
     saved.warn()
-    # Under the names that the run's own file has, so that data.train can take both.
+    # With the names and the settings of the run's own file, so that data.train can take both.
     header = [*(export.columns.get(slot, slot) for slot in picked[0].fields), manifest.label_column or "label"]
-    lines = [header, *([*row.fields.values(), ""] for row in picked)]
-    csv.writer(output, lineterminator="\n").writerows([map(spreadsheet_text, line) for line in lines])
+    data = manifest.settings.data
+    lines = [header] * (data.header is not False) + [[*row.fields.values(), ""] for row in picked]
+    separator = {"tab": "\t", "\\t": "\t"}.get(data.separator or ",", data.separator or ",")
+    writer = csv.writer(output, lineterminator="\n", delimiter=separator if len(separator) == 1 else ",")
+    writer.writerows([map(spreadsheet_text, line) for line in lines])
     log.info(f"Fill in the column {header[-1]!r}, and add the file to data.train.")
 
 

@@ -192,6 +192,7 @@ def test_lora_trains_a_prompt_of_words_and_tensorboard_shows_it(cli, quick):
         ("policy_lm.name=ROBERTA", "must be a causal model"),
         ("task_lm.name=ROBERTA", "cannot reply to an instruction"),
         ("task.description=" + "very " * 600, "too little for task.description"),
+        ("task.description=Is {text} good?", "Slots belong"),
         ("prompt.shots=16", "needs 32 training rows"),
         ("prompt.shots=12|task_lm.max_length=128", "Lower prompt.shots"),
         ("prompt.shots=2|task.template={text} {prompt} {mask}", "{prompt} before the text"),

@@ -6,6 +6,7 @@ from transformers import PreTrainedTokenizerFast
 
 from promptopt.config.compose import compose
 from promptopt.models.encoding import Encoder
+from promptopt.models.outputs import first_said
 from promptopt.policy.backbone import Backbone, find_backbone
 from promptopt.prompts.words import is_plain_word
 from promptopt.runs.folder import RunFolder
@@ -43,3 +44,7 @@ def test_the_preset_writes_prompts_in_the_task_lms_words(cli, models, opinions, 
     assert any(
         f" {word}" not in known for each in RunFolder(Path("run")).result().candidates for word in each.prompt.split()
     )
+
+
+def test_a_label_is_found_inside_a_reply_without_spaces():
+    assert first_said("这是正面的", ["正面", "负面"]) == ["正面"] and first_said("goodness", ["good"]) == []

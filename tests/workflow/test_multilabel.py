@@ -80,3 +80,15 @@ def test_train_eval_predict_export_suggest_and_report(cli, models, table):
     assert table(cli("suggest", "run", "new.txt", "--count", "1").out)[0]["labels"] == ""
     cli("report", "run")
     assert "Each label" in Path("run/report.html").read_text()
+
+
+def test_marks_may_differ_between_files_and_belong_to_a_name():
+    cells = ["C#", "C++", "Java", "C#, Java", "Java, C++"]
+    write_csv(Path("a.csv"), [(f"row {cell}", cell) for cell in cells])
+    write_csv(Path("b.csv"), [("last", "Java; C#")])
+    for files in ("a.csv", "[a.csv,b.csv]"):
+        assert read_splits(compose({"task": "multilabel", "data.train": files})).splits.labels == ["C#", "C++", "Java"]
+    loaded = read_splits(
+        compose({"data.train": f"[{flags()},{write_csv(Path('c.csv'), [('new', 'login; billing')])}]"})
+    )
+    assert loaded.splits.labels == TOPICS

@@ -44,6 +44,9 @@ def test_a_test_file_gives_a_score_and_stays_out_of_the_fit(cli, models, opinion
     cli("train", *models, NAMES, f"data.unlabelled={opinions}", f"data.test={test}", "run.dir=run")
     head = RUN.export().head
     assert list(RUN.result().metrics) == ["test"] and head.labelled_rows == 0
+    again = cli("eval", "run", "--prompt", RUN.result().prompt, "--prompt", "so", "--json").out.splitlines()
+    assert all("fitted head" in line for line in again)
+    assert json.loads(again[0])["metrics"] == RUN.result().metrics["test"].scores
     assert head.unlabelled_rows == sum(row not in SHORT_ROWS[:10] for row in SHORT_ROWS)
 
 
@@ -78,3 +81,9 @@ def test_a_description_stands_in_for_a_code_and_joins_a_name(models):
 def test_mistakes_are_refused_before_any_weights_load(cli, models, opinions, more, message):
     finished = cli("train", *models, f"data.unlabelled={opinions}", *more, code=2)
     assert message in finished.err and "Loading" not in finished.err
+
+
+def test_a_sweep_without_scores_counts_as_finished(cli, models, opinions):
+    cli("train", "-m", *models, NAMES, f"data.unlabelled={opinions}", "budget.steps=0", "seed=0,1", "hydra.sweep.dir=s")
+    page = Path(cli("report", "s").out.strip()).read_text()
+    assert "<b>2</b> finished" in page and "interrupted" not in page

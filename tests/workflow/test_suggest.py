@@ -3,10 +3,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from promptopt.config.compose import compose
 from promptopt.data.examples import Example
 from promptopt.models.local import LocalLM
 from promptopt.predictor import Predictor
 from promptopt.runs.folder import RunFolder
+from promptopt.workflows.splits import read_splits
 from promptopt.workflows.suggesting import _most_helpful
 from tests.tiny import SHORT_ROWS, write_csv
 
@@ -43,11 +45,31 @@ def test_the_filled_in_file_trains_with_the_first_and_is_not_suggested_again(cli
     assert "has only 0 different texts" in cli("suggest", "two", "pool.csv", "--count", "1", code=2).err
 
 
-def test_several_files_in_a_yaml_are_relative_to_it_and_need_the_same_columns(cli, models):
+def test_several_files_in_a_yaml_are_relative_to_it_and_may_differ_in_layout(cli, models):
     Path("task").mkdir()
     write_csv(Path("task/a.csv"), SHORT_ROWS[:20])
     write_csv(Path("task/b, 2.csv"), [row[::-1] for row in SHORT_ROWS[20:30]], ["Label", "Text"])
     Path("task/mine.yaml").write_text("data:\n  train: [a.csv, 'b, 2.csv']\n")
     assert "Split 30 rows" in cli("train", *models, "--config", "task/mine.yaml", "--dry-run").err
-    write_csv(Path("c.csv"), SHORT_ROWS, ["review", "mood"])
-    assert "the same names" in cli("train", *models, "data.train=[task/a.csv,c.csv]", code=2).err
+    numbered = [(text, int(label == "positive"), label) for text, label in SHORT_ROWS[30:]]
+    write_csv(Path("c.csv"), numbered, ["review", "label", "label_text"])
+    splits = read_splits(compose({"data.train": "[c.csv,task/a.csv]"})).splits
+    found = [(row.fields["text"], row.label) for row in [*splits.train, *splits.dev, *splits.test]]
+    assert sorted(found) == sorted(SHORT_ROWS[:20] + SHORT_ROWS[30:])
+
+
+def test_the_suggested_file_follows_the_runs_separator_and_header(cli, models):
+    Path("a.csv").write_text("".join(f"{text.replace(';', '')};{label}\n" for text, label in SHORT_ROWS[:20]))
+    Path("pool.txt").write_text("good, really\n")
+    given = [*models, "budget.steps=0", "data.separator=;", "data.header=false"]
+    cli("train", *given, "data.train=a.csv", "run.dir=run")
+    assert cli("suggest", "run", "pool.txt", "--count", "1").out == "good, really;\n"
+
+
+def test_a_labelled_text_leaves_the_pool_and_loses_its_apostrophe():
+    rows = [(f"@shop {text}", label) for text, label in dict(SHORT_ROWS).items()]
+    write_csv(Path("pool.csv"), rows)
+    write_csv(Path("first.csv"), [(f"'{text}", label) for text, label in rows[:30]])
+    splits = read_splits(compose({"data.train": "first.csv", "data.unlabelled": "pool.csv"})).splits
+    assert {row.fields["text"] for row in [*splits.train, *splits.dev, *splits.test]} == set(dict(rows[:30]))
+    assert {row.fields["text"] for row in splits.unlabelled} == set(dict(rows[30:]))

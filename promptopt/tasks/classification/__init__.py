@@ -54,8 +54,6 @@ class Classify(Task):
     def check(self, settings: Settings) -> None:
         if not settings.search.shared:
             raise UserError("prompt.mode=per_input and search.shared=false are for task=style, generate and custom.")
-        if settings.task.descriptions and settings.task.verbalizer != "fitted" and not settings.prompt.is_instruction:
-            raise UserError("task.descriptions are for task.verbalizer=fitted and for prompt.style=instruction.")
         if settings.task.verbalizer == "fitted":
             if settings.task.reward or settings.search.layouts:
                 raise UserError("task.reward and search.layouts are for task.verbalizer=words, and not `fitted`.")

@@ -12,6 +12,7 @@ from promptopt.data.remarks import counted, listed
 from promptopt.data.splitting import text_key
 from promptopt.data.table import Table
 from promptopt.errors import UserError
+from promptopt.runs.formatting import spreadsheet_text
 from promptopt.settings import DataSettings, TaskSettings
 
 # A run keeps a sample of at most this many unlabelled rows.
@@ -23,17 +24,13 @@ ROWS_A_LABEL = 2
 def load(
     data: DataSettings, task: TaskSettings, slots: Sequence[str], tables: Mapping[str, Table] | None, for_eval: bool
 ) -> Loaded:
-    fitted, labelled = (
-        task.verbalizer == "fitted",
-        tables or data.train or data.dir or data.hub or data.root or task.hub,
-    )
-    if data.unlabelled and not (labelled or for_eval or task.name == "sample"):
-        loaded = _without_labels(data, task, slots)
+    fitted, named = task.verbalizer == "fitted", data.train or data.dir or data.hub or data.root or task.hub
+    if data.unlabelled and not (named or "train" in (tables or {}) or for_eval or task.name == "sample"):
+        loaded = _without_labels(data, task, slots, tables)
     else:
-        loaded = load_splits(
-            data if fitted else data.model_copy(update={"unlabelled": None}), task, slots, tables, for_eval
-        )
-    splits, warnings = loaded.splits, list(loaded.warnings)
+        wanted = data if fitted else data.model_copy(update={"unlabelled": None})
+        loaded = load_splits(wanted, task, slots, tables, for_eval)
+    splits, warnings = _apart_from_the_pool(loaded.splits), list(loaded.warnings)
     rows = list(splits.unlabelled) if fitted else []
     if data.unlabelled and not (fitted or for_eval):
         warnings.append("data.unlabelled has no effect, because only task.verbalizer=fitted uses it.")
@@ -63,16 +60,33 @@ def descriptions(task: TaskSettings, labels: Sequence[str]) -> dict[str, str]:
     return {label: " ".join(given[label].split()) for label in labels if label in given}
 
 
-def _without_labels(data: DataSettings, task: TaskSettings, slots: Sequence[str]) -> Loaded:
-    labels = task.labels or list(task.descriptions or ())
+def _apart_from_the_pool(splits: Splits) -> Splits:
+    """A labelled text leaves the unlabelled rows. If `suggest` wrote it with an apostrophe, it loses that again."""
+
+    def as_suggested(row: Example) -> tuple[str, ...]:
+        return tuple(map(spreadsheet_text, row.fields.values()))
+
+    originals = {as_suggested(row): row.fields for row in splits.unlabelled}
+    parts = [
+        [replace(row, fields=originals.get(as_suggested(row), row.fields)) for row in rows]
+        for rows in (splits.train, splits.dev, splits.test)
+    ]
+    labelled = {text_key(row) for rows in parts for row in rows} if originals else set()
+    pool = [row for row in splits.unlabelled if text_key(row) not in labelled]
+    return replace(splits, train=parts[0], dev=parts[1], test=parts[2], unlabelled=pool)
+
+
+def _without_labels(
+    data: DataSettings, task: TaskSettings, slots: Sequence[str], tables: Mapping[str, Table] | None
+) -> Loaded:
+    labels = task.labels or []
     if len(labels) < 2 or len(set(labels)) < len(labels):
         raise UserError("Without data.train, name two or more different classes, as in task.labels=[billing,login].")
     if task.verbalizer != "fitted" or data.dev:
         raise UserError("Without data.train, a run needs task.verbalizer=fitted, and no data.dev.")
-    given = task.model_copy(update={"labels": labels})
-    tested = (
-        load_splits(data, given, slots, None, True) if data.test else Loaded(Splits([], [], [], labels), {}, [], [])
-    )
+    tested = Loaded(Splits([], [], [], labels), {}, [], [])
+    if data.test or tables:
+        tested = load_splits(data, task, slots, tables, True)
     inputs = open_inputs(str(data.unlabelled), slots, tested.columns, data)
     held_out, rows = set(map(text_key, tested.splits.test)), [Example(row.fields, "") for row in inputs.rows]
     rows = [row for row in rows if any(key := text_key(row)) and key not in held_out]

@@ -43,9 +43,10 @@ def predictors(request: EvalRequest) -> Iterator[Predictor]:
 
     # Calibration belongs to label words, so setting it on a run with a head means reading with the words.
     fits = task.verbalizer == "fitted" and not request.changed("task", "calibrate")
-    if fits and not splits.train and not own:
+    can_fit = bool(splits.train or splits.unlabelled)
+    if fits and not can_fit and not own:
         log.info("There are no training rows to fit a head on, so the answers are read from label words.")
-    fits = fits and bool(splits.train or own)
+    fits = fits and bool(can_fit or own)
     words: Any = task.words or "names"
     if best and new_model and words_were_chosen and not fits:
         # Another model may write the same words with other spaces and capitals.
@@ -59,7 +60,7 @@ def predictors(request: EvalRequest) -> Iterator[Predictor]:
     for prompt in prompts:
         plan.check_room(prompt, request.rows[0])
     train = balanced(splits.train, settings.seed)[:CALIBRATION_ROWS]
-    if calibrate and not train and not set(texts) <= set(own):
+    if calibrate and not (train or fits) and not set(texts) <= set(own):
         raise UserError("Calibration needs training data. Set data.train, or task.calibrate=false.")
     with plan.models() as (lm, make_fitter):
         fitter = make_fitter(splits, True) if make_fitter else None
@@ -67,7 +68,7 @@ def predictors(request: EvalRequest) -> Iterator[Predictor]:
             export = own.get(prompt.text)
             if fitter and export and _can_use_its_head(export, request):
                 yield exported_head(export, prompt, lm, pick_device(settings.device))
-            elif fitter and splits.train:
+            elif fitter and can_fit:
                 yield fitter.classifier(prompt)
             elif fitter and export and export.head:
                 raise UserError("The saved head was fitted on some of these rows. Add data.train, or leave them out.")

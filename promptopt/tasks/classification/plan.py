@@ -116,6 +116,8 @@ def plan_classification(
     """`words`, from a finished run, replaces those in the settings. `revisions` are those of a run that has begun."""
     task = settings.task
     reward = own_reward(task.reward) if task.reward else balanced_reward(settings.search.objective)
+    if task.descriptions and task.verbalizer != "fitted":
+        log.warning("task.descriptions have no effect on label words. They are for a head or an instruction.")
     typed = words or given_words(task, labels)
     lm = plan_lm(settings.task_lm, settings.device, settings.cache, settings.workers, only_scores=True)
     template = planned_template(task, lm)

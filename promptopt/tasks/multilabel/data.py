@@ -22,8 +22,8 @@ from promptopt.settings import DataSettings, TaskSettings
 from promptopt.tasks.classification.data import descriptions
 
 JOINER = "; "
-# The marks that may join labels in a cell. A column is split at the first group that it holds.
-MARKS = ("[;|#]", ",", r"[/+&]")
+# The marks that may join labels in a cell. `C#` and `C++` are whole.
+MARKS = (r"[;|]|(?<=\w)#(?=\w)", ",", r"[/+&](?=\s*\w)(?<!\+\+)")
 # Without doubt, the data has several labels a row if this many rows, and this share of them, do.
 FEWEST_ROWS, SMALLEST_SHARE = 2, 0.05
 
@@ -98,17 +98,26 @@ def load_if_certain(
 
 
 def _split(table: Table, column: str, fixed: Collection[str], marks: Sequence[str]) -> list[list[str]]:
-    """Each cell's labels. The items of a list, and the `fixed` labels, are never split."""
+    """Each cell's labels. Plain cells are split at the first group of marks that the column holds.
+
+    Another mark splits only a name whose parts are all labels too, and the `fixed` labels stay whole.
+    """
     cells, whole = table.cells(column), set(map(label_key, fixed))
     plain = [cell for cell in cells if names_in(parsed(cell)) == [cell] and label_key(cell) not in whole]
-    mark, splittable = next((mark for mark in marks if re.search(mark, "".join(plain))), "(?!)"), set(plain)
+    mark, splittable = next((mark for mark in marks if re.search(mark, "\0".join(plain))), "(?!)"), set(plain)
     numbered, found = table.class_names.get(column, ()), []
     for index, cell in enumerate(cells):
         if (names := re.split(mark, cell) if cell in splittable else names_in(parsed(cell))) is None:
             raise UserError(f"{table.place(index)} has {quoted(cell)} in {column!r}, which is no list of labels.")
         names = [numbered[int(name)] if name.isdigit() and int(name) < len(numbered) else name for name in names]
         found.append([name.strip() for name in names if tidy(name)])
-    return found
+    known = whole | {label_key(name) for names in found for name in names}
+
+    def parts(name: str) -> list[str]:
+        own = [part.strip() for part in re.split("|".join(marks), name)]
+        return own if label_key(name) not in whole and known.issuperset(map(label_key, own)) else [name]
+
+    return [[part for name in names for part in parts(name)] for names in found]
 
 
 def _kept(names: list[str], data: DataSettings) -> list[str]:
