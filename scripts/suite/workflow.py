@@ -32,9 +32,11 @@ def names(case: Case) -> list[str]:
     return sorted(set(columns(case.labelled)[1]))
 
 
-def no_labels(case: Case) -> dict[str, Any]:
+def no_labels(case: Case, *overrides: str) -> dict[str, Any]:
     labels = ",".join(f"'{name}'" for name in names(case))
-    return promptopt(case, "data.train=null", f"data.unlabelled={case.unlabelled}", f"task.labels=[{labels}]")
+    return promptopt(
+        case, "data.train=null", f"data.unlabelled={case.unlabelled}", f"task.labels=[{labels}]", *overrides
+    )
 
 
 def cosine(case: Case) -> dict[str, Any]:
