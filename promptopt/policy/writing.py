@@ -87,8 +87,8 @@ class SentenceSampler:
             if all(done) or position + 1 == positions:
                 break
             decoding.advance(chosen)
-        # A row that wrote no whole sentence keeps its words, and the task LM's answers then judge them.
-        texts = [whole_sentences(text) or " ".join(text.split()) for text in texts]
+        # A first sentence that was cut off ends at its last comma.
+        texts = [whole_sentences(text) or whole_sentences(text.rsplit(",", 1)[0].rstrip() + ".") for text in texts]
         lengths = torch.tensor(list(map(len, tokens)), device=hidden.device)
         return Written(texts, lengths, *(torch.stack(each, 1) for each in zip(*steps, strict=True)))
 
