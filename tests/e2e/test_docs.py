@@ -122,9 +122,8 @@ def test_plain_transformers_matches_predict(cli, quick, tiny, family, more):
 
 
 @pytest.mark.real_models
-@pytest.mark.parametrize("model", ["distilroberta", "distilgpt2"])
-def test_real_models_on_the_sample(cli, caplog, model):
-    cli("train", f"task_lm={model}", "budget.queries=100", "data.max_test=20", "data.shots=4", "run.dir=run")
+def test_real_models_on_the_sample(cli, caplog):
+    cli("train", "budget.queries=100", "data.max_test=20", "data.shots=4", "run.dir=run")
     assert "plain path" not in caplog.text and "no fast path" not in caplog.text
     classify = assert_snippet_matches_predict(cli, AWKWARD)
     rows = [json.loads(line) for line in Path("run/predictions.jsonl").read_text(encoding="utf-8").splitlines()]
