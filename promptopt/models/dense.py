@@ -1,14 +1,14 @@
 """A frozen linear layer, with the activation or residual that follows it fused in where the CPU allows."""
 
 import math
-import os
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from promptopt import onednn
 from promptopt.models.int8 import MODE, Int8Linear
 
 
@@ -40,9 +40,6 @@ ACTIVATIONS: dict[str | None, tuple[Callable[[Tensor], Tensor], str, str]] = {
 
 # Prepacked weights are a second copy, which only small models can spare.
 MAX_PREPACKED_PARAMETERS = 500_000_000
-# oneDNN and torch's wrapper each keep a compiled kernel for 1,024 batch sizes, which comes to about 400 MB.
-for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_variable, "16")
 
 
 def can_prepack(model: torch.nn.Module) -> bool:
@@ -52,15 +49,14 @@ def can_prepack(model: torch.nn.Module) -> bool:
     """
     return (
         next(model.parameters()).device.type == "cpu"
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and torch.backends.mkldnn.is_available()
+        and onednn.has_avx512()
         and sum(parameter.numel() for parameter in model.parameters()) <= MAX_PREPACKED_PARAMETERS
     )
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A weight that is kept in bf16 is widened only for the moment of an exact product."""
-    return functional.linear(x, weight if torch.is_autocast_enabled(x.device.type) else weight.to(x.dtype), bias)
+    return onednn.linear(x, weight if torch.is_autocast_enabled(x.device.type) else weight.to(x.dtype), bias)
 
 
 class Dense:
@@ -71,7 +67,7 @@ class Dense:
         self._activate, self._post_op, self._algorithm = ACTIVATIONS[activation]
         self._int8: Int8Linear | None = None
         prepack = prepack and weight.dtype == torch.float32
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024) if prepack else None
+        self._packed = self._pack(torch.float32) if prepack else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.multiply(x, None)
@@ -81,11 +77,24 @@ class Dense:
         if MODE.get() == "calibrate" and self._int8 is None:
             self._int8 = Int8Linear(self.weight, self.bias, x)
         int8 = self._int8 if MODE.get() == "int8" else None
-        if int8 or self._packed is None or torch.is_autocast_enabled("cpu"):
+        if int8 or self._packed is None:
             output = self._activate(int8(x) if int8 else linear(x, self.weight, self.bias))
-            if residual is None:
-                return output
-            return output.add_(residual) if output.dtype == residual.dtype else residual + output
+        elif torch.is_autocast_enabled("cpu"):
+            output = self._fused(x.bfloat16(), self._packed_bf16)
+        elif residual is None:
+            output = self._fused(x, self._packed)
+        else:
+            return torch.ops.mkldnn._linear_pointwise.binary(x, residual, self._packed, self.bias, "add")
         if residual is None:
-            return torch.ops.mkldnn._linear_pointwise(x, self._packed, self.bias, self._post_op, [], self._algorithm)
-        return torch.ops.mkldnn._linear_pointwise.binary(x, residual, self._packed, self.bias, "add")
+            return output
+        return output.add_(residual) if output.dtype == residual.dtype else residual + output
+
+    def _fused(self, x: Tensor, packed: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, packed, self.bias, self._post_op, [], self._algorithm)
+
+    def _pack(self, dtype: torch.dtype) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(self.weight.to(dtype).contiguous(), 1024)
+
+    @cached_property
+    def _packed_bf16(self) -> Tensor:
+        return self._pack(torch.bfloat16)

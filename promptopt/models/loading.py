@@ -9,6 +9,7 @@ import jinja2
 import torch
 import transformers
 
+from promptopt import onednn
 from promptopt.errors import UserError
 from promptopt.models.encoding import Chat, Encoder, Tokens
 from promptopt.models.interface import Kind
@@ -59,6 +60,7 @@ class ModelPlan:
         model = self.source.load(auto_class, device, torch.bfloat16 if narrow else torch.float32)
         if narrow:
             widen_all_but_linear_layers(model)
+        onednn.speed_up(model)
         batch_tokens = batch_tokens or BATCH_TOKENS[device.type]
         return LocalLM(model, self.encoder, max_length, self.source.positions, batch_tokens, prefix_cache_mb * 2**20)
 

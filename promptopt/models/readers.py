@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.modeling_outputs import BaseModelOutput
 
+from promptopt import onednn
 from promptopt.models.encoding import Row
 from promptopt.models.forward import by_tokens
 from promptopt.models.packed import PackedRows
@@ -126,7 +127,7 @@ class FastReader:
             if not normalize:
                 bias = None if self.bias is None else self.bias[tokens]
                 return functional.linear(features, self.weight[tokens], bias)[places]
-            chunks = (functional.linear(chunk, self.weight, self.bias) for chunk in features.split(LOGIT_ROWS))
+            chunks = (onednn.linear(chunk, self.weight, self.bias) for chunk in features.split(LOGIT_ROWS))
             return torch.cat([logits.log_softmax(-1)[:, tokens] for logits in chunks])[places]
 
     def states(self, rows: Sequence[Row], batch_tokens: int) -> Tensor:

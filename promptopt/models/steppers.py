@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
+from promptopt import onednn
 from promptopt.models.encoding import Row
 from promptopt.models.forward import run
 from promptopt.models.prefixes import PrefixTries
@@ -94,7 +95,7 @@ class SharedStepper:
         states = run(network, ids, positions, reads, attend)
         for family in families if last_only else ():
             family.sees = family.sees[-1:]
-        return functional.linear(network.head(states), self.weight, self.bias)
+        return onednn.linear(network.head(states), self.weight, self.bias)
 
 
 class PlainStepper:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from promptopt import onednn
 from promptopt.models.encoding import Encoder
 from promptopt.models.forward import by_tokens
 from promptopt.models.loading import BATCH_TOKENS
@@ -20,6 +21,7 @@ class TextModel:
 
     def __init__(self, source: Pretrained, auto_class: Any, device: torch.device, **options: object) -> None:
         self.model = source.load(auto_class, device, torch.float32, **options)
+        onednn.speed_up(self.model)
         self.limit = min(source.positions, MAX_TOKENS)
         self.encoder = Encoder(source.tokenizer, "masked")
         self._padding = getattr(source.config, "pad_token_id", None)

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, DynamicCache
 
+from promptopt import onednn
 from promptopt.errors import UserError
 from promptopt.pretrained import Pretrained, find
 from promptopt.prompts.words import is_whole_word
@@ -43,6 +44,7 @@ class Backbone:
     def __init__(self, source: Pretrained, device: torch.device, bans: Callable[[str], bool] | None = None) -> None:
         self._bans = bans or (lambda text: False)
         self.model = source.load(AutoModelForCausalLM, device)
+        onednn.speed_up(self.model)
         self.tokenizer = source.tokenizer
         self.device = device
         self.source, self.revision = source, source.hub_revision

@@ -9,6 +9,7 @@ import jinja2
 import torch
 from torch import Tensor
 
+from promptopt import onednn
 from promptopt.errors import UserError
 from promptopt.policy.backbone import Backbone
 from promptopt.prompts.instructions import OPENING, whole_sentences
@@ -73,7 +74,8 @@ class SentenceSampler:
             hidden = decoding.hidden
             at_end = torch.tensor([text.endswith((".", "?", "!")) for text in texts], device=hidden.device)
             closed = breaks & ~ends & ~at_end[:, None]
-            allowed = (hidden @ self.backbone.head.T).masked_fill(closed, -torch.inf).topk(CHOICES).indices
+            unshifted = onednn.linear(hidden, self.backbone.head, None)
+            allowed = unshifted.masked_fill(closed, -torch.inf).topk(CHOICES).indices
             logits = (self.rows(allowed) @ (hidden + shift(hidden))[..., None])[..., 0]
             actions = (logits + noise[:, position]).argmax(-1)
             chosen = allowed.gather(-1, actions[:, None])[:, 0]

@@ -102,9 +102,11 @@ def run_case(root: str, name: str, repeats: int) -> str:
     def ours() -> np.ndarray:
         return question([(Prompt(prompt, plan.template), example) for prompt in prompts for example in splits.train])
 
-    tuned = peers.AnswerOnly(lm.model, label_ids)
+    # A second copy, since promptopt changes how its own multiplies on some CPUs.
+    model = plan.lm.model.source.load(type(lm.model), lm.model.device)
+    tuned = peers.AnswerOnly(model, label_ids)
     others = {
-        "plain": peers.plain(lm.model, tokenizer, label_ids),
+        "plain": peers.plain(model, tokenizer, label_ids),
         "transformers": peers.length_sorted(tokenizer, tuned),
         "ONNX Runtime": peers.length_sorted(tokenizer, peers.onnx_forward(tuned)),
     }

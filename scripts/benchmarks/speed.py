@@ -51,12 +51,13 @@ def scoring(name: str, rows: list[Example], repeats: int) -> str:
         words, draw, tokenizer = lm.whole_words()[:1000], random.Random(0), plan.lm.model.source.tokenizer
         prompts = [Prompt("".join(draw.sample(words, 3)).strip(), plan.template) for _ in range(RANKED_PROMPTS)]
         reward = HeldOutReward(make_fitter(Splits([], [], [], labels), False).label_states, labels)
+        model = plan.lm.model.source.load(transformers.AutoModelForMaskedLM, lm.model.device)
 
         def plain() -> None:
             """One padded pass for each prompt, with logits for the whole vocabulary, as in the paper's code."""
             for prompt in prompts[:PROMPTS]:
                 texts = [f"{row.fields['text']} {prompt.text} {tokenizer.mask_token} ." for row in rows]
-                lm.model(**tokenizer(texts, padding=True, return_tensors="pt").to(lm.model.device))
+                model(**tokenizer(texts, padding=True, return_tensors="pt").to(lm.model.device))
 
         def ours(precision: Any, count: int = PROMPTS) -> list[float]:
             states = States(lm, precision)([(prompt, row) for prompt in prompts[:count] for row in rows])

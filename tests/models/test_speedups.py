@@ -3,6 +3,7 @@ import pytest
 import torch
 import transformers
 
+from promptopt import onednn
 from promptopt.models import loading, precisions
 from promptopt.models.cache import CachedLM, ScoreStore
 from promptopt.models.interface import Decoding, Request, Segment
@@ -79,3 +80,17 @@ def test_outputs_come_from_the_cache_unless_the_decoding_or_a_samples_seed_diffe
     for top_k, seed, calls in ((5, 0, 1), (5, 0, 1), (5, 1, 2), (1, 0, 3), (1, 1, 3)):
         given = [Request(each, 2, seed) for each in INPUTS[:2]], Decoding(top_k, "", 4, False)
         assert cached.generate(*given) == generate(*given) and len(asked) == calls
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("shape", [(8,), (0, 8), (3, 8), (2, 3, 8)])
+def test_layers_on_onednn_give_the_same_numbers_and_still_pass_gradients(monkeypatch, shape):
+    monkeypatch.setattr(onednn, "beats_mkl", lambda: True)
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(8, 5).requires_grad_(False), torch.randn(*shape[:-1], 16)[..., ::2]
+    expected = layer(x)
+    onednn.speed_up(layer)
+    assert type(layer) is not torch.nn.Linear
+    torch.testing.assert_close(layer(x), expected)
+    layer(x.requires_grad_()).sum().backward()
+    torch.testing.assert_close(x.grad, layer.weight.sum(0).expand_as(x))
