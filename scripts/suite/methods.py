@@ -110,9 +110,12 @@ def embeddings(case: Case) -> dict[str, Any]:
 
 def setfit(case: Case) -> dict[str, Any]:
     """The `setfit` package, with the 20 pairs a row of its paper. Its default, all pairs, takes hours on a CPU."""
+    import torch
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
 
+    # This hands the products to oneDNN, which promptopt uses too. It halves SetFit's time on an AMD CPU with bf16.
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
     (texts, labels), (tested, truth) = columns(case.labelled), columns(case.test)
     model, rows = SetFitModel.from_pretrained(EMBEDDER), Dataset.from_dict({"text": texts, "label": labels})
     with tempfile.TemporaryDirectory() as folder:
@@ -120,4 +123,5 @@ def setfit(case: Case) -> dict[str, Any]:
         started = time.process_time()
         Trainer(model, arguments, train_dataset=rows).train()
     cost = {"cpu_seconds": round(time.process_time() - started)}
+    torch.backends.mkldnn.matmul.fp32_precision = "ieee"
     return {"accuracy": sum(map(str.__eq__, map(str, model.predict(tested)), truth)) / len(truth)} | cost
