@@ -9,7 +9,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModel
 
 from promptopt.errors import UserError
 from promptopt.models.cache import ScoreStore
-from promptopt.models.text_model import TextModel
+from promptopt.models.local.text_model import TextModel
 from promptopt.pretrained import Pretrained, find
 
 MAX_TOKENS = 256

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from promptopt.errors import UserError
 from promptopt.models.encoding import Encoder
 from promptopt.models.interface import Input
-from promptopt.models.loading import AUTO_CLASSES, ModelPlan
+from promptopt.models.local.loading import AUTO_CLASSES, ModelPlan
 from promptopt.pretrained import Pretrained
 
 CPU = torch.device("cpu")

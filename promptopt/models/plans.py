@@ -19,10 +19,10 @@ from promptopt.models.endpoint.journal import Journal
 from promptopt.models.endpoint.lm import EndpointLM, input_text
 from promptopt.models.endpoint.probe import probe
 from promptopt.models.interface import Abilities, Input, LMPlan, TaskLM, Usage
-from promptopt.models.loading import ModelPlan, plan_model
-from promptopt.models.precisions import lower_precisions
-from promptopt.models.truncation import TruncationCounter
-from promptopt.models.workers import check_workers, ray_lm
+from promptopt.models.local.loading import ModelPlan, plan_model
+from promptopt.models.local.precisions import lower_precisions
+from promptopt.models.local.truncation import TruncationCounter
+from promptopt.models.workers.lm import check_workers, ray_lm
 from promptopt.pretrained import pick_device
 from promptopt.settings import CacheSettings, TaskLMSettings, WorkerSettings
 

@@ -162,7 +162,7 @@ def _check(jobs: Iterable[Overrides], engines: Engines) -> None:
     for settings in map(compose, jobs):
         template_slots(settings.task)
         if settings.workers != WorkerSettings():  # importing the check loads torch, which is slow
-            from promptopt.models.workers import check_workers
+            from promptopt.models.workers.lm import check_workers
 
             check_workers(settings.workers)
         if settings.workers.name == "ray" and isinstance(engines.launcher, OnRay):

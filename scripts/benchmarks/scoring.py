@@ -20,8 +20,8 @@ import peers
 import torch
 
 from promptopt.config.compose import compose
-from promptopt.models import packed, prefixes
-from promptopt.models.dense import Dense
+from promptopt.models.fast import packed, prefixes
+from promptopt.models.fast.dense import Dense
 from promptopt.prompts.prompt import Prompt
 from promptopt.tasks.classification.plan import plan_classification
 from promptopt.tasks.classification.question import LabelScores

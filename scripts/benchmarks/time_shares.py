@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 from promptopt.cli.main import main
-from promptopt.models.local import LocalLM
+from promptopt.models.local.lm import LocalLM
 from promptopt.search.training import Training
 
 started = time.perf_counter()

@@ -8,7 +8,7 @@ import torch
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_mapping
 from promptopt.models.interface import Decoding, Request, Segment
-from promptopt.models.loading import plan_model
+from promptopt.models.local.loading import plan_model
 from promptopt.search.problem import Problem
 from promptopt.workflows.planning import plan_new_run
 from promptopt.workflows.splits import read_splits

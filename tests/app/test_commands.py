@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from promptopt.models.local import LocalLM
+from promptopt.models.local.lm import LocalLM
 from promptopt.pretrained import Pretrained
 from tests.tiny import ROWS, write_csv
 

@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import promptopt
-from promptopt.models.local import LocalLM
+from promptopt.models.local.lm import LocalLM
 from tests.tiny import SHORT_ROWS, write_csv
 
 TEXTS = [f"{text} {'great' if index % 2 else 'bad'}" for index, (text, _) in enumerate(SHORT_ROWS[:24])]

@@ -10,9 +10,9 @@ import torch
 
 import promptopt
 from promptopt.data.examples import Example
-from promptopt.models import readers
 from promptopt.models.interface import Decoding, Request
-from promptopt.models.loading import plan_model
+from promptopt.models.local import readers
+from promptopt.models.local.loading import plan_model
 from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template
 from tests.tiny import CAUSAL, MASKED, OTHERS, ROWS, SHORT_ROWS, write_csv

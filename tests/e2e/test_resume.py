@@ -11,11 +11,11 @@ import pytest
 from safetensors.torch import load_file
 
 from promptopt.interrupts import Interrupted, catching_signals
-from promptopt.models.local import LocalLM
+from promptopt.models.local.lm import LocalLM
 from tests.e2e.signalled import exit_code, start
 
 STEP = "promptopt.runs.folder.RunFolder.append_step"
-SCORE = "promptopt.models.local.LocalLM.score"
+SCORE = "promptopt.models.local.lm.LocalLM.score"
 UPDATE = "torch.optim.Adam.step"
 EVALUATE = "promptopt.tasks.classification.problem.ClassificationProblem.baselines"
 
@@ -47,7 +47,7 @@ def outcome(folder):
 @pytest.mark.parametrize(
     ("target", "call", "more"),
     [
-        ("promptopt.models.local.LocalLM.fill", 1, []),  # before any checkpoint
+        ("promptopt.models.local.lm.LocalLM.fill", 1, []),  # before any checkpoint
         (UPDATE, 8, []),
         (STEP, 4, ["run.checkpoint_seconds=1000"]),
         ("os.fsync", 7, []),  # halfway through writing a checkpoint

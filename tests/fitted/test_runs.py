@@ -11,8 +11,8 @@ import torch
 import promptopt
 from promptopt.config.compose import compose
 from promptopt.data.examples import Example
-from promptopt.models.loading import plan_model
-from promptopt.models.local import LocalLM
+from promptopt.models.local.lm import LocalLM
+from promptopt.models.local.loading import plan_model
 from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template
 from promptopt.runs.folder import RunFolder

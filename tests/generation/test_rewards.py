@@ -6,7 +6,7 @@ import torch
 
 from promptopt.data.examples import Example
 from promptopt.learners.losses import standardised
-from promptopt.models.text_model import TextModel
+from promptopt.models.local.text_model import TextModel
 from promptopt.pretrained import find
 from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template

@@ -10,7 +10,7 @@ import torch
 
 import promptopt
 from promptopt.config.compose import compose
-from promptopt.models.local import LocalLM
+from promptopt.models.local.lm import LocalLM
 from promptopt.runs.folder import RunFolder
 from promptopt.tasks.generation.question import Generation
 from tests.tiny import SHORT_ROWS, write_csv

@@ -9,7 +9,7 @@ import transformers
 import promptopt
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_arguments
-from promptopt.models.prefixes import PrefixTries
+from promptopt.models.fast.prefixes import PrefixTries
 from promptopt.policy.instruction_policy import InstructionPolicy
 from promptopt.runs.folder import RunFolder
 from promptopt.search.instructions import Instructions

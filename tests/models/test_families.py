@@ -14,7 +14,7 @@ from promptopt.config.compose import compose
 from promptopt.errors import UserError
 from promptopt.models.cache import CachedLM
 from promptopt.models.interface import Decoding, Request, Segment
-from promptopt.models.loading import plan_model
+from promptopt.models.local.loading import plan_model
 from promptopt.models.plans import plan_lm
 from promptopt.settings import CacheSettings
 

@@ -8,9 +8,9 @@ import torch
 
 from promptopt.data.examples import Example
 from promptopt.errors import RunError, UserError
-from promptopt.models import steppers
 from promptopt.models.interface import Decoding, Request
-from promptopt.models.loading import plan_model
+from promptopt.models.local import steppers
+from promptopt.models.local.loading import plan_model
 from promptopt.models.outputs import cut, token_limit
 from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template

@@ -7,8 +7,8 @@ import pytest
 from promptopt.config.compose import compose
 from promptopt.models.encoding import Encoder
 from promptopt.models.interface import Decoding, Request, Segment
-from promptopt.models.loading import plan_model
-from promptopt.models.local import LocalLM
+from promptopt.models.local.lm import LocalLM
+from promptopt.models.local.loading import plan_model
 from promptopt.models.plans import plan_lm
 from promptopt.settings import CacheSettings
 from tests.tiny import ROWS

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from promptopt.data.examples import Example
 from promptopt.errors import RunError, UserError
-from promptopt.models import agreement, architectures, forward, prefixes, readers
-from promptopt.models.loading import plan_model
+from promptopt.models.fast import architectures, forward, prefixes
+from promptopt.models.local import agreement, readers
+from promptopt.models.local.loading import plan_model
 from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template
 from tests.tiny import CAUSAL, MASKED, OTHERS, POSITIONS, ROWS

@@ -4,10 +4,10 @@ import torch
 import transformers
 
 from promptopt import onednn
-from promptopt.models import loading, precisions
 from promptopt.models.cache import CachedLM, ScoreStore
 from promptopt.models.interface import Decoding, Request, Segment
-from promptopt.models.readers import FastReader, PlainReader
+from promptopt.models.local import loading, precisions
+from promptopt.models.local.readers import FastReader, PlainReader
 from tests.tiny import ROWS
 
 CPU = torch.device("cpu")

@@ -5,10 +5,10 @@ import random
 import pytest
 
 from promptopt.errors import UserError
-from promptopt.models.actors import Shape, choose_shape
-from promptopt.models.cluster import Node
 from promptopt.models.interface import Segment
-from promptopt.models.shares import Divider, reading, writing
+from promptopt.models.workers.actors import Shape, choose_shape
+from promptopt.models.workers.cluster import Node
+from promptopt.models.workers.shares import Divider, reading, writing
 from promptopt.settings import WorkerSettings
 
 TEXTS = [f"text {i} " + "word " * (5 + 3 * (i % 4)) for i in range(12)]

@@ -5,7 +5,7 @@ import numpy as np
 
 from promptopt.config.compose import compose
 from promptopt.data.examples import Example
-from promptopt.models.local import LocalLM
+from promptopt.models.local.lm import LocalLM
 from promptopt.predictor import Predictor
 from promptopt.runs.folder import RunFolder
 from promptopt.workflows.splits import read_splits

@@ -18,10 +18,11 @@ from promptopt.models.endpoint.replies import (
     CHARACTERS_A_TOKEN,
     JsonRequest,
     Reply,
+    listed_state,
     scores_from_log_probs,
     scores_from_text,
+    word_row,
 )
-from promptopt.models.endpoint.weighted_words import listed_state, word_row
 from promptopt.models.interface import Decoding, Input, Kind, Precision, Request, Usage, before_answer
 from promptopt.models.outputs import cut, source_text, token_limit
 

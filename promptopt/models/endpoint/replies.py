@@ -3,8 +3,11 @@
 import json
 import math
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from promptopt.models.outputs import first_said
 
@@ -15,6 +18,8 @@ SHORTEST_START = 3
 UNLISTED_PENALTY = 1.0
 UNSAID_SCORE = -10.0
 LOWEST_LOG_PROB = -100.0
+# The width of a listed state. Exports hold weights for these places, so they must not change.
+PLACES = 2048
 # The causes of an input going unanswered, each with what to do about it.
 FILTERED = "The server's content filter refused them. Remove such rows, or use a server that accepts them."
 NO_LOG_PROBS = "The replies had no log-probabilities. Fix the provider with task_lm.extra, or set task_lm.logprobs=0."
@@ -122,3 +127,22 @@ def scores_from_log_probs(top: Mapping[str, float], words: Sequence[str]) -> lis
 def scores_from_text(text: str, words: Sequence[str]) -> list[float] | None:
     said = first_said(text, words)
     return [0.0 if word in said else UNSAID_SCORE for word in words] if said else None
+
+
+def listed_state(top: Mapping[str, float]) -> np.ndarray:
+    """A vector for a head: each token's lead over the least likely listed one, plus 1. An unlisted token has 0."""
+    state, lowest = np.zeros(PLACES, np.float32), min(top.values(), default=0.0)
+    for token, log_prob in top.items():
+        state[_place(token)] = max(state[_place(token)], log_prob - lowest + 1)
+    return state
+
+
+def word_row(word: str) -> np.ndarray:
+    """The weights that pick out a word, or any start of it that may be its first token."""
+    row, word = np.zeros(PLACES, np.float32), word.strip()
+    row[[_place(word[:end]) for end in range(min(SHORTEST_START, len(word)), len(word) + 1)]] = 1
+    return row
+
+
+def _place(token: str) -> int:
+    return zlib.crc32(token.strip().encode(errors="replace")) % PLACES

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from promptopt.models.cluster import usable_cores
+from promptopt.models.workers.cluster import usable_cores
 
 # A default-sized task LM, the policy and torch, with room to spare.
 JOB_BYTES = 4 * 2**30

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from promptopt.errors import UserError
-from promptopt.models.cluster import connected, live_nodes
+from promptopt.models.workers.cluster import connected, live_nodes
 from promptopt.sweeps import jobs
 from promptopt.sweeps.engines import OnRay
 from promptopt.sweeps.jobs import JobRequest

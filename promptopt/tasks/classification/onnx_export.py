@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from promptopt.data.examples import Example
 from promptopt.errors import RunError, UserError
 from promptopt.models.embedder import find_embedder
-from promptopt.models.loading import plan_model
+from promptopt.models.local.loading import plan_model
 from promptopt.models.onnx_graphs import EmbeddingGraph, StateGraph
 from promptopt.predictor import Predictor
 from promptopt.prompts.prompt import Prompt

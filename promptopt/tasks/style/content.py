@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoModel
 
 from promptopt.data.sources import SAMPLE
-from promptopt.models.text_model import TextModel
+from promptopt.models.local.text_model import TextModel
 from promptopt.pretrained import Pretrained
 
 # The layer and the baseline that BERTScore's authors published.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from promptopt.models.text_model import TextModel
+from promptopt.models.local.text_model import TextModel
 from promptopt.pretrained import Pretrained
 from promptopt.tasks.style.judges import PretrainedJudge
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification
 
 from promptopt.data.examples import Example
 from promptopt.errors import UserError
-from promptopt.models.text_model import TextModel
+from promptopt.models.local.text_model import TextModel
 from promptopt.pretrained import Pretrained
 from promptopt.tasks.classification.rewards import class_weights, softmax
 from promptopt.tasks.style.content import Content, Embedded

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from promptopt import onednn
 from promptopt.models.encoding import Encoder
-from promptopt.models.forward import by_tokens
-from promptopt.models.loading import BATCH_TOKENS
-from promptopt.models.steppers import padded
+from promptopt.models.fast.forward import by_tokens
+from promptopt.models.local.loading import BATCH_TOKENS
+from promptopt.models.local.steppers import padded
 from promptopt.pretrained import Pretrained
 
 MAX_TOKENS = 512

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from promptopt.models.architectures import Network
 from promptopt.models.encoding import Row, Tokens
-from promptopt.models.forward import by_tokens, run
+from promptopt.models.fast.architectures import Network
+from promptopt.models.fast.forward import by_tokens, run
 
 # Attention within a trie is quadratic, so unrelated rows go to a new one past this many tokens.
 TRIE_TOKENS = 96

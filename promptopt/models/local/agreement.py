@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from promptopt.errors import UserError
-from promptopt.models.architectures import describe
 from promptopt.models.encoding import Row
+from promptopt.models.fast.architectures import describe
+from promptopt.models.fast.packed import PackedRows
+from promptopt.models.fast.prefixes import PrefixTries
 from promptopt.models.interface import Input, Kind, Segment
-from promptopt.models.packed import PackedRows
-from promptopt.models.prefixes import PrefixTries
-from promptopt.models.readers import FastReader, PlainReader, Reader, UncachedStepper
-from promptopt.models.steppers import Stepper
+from promptopt.models.local.readers import FastReader, PlainReader, Reader, UncachedStepper
+from promptopt.models.local.steppers import Stepper
 
 log = logging.getLogger(__name__)
 

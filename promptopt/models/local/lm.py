@@ -13,15 +13,15 @@ import numpy as np
 import torch
 
 from promptopt.errors import RunError, UserError
-from promptopt.models import int8
-from promptopt.models.agreement import PROBES, can_step, choose_reader
 from promptopt.models.encoding import Encoder, Row, Tokens
-from promptopt.models.forward import by_tokens
+from promptopt.models.fast import int8
+from promptopt.models.fast.forward import by_tokens
 from promptopt.models.interface import Decoding, Input, Precision, Request
+from promptopt.models.local.agreement import PROBES, can_step, choose_reader
+from promptopt.models.local.readers import PlainReader, Reader, UncachedStepper
+from promptopt.models.local.sampling import Job, sample
+from promptopt.models.local.steppers import Stepper
 from promptopt.models.outputs import MAX_NEW_TOKENS, source_text, token_limit
-from promptopt.models.readers import PlainReader, Reader, UncachedStepper
-from promptopt.models.sampling import Job, sample
-from promptopt.models.steppers import Stepper
 
 log = logging.getLogger(__name__)
 

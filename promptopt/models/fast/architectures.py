@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from promptopt.models.dense import ACTIVATIONS, Dense, can_prepack
+from promptopt.models.fast.dense import ACTIVATIONS, Dense, can_prepack
 
 Layer = Callable[[Tensor], Tensor]
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from promptopt.models.architectures import Block, Layer, Network
+from promptopt.models.fast.architectures import Block, Layer, Network
 
 Item = TypeVar("Item")
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from promptopt import onednn
-from promptopt.models.int8 import MODE, Int8Linear
+from promptopt.models.fast.int8 import MODE, Int8Linear
 
 
 def _gelu_(x: Tensor) -> Tensor:

@@ -10,10 +10,10 @@ import torch
 
 from promptopt.errors import RunError, UserError
 from promptopt.extras import require
-from promptopt.models.actors import Build, Pool, WorkerDied, choose_shape
-from promptopt.models.cluster import connected, live_nodes
 from promptopt.models.interface import Decoding, Input, Kind, Precision, Request
-from promptopt.models.shares import Divider, Work, reading, writing
+from promptopt.models.workers.actors import Build, Pool, WorkerDied, choose_shape
+from promptopt.models.workers.cluster import connected, live_nodes
+from promptopt.models.workers.shares import Divider, Work, reading, writing
 from promptopt.settings import WorkerSettings
 
 log = logging.getLogger(__name__)

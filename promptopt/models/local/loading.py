@@ -13,8 +13,8 @@ from promptopt import onednn
 from promptopt.errors import UserError
 from promptopt.models.encoding import Chat, Encoder, Tokens
 from promptopt.models.interface import Kind
-from promptopt.models.local import LocalLM
-from promptopt.models.precisions import has_bf16, widen_all_but_linear_layers
+from promptopt.models.local.lm import LocalLM
+from promptopt.models.local.precisions import has_bf16, widen_all_but_linear_layers
 from promptopt.pretrained import Pretrained, find
 
 AUTO_CLASSES = {"masked": "AutoModelForMaskedLM", "causal": "AutoModelForCausalLM", "seq2seq": "AutoModelForSeq2SeqLM"}

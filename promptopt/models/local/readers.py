@@ -11,10 +11,10 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from promptopt import onednn
 from promptopt.models.encoding import Row
-from promptopt.models.forward import by_tokens
-from promptopt.models.packed import PackedRows
-from promptopt.models.prefixes import PrefixTries
-from promptopt.models.steppers import PlainStepper, SharedStepper, Stepper, encode_sources, padded
+from promptopt.models.fast.forward import by_tokens
+from promptopt.models.fast.packed import PackedRows
+from promptopt.models.fast.prefixes import PrefixTries
+from promptopt.models.local.steppers import PlainStepper, SharedStepper, Stepper, encode_sources, padded
 
 # Whole-vocabulary logits are large, so they are made for this many positions at a time.
 LOGIT_ROWS = 256

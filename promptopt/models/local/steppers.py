@@ -15,8 +15,8 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from promptopt import onednn
 from promptopt.models.encoding import Row
-from promptopt.models.forward import run
-from promptopt.models.prefixes import PrefixTries
+from promptopt.models.fast.forward import run
+from promptopt.models.fast.prefixes import PrefixTries
 
 
 class Stepper(Protocol):

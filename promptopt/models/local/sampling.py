@@ -8,8 +8,8 @@ import numpy as np
 from promptopt.errors import RunError
 from promptopt.models.encoding import Row, Tokens
 from promptopt.models.interface import Decoding
+from promptopt.models.local.steppers import Stepper
 from promptopt.models.outputs import cut
-from promptopt.models.steppers import Stepper
 
 
 @dataclass(frozen=True)

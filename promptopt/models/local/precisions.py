@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from promptopt.models import int8
-from promptopt.models.dense import linear
+from promptopt.models.fast import int8
+from promptopt.models.fast.dense import linear
 from promptopt.models.interface import Precision
 
 # On a CPU, converting the inputs of narrower layers than this takes longer than their products.

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from promptopt.errors import RunError, UserError
-from promptopt.models.cluster import Node, live_nodes
 from promptopt.models.interface import TaskLM
+from promptopt.models.workers.cluster import Node, live_nodes
 from promptopt.settings import WorkerSettings
 
 log = logging.getLogger(__name__)

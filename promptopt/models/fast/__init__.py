@@ -1,0 +1,1 @@
+"""promptopt's own forward pass, which skips the work that no answer depends on."""

@@ -1,0 +1,1 @@
+"""A local task LM, spread over Ray actors."""
