@@ -1,4 +1,4 @@
-"""The product still does what release 185ff66 did. record.py wrote the files in expected/."""
+"""The product still does what releases 185ff66 and e2b27d9 did. record.py wrote the files in expected/."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import promptopt
-from tests.release import traces
+from tests.release import defaults, stored, traces, warned
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +42,16 @@ def assert_holds(found, wanted, place=""):
 def test_a_seeded_run_takes_the_same_steps_to_the_same_result(name):
     wanted = expected(name)
     del wanted["result"]["warnings"]  # Their wording is no promise.
-    assert_holds(traces.run_trace(name), wanted)
+    found = traces.run_trace(name)
+    assert_holds(found, wanted)
+    assert set(expected("e2b27d9/trace_warnings")[name]) <= set(warned.kinds(found["result"]["warnings"]))
+
+
+@pytest.mark.parametrize("name", warned.SITUATIONS)
+def test_the_same_kinds_of_warning_fire(name):
+    found = warned.fired(name)
+    for place, kinds in expected("e2b27d9/warnings")[name].items():
+        assert set(kinds) <= set(found[place]), place
 
 
 def test_the_stored_samples_give_the_same_answers():
@@ -57,8 +66,40 @@ def test_a_stored_run_gives_the_probabilities_that_it_stored(run):
     assert rows and found == [pytest.approx(row["probabilities"], abs=1e-4) for row in rows]
 
 
-def test_every_public_name_flag_preset_and_key_remains():
-    found, wanted = traces.interface(), expected("interface")
+@pytest.mark.parametrize("name", stored.SAMPLES)
+def test_a_sample_of_e2b27d9_gives_the_same_answers(name):
+    stored.unpack()
+    assert_holds(stored.answers(name), expected("e2b27d9/samples")[name])
+
+
+@pytest.mark.parametrize("name", ["head", "thresholds", "reply"])
+def test_a_run_of_e2b27d9_gives_what_it_stored_and_goes_on(name):
+    stored.unpack()
+    defaults.check_scores(name, predicts_as_reported=True)
+    traces.command("report", name)
+    assert Path(name, "report.html").stat().st_size > 0
+    steps = defaults.read(name, "metrics.jsonl")
+    traces.command("resume", name, "budget.steps=3")
+    assert defaults.read(name, "result.json")["steps"] == 3
+    assert_holds(defaults.read(name, "metrics.jsonl")[:2], steps)
+    defaults.check_scores(name, predicts_as_reported=True)
+
+
+def test_a_head_run_that_e2b27d9_left_interrupted_resumes_to_its_end():
+    stored.unpack()
+    steps = defaults.read("interrupted", "metrics.jsonl")
+    assert defaults.read("interrupted", "result.json")["stop_reason"] == "interrupted"
+    traces.command("resume", "interrupted")
+    result, export = (defaults.read("interrupted", name) for name in ("result.json", "prompt.json"))
+    assert (result["stop_reason"], result["steps"]) == ("steps", 4) and export["head"]["labelled_rows"] == 30
+    assert len(steps) == 2
+    assert_holds(defaults.read("interrupted", "metrics.jsonl")[:2], steps)
+    defaults.check_scores("interrupted", predicts_as_reported=False)
+
+
+@pytest.mark.parametrize("recorded", ["interface", "e2b27d9/interface"])
+def test_every_public_name_flag_preset_and_key_remains(recorded):
+    found, wanted = traces.interface(), expected(recorded)
     for name, arguments in wanted["api"].items():
         now = found["api"][name]
         positional = [each for each in arguments if each[1] != "KEYWORD_ONLY"]

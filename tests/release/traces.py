@@ -115,7 +115,7 @@ def interface():
         for key, member in members:
             if key == "__init__" or not key.startswith("_"):
                 found[f"{name}.{key}".strip(".")] = _arguments(member) if inspect.isfunction(member) else []
-    commands = ("train", "resume", "eval", "predict", "export", "report", "list")
+    commands = ("train", "resume", "eval", "predict", "suggest", "export", "report", "list")
     flags = {each: sorted(set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", command(each, "--help")))) for each in commands}
     presets = [line.split()[0] for line in command("list").splitlines() if line]
     command("train", *f"{COMMON} {CLASSIFY} budget.steps=1 run.dir=run".split())
