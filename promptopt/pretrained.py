@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file, logging
@@ -40,6 +41,18 @@ class Pretrained:
         # These families' positions start at 2.
         return int(positions) - 2 * ("roberta" in config.model_type or config.model_type in {"camembert", "mpnet"})
 
+    @property
+    def size(self) -> int:
+        """About how many weights each token of an input passes through."""
+        config = self.config.get_text_config()
+        return int(12 * getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) ** 2)
+
+    def file(self, name: str) -> Path | None:
+        """One of the model's files, if it has it."""
+        lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        found = cached_file(self.name, name, revision=self.hub_revision, **lenient)
+        return Path(found) if found else None
+
     def load(self, auto_class: Any, device: torch.device, dtype: torch.dtype = torch.float32, **options: object) -> Any:
         quantised = getattr(self.config, "quantization_config", None)
         try:
@@ -61,7 +74,7 @@ class Pretrained:
                     **options,
                 )
             model.to(device)
-        except (ImportError, OSError, RuntimeError, ValueError) as error:
+        except (ImportError, OSError, RuntimeError, SafetensorError, ValueError) as error:
             if quantised:
                 raise UserError(
                     f"{self.name} is quantised and cannot be loaded here: {_gist(error)} "
@@ -70,7 +83,10 @@ class Pretrained:
             if isinstance(error, RuntimeError):
                 raise
             rule = "" if isinstance(error, ImportError) else ", which must be safetensors"
-            raise UserError(f"Could not load the weights of {self.name}{rule}: {_gist(error)}") from error
+            raise UserError(
+                f"Could not load the weights of {self.name}{rule}. If a download was cut short, delete it and try "
+                f"again. ({_gist(error)})"
+            ) from error
         # A pooler serves only classifiers, whose own head is then missing too.
         if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
             raise UserError(

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import sqlite3
+import threading
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -31,8 +32,10 @@ def default_folder() -> Path:
 
 
 def open_store(settings: CacheSettings | None) -> AbstractContextManager["ScoreStore | None"]:
-    if settings is None or not settings.enabled:
-        return nullcontext()
+    return nullcontext() if settings is None or not settings.enabled else disk_store(settings)
+
+
+def disk_store(settings: CacheSettings) -> AbstractContextManager["ScoreStore"]:
     folder = Path(settings.dir).expanduser() if settings.dir else default_folder()
     return closing(ScoreStore(folder, int(settings.max_mb * 2**20)))
 
@@ -46,6 +49,7 @@ class ScoreStore:
         self._connection: sqlite3.Connection | None = None
         self._inode = 0
         self._usable = True
+        self._lock = threading.Lock()
 
     def remembered(self, context: object, items: Sequence[Any], compute: Callable[[Any], np.ndarray]) -> np.ndarray:
         """A vector for each item, computed only if it is not stored. `context` is all else that decides it."""
@@ -120,7 +124,8 @@ class ScoreStore:
             return None
         try:
             try:
-                return action(self._connection or self._open())
+                with self._lock:
+                    return action(self._connection or self._open())
             except sqlite3.DatabaseError as error:
                 code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
                 if code not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
@@ -136,7 +141,8 @@ class ScoreStore:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{self.path}.lock"):
             # The default journal, unlike WAL, is safe on the network drives that hold many home folders.
-            connection = self._connection = sqlite3.connect(self.path, timeout=60, isolation_level="IMMEDIATE")
+            connection = sqlite3.connect(self.path, timeout=60, isolation_level="IMMEDIATE", check_same_thread=False)
+            self._connection = connection
             self._inode = self.path.stat().st_ino
             connection.execute("PRAGMA synchronous=NORMAL")
             connection.execute(
@@ -169,10 +175,6 @@ class CachedLM:
         context = [self.identity, precision, list(words)]
         found = self.store.remembered(context, inputs, lambda some: self.lm.score(some, words, precision))
         return found.reshape(len(inputs), len(words))
-
-    def states(self, inputs: Sequence[Input], precision: Precision) -> np.ndarray:
-        context = [self.identity, precision, "states"]
-        return self.store.remembered(context, inputs, lambda some: self.lm.states(some, precision))
 
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
         # Greedy decoding draws no random numbers, so runs with other seeds share its outputs.

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Encoding, Tokenizer
 from tokenizers.processors import TemplateProcessing
 
 from promptopt.errors import UserError
@@ -39,6 +39,8 @@ class Row:
     shared: int = 0
     # For each text of the input, whether it lost its end. It is empty if none did.
     cut: tuple[bool, ...] = ()
+    # Where scores may be estimated, the rows of one group differ only in their prompts.
+    group: int = 0
 
 
 class Encoder:
@@ -87,24 +89,37 @@ class Encoder:
 
     def texts(self, texts: Sequence[str], max_length: int) -> list[list[int]]:
         """Whole texts, with the model's own special tokens around them."""
-        texts = [self._abridged(text, max_length) for text in texts]
-        self._backend.enable_truncation(max_length)
-        try:
-            return [encoding.ids for encoding in self._backend.encode_batch_fast(texts)]
-        finally:
-            self._backend.no_truncation()
+        return [each.ids for each in self.pairs(texts, [None] * len(texts), max_length)]
 
-    def for_texts(self, before: Sequence[int], after: Sequence[int], spaced: bool, max_length: int) -> Tokenizer:
+    def pairs(self, texts: Sequence[str], seconds: Sequence[str | None], max_length: int) -> list[Encoding]:
+        """Each text, cut to fit, with its second text. The tokenizer's own limit is never set, as threads share it."""
+        backend, found = self._backend, []
+        firsts = backend.encode_batch([self._abridged(text, max_length) for text in texts], add_special_tokens=False)
+        for first, second in zip(firsts, seconds, strict=True):
+            other = None if second is None else backend.encode(second, add_special_tokens=False)
+            room = max_length - backend.num_special_tokens_to_add(other is not None) - len(other or ())
+            if room < 1:
+                raise _no_room(max_length)
+            first.truncate(room)
+            found.append(backend.post_process(first, other))
+        return found
+
+    def for_texts(self, before: Sequence[int], after: Sequence[int], prefix: str, max_length: int) -> Tokenizer:
         """A tokenizer that needs no other code: it cuts a text to fit, puts these tokens around it, and pads.
 
-        With `spaced`, the text follows a space. No text can become a control token.
+        The text follows `prefix`. No text can become a control token.
         """
         description = json.loads(self._backend.to_str())
+        added = [each for each in description["added_tokens"] if each["id"] not in self._real_ids]
+        # Added tokens are numbered by their order, so a control token keeps its place, under a name that no text has.
+        pieces = self._backend.get_vocab_size(False)
         description["added_tokens"] = [
-            each for each in description["added_tokens"] if not (each["special"] or each["id"] in self._real_ids)
+            each | {"content": f"\ufdd2{each['id']}"} if each["special"] else each
+            for each in added
+            if each["id"] >= pieces or not each["special"]
         ]
-        if spaced:
-            steps = [{"type": "Prepend", "prepend": " "}, *filter(None, [description["normalizer"]])]
+        if prefix:
+            steps = [{"type": "Prepend", "prepend": prefix}, *filter(None, [description["normalizer"]])]
             description["normalizer"] = {"type": "Sequence", "normalizers": steps}
         tokenizer, names = (
             Tokenizer.from_str(json.dumps(description)),
@@ -224,11 +239,15 @@ def _shorten(ends: list[int], texts: list[tuple[int, int]], max_length: int) -> 
     owned = [[i for i, end in enumerate(ends) if start < end <= stop] for start, stop in texts]
     excess = len(ends) - max_length
     if sum(map(len, owned)) <= excess:
-        raise UserError(
-            f"The template and prompt leave no room for the text within {max_length} tokens. "
-            "Shorten them, or raise task_lm.max_length."
-        )
+        raise _no_room(max_length)
     lengths = list(map(len, owned))
     dropped = {max(owned, key=len).pop() for _ in range(excess)}
     cut = tuple(len(tokens) < length for tokens, length in zip(owned, lengths, strict=True))
     return [i for i in range(len(ends)) if i not in dropped], cut
+
+
+def _no_room(max_length: int) -> UserError:
+    return UserError(
+        f"The template and prompt leave no room for the text within {max_length} tokens. "
+        "Shorten them, or raise task_lm.max_length."
+    )

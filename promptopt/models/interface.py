@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-Kind = Literal["masked", "causal", "seq2seq", "endpoint"]
+Kind = Literal["masked", "causal", "seq2seq", "entailment", "endpoint"]
 Precision = Literal["fp32", "tf32", "bf16", "int8"]
 
 
@@ -96,6 +96,10 @@ class Abilities:
     # It gives the exact log-probability of any word, and lists its vocabulary.
     score_any_word: bool = False
     follow_instructions: bool = False
+    # It reads the input with an encoder, before a decoder answers.
+    encodes: bool = False
+    # It judges whether the prompt, with a word at the answer, follows from the text. Each word takes a pass.
+    entails: bool = False
     # Its answer opens a reply, where other models' answers continue the input.
     chat: bool = False
     # It reports the tokens that it charges for.
@@ -115,11 +119,20 @@ class TaskLM(Protocol):
         For a single word, that constant is 0. Words are scored exactly as written, with any leading space.
         """
 
+    def estimate(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision) -> np.ndarray:
+        """Like `score`, but it may give up exactness for speed where many prompts meet one text. It is never cached."""
+
     def fill(self, inputs: Sequence[Input], words: Sequence[str]) -> np.ndarray:
         """[inputs, answer slots, words]: the log-probability of one-token words at every answer slot."""
 
     def states(self, inputs: Sequence[Input], precision: Precision) -> np.ndarray:
         """[inputs, width]: the vector that the model's output layer is given at the answer."""
+
+    def wide_states(self, inputs: Sequence[Input]) -> np.ndarray:
+        """Of a model that `encodes`: `states`, and beside them the mean of its encoder's last states."""
+
+    def fingerprint(self) -> list[float] | None:
+        """A few numbers that the model computes, by which another in its place is noticed. A server has none."""
 
     def output_rows(self, words: Sequence[str]) -> np.ndarray:
         """[words, width + 1]: the output layer's weights and bias for each word, as the mean over its tokens."""
@@ -145,6 +158,20 @@ class LMPlan(Protocol):
 
     @property
     def usage(self) -> Usage: ...
+
+    @property
+    def size(self) -> int:
+        """The weights that each token passes through, which its time follows. 0 where that is unknown."""
+
+    @property
+    def width(self) -> int:
+        """That of its states."""
+
+    def note_cuts(self, inputs: Sequence[Input], max_length: int) -> None:
+        """Count in `usage` the texts that are too long, for inputs that the model itself may never be asked."""
+
+    def identity(self, max_length: int) -> str | None:
+        """All that decides the model's answers, beside the input. None if they may not be kept between runs."""
 
     def word_key(self, word: str) -> Hashable:
         """Label words with the same key cannot be told apart. A word that the model cannot score is refused."""

@@ -13,17 +13,20 @@ from typing import Any
 
 import torch
 
+from promptopt.errors import UserError
 from promptopt.models.cache import CachedLM, open_store
 from promptopt.models.endpoint.client import Client
 from promptopt.models.endpoint.journal import Journal
 from promptopt.models.endpoint.lm import EndpointLM, input_text
 from promptopt.models.endpoint.probe import probe
+from promptopt.models.endpoint.replies import PLACES
+from promptopt.models.entailment import EntailmentPlan, is_classifier
 from promptopt.models.interface import Abilities, Input, LMPlan, TaskLM, Usage
-from promptopt.models.local.loading import ModelPlan, plan_model
-from promptopt.models.local.precisions import lower_precisions
-from promptopt.models.local.truncation import TruncationCounter
+from promptopt.models.local.loading import ModelPlan, planned
+from promptopt.models.local.precisions import check_precision, lower_precisions
+from promptopt.models.local.truncation import CutCounter, TruncationCounter
 from promptopt.models.workers.lm import check_workers, ray_lm
-from promptopt.pretrained import pick_device
+from promptopt.pretrained import find, pick_device
 from promptopt.settings import CacheSettings, TaskLMSettings, WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -41,9 +44,13 @@ def plan_lm(
     check_workers(workers)
     if settings.url is not None:
         return EndpointPlan(settings)
-    return LocalPlan(
-        settings, picked, plan_model(settings.name, settings.revision, settings.chat), cache, workers, only_scores
-    )
+    check_precision(settings.precision, picked)
+    source = find(settings.name, settings.revision, "task_lm.name")
+    if not is_classifier(source):
+        return LocalPlan(settings, picked, planned(source, settings.chat), cache, workers, only_scores)
+    if workers.name != "none":
+        raise UserError("An entailment model runs in one process. Set workers=none.")
+    return EntailmentPlan(settings, picked, source, cache)
 
 
 def probed(settings: TaskLMSettings, scores_words: bool) -> TaskLMSettings:
@@ -72,6 +79,7 @@ class LocalPlan:
             generate=kind != "masked",
             score_any_word=True,
             follow_instructions=chat or kind == "seq2seq",
+            encodes=kind == "seq2seq",
             chat=chat,
             lower_precisions=lower_precisions(self.device, width),
         )
@@ -79,6 +87,21 @@ class LocalPlan:
     @property
     def revision(self) -> str:
         return self.model.source.revision
+
+    @property
+    def size(self) -> int:
+        return self.model.source.size
+
+    @property
+    def width(self) -> int:
+        config = self.model.source.config.get_text_config(decoder=True)
+        return int(getattr(config, "embedding_size", 0) or getattr(config, "hidden_size", 1))
+
+    def note_cuts(self, inputs: Sequence[Input], max_length: int) -> None:
+        CutCounter(self.model.encoder, max_length, self.usage).note(inputs)
+
+    def identity(self, max_length: int) -> str:
+        return f"{self.settings.name}@{self.revision} {max_length} {self.device.type}{self.model.framing}"
 
     def word_key(self, word: str) -> Hashable:
         return self.model.encoder.word(word)
@@ -114,8 +137,7 @@ class LocalPlan:
             else:
                 lm = build(self.device)
             if store := stack.enter_context(open_store(cache)):
-                identity = f"{settings.name}@{self.revision} {max_length} {self.device.type}"
-                lm = CachedLM(lm, store, identity + self.model.framing + " unpadded" * (not lm.allows_padding()))
+                lm = CachedLM(lm, store, self.identity(max_length) + ("" if lm.allows_padding() else " unpadded"))
             yield TruncationCounter(lm, self.model.encoder, max_length, self.usage)
 
 
@@ -129,6 +151,14 @@ class EndpointPlan:
     settings: TaskLMSettings
     usage: Usage = field(default_factory=Usage)
     revision: str = "unknown"
+    size: int = 0
+    width: int = PLACES
+
+    def note_cuts(self, inputs: Sequence[Input], max_length: int) -> None:
+        """Each request counts its own."""
+
+    def identity(self, max_length: int) -> None:
+        return None
 
     @property
     def can(self) -> Abilities:

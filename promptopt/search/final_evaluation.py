@@ -5,12 +5,12 @@ from contextlib import closing
 
 from promptopt.errors import RunError, UserError
 from promptopt.predictor import Evaluation, Predictor
+from promptopt.progress import RowProgress
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import score_name, score_text
 from promptopt.runs.intervals import interval
 from promptopt.runs.records import BySplit, Interval, Result
 from promptopt.search.problem import Problem
-from promptopt.search.progress import RowProgress
 
 TO_BEAT = {
     "init": "the starting prompt",

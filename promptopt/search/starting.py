@@ -4,6 +4,7 @@ from contextlib import closing
 
 from promptopt.learners import Learner
 from promptopt.policy.instruction_policy import InstructionPolicy
+from promptopt.progress import Progress
 from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.runs.checkpoints import Checkpoint
 from promptopt.search.candidates import Candidates
@@ -11,7 +12,6 @@ from promptopt.search.instructions import Instructions
 from promptopt.search.loop import Search
 from promptopt.search.per_input import Snapshots
 from promptopt.search.problem import Context, Problem, ProblemFactory
-from promptopt.search.progress import Progress
 from promptopt.search.sampling import generator
 from promptopt.search.state import History, State
 from promptopt.tensors import under, with_prefix

@@ -13,6 +13,7 @@ from torch import Tensor
 from promptopt.errors import ServerDown
 from promptopt.interrupts import holding
 from promptopt.predictor import Predictor
+from promptopt.progress import Progress
 from promptopt.runs.checkpoints import save_checkpoint
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder, RunInterrupted
@@ -23,7 +24,6 @@ from promptopt.runs.trackers import Tracker, open_tracker
 from promptopt.search.budget import SPENT
 from promptopt.search.final_evaluation import final_evaluation
 from promptopt.search.loop import Search
-from promptopt.search.progress import Progress
 from promptopt.search.starting import checkpoint
 
 log = logging.getLogger(__name__)

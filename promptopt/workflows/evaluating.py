@@ -12,9 +12,9 @@ from promptopt.config.compose import amend, compose
 from promptopt.config.overrides import DATA_SOURCES, Overrides
 from promptopt.errors import UserError
 from promptopt.predictor import Evaluation
+from promptopt.progress import RowProgress
 from promptopt.runs.folder import RunFolder, fresh_path
 from promptopt.runs.storage import writing
-from promptopt.search.progress import RowProgress
 from promptopt.settings import Settings, TaskSettings
 from promptopt.tasks import task_of
 from promptopt.tasks.base import EvalRequest

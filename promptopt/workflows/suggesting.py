@@ -19,10 +19,10 @@ from promptopt.data.limits import check_rows
 from promptopt.data.splitting import text_key
 from promptopt.errors import UserError
 from promptopt.predictor import Predictor
+from promptopt.progress import RowProgress
 from promptopt.prompts.template import Template
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import counted, spreadsheet_text
-from promptopt.search.progress import RowProgress
 from promptopt.search.sampling import capped
 from promptopt.workflows.exports import read_export
 from promptopt.workflows.loading import SavedPredictor

@@ -39,7 +39,9 @@ RECORDERS |= {
     "e2b27d9/samples": each_of(stored.SAMPLES, sample_answers),
     "e2b27d9/defaults": each_of(defaults.COMMANDS, defaults.shapes),
     "e2b27d9/warnings": each_of(warned.SITUATIONS, warned.fired),
-    "e2b27d9/trace_warnings": each_of(traces.RUNS, lambda name: warned.kinds(traces.run_trace(name)["result"]["warnings"])),
+    "e2b27d9/trace_warnings": each_of(
+        traces.RUNS, lambda name: warned.kinds(traces.run_trace(name)["result"]["warnings"])
+    ),
 }
 
 if __name__ == "__main__":

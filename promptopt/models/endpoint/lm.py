@@ -123,6 +123,15 @@ class EndpointLM:
     def output_rows(self, words: Sequence[str]) -> np.ndarray:
         return np.pad(np.stack([word_row(word) for word in words]), ((0, 0), (0, 1)))
 
+    def estimate(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision) -> np.ndarray:
+        return self.score(inputs, words, precision)
+
+    def wide_states(self, inputs: Sequence[Input]) -> np.ndarray:
+        raise UserError("An endpoint does not show an encoder's states.")
+
+    def fingerprint(self) -> None:
+        return None
+
     def has_states(self) -> bool:
         return self._logprobs > 0
 

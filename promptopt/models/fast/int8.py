@@ -39,6 +39,10 @@ def mode(name: str) -> Iterator[None]:
         MODE.reset(token)
 
 
+def is_available() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.onednn, "qlinear_prepack")
+
+
 def is_native() -> bool:
     """Without these instructions, sums of 8-bit products overflow, so the weights get only 7 bits."""
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni"))

@@ -3,8 +3,7 @@
 import logging
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -12,13 +11,16 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from promptopt.errors import RunError, UserError
+from promptopt.errors import RunError
 from promptopt.models.encoding import Encoder, Row, Tokens
 from promptopt.models.fast import int8
 from promptopt.models.fast.forward import by_tokens
+from promptopt.models.fast.shared_text import SharedText
+from promptopt.models.fingerprints import rounded
 from promptopt.models.interface import Decoding, Input, Precision, Request
 from promptopt.models.local.agreement import PROBES, can_step, choose_reader
-from promptopt.models.local.readers import PlainReader, Reader, UncachedStepper
+from promptopt.models.local.precisions import computing_in
+from promptopt.models.local.readers import FastReader, PlainReader, Reader, UncachedStepper
 from promptopt.models.local.sampling import Job, sample
 from promptopt.models.local.steppers import Stepper
 from promptopt.models.outputs import MAX_NEW_TOKENS, source_text, token_limit
@@ -46,7 +48,8 @@ class LocalLM:
         self.positions = min(positions, max_length + MAX_NEW_TOKENS)
         self.batch_tokens = batch_tokens
         self._probes = encoder.encode(PROBES, max_length)
-        self.reader = choose_reader(model, self.kind, self.positions, prefix_cache_bytes, self._probes)
+        with computing_in("fp32", model.device):
+            self.reader = choose_reader(model, self.kind, self.positions, prefix_cache_bytes, self._probes)
         self._plain, self._can_step = PlainReader(model, narrow=True), dict[Reader, bool]()
         self._tokenize = lru_cache(maxsize=4096)(encoder.word)
         self._precision: Precision = "fp32"
@@ -60,11 +63,17 @@ class LocalLM:
         return not isinstance(self.reader, PlainReader) or self.reader.batched
 
     def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision = "fp32") -> np.ndarray:
-        phrases = [self._tokenize(word) for word in words]
-        scores = [
-            self._score(inputs[start : start + WINDOW], phrases, precision) for start in range(0, len(inputs), WINDOW)
-        ]
+        windows = (self._encode(inputs[start : start + WINDOW]) for start in range(0, len(inputs), WINDOW))
+        scores = [self._score(rows, words, precision) for rows in windows]
         return np.concatenate(scores) if scores else np.empty((0, len(words)), np.float32)
+
+    def estimate(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision = "fp32") -> np.ndarray:
+        if self.kind != "masked" or not isinstance(self.reader, FastReader):
+            return self.score(inputs, words, precision)
+        groups = [hash(tuple(each for each in segments if each.role != "prompt")) for segments in inputs]
+        rows = [replace(row, group=group) for row, group in zip(self._encode(inputs), groups, strict=True)]
+        reader = FastReader(SharedText(self.reader.engine.network), self.reader.output_embedding)
+        return self._score(rows, words, precision, reader)
 
     def fill(self, inputs: Sequence[Input], words: Sequence[str]) -> np.ndarray:
         rows = self._encode(inputs)
@@ -74,6 +83,20 @@ class LocalLM:
     def states(self, inputs: Sequence[Input], precision: Precision = "fp32") -> np.ndarray:
         windows = (self._encode(inputs[start : start + WINDOW]) for start in range(0, len(inputs), WINDOW))
         return np.concatenate([self._states(rows, precision) for rows in windows])
+
+    def wide_states(self, inputs: Sequence[Input]) -> np.ndarray:
+        rows, means = self._encode(inputs), {}
+
+        def note(encoder: Any, arguments: Any, given: dict[str, Any], output: Any) -> None:
+            for ids, mask, states in zip(given["input_ids"], given["attention_mask"], output[0], strict=True):
+                means[tuple(ids[mask == 1].tolist())] = states[mask == 1].mean(0).cpu().numpy()
+
+        with self.model.get_encoder().register_forward_hook(note, with_kwargs=True):
+            at_answer = self._states(rows, "fp32")
+        return np.hstack([at_answer, [means[row.ids[: row.shared]] for row in rows]])
+
+    def fingerprint(self) -> list[float]:
+        return rounded(self._read(self._probes[-1:], list(self._probes[-1].ids[:16]), True, "fp32")[0])
 
     def output_rows(self, words: Sequence[str]) -> np.ndarray:
         layer = self.model.get_output_embeddings()
@@ -136,9 +159,11 @@ class LocalLM:
         uses = Counter(row.ids[: row.shared] for row in rows)
         return [row if uses[row.ids[: row.shared]] > 1 else replace(row, shared=0) for row in rows]
 
-    def _score(self, inputs: Sequence[Input], phrases: list[Tokens], precision: Precision) -> np.ndarray:
+    def _score(
+        self, rows: Sequence[Row], words: Sequence[str], precision: Precision, reader: Reader | None = None
+    ) -> np.ndarray:
+        phrases = [self._tokenize(word) for word in words]
         longest = max(map(len, phrases))
-        rows = self._encode(inputs)
         # A phrase of n tokens is read at n masks, or after each of its own first tokens.
         stems = [(self.encoder.mask_id,) * (len(p) - 1) if self.kind == "masked" else p[:-1] for p in phrases]
         starts, reads = {}, 0
@@ -148,7 +173,8 @@ class LocalLM:
         columns = {token: i for i, token in enumerate(dict.fromkeys(t for phrase in phrases for t in phrase))}
         # Among one-token words the normaliser cancels: the head needs their rows only.
         normalize = longest > 1 or len(phrases) == 1
-        found = self._read([_extend(row, s) for row in rows for s in starts], list(columns), normalize, precision)
+        extended = [_extend(row, stem) for row in rows for stem in starts]
+        found = self._read(extended, list(columns), normalize, precision, reader)
         found = found.reshape(len(rows), reads, len(columns))
         return np.stack(
             [
@@ -158,16 +184,15 @@ class LocalLM:
             axis=1,
         )
 
-    def _read(self, rows: list[Row], tokens: list[int], normalize: bool, precision: Precision) -> np.ndarray:
-        columns = torch.tensor(tokens, device=self.model.device)
-        reader = self._reader_of(rows)
-        found = self._compute(lambda: reader.read(rows, columns, normalize, self.batch_tokens), rows, precision)
+    def _read(
+        self, rows: list[Row], tokens: list[int], normalize: bool, precision: Precision, reader: Reader | None = None
+    ) -> np.ndarray:
+        columns, read = torch.tensor(tokens, device=self.model.device), (reader or self._reader_of(rows)).read
+        found = self._compute(lambda: read(rows, columns, normalize, self.batch_tokens), rows, precision)
         return found.cpu().numpy()
 
     def _calibrate(self) -> None:
         """Each layer of the fast path notes the range of its inputs, always on the same texts."""
-        if self.model.device.type != "cpu":
-            raise UserError("task_lm.precision=int8 is for CPUs. Set it to auto.")
         with int8.mode("calibrate"):
             self.reader.states(self.encoder.encode(int8.CALIBRATION, self.max_length), sys.maxsize)
         self.reader.release()
@@ -183,7 +208,7 @@ class LocalLM:
                 self._calibrate()
         while True:
             try:
-                with _computing_in(precision, self.model.device):
+                with computing_in(precision, self.model.device):
                     return work()
             except (MemoryError, RuntimeError) as error:
                 if not _is_out_of_memory(error):
@@ -203,18 +228,7 @@ def _extend(row: Row, stem: Tokens) -> Row:
         return row
     (answer,) = row.reads
     ids = row.ids[: answer + 1] + stem + row.ids[answer + 1 :]
-    return Row(ids, tuple(range(answer, answer + len(stem) + 1)), row.shared)
-
-
-@contextmanager
-def _computing_in(precision: Precision, device: torch.device) -> Iterator[None]:
-    before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
-    try:
-        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"), int8.mode(precision):
-            yield
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = before
+    return replace(row, ids=ids, reads=tuple(range(answer, answer + len(stem) + 1)))
 
 
 def _is_out_of_memory(error: Exception) -> bool:

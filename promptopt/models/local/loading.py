@@ -66,8 +66,11 @@ class ModelPlan:
 
 
 def plan_model(name: str, revision: str | None, chat: bool | Literal["auto"] = False) -> ModelPlan:
-    source = find(name, revision, "task_lm.name")
-    kind = _kind(source)
+    return planned(find(name, revision, "task_lm.name"), chat)
+
+
+def planned(source: Pretrained, chat: bool | Literal["auto"]) -> ModelPlan:
+    name, kind = source.name, _kind(source)
     can_chat = kind == "causal" and bool(source.tokenizer.chat_template)
     if chat is True and not can_chat:
         raise UserError(f"task_lm.chat is true, but {name} has no chat template. Set task_lm.chat=auto.")

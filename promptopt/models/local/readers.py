@@ -14,6 +14,7 @@ from promptopt.models.encoding import Row
 from promptopt.models.fast.forward import by_tokens
 from promptopt.models.fast.packed import PackedRows
 from promptopt.models.fast.prefixes import PrefixTries
+from promptopt.models.fast.shared_text import SharedText
 from promptopt.models.local.steppers import PlainStepper, SharedStepper, Stepper, encode_sources, padded
 
 # Whole-vocabulary logits are large, so they are made for this many positions at a time.
@@ -114,7 +115,7 @@ def _at(outputs: Tensor, reads: list[list[int]]) -> list[Tensor]:
 class FastReader:
     """promptopt's own forward pass, which skips the work that no answer depends on."""
 
-    def __init__(self, engine: PackedRows | PrefixTries, output_embedding: Any) -> None:
+    def __init__(self, engine: PackedRows | PrefixTries | SharedText, output_embedding: Any) -> None:
         self.engine, self.longest = engine, engine.network.longest
         self.output_embedding = output_embedding
         self.weight, self.bias = output_embedding.weight, output_embedding.bias

@@ -1,8 +1,9 @@
-"""Running a judge or an embedder over many short texts."""
+"""Running a model over many whole texts, in batches of like length."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from promptopt import onednn
 from promptopt.models.encoding import Encoder
 from promptopt.models.fast.forward import by_tokens
 from promptopt.models.local.loading import BATCH_TOKENS
+from promptopt.models.local.precisions import computing_in
 from promptopt.models.local.steppers import padded
 from promptopt.pretrained import Pretrained
 
@@ -39,6 +41,24 @@ class TextModel:
         tokens = 1 if alone else BATCH_TOKENS[self.model.device.type] // 2
         for batch in by_tokens(order, lambda i: len(rows[i]), tokens):
             ids, mask = padded([rows[i] for i in batch], self.model.device)
-            output = self.model(input_ids=ids.masked_fill(mask == 0, self._padding or 0), attention_mask=mask)
+            with computing_in("fp32", self.model.device):
+                output = self.model(input_ids=ids.masked_fill(mask == 0, self._padding or 0), attention_mask=mask)
             found |= {i: take(output, index, rows[i]) for index, i in enumerate(batch)}
         return [found[i] for i in range(len(rows))]
+
+
+@torch.no_grad()
+def in_batches(forward: Callable[..., Tensor], device: torch.device, *inputs: Sequence[Sequence[int]]) -> np.ndarray:
+    """`forward(ids, mask, ...)` for the rows of token ids in the first of `inputs`. Any others are padded alike."""
+    order, found = sorted(range(len(inputs[0])), key=lambda i: len(inputs[0][i])), []
+    with computing_in("fp32", device):
+        for batch in by_tokens(order, lambda i: len(inputs[0][i]), BATCH_TOKENS[device.type] // 2):
+            (ids, mask), *others = (padded([rows[i] for i in batch], device) for rows in inputs)
+            found.append(forward(ids, mask, *(each for each, _ in others)))
+    return np.asarray(torch.cat(found).cpu().numpy()[np.argsort(order)])
+
+
+def run_padded(model: Any, ids: Tensor, mask: Tensor, **more: Any) -> Any:
+    """Some models count positions from the tokens that are not padding."""
+    ids = ids.masked_fill(mask == 0, getattr(model.config, "pad_token_id", None) or 0)
+    return model(input_ids=ids, attention_mask=mask, **more)

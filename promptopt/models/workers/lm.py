@@ -57,6 +57,9 @@ class RayLM:
         rows = self._spread("score", inputs, [reading(each, self.kind) for each in inputs], list(words), precision)
         return np.stack(rows) if rows else np.empty((0, len(words)), np.float32)
 
+    # Estimates would depend on how the inputs were divided.
+    estimate = score
+
     def fill(self, inputs: Sequence[Input], words: Sequence[str]) -> np.ndarray:
         # `fill` is divided by length alone, as for a masked model.
         rows = self._spread("fill", inputs, [reading(each, "masked") for each in inputs], list(words))
@@ -64,6 +67,12 @@ class RayLM:
 
     def states(self, inputs: Sequence[Input], precision: Precision) -> np.ndarray:
         return np.stack(self._spread("states", inputs, [reading(each, self.kind) for each in inputs], precision))
+
+    def wide_states(self, inputs: Sequence[Input]) -> np.ndarray:
+        return np.stack(self._spread("wide_states", inputs, [reading(each, self.kind) for each in inputs]))
+
+    def fingerprint(self) -> list[float]:
+        return self._ask_one("fingerprint")
 
     def output_rows(self, words: Sequence[str]) -> np.ndarray:
         return self._ask_one("output_rows", list(words))

@@ -14,10 +14,10 @@ from promptopt.data.examples import Example, Splits
 from promptopt.data.splitting import text_key
 from promptopt.models.embedder import Embedder
 from promptopt.models.interface import TaskLM
+from promptopt.progress import RowProgress
 from promptopt.prompts.prompt import PromptSource
 from promptopt.prompts.verbalizer import Verbalizer
 from promptopt.prompts.words import is_plain_word
-from promptopt.search.progress import RowProgress
 from promptopt.search.sampling import capped
 from promptopt.tasks.classification.fitted import ridge
 from promptopt.tasks.classification.fitted.distillation import MOST_WORDS, distilled_verbalizer

@@ -10,10 +10,10 @@ import numpy as np
 from promptopt.data.examples import Example
 from promptopt.models.embedder import Embedder
 from promptopt.models.interface import TaskLM
+from promptopt.progress import RowProgress
 from promptopt.prompts.prompt import PromptSource, paired
 from promptopt.prompts.verbalizer import LabelWords
 from promptopt.runs.export import EmbedderExport, HeadExport
-from promptopt.search.progress import RowProgress
 from promptopt.tasks.classification.fitted import ridge
 from promptopt.tasks.classification.fitted.features import (
     EMBEDDING,

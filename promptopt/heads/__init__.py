@@ -1,0 +1,1 @@
+"""Linear heads over frozen readers, for one label a row or several."""
