@@ -58,6 +58,7 @@ data:
   header: null
   encoding: null
   separator: null
+  quote: double
   no_label: null
   shots: null
   seed: 0

@@ -100,6 +100,7 @@ class DataSettings(Section):
     header: bool | None = None
     encoding: str | None = None
     separator: Annotated[str, Field(pattern=r'^[^"\r\n]+$')] | None = None
+    quote: Literal["double", "single"] = "double"
     # The labels that mean "no label". Unset, the usual markers are recognised or warned about.
     no_label: str | list[str] | None = None
     shots: PositiveInt | None = None

@@ -1,6 +1,7 @@
 """Settings that are each valid, but do not go together."""
 
 from promptopt.config.styles import check_style
+from promptopt.data.limits import MAX_CLASSES
 from promptopt.errors import UserError
 from promptopt.models.checks import check_proposer, check_task_lm
 from promptopt.prompts.wording import Wording
@@ -36,6 +37,8 @@ def _check_budget(budget: BudgetSettings, learner: LearnerSettings) -> None:
 
 
 def _check_own_keys(task: TaskSettings) -> None:
+    if len(task.labels or ()) > MAX_CLASSES:
+        raise UserError(f"task.labels has {len(task.labels or ()):,} labels, over the limit of {MAX_CLASSES} classes.")
     for key, value in task:
         owners = [kind for kind, each in TASKS.items() if key in each.own_keys]
         if owners and value is not None and task.kind not in owners:

@@ -20,6 +20,10 @@ kategorie catégorie categoria categoría etiqueta étiquette klasse classe"""
 TEXT_NAMES, LABEL_NAMES = ({"text", "texts"}, set(_TEXTS.split())), ({"label", "labels"}, set(_LABELS.split()))
 
 
+# Argilla ends the column of people's answers with this. Its other columns hold a model's suggestions and statuses.
+RESPONSES = ".responses"
+
+
 def name_key(name: str) -> str:
     """`Review Text`, `review_text` and `reviewText` are one name. So are `text` and its repeat `text (2)`."""
     name = re.sub(r" \(\d+\)$", "", unicodedata.normalize("NFKC", name[:200]))
@@ -59,6 +63,8 @@ def label_column(table: Table, data: DataSettings, taken: Collection[str], like:
 def guess_labels(table: Table, free: Sequence[str]) -> list[str]:
     if named := [each for each in free if name_key(each) in LABEL_NAMES[0]] or [*filter(table.class_names.get, free)]:
         return named
+    if answers := [column for column in free if column.endswith(RESPONSES)]:
+        return [each for each in answers if by_name([each.removesuffix(RESPONSES)], LABEL_NAMES)] or answers
     cells = {column: table.cells(column) for column in free if any(map(str.strip, table.cells(column)))}
     flat, plain = [each for each in cells if each not in table.nested], [each for each in cells if not is_id(each)]
     repeating = [each for each in flat if 2 <= len(tally(cells[each])) <= MAX_CLASSES and is_categorical(cells[each])]
@@ -131,6 +137,7 @@ def _guess_texts(table: Table, free: Sequence[str]) -> list[str]:
         return flat
     words = {column: mean_words(table.cells(column, _SAMPLE_ROWS)) for column in flat if not is_id(column)}
     worded = [column for column in words if words[column] >= 0.5]
+    worded = [column for column in worded if len(tally(table.cells(column, _SAMPLE_ROWS))) > 1] or worded
     varied = [column for column in worded if not is_categorical(table.cells(column, _SAMPLE_ROWS))] or worded
     longest = max(map(words.__getitem__, varied), default=0)
     # A column named `ticket` may hold codes, and one named `feedback` may hold the labels.

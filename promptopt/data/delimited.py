@@ -4,7 +4,7 @@ import csv
 import re
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import median_high, mode
 
@@ -58,6 +58,14 @@ def read_delimited(lines: Iterator[Line], source: str, suffix: str, reading: Rea
     if is_table_file or starts_with_name or reading.header:
         return read_grid(_split_rows(lines, _Dialect(_NO_SEPARATOR)), source, reading)
     return Records(source, ["text"], ((n, {"text": text[:-1]}) for n, text in lines if text.strip()), "line", False)
+
+
+def read_single_quoted(lines: Iterator[Line], source: str, suffix: str, reading: Reading) -> Records:
+    """The two kinds of quote change places while the cells are split."""
+    swap = str.maketrans("'\"", "\"'")
+    found = read_delimited(((number, text.translate(swap)) for number, text in lines), source, suffix, reading)
+    rows = ((n, {key.translate(swap): str(cell).translate(swap) for key, cell in row.items()}) for n, row in found.rows)
+    return replace(found, columns=[name.translate(swap) for name in found.columns], rows=rows)
 
 
 def _try(sample: Sequence[Line], separator: str, reading: Reading) -> _Dialect | None:

@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from promptopt.data.binary_files import read_parquet, read_workbook
-from promptopt.data.delimited import read_delimited
+from promptopt.data.delimited import read_delimited, read_single_quoted
 from promptopt.data.examples import split_of
 from promptopt.data.json_records import JSON_START, read_json
-from promptopt.data.limits import MAX_FILE_BYTES, check_size
+from promptopt.data.limits import MAX_FILE_BYTES, check_lines, check_size
 from promptopt.data.lines import decode_lines, identify, matching_lines, read_lines
 from promptopt.data.records import Reading, Record, Records, peek
 from promptopt.data.remarks import explained, listed
@@ -19,6 +19,7 @@ from promptopt.errors import UserError
 
 _JSON = (".json", ".jsonl", ".ndjson")
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *_JSON, ".parquet", ".xlsx", ".xlsm")
+_BY_LINE = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson")
 _UNREAD = (".pkl", ".pickle", ".xls", ".xml", ".html", ".rtf", ".arrow", ".arff", ".spacy")
 _STREAMED_BYTES = 16_000_000  # prediction takes files of any size, so only this much of one decides its encoding
 
@@ -37,6 +38,8 @@ def open_records(path: Path | None, reading: Reading) -> Records:
             check_size(source, path.stat().st_size if reading.labelled else 0)
             head = stream.read(MAX_FILE_BYTES if reading.labelled else _STREAMED_BYTES)
             stream.seek(0)
+            if reading.labelled and path.suffix.lower() in _BY_LINE:
+                check_lines(source, head)
         records = _read(stream, head, source, path.suffix.lower() if path else "", reading)
         return replace(records, rows=_closing(records.rows, stack.pop_all()))
 
@@ -65,7 +68,7 @@ def _read(stream: io.BufferedReader, head: bytes, source: str, suffix: str, read
     first = next((text for _, text in start if text.strip() and not text.startswith(("//", "```"))), "")
     if suffix in _JSON or JSON_START.match(first):
         return read_json(lines, source, reading)
-    return read_delimited(lines, source, suffix, reading)
+    return (read_single_quoted if reading.single_quotes else read_delimited)(lines, source, suffix, reading)
 
 
 def _read_class_folders(folder: Path, reading: Reading) -> Records:

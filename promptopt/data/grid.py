@@ -13,7 +13,9 @@ from promptopt.data.remarks import counted, listed, quoted
 from promptopt.errors import UserError
 
 _SEARCHED_ROWS = 30
+_EXTRA_HEADERS = 3
 _FIX = 'Put quotes (") around a text that holds the separator or a line break, and name every column in the header.'
+_SINGLE_QUOTES = f"If the file puts ' around its cells, set data.quote=single. Otherwise: {_FIX}"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ def read_grid(rows: Iterable[Row], source: str, reading: Reading, *, delimited: 
         reading.remarks.warnings.append(f"{source}: skipped {counted(index, 'row')} above the header: {above}")
     if top and sample[start:] and re.fullmatch(r"[-:+ ]{6,}", "".join(sample[start].cells)):
         start += 1  # Markdown and database shells draw a line under the header
+    if extra := _extra_headers(top, sample[start:]):
+        more = f"{counted(extra, 'more header row')}, such as {listed(sample[start].cells, 3)}"
+        reading.remarks.notes.append(f"{source}: skipped {more}")
+        start += extra
     header, body = _trimmed(top), sample[start:]
     width = max(len(header), (median_high if delimited else max)([len(_trimmed(row.cells)) for row in body] or [0]))
     if delimited and top and width > len(top):
@@ -62,7 +68,8 @@ def read_grid(rows: Iterable[Row], source: str, reading: Reading, *, delimited: 
             cells = _trimmed(row.cells)
             if delimited and is_broken(row, cells):
                 problem = f"row {row.number} has {counted(len(row.cells), 'cell')} where {width} are expected"
-                raise UserError(f"{source}, {problem}: {listed(row.cells, 4)}. {_FIX}")
+                fix = _SINGLE_QUOTES if any(cell.lstrip().startswith("'") for cell in cells) else _FIX
+                raise UserError(f"{source}, {problem}: {listed(row.cells, 4)}. {fix}")
             for oddity, applies in (
                 ('kept a stray quote (") as text', row.stray_quote),
                 ("did not read the cells in unnamed columns", len(cells) > width),
@@ -132,10 +139,32 @@ def _find_header(rows: Sequence[Row], source: str, reading: Reading) -> int | No
     first, *later = [index for index, row in enumerate(rows[:_SEARCHED_ROWS]) if row.filled >= narrowest] or [0]
     if index := next((index for index in later if _ends_preamble(rows, index)), None):
         return index
+    if _extra_headers(rows[first].cells, rows[first + 1 :]) and _are_names(rows[first]):
+        return first
     if (verdict := reading.header or looks_like_header(rows[first], rows[first + 1 :])) is None:
         problem = f"cannot tell whether row {rows[first].number} ({listed(rows[first].cells, 4)}) holds column names"
         raise UserError(f"{source}: {problem} or data. Set data.header=true or data.header=false.")
     return first if verdict else None
+
+
+def _extra_headers(top: Sequence[str], body: Sequence[Row]) -> int:
+    """How many rows under the header describe the columns again, as in a survey's export."""
+    below = body[_EXTRA_HEADERS:]
+
+    def is_header(row: Row) -> bool:
+        if all(re.fullmatch(r'\{"ImportId".*\}', cell) for cell in row.cells if cell):
+            return True
+        columns = [_other_cells(row, column, below) for column, cell in enumerate(row.cells) if cell.strip()]
+        has_numbers = any(cells and all(map(is_number, cells)) for cells in columns)
+        repeats_a_name = any(
+            name and name_key(name) == name_key(cell) for name, cell in zip(top, row.cells, strict=False)
+        )
+        return (repeats_a_name or (has_numbers and row.filled > 2)) and looks_like_header(row, below) is True
+
+    found = [at for at, row in enumerate(body[:_EXTRA_HEADERS], 1) if len(top) > 1 and below[3:] and is_header(row)]
+    # A row of data may stand before the repeated header of a joined file.
+    is_run = found == list(range(1, len(found) + 1)) or "ImportId" in "".join(body[found[-1] - 1].cells)
+    return found[-1] if found and is_run else 0
 
 
 def _ends_preamble(rows: Sequence[Row], index: int) -> bool:

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from decimal import Decimal
+from itertools import compress
 
 from promptopt.data.cells import cell_text, is_nested, parsed
 from promptopt.data.remarks import Remarks, listed, quoted
@@ -15,6 +16,8 @@ from promptopt.settings import DataSettings
 _SPREADSHEET_ERRORS = frozenset({"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"})
 _NO_LABEL = re.compile(r"\?+|unlabell?ed|unsup|no[ _]label")
 _MAYBE_NO_LABEL = re.compile(r"-+|-1|-100|-99+|\?+|n/?a|nan|null|none|unknown|tbd|todo|skip(ped)?")
+# A listed label is looked for across at most this many marks.
+_LONGEST_NAME = 8
 _AS_CLASS = "If such a cell is one class, list all the classes in task.labels."
 _ONE_EACH = f"If rows may have several, set task=multilabel. If not, keep one in each, or set data.label. {_AS_CLASS}"
 
@@ -95,12 +98,48 @@ def names_in(value: object) -> list[str] | None:
     if isinstance(value, list):
         return None if any(map(is_nested, value)) else [text for each in value if tidy(text := cell_text(each))]
     inside = re.fullmatch(r"\[(.*,.*|[\d ]+)\]|\{(.*,.*)\}", text := cell_text(value))  # a list without quotes
-    return re.findall(r"[^\s,]+", inside[1] or inside[2]) if inside else [text]
+    if not inside:
+        return [text]
+    items = inside[1] or inside[2]
+    return [name for name in split_names(items, "," if "," in items else " ", ()) if name]
+
+
+def split_names(cell: str, mark: str, whole: Collection[str]) -> list[str]:
+    """A cell cut at the pattern `mark`, but not within brackets, nor within a label whose key is in `whole`."""
+    masked = re.sub(r"\([^()]*\)", lambda inner: "_" * len(inner[0]), cell)
+    cuts = [match.span() for match in re.finditer(mark, masked)]
+    starts, ends = [0, *(end for _, end in cuts)], [*(start for start, _ in cuts), len(cell)]
+    names, first = [], 0
+    while first < len(starts):
+        longest = range(min(first + _LONGEST_NAME, len(ends) - 1), first, -1) if whole else ()
+        last = next((at for at in longest if label_key(cell[starts[first] : ends[at]]) in whole), first)
+        names.append(cell[starts[first] : ends[last]].strip())
+        first = last + 1
+    return names
+
+
+def named_positions(table: Table, column: str, labels: Sequence[str] | None, remarks: Remarks) -> list[str]:
+    """The column's cells. Where each is a list with a 0 or a 1 for every label, it becomes the list of their names."""
+    cells, flags = table.cells(column), {}
+    for cell in filter(None, dict.fromkeys(cells)):
+        items = list(map(label_key, names_in(parsed(cell)) or ())) if cell.lstrip()[:1] in "[(" else []
+        if len(items) < 2 or not set(items) <= {"0", "1", "false", "true"}:
+            return cells
+        flags[cell] = [item in ("1", "true") for item in items]
+    if not flags:
+        return cells
+    where, lengths = f"{table.source}: {column!r} holds lists of 0 and 1", sorted(set(map(len, flags.values())))
+    if lengths[1:] or (labels and len(labels) != lengths[0]):
+        raise UserError(f"{where}, of length {listed(lengths)}. Each needs one entry for every name in task.labels.")
+    if not labels:
+        remarks.warnings.append(f"{where}, so each label is a position. Name them, in order, in task.labels.")
+    names = labels or list(map(str, range(lengths[0])))
+    return [cell and cell_text(list(compress(names, flags[cell]))) for cell in cells]
 
 
 def _joined(known: set[str], candidates: set[str]) -> tuple[set[str], bool]:
     """The labels that may join several, and whether some surely do, because their parts are labels too."""
-    parts = {key: set(filter(None, map(str.strip, re.split(r"[#|;,/+&]| and ", key)))) for key in candidates}
+    parts = {key: set(filter(None, split_names(key, r"[#|;,/+&]| and ", known - candidates))) for key in candidates}
     parts = {key: set(key.split()) if " " in key and set(key.split()) <= known else each for key, each in parts.items()}
     parts = {key: each for key, each in parts.items() if len(each) > 1}
     # These marks are rare in the name of a class, unlike those of `Sci/Tech` and `Yes, mostly`.

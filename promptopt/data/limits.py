@@ -1,5 +1,7 @@
 """The largest data that is read. Anything larger is far likelier a wrong file than a few-shot task."""
 
+import re
+
 from promptopt.errors import UserError
 
 MAX_FILE_BYTES = 250_000_000
@@ -19,6 +21,15 @@ def check_size(source: str, size: int, *, unpacked: bool = False) -> None:
 def check_rows(source: str, count: int) -> None:
     if count > MAX_ROWS:
         raise UserError(f"{source} has more rows than the limit of {MAX_ROWS:,}. {_FIX}")
+
+
+def check_lines(source: str, content: bytes) -> None:
+    """Refuse a text file with too many rows at once, where parsing them all would take half a minute."""
+    if content.count(b"\n") >= MAX_ROWS and not content.lstrip().startswith((b"[", b"{\n", b"{\r")):
+        is_json = content.lstrip().startswith(b"{")
+        unquoted = content if is_json else re.sub(rb'"[^"]*"', b"x", content)
+        filled = sum(1 for line in unquoted.split(b"\n") if line.strip(b" ,;\t\r\0"))
+        check_rows(source, filled if is_json else filled - 1)
 
 
 def check_length(place: str, length: int) -> None:

@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 from promptopt.data.columns import find_column, label_column, names_a_label, note_unused_prose, slot_columns
 from promptopt.data.examples import Example, Splits
 from promptopt.data.inputs import open_inputs
-from promptopt.data.labels import label_key, natural_order, row_labels, spellings, tidy
+from promptopt.data.labels import label_key, named_positions, natural_order, row_labels, spellings, tidy
 from promptopt.data.limits import MAX_CLASSES
 from promptopt.data.nested import merge_flags
 from promptopt.data.records import reading_for
 from promptopt.data.remarks import Remarks, counted, listed, quoted
+from promptopt.data.sanity import as_read, check_texts
 from promptopt.data.sources import Tables, read_source
 from promptopt.data.splitting import Given, arrange, text_key
 from promptopt.data.table import Table
+from promptopt.data.unlabelled import sample_rows
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
 
@@ -59,12 +61,16 @@ def load_splits(
     chosen = _select_all(tables, is_hub, data, task, slots, remarks) if tables else {}
     examples, labels = _extract(chosen, task, data, remarks) if chosen else ({}, [])
     shots = data.shots or (PRESET_SHOTS if is_hub and task.hub else None)
+    if "train" in examples:
+        check_texts(examples["train"], labels, chosen["train"].table.source, chosen["train"].columns, data)
     splits = arrange(examples, labels, data.model_copy(update={"shots": shots}), remarks, for_eval)
     column = (first := next(iter(chosen.values()))).label_column
     read = f"{counted(len(first.table.rows), 'row')} of {first.table.source}"
     texts = ", ".join(f"{slot} from {column!r}" for slot, column in first.columns.items())
-    classes = f"{counted(len(labels), 'label')} from {column!r} ({listed(labels)})"
+    classes = f"{counted(len(labels), 'label')} from {column!r}"
     remarks.notes.insert(0, f"Read {read}{'' if first.table.has_header else ' (no header)'}: {texts}, {classes}")
+    rows = next(iter(examples.values()))
+    remarks.notes.insert(1, as_read(rows, labels, [[row.label] for row in rows]))
     note_unused_prose(first.table, [*first.columns.values(), column], remarks)
     splits = replace(splits, unlabelled=_unlabelled(chosen, splits, data, remarks) if splits.train else ())
     return Loaded(splits, first.columns, remarks.notes, remarks.warnings, column)
@@ -136,7 +142,8 @@ def _select(
         meaning = {"-1": ""} | dict(zip(values, names, strict=True))
     else:
         meaning = dict(like.meaning if like else {}) | class_names_in(table, column, data, task)
-    cells = [meaning.get(tidy(cell), cell) for cell in table.cells(column)] if meaning else table.cells(column)
+    cells = named_positions(table, column, task.labels, remarks)
+    cells = [meaning.get(tidy(cell), cell) for cell in cells] if meaning else cells
     labels = row_labels(table, column, cells, data, task.labels or table.class_names.get(column, ()), remarks)
     return Selection(table, columns, column, labels, meaning)
 
@@ -188,12 +195,12 @@ def _unlabelled(chosen: Chosen, splits: Splits, data: DataSettings, remarks: Rem
     """The training rows without a label and the rows of data.unlabelled, less any text of dev or test."""
     train, *others = chosen.values()
     found = [train.example(index) for index, label in enumerate(train.labels) if not label]
+    given = (each.example(index) for each in others for index in range(len(each.labels)))
+    held_out = set(map(text_key, [*splits.dev, *splits.test, *given])) if found or data.unlabelled else set()
+    found = [example for example in found if any(key := text_key(example)) and key not in held_out]
     if data.unlabelled:
         # A space as the separator would take the first word of each plain line for a label.
         settings = data.model_copy(update={"separator": None}) if data.separator in ("space", " ") else data
         inputs = open_inputs(data.unlabelled, list(train.columns), train.columns, settings)
-        found += [Example(row.fields, "") for row in inputs.rows]
-        remarks.warnings.extend(inputs.warnings)
-    given = (each.example(index) for each in others for index in range(len(each.labels)))
-    held_out = set(map(text_key, [*splits.dev, *splits.test, *given])) if found else set()
-    return [example for example in found if any(key := text_key(example)) and key not in held_out]
+        found += sample_rows(inputs, data, held_out, [*splits.train, *splits.dev, *splits.test], remarks)
+    return found

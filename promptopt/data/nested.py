@@ -3,10 +3,11 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from statistics import multimode
 from typing import Any
 
 from promptopt.data.cells import cell_text, parsed
-from promptopt.data.columns import guess_labels, is_id
+from promptopt.data.columns import RESPONSES, guess_labels, is_id, name_key
 from promptopt.data.labels import label_key
 from promptopt.data.records import Records
 from promptopt.data.remarks import Remarks, counted, listed
@@ -28,6 +29,7 @@ def inner_cells(cells: Mapping[str, Any], paths: Sequence[str]) -> dict[str, Any
         found["label"] = record["accept"]
     if isinstance(record.get("data"), dict) and ({"annotations", "completions"} & set(cells) or len(cells) <= 2):
         found |= record["data"] | _label_studio(_at(record, "annotations") or _at(record, "completions"))
+    found |= {key: _agreed(cells, key) for key in cells if key.endswith(RESPONSES)}
     for path in paths:
         if path not in cells and path not in found and (values := _at(cells, path)):
             found[path] = values if len(values) > 1 else values[0]
@@ -38,7 +40,8 @@ def unnested(table: Table, paths: Sequence[str], label: str | None, remarks: Rem
     """The table with its `inner_cells`, and without the rows that an annotator rejected or skipped."""
     answers = set(table.cells("answer")) - {""} if "answer" in table.columns else set()
     is_prodigy = answers and answers <= {"accept", "reject", "ignore"} and not _PRODIGY_KEYS.isdisjoint(table.columns)
-    if not (is_prodigy or {*_KEYS, "data"} & set(table.columns) or re.search(r"[.\[]", "".join(paths))):
+    is_argilla = any(column.endswith(RESPONSES) for column in table.columns)
+    if not (is_prodigy or is_argilla or {*_KEYS, "data"} & set(table.columns) or re.search(r"[.\[]", "".join(paths))):
         return table
     if {"messages", "conversations"} & set(table.nested) and "text" not in table.columns:
         remarks.notes.append(f"{table.source}: of each chat, read only the user's last message and the reply to it")
@@ -96,6 +99,38 @@ def _label_studio(annotations: list[Any]) -> dict[str, Any]:
         for name in dict.fromkeys(["label", *map(str, _at(result, "from_name"))]):
             found[name] = found.get(name, []) + answers
     return found
+
+
+def _agreed(cells: Mapping[str, Any], key: str) -> Any:
+    """The answer that most people submitted. A tie leaves the row without one."""
+    answers, statuses = parsed(cells[key]), parsed(cells.get(f"{key}.status"))
+    if not isinstance(answers, list):
+        return answers
+    statuses = statuses if isinstance(statuses, list) else ["submitted"] * len(answers)
+    commonest = multimode(cell_text(x) for x, status in zip(answers, statuses, strict=False) if status == "submitted")
+    return commonest[0] if len(commonest) == 1 else ""
+
+
+def is_annotated(table: Table) -> bool:
+    """Whether a labelling tool wrote the table. An empty cell then means that nobody has looked at the row."""
+    return any(each in ("annotations", "completions", "annotation_id") or RESPONSES in each for each in table.columns)
+
+
+def join_repeats(table: Table, label: str | None, remarks: Remarks) -> Table:
+    """Some tools repeat a column once for each label of a row. Those that `label` names become one list."""
+    repeats = [column for column in table.columns if label and name_key(column) == name_key(label)]
+    if len(repeats) < 2 or label in repeats[1:] or not all(each.endswith(")") for each in repeats[1:]):
+        return table
+    first, *others = places = list(map(table.columns.index, repeats))
+    kept = [at for at in range(len(table.columns)) if at not in others]
+
+    def joined(row: Sequence[str]) -> str:
+        names = list(dict.fromkeys(row[at].strip() for at in places if row[at].strip()))
+        return cell_text(names) if names[1:] else "".join(names)
+
+    remarks.notes.append(f"{table.source}: joined the {len(repeats)} columns named {repeats[0]!r}")
+    rows = [[joined(row) if at == first else row[at] for at in kept] for row in table.rows]
+    return replace(table, columns=[table.columns[at] for at in kept], rows=rows)
 
 
 def merge_flags(tables: Mapping[str, Table], remarks: Remarks) -> Mapping[str, Table]:

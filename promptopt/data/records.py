@@ -24,6 +24,7 @@ class Reading:
     sample_rows: int = 1000  # how many rows decide the separator and the header
     remarks: Remarks = field(default_factory=Remarks)
     separator: str | None = None
+    single_quotes: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Records:
 
 def reading_for(data: DataSettings, names: Iterable[str | None], *, labelled: bool = True) -> Reading:
     wanted = [name for name in (data.text, data.label, *names) if name]
-    return Reading(data.header, data.encoding, wanted, labelled, 1000 if labelled else 100, separator=data.separator)
+    layout = (data.separator, data.quote == "single")
+    return Reading(data.header, data.encoding, wanted, labelled, 1000 if labelled else 100, Remarks(), *layout)
 
 
 def peek(items: Iterator[Any], most: int) -> tuple[list[Any], Iterator[Any]]:

@@ -10,7 +10,7 @@ from promptopt.data.examples import SPLIT_NAMES, split_of
 from promptopt.data.files import SUFFIXES, entries, open_records
 from promptopt.data.hub import is_saved, read_hub, read_saved
 from promptopt.data.limits import check_length
-from promptopt.data.nested import unnested
+from promptopt.data.nested import join_repeats, unnested
 from promptopt.data.records import Reading
 from promptopt.data.remarks import explained, listed
 from promptopt.data.table import Table, collect
@@ -31,7 +31,8 @@ def read_source(data: DataSettings, task: TaskSettings, reading: Reading, given:
     for split, table in found.items():
         for index, row in enumerate(table.rows):
             check_length(table.place(index), sum(map(len, row)))
-        parts = _by_split_column(table := unnested(table, reading.names, data.label, reading.remarks), reading)
+        table = join_repeats(unnested(table, reading.names, data.label, reading.remarks), data.label, reading.remarks)
+        parts = _by_split_column(table, reading)
         tables[split] = parts.get(split, table)
         if split == "train" and split in parts:
             tables = parts | tables  # a file that is named for a split beats the training file's part

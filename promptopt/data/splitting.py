@@ -36,12 +36,14 @@ def arrange(given: Given, labels: Sequence[str], data: DataSettings, remarks: Re
     remarks.notes.append(f"{how} {len(train):,} train, {len(dev):,} dev, {len(test):,} test")
     remarks.warnings.extend(_repeats(given if len(given) == 1 else {"train": train, "dev": dev, "test": test}))
     if not dev:
-        remarks.warnings.append("No class has an example to spare, so dev is a copy of train. Add more rows.")
+        remarks.warnings.append("No class has a different text to spare, so dev is a copy of train. Add more.")
     sizes = Counter(example.label for example in pool)
     if shots and (few := [label for label in labels if sizes[label] < shots * (1 if "dev" in given else 2)]):
         remarks.warnings.append(f"Too few rows for data.shots={shots} of {listed(few)}: used what there is.")
     elif rare := [label for label in labels if sizes[label] < 3 and "dev" not in given]:
-        remarks.warnings.append(f"Too few rows for every split have the label {listed(rare)}. Check the spelling.")
+        remarks.warnings.append(
+            f"Too few rows have the label {listed(rare)} to learn and test it. Label 8 or more of each."
+        )
     return Splits(train, dev or train, test, labels, test_was_drawn=bool(test) and not (shots or given.get("test")))
 
 
@@ -117,6 +119,7 @@ def _repeats(given: Given) -> Iterator[str]:
             labels = Counter(key for key, _ in {(text_key(each), each.label) for each in given[split]})
             if clashes := [" ".join(key) for key in counts if labels[key] > 1]:
                 message += f" The labels conflict for {counted(len(clashes), 'text')}: {listed(clashes, 2)}."
+                message += " If a text may have several labels, set task=multilabel."
             yield message
     for first, second in combinations(given, 2):
         if keys[first] and set(keys[first]) == set(keys[second]):

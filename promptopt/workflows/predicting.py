@@ -25,7 +25,7 @@ from promptopt.workflows.splits import stored_splits
 
 log = logging.getLogger(__name__)
 
-KEYS = ("data.text", "data.header", "data.encoding", "data.separator", "device", "task_lm.url")
+KEYS = ("data.text", "data.header", "data.encoding", "data.separator", "data.quote", "device", "task_lm.url")
 # A batch ends at this many characters, so that long rows do not fill the memory.
 BATCH_CHARACTERS = 4_000_000
 

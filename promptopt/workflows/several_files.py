@@ -1,18 +1,22 @@
 """`data.train=[a.csv,b.csv]`: several files, each read on its own, and joined into one table."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from promptopt.data.columns import find_column, label_column, slot_columns
-from promptopt.data.labels import tidy
+from promptopt.data.examples import Example
+from promptopt.data.labels import label_key, tidy
 from promptopt.data.limits import check_rows
 from promptopt.data.loading import class_names_in
 from promptopt.data.nested import merge_flags
 from promptopt.data.records import reading_for
-from promptopt.data.remarks import Remarks, listed
+from promptopt.data.remarks import Remarks, counted, listed
 from promptopt.data.sources import Tables, read_source
+from promptopt.data.splitting import TextKey, text_key
 from promptopt.data.table import Table
 from promptopt.errors import UserError
+from promptopt.runs.formatting import spreadsheet_text
 from promptopt.settings import DataSettings, TaskSettings
 from promptopt.tasks import task_of
 
@@ -36,6 +40,8 @@ def joined_files(data: DataSettings, task: TaskSettings, remarks: Remarks) -> Ta
                     role: asked for role, asked in (("text", data.text), ("", data.label)) if asked and role in own
                 }
                 table = _reduced(table, own, like, meaning)
+                if split in tables:
+                    tables[split] = _without_corrected(tables[split], table, remarks)
             tables[split] = _joined(tables[split], table, len(slots) + 1) if split in tables else table
     return tables
 
@@ -55,6 +61,21 @@ def _reduced(table: Table, own: Mapping[str, str], names: Mapping[str, str], mea
     rows = list(zip(*texts, (meaning.get(tidy(cell), cell) for cell in labels), strict=True))
     nested = {names[role]: table.nested[column] for role, column in own.items() if column in table.nested}
     return replace(table, columns=list(names.values()), rows=rows, nested=nested, class_names={}, has_header=True)
+
+
+def _without_corrected(earlier: Table, later: Table, remarks: Remarks) -> Table:
+    """A text that a later file labels in another way loses its earlier label. Each row ends with its label."""
+
+    def key(row: Sequence[str]) -> TextKey:
+        return text_key(Example(dict(zip(later.columns, map(spreadsheet_text, row[:-1]), strict=False)), ""))
+
+    now = defaultdict(set)
+    for row in (row for row in later.rows if row[-1].strip()):
+        now[key(row)].add(label_key(row[-1]))
+    kept = [at for at, row in enumerate(earlier.rows) if label_key(row[-1]) in now.get(key(row), [label_key(row[-1])])]
+    if count := len(earlier.rows) - len(kept):
+        remarks.notes.append(f"{later.source} replaces the label of {counted(count, 'row')} of {earlier.source}")
+    return replace(earlier, rows=[earlier.rows[at] for at in kept], numbers=[earlier.numbers[at] for at in kept])
 
 
 def _joined(first: Table, second: Table, needed: int) -> Table:

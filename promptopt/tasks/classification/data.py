@@ -8,15 +8,14 @@ from promptopt.data.examples import Example, Splits
 from promptopt.data.inputs import open_inputs
 from promptopt.data.labels import label_key
 from promptopt.data.loading import Loaded, load_splits
-from promptopt.data.remarks import counted, listed
+from promptopt.data.remarks import Remarks, counted, listed
 from promptopt.data.splitting import text_key
 from promptopt.data.table import Table
+from promptopt.data.unlabelled import KEPT_ROWS, sample_rows
 from promptopt.errors import UserError
 from promptopt.runs.formatting import spreadsheet_text
 from promptopt.settings import DataSettings, TaskSettings
 
-# A run keeps a sample of at most this many unlabelled rows.
-KEPT_UNLABELLED = 2000
 # A label without examples needs this many unlabelled rows to be learned from.
 ROWS_A_LABEL = 2
 
@@ -44,7 +43,7 @@ def load(
         if present:
             warnings.append(f"There is no example of {listed(missing)}, so the unlabelled rows most like it stand in.")
     descriptions(task, splits.labels)
-    kept = random.Random(data.seed).sample(rows, min(len(rows), KEPT_UNLABELLED))
+    kept = random.Random(data.seed).sample(rows, min(len(rows), KEPT_ROWS))
     return replace(loaded, splits=replace(splits, unlabelled=kept), warnings=warnings)
 
 
@@ -88,8 +87,7 @@ def _without_labels(
     if data.test or tables:
         tested = load_splits(data, task, slots, tables, True)
     inputs = open_inputs(str(data.unlabelled), slots, tested.columns, data)
-    held_out, rows = set(map(text_key, tested.splits.test)), [Example(row.fields, "") for row in inputs.rows]
-    rows = [row for row in rows if any(key := text_key(row)) and key not in held_out]
-    note = f"Read {counted(len(rows), 'unlabelled row')} of {data.unlabelled}, for the labels {listed(labels)}"
+    remarks = Remarks([f"The labels are {listed(labels, 20)}", *tested.notes], tested.warnings)
+    rows = sample_rows(inputs, data, set(map(text_key, tested.splits.test)), (), remarks)
     splits = replace(tested.splits, unlabelled=rows)
-    return Loaded(splits, inputs.slots, [note, *tested.notes], inputs.warnings + tested.warnings, tested.label_column)
+    return Loaded(splits, inputs.slots, remarks.notes, remarks.warnings, tested.label_column)

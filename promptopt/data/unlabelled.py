@@ -1,0 +1,48 @@
+"""`data.unlabelled`: a sample of a file of any size, drawn as it streams past."""
+
+import random
+from collections.abc import Container, Sequence
+
+from promptopt.data.examples import Example
+from promptopt.data.inputs import Inputs
+from promptopt.data.limits import MAX_FILE_BYTES, MAX_ROWS
+from promptopt.data.remarks import Remarks, counted
+from promptopt.data.splitting import TextKey, text_key
+from promptopt.settings import DataSettings
+
+KEPT_ROWS = 2000
+
+
+def sample_rows(
+    inputs: Inputs, data: DataSettings, held_out: Container[TextKey], labelled: Sequence[Example], remarks: Remarks
+) -> list[Example]:
+    """A uniform sample of the rows that have a text which is not `held_out`.
+
+    `suggest` writes an apostrophe before a text that looks like a formula. The rows that such `labelled` texts came
+    from are returned too, so that the apostrophe can be taken off again.
+    """
+    draw, quoted = random.Random(data.seed), {text[1:] for row in labelled for text in _texts(row) if text[:1] == "'"}
+    kept: list[Example] = []
+    originals: dict[TextKey, Example] = {}
+    read = usable = characters = 0
+    for row in inputs.rows:
+        if read == MAX_ROWS or characters > MAX_FILE_BYTES:
+            limits = f"{MAX_ROWS:,} rows or {MAX_FILE_BYTES // 10**6} million characters"
+            remarks.warnings.append(f"data.unlabelled is over the limit of {limits}, so only its start was read.")
+            break
+        example, read, characters = Example(row.fields, ""), read + 1, characters + sum(map(len, row.fields.values()))
+        if not any(key := text_key(example)) or key in held_out:
+            continue
+        if not quoted.isdisjoint(_texts(example)):
+            originals[key] = example
+        elif (usable := usable + 1) <= KEPT_ROWS:
+            kept.append(example)
+        elif (place := draw.randrange(usable)) < KEPT_ROWS:
+            kept[place] = example
+    remarks.notes.append(f"Read {counted(read, 'unlabelled row')} of {data.unlabelled}, and kept {len(kept):,}")
+    remarks.warnings.extend(inputs.warnings)
+    return [*kept, *originals.values()]
+
+
+def _texts(row: Example) -> list[str]:
+    return list(row.fields.values())
