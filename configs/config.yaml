@@ -21,6 +21,10 @@ task:
   calibrate: false
   verbalizer: words
   embedder: auto
+  readers: auto
+  effort: balanced
+  question: null
+  shares: auto
   description: null
   descriptions: null
   folder: null
@@ -49,6 +53,7 @@ data:
   dev: null
   test: null
   unlabelled: null
+  teacher: null
   hub: null
   root: null
   split: null
@@ -117,6 +122,7 @@ learner:
   min_entropy: 2.0
   max_boost: 1.0
   target_rate: 0.001
+  critic: false
   replay: 0
   updates: 1
   entropy_bonus: 0.0
@@ -139,6 +145,7 @@ search:
   shared: true
   objective: brier
   lenient_start: true
+  estimate: false
 
 budget:
   queries: auto

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,32 @@ Advance = Callable[[int], object]
 
 def ignore(rows: int) -> None:
     """The `Advance` of work that shows no progress."""
+
+
+class Neighbour(NamedTuple):
+    """A labelled row that is like the one that was asked about."""
+
+    text: str
+    label: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a saved run says about one row.
+
+    Attributes:
+        prediction: A label, a list of labels or a generated text. None if the row was left unanswered.
+        probabilities: Each label's. It is empty in generation.
+        prompt: In generation, the prompt that this row was given.
+        unanswered: Why there is no prediction: `confidence` or `scope`.
+        nearest: If an explanation was asked for, the most similar labelled rows.
+    """
+
+    prediction: str | list[str] | None
+    probabilities: dict[str, float] = field(default_factory=dict)
+    prompt: str | None = None
+    unanswered: Literal["confidence", "scope"] | None = None
+    nearest: tuple[Neighbour, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,15 +73,14 @@ class Predictor(ABC):
     batch_rows: ClassVar[int] = 256
 
     @abstractmethod
-    def predict(self, rows: Sequence[Example]) -> list[dict[str, Any]]:
-        """For each row, its `prediction` and any other columns that `promptopt predict` adds."""
+    def predict(self, rows: Sequence[Example]) -> list[Answer]: ...
 
     @abstractmethod
     def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> Evaluation: ...
 
-    def vectors(self, rows: Sequence[Example]) -> list[np.ndarray]:
-        """One or more views [rows, width] in which rows that are alike lie near each other."""
-        return [ngram_vectors([" ".join(row.fields.values()) for row in rows])]
+    def vectors(self, rows: Sequence[Example]) -> np.ndarray:
+        """[rows, width], in which rows that are alike lie near each other."""
+        return ngram_vectors([" ".join(row.fields.values()) for row in rows])
 
     def margin(self, probabilities: np.ndarray) -> np.ndarray:
         """From [rows, labels], how far each row is from getting another prediction."""

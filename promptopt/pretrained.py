@@ -96,8 +96,10 @@ class Pretrained:
         return model.eval().requires_grad_(False)
 
 
-def find(name: str, revision: str | None, key: str) -> Pretrained:
-    """Read a model's config and tokenizer. `key` is the setting to name in a message."""
+def find(name: str, revision: str | None, key: str | None) -> Pretrained:
+    """Read a model's config and tokenizer. `key` is the setting to name in a message, or None for a saved model."""
+    saved = "A saved run needs it: put its folder back, or go online so that it can be downloaded."
+    fix = f"Set {key} to a hub id or a model's folder." if key else saved
     try:
         if Path(name).is_dir():
             revision = _folder_revision(Path(name))
@@ -110,10 +112,10 @@ def find(name: str, revision: str | None, key: str) -> Pretrained:
         raise UserError(f"{name} needs a package that is not installed: {_gist(error)}") from error
     except (OSError, ValueError) as error:
         raise UserError(
-            f"Could not find the model {name!r}. Set {key} to a hub id or a model's folder. ({_gist(error)})"
+            f"Could not find the model {name!r}. {fix} ({_gist(error)})"
         ) from error
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise UserError(f"{name} has no usable tokenizer: promptopt needs its tokenizer.json. Check {key}.")
+        raise UserError(f"{name} has no usable tokenizer: promptopt needs its tokenizer.json. {fix}")
     return Pretrained(name, revision, config, tokenizer)
 
 

@@ -58,6 +58,12 @@ class TaskSettings(Section):
     # Composing the settings decides `auto`.
     verbalizer: Literal["words", "fitted", "auto"] = "words"
     embedder: str | None = "auto"
+    # The readers of a head beside the task LM and the embedder, and how much time they may take.
+    readers: list[str] | Literal["auto"] | None = "auto"
+    effort: Literal["fast", "balanced", "accurate"] = "balanced"
+    question: Phrase | None = None
+    # How common each label is where the classifier will be used.
+    shares: dict[str, PositiveFloat] | list[PositiveFloat] | Literal["auto", "labelled"] = "auto"
     # What the task is, in a sentence or two, for the policy that writes instructions.
     description: Phrase | None = None
     # A sentence for each label, or for some of them.
@@ -91,6 +97,7 @@ class DataSettings(Section):
     dev: str | None = None
     test: str | None = None
     unlabelled: str | None = None
+    teacher: str | None = None
     hub: str | None = None
     root: str | None = None
     split: str | None = None
@@ -186,6 +193,7 @@ class LearnerSettings(Section):
     min_entropy: NonNegativeFloat = 0.0
     max_boost: Annotated[float, Field(ge=1)] = 1.0
     target_rate: Annotated[float, Field(gt=0, le=1)]
+    critic: bool = False
     replay: NonNegativeInt
     updates: PositiveInt
     entropy_bonus: NonNegativeFloat
@@ -211,6 +219,7 @@ class SearchSettings(Section):
     shared: bool = True
     objective: Literal["gap", "brier", "likelihood"] = "gap"
     lenient_start: bool = False
+    estimate: bool = False
 
 
 class BudgetSettings(Section):
@@ -254,6 +263,13 @@ class WorkerSettings(Section):
     address: str | None = None
 
 
+class Recipe(Section):
+    """The kind of run that the other settings called for, and why. It cannot be set."""
+
+    name: str
+    reason: str
+
+
 class Settings(Section):
     """All the settings of one run."""
 
@@ -270,5 +286,6 @@ class Settings(Section):
     tracker: TrackerSettings
     workers: WorkerSettings = WorkerSettings()
     proposer: ProposerSettings = ProposerSettings()
+    recipe: Recipe | None = None
     seed: Seed
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]

@@ -1,13 +1,11 @@
 # @package _global_
 # promptopt train task=sst2 experiment=fitted
-# The search for a fitted verbalizer, which task=classify picks by itself.
+# A fitted head, which then teaches a text prompt. task=classify picks it by itself.
+defaults:
+  - taught
+  - _self_
+
 task:
   verbalizer: fitted
-prompt:
-  length: 3
-search:
-  prompts: 6
-  examples: 24
-  race: 0.4
 budget:
-  queries: 4000
+  patience: 40

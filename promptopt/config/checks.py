@@ -1,6 +1,6 @@
 """Settings that are each valid, but do not go together."""
 
-from promptopt.config.styles import check_style
+from promptopt.config.recipes import Asked
 from promptopt.data.limits import MAX_CLASSES
 from promptopt.errors import UserError
 from promptopt.models.checks import check_proposer, check_task_lm
@@ -16,7 +16,7 @@ def check_together(settings: Settings) -> None:
     _check_budget(settings.budget, settings.learner)
     task = task_of(settings.task.kind)
     _check_own_keys(settings.task)
-    check_style(settings, task.takes_instructions)
+    _check_style(settings, task.takes_instructions)
     task.check(settings)
     _check_sampling(settings.task)
     check_task_lm(settings.task_lm, settings.workers)
@@ -50,3 +50,23 @@ def _check_sampling(task: TaskSettings) -> None:
         raise UserError(
             "With task.top_k=1 all samples are the same. Raise it, or set task.samples=1 and task.groups=1."
         )
+
+
+def _check_style(settings: Settings, possible: bool) -> None:
+    prompt, policy, asked = settings.prompt, settings.policy_lm, Asked(settings.model_dump(), {})
+    is_plain = policy.adaptor == "mlp" and not (prompt.fluent or prompt.is_instruction) and settings.search.shared
+    if settings.learner.critic and not is_plain:
+        raise UserError("learner.critic is for one prompt of words, from the MLP, and without prompt.fluent.")
+    if policy.gradient_checkpointing and policy.adaptor != "lora":
+        raise UserError("policy_lm.gradient_checkpointing needs policy_lm.adaptor=lora. The MLP has nothing to save.")
+    if prompt.is_instruction:
+        if not possible:
+            raise UserError("prompt.style=instruction is for classification and task=generate.")
+        if key := asked.against_an_instruction():
+            raise UserError(f"That {key} is for prompt.style=words. Set that, or leave {key} out.")
+    elif key := asked.only_for_an_instruction():
+        raise UserError(f"{key} is for prompt.style=instruction. Set that, with a task_lm that generates text.")
+    elif policy.adaptor == "lora" and (prompt.fluent or prompt.mode != "single" or policy.init == "paper"):
+        raise UserError("prompt.fluent, prompt.mode=per_input and policy_lm.init=paper need policy_lm.adaptor=mlp.")
+
+

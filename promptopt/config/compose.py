@@ -21,7 +21,7 @@ from promptopt.config import values
 from promptopt.config.checks import check_together
 from promptopt.config.overrides import (
     CONFIG,
-    DATA_SOURCES,
+    DATA_PATHS,
     EXTRAS,
     GROUPS,
     LIST_KEYS,
@@ -34,19 +34,19 @@ from promptopt.config.overrides import (
     with_config,
 )
 from promptopt.config.presets import CONFIGS, presets
-from promptopt.config.styles import implied_by_style
+from promptopt.config.recipes import Asked, choose_recipe
 from promptopt.errors import UserError
 from promptopt.settings import Settings
 from promptopt.tasks import task_of
 
 
 def compose(overrides: Overrides) -> Settings:
-    return _validate(_compose(with_config(overrides)))
+    return _validate(_by_recipe(with_config(overrides)))
 
 
 def amend(settings: Settings, overrides: Overrides) -> Settings:
     """Stored settings, with only the overridden keys and groups changed."""
-    content, composed = settings.model_dump(), _compose(overrides)
+    content, composed = settings.model_dump(), _by_recipe(overrides)
     for key in sorted(map(_canonical, overrides.items()), key=len):
         *sections, name = key.split(".")
         if key != "experiment":
@@ -78,7 +78,7 @@ def known_keys(section: type[BaseModel] = Settings, prefix: str = "") -> list[st
         kind = field.annotation
         if isinstance(kind, type) and issubclass(kind, BaseModel):
             keys += known_keys(kind, f"{prefix}{name}.")
-        else:
+        elif name != "recipe":
             keys.append(prefix + name)
     return keys
 
@@ -89,14 +89,19 @@ def _canonical(override: tuple[str, str]) -> str:
     return f"{key}.name" if (key == "task_lm" and "/" in value) or (key == "learner" and ":" in value) else key
 
 
-def _compose(overrides: Overrides) -> dict[str, Any]:
+def _by_recipe(overrides: Overrides) -> dict[str, Any]:
     overrides = {_canonical(override): override[1] for override in overrides.items()}
-    if any(key in overrides for key in (*DATA_SOURCES, "data.unlabelled")):
+    if any(key in overrides for key in (*DATA_PATHS, "data.hub")):
         overrides = {"task": "classify", **overrides}
     if overrides.get("task_lm.url", "null") != "null":
         overrides = {"task_lm": "endpoint", **overrides}
     if overrides.get("proposer.url", "null") != "null":
         overrides = {"proposer": "endpoint", **overrides}
+    recipe, decided = choose_recipe(Asked(_compose(overrides), overrides))
+    return _compose(decided) | {"recipe": recipe}
+
+
+def _compose(overrides: Overrides) -> dict[str, Any]:
     arguments, texts = [], dict[str, values.Value | None]()
     for key, value in overrides.items():
         _check(key, value)
@@ -109,11 +114,6 @@ def _compose(overrides: Overrides) -> dict[str, Any]:
         elif (key, value) != ("experiment", "null") and not is_extra(key):
             arguments.append(f"{key}={value}")
     content = _resolved(arguments)
-    experiment = None if overrides.get("experiment", "null") == "null" else overrides["experiment"]
-    task = task_of(content["task"]["kind"])
-    implied = implied_by_style(content, overrides, experiment, task.takes_instructions)
-    if implied := implied or task.implied(content, experiment):
-        return _compose(overrides | implied)
     for key, text in texts.items():
         section, name = key.split(".")
         content[section][name] = text
@@ -153,7 +153,7 @@ def _text_value(key: str, value: str) -> values.Value:
     if key in TEXT_KEYS:
         return values.unquote(value)
     parsed = values.parse(f"[{value}]" if len(values.split(value, ",")) > 1 else value)
-    if key in WORD_RULES and isinstance(parsed, str):
+    if (key in WORD_RULES or (key == "task.readers" and parsed != "auto")) and isinstance(parsed, str):
         return [parsed] if parsed else []
     return parsed
 

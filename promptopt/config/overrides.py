@@ -19,15 +19,16 @@ CONFIG = "config"
 # These never reach Hydra.
 TEXT_KEYS = {"task.template", "task.masked_template", "task.manual", "data.text", "data.label"}
 TEXT_KEYS |= {"prompt.init", "policy_lm.context", "data.reference", "data.separator", "task.stop", "task.description"}
+TEXT_KEYS |= {"task.question"}
 TEXT_KEYS |= {"task.target", "task.source", "task.judge_label", "task.fluency_label"}
 WORD_RULES = {"prompt.banned", "prompt.required"}
-LIST_KEYS = {"task.labels", "task.words", "task.descriptions", "data.no_label", *WORD_RULES}
-DATA_PATHS = ("data.dir", "data.train", "data.dev", "data.test", "data.unlabelled", "data.root")
-DATA_SOURCES = (*(key for key in DATA_PATHS if key != "data.unlabelled"), "data.hub")
+LIST_KEYS = {"task.labels", "task.words", "task.descriptions", "task.readers", "task.shares", "data.no_label", *WORD_RULES}
+DATA_PATHS = ("data.dir", "data.train", "data.dev", "data.test", "data.unlabelled", "data.teacher", "data.root")
+DATA_SOURCES = (*(key for key in DATA_PATHS if key not in ("data.unlabelled", "data.teacher")), "data.hub")
 # The models that a task may use beside the task LM.
 TASK_MODELS = ("task.judge", "task.content_model", "task.fluency_model", "task.perplexity_model", "task.embedder")
 # These reach Hydra in quotes, so that any file name works, and `${seed}` does too.
-NAME_KEYS = {*DATA_SOURCES, "data.unlabelled", "data.split", "run.dir", "cache.dir", "task_lm.name", "policy_lm.name"}
+NAME_KEYS = {*DATA_PATHS, "data.hub", "data.split", "run.dir", "cache.dir", "task_lm.name", "policy_lm.name"}
 NAME_KEYS |= {"task_lm.revision", "policy_lm.revision", "task.name", "tracker.project", "hydra.sweep.dir"}
 NAME_KEYS |= {
     *TASK_MODELS,

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 SPLIT_NAMES = {"train": ("train",), "dev": ("dev", "validation", "valid", "val"), "test": ("test",)}
+JOINER = "; "
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,11 @@ class Example:
     fields: Mapping[str, str]
     label: str
     reference: str = ""  # in generation, the output that is wanted, if it is known; the label is then empty
+
+    @property
+    def labels(self) -> list[str]:
+        """Its one label or, in a task with several a row, those that `reference` lists."""
+        return [self.label] if self.label else list(filter(None, self.reference.split(JOINER)))
 
     def text(self, slots: Sequence[str]) -> str:
         return " ".join(self.fields[slot] for slot in slots)

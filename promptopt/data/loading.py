@@ -70,7 +70,7 @@ def load_splits(
     classes = f"{counted(len(labels), 'label')} from {column!r}"
     remarks.notes.insert(0, f"Read {read}{'' if first.table.has_header else ' (no header)'}: {texts}, {classes}")
     rows = next(iter(examples.values()))
-    remarks.notes.insert(1, as_read(rows, labels, [[row.label] for row in rows]))
+    remarks.notes.append(as_read(rows, labels, [[row.label] for row in rows]))
     note_unused_prose(first.table, [*first.columns.values(), column], remarks)
     splits = replace(splits, unlabelled=_unlabelled(chosen, splits, data, remarks) if splits.train else ())
     return Loaded(splits, first.columns, remarks.notes, remarks.warnings, column)

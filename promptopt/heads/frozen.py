@@ -1,10 +1,11 @@
 """The frozen models of readers. Each loads only when the store lacks what it would compute."""
 
+import gc
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -35,6 +36,10 @@ class Frozen:
             self._model = model
         return self._model
 
+    def expecting(self, fingerprint: Sequence[float] | None) -> Self:
+        self.expected = fingerprint
+        return self
+
     def computed(self, what: str, items: Sequence[Item], compute: Callable[[Any, list[Item]], Any]) -> np.ndarray:
         """[items, width]: `compute(model, items)`, from the store where it can be."""
         self._check_stored_fingerprint()
@@ -46,8 +51,10 @@ class Frozen:
         return rounded(self.store.get(self.identity, "fingerprint", [0], lambda _: np.array([self().fingerprint()]))[0])
 
     def close(self) -> None:
-        self._model = None
+        was_loaded, self._model = self._model is not None, None
         self._stack.close()
+        if was_loaded:
+            gc.collect()  # a model's hooks hold it in a cycle
 
     def _check_stored_fingerprint(self) -> None:
         """Another run may have stored what a swapped model computes, and then that model never loads."""

@@ -10,7 +10,7 @@ import numpy as np
 from promptopt.data.examples import Example
 from promptopt.errors import RunError
 from promptopt.heads.frozen import Frozen, FrozenEmbedder, FrozenLM
-from promptopt.heads.names import Names
+from promptopt.heads.names import OPEN_QUESTION, Names
 from promptopt.models.entailment import statement
 from promptopt.models.ngrams import ngram_vectors
 from promptopt.prompts.prompt import Prompt
@@ -40,6 +40,10 @@ class Reader(ABC):
     def cost(self) -> int:
         """The weights that a row's tokens pass through, which the time of a prediction follows."""
         return self.model.size if self.model else 0
+
+    def trust(self, names: Names) -> float:
+        """The weight of its prior in a head without labelled rows."""
+        return 1.0
 
     def exported(self) -> dict[str, Any]:
         """What a `ReaderExport` needs, beside the model and the weights."""
@@ -88,6 +92,10 @@ class StateReader(Reader):
 
     def prior(self, names: Names) -> np.ndarray:
         return _by_label(self.output_rows(_flat(names.words))[:, :-1], names.words)
+
+    def trust(self, names: Names) -> float:
+        was_asked = self.model.plan.can.follow_instructions and self.prompt.text not in ("", OPEN_QUESTION)
+        return 1.5 if was_asked else 0.3
 
     def output_rows(self, words: Sequence[str]) -> np.ndarray:
         return self.model.computed("output rows", words, lambda model, some: model.output_rows(some))
@@ -149,6 +157,9 @@ class EntailmentReader(Reader):
 
     def prior(self, names: Names) -> np.ndarray:
         return np.eye(len(self.claims))
+
+    def trust(self, names: Names) -> float:
+        return 1.5 if self.shortlister else 3.0
 
     def exported(self) -> dict[str, Any]:
         shortlist = self.shortlist if self.shortlister else None

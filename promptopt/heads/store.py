@@ -1,5 +1,7 @@
 """What the readers computed, kept so that no row is read twice."""
 
+import hashlib
+import math
 import json
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
@@ -11,32 +13,32 @@ from promptopt.models.cache import ScoreStore
 from promptopt.progress import RowProgress
 
 CHUNK = 128
-
 Item = TypeVar("Item", bound=Hashable)
 
 
 class Store:
     """It looks in memory, then in the cache on disk, and only then asks a model."""
 
-    def __init__(self, disk: ScoreStore | None = None, in_memory: bool = True, show_progress: bool = False) -> None:
-        """A classifier in use meets rows without end, so it keeps none `in_memory`."""
-        self.disk, self.in_memory, self.show_progress = disk, in_memory, show_progress
-        self._known: dict[tuple[str | None, str], dict[Any, np.ndarray]] = {}
+    def __init__(self, disk: ScoreStore | None = None, most: float = math.inf, show_progress: bool = False) -> None:
+        """A classifier in use meets rows without end, so its store forgets all once it holds `most` vectors."""
+        self.disk, self.most, self.show_progress = disk, most, show_progress
+        self._known: dict[bytes, np.ndarray] = {}
 
     def get(
         self, identity: str | None, what: str, items: Sequence[Item], compute: Callable[[list[Item]], np.ndarray]
     ) -> np.ndarray:
         """[items, width]. `identity` names all that decides a model's answers. Without one, the disk is not used."""
-        known = self._known.setdefault((identity, what), {}) if self.in_memory else {}
+        if len(self._known) > self.most:
+            self._known = {}
+        texts = [json.dumps([identity, what, item]).encode() for item in items]
+        keys = [hashlib.blake2b(text, digest_size=16).digest() for text in texts]
+        places = {key: index for index, key in enumerate(keys) if key not in self._known}
         # Items of like length need less padding.
-        missing = sorted(dict.fromkeys(item for item in items if item not in known), key=lambda x: len(json.dumps(x)))
-        shown = self.show_progress and len(missing) > CHUNK
-        with closing(RowProgress("Reading rows", shown, len(missing))) as progress:
+        missing = sorted(places.values(), key=lambda index: len(texts[index]))
+        with closing(RowProgress("Reading rows", self.show_progress and len(missing) > CHUNK, len(missing))) as progress:
             for chunk in (missing[start : start + CHUNK] for start in range(0, len(missing), CHUNK)):
-                if self.disk and identity:
-                    found = self.disk.remembered([identity, what], chunk, compute)
-                else:
-                    found = compute(chunk)
-                known.update(zip(chunk, found, strict=True))
+                some = [items[index] for index in chunk]
+                found = self.disk.remembered([identity, what], some, compute) if self.disk and identity else compute(some)
+                self._known.update(zip((keys[index] for index in chunk), found, strict=True))
                 progress.advance(len(chunk))
-        return np.stack([known[item] for item in items])
+        return np.stack([self._known[key] for key in keys])

@@ -4,6 +4,8 @@ Shapes: logits [..., prompts, positions, choices], actions [..., prompts, positi
 Prompts that share their leading indices were scored on the same examples, and form a group.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -67,12 +69,28 @@ def soft_q_loss(
     return residuals.square().sum(-1).mean()
 
 
+def entropy(logits: Tensor) -> float:
+    """In nats, as the mean over all but the last dimension."""
+    log_probs = logits.log_softmax(-1)
+    return -(log_probs.exp() * log_probs).sum(-1).mean().item()
+
+
+def soft_policy(prior: Tensor, values: Tensor, wanted_entropy: float) -> Tensor:
+    """The log of prior * exp(beta * Q), normalised, with the inverse temperature beta that gives this entropy."""
+    low, high = -5.0, 8.0  # of log(beta)
+    for _ in range(16):
+        middle = (low + high) / 2
+        logits = prior + math.exp(middle) * values
+        low, high = (middle, high) if entropy(logits) > wanted_entropy else (low, middle)
+    return logits.log_softmax(-1)
+
+
 def reinforce_loss(logits: Tensor, actions: Tensor, rewards: Tensor, entropy_bonus: float) -> Tensor:
     """REINFORCE (Williams 1992), with the group's mean reward as the baseline, and an entropy bonus."""
     log_probs = logits.log_softmax(-1)
     advantages = rewards - rewards.mean(-1, keepdim=True)
-    entropy = -(log_probs.exp() * log_probs).sum((-1, -2))
-    return -(advantages * taken(log_probs, actions).sum(-1) + entropy_bonus * entropy).mean()
+    entropies = -(log_probs.exp() * log_probs).sum((-1, -2))
+    return -(advantages * taken(log_probs, actions).sum(-1) + entropy_bonus * entropies).mean()
 
 
 def generalized_advantages(rewards: Tensor, values: Tensor, decay: float) -> Tensor:

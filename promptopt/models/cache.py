@@ -49,6 +49,7 @@ class ScoreStore:
         self._connection: sqlite3.Connection | None = None
         self._inode = 0
         self._usable = True
+        self.read_only = False
         self._lock = threading.Lock()
 
     def remembered(self, context: object, items: Sequence[Any], compute: Callable[[Any], np.ndarray]) -> np.ndarray:
@@ -72,7 +73,7 @@ class ScoreStore:
         if missing := {key: each for key, each in zip(keys, items, strict=True) if key not in known}:
             vectors = compute(list(missing.values()))
             fresh = dict(zip(missing, vectors, strict=True))
-            if all(np.isfinite(each).all() for each in vectors):
+            if not self.read_only and all(np.isfinite(each).all() for each in vectors):
                 self.put(fresh)
             known |= fresh
         return [known[key] for key in keys]

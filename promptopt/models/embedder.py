@@ -52,8 +52,8 @@ class EmbedderPlan:
         return Encoder(self.source.tokenizer, "masked")
 
 
-def plan_embedder(name: str, revision: str | None) -> EmbedderPlan:
-    source = find(name, revision, "task.embedder")
+def plan_embedder(name: str, revision: str | None, key: str | None = "task.embedder") -> EmbedderPlan:
+    source = find(name, revision, key)
     modules = [(each["type"].rpartition(".")[2], each["path"]) for each in _json(source, "modules.json")]
     if source.config.is_encoder_decoder or not (modules or type(source.config) in MODEL_FOR_MASKED_LM_MAPPING):
         raise UserError(f"task.embedder must be a text encoder, but {name} is a {source.config.model_type} model.")

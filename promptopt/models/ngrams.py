@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 
 import numpy as np
-from sklearn.feature_extraction.text import HashingVectorizer
 
 # Exports hold weights for these features, so they must not change. docs/multi-label.md states them.
 CHARACTERS = 2000
-_VECTORIZER = HashingVectorizer(
-    analyzer="char_wb", ngram_range=(3, 4), n_features=4096, binary=True, alternate_sign=False, dtype=np.float32
-)
 
 
 def ngram_vectors(texts: Sequence[str]) -> np.ndarray:
     """[texts, 4096], each of length 1."""
-    return np.asarray(_VECTORIZER.transform([text[:CHARACTERS] for text in texts]).toarray())
+    from sklearn.feature_extraction.text import HashingVectorizer
+
+    vectorizer = HashingVectorizer(
+        analyzer="char_wb", ngram_range=(3, 4), n_features=4096, binary=True, alternate_sign=False, dtype=np.float32
+    )
+    return np.asarray(vectorizer.transform([text[:CHARACTERS] for text in texts]).toarray())

@@ -38,6 +38,8 @@ def plan_lm(
     cache: CacheSettings | None = None,
     workers: WorkerSettings | None = None,
     only_scores: bool = False,
+    key: str | None = "task_lm.name",
+    probes_thought: bool = True,
 ) -> LMPlan:
     """An endpoint's settings must have been through `probed`. With `only_scores`, the model will write no text."""
     picked, workers = pick_device(device), workers or WorkerSettings()
@@ -45,9 +47,9 @@ def plan_lm(
     if settings.url is not None:
         return EndpointPlan(settings)
     check_precision(settings.precision, picked)
-    source = find(settings.name, settings.revision, "task_lm.name")
+    source = find(settings.name, settings.revision, key)
     if not is_classifier(source):
-        return LocalPlan(settings, picked, planned(source, settings.chat), cache, workers, only_scores)
+        return LocalPlan(settings, picked, planned(source, settings.chat, probes_thought), cache, workers, only_scores)
     if workers.name != "none":
         raise UserError("An entailment model runs in one process. Set workers=none.")
     return EntailmentPlan(settings, picked, source, cache)

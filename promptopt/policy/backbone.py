@@ -43,12 +43,21 @@ class Backbone:
 
     def __init__(self, source: Pretrained, device: torch.device, bans: Callable[[str], bool] | None = None) -> None:
         self._bans = bans or (lambda text: False)
-        self.model = source.load(AutoModelForCausalLM, device)
-        onednn.speed_up(self.model)
         self.tokenizer = source.tokenizer
         self.device = device
         self.source, self.revision = source, source.hub_revision
-        self.head: Tensor = self.model.get_output_embeddings().weight  # [vocabulary, width]
+
+    @cached_property
+    def model(self) -> Any:
+        """Its weights load only when a run samples."""
+        model = self.source.load(AutoModelForCausalLM, self.device)
+        onednn.speed_up(model)
+        return model
+
+    @property
+    def head(self) -> Tensor:
+        """[vocabulary, width]."""
+        return self.model.get_output_embeddings().weight
 
     @cached_property
     def pieces(self) -> dict[str, int]:

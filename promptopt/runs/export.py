@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import ConfigDict, JsonValue, NonNegativeInt, PositiveInt
+from pydantic import ConfigDict, Field, JsonValue, NonNegativeInt, PositiveInt
 
 from promptopt.prompts.template import Template
 from promptopt.runs.records import BySplit, Record
@@ -52,6 +52,45 @@ class EmbedderExport(Record):
     revision: str | None
     max_length: PositiveInt
     weights: list[list[float]]
+    fingerprint: list[float] | None = None
+
+
+class ReaderExport(Record):
+    """One reader of a head, and the head's weights [labels, width] for its features."""
+
+    kind: Literal["embedding", "state", "encoder_decoder", "entailment", "ngrams"]
+    # None for the export's own task LM, and for n-grams.
+    name: str | None = None
+    revision: str | None = None
+    fingerprint: list[float] | None = None
+    max_length: PositiveInt | None = None
+    prompt: str = ""
+    source_template: str = ""
+    # For entailment: what ends each label's hypothesis, and how many labels the embedder shortlists for a row.
+    claims: list[str] = []
+    shortlist: PositiveInt | None = None
+    weights: list[list[float]]
+
+
+class FullHeadExport(Record):
+    """A head over any readers."""
+
+    readers: list[ReaderExport] = Field(min_length=1)
+    # Theirs, so that the loss of one is noticed.
+    kinds: list[str]
+    bias: list[float]
+    # The readers see only this many characters from the start and from the end of a longer text.
+    excerpt: tuple[PositiveInt, PositiveInt] | None = None
+
+
+class ScopeExport(Record):
+    """What tells a text that is unlike every class. docs/reference/formats.md gives the formula."""
+
+    # The first reader's features of some labelled rows, less `centre` and of length 1: int8, in base64.
+    points: str
+    centre: list[float]
+    confidence_weight: float
+    threshold: float
 
 
 class HeadExport(Record):
@@ -72,6 +111,13 @@ class HeadExport(Record):
     includes_test: bool = False
     # By leave-one-out, of a head on the `state`, on the `embedding` and on `both`.
     held_out_accuracy: dict[str, float] = {}
+    # The run's best classifier, where the fields above cannot express it. They then hold a smaller head of their own.
+    full: FullHeadExport | None = None
+    scope: ScopeExport | None = None
+    # The labels' shares that the bias was set for.
+    shares: dict[str, float] | None = None
+    # The parts that are needed, so that the loss of one is noticed.
+    parts: list[str] = []
 
 
 class EndpointExport(Record):
@@ -107,7 +153,7 @@ class Export(Record):
     format: Literal[1] = 1
     # The kind of task. An export without it is one of `generation.task`, or else of classification.
     task: str = ""
-    kind: Literal["masked", "causal", "seq2seq", "endpoint", "none"]
+    kind: Literal["masked", "causal", "seq2seq", "entailment", "endpoint", "none"]
     prompt: str
     template: str
     # The template with `{prompt}` still a slot, so that braces in a prompt cannot be mistaken for one.
@@ -115,6 +161,9 @@ class Export(Record):
     task_lm: str
     revision: str | None
     max_length: int
+    fingerprint: list[float] | None = None
+    # The stage that saved it, while its run has not finished.
+    unfinished: str | None = None
     # Whether the input is sent as a user's message, through the model's chat template.
     chat: bool = False
     labels: list[str] = []

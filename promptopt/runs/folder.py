@@ -62,6 +62,9 @@ class RunFolder:
         self.previous_result_file = path / "previous-result.json"
         self.previous_export_file = path / "previous-prompt.json"
         self.export_file = path / "prompt.json"
+        self.held_out_export_file = path / "held-out-prompt.json"
+        self.parent_export_file = path / "parent-prompt.json"
+        self.pool_file = path / "pool.json"
         self.prompt_file = path / "prompt.txt"
         self.steps_file = path / "metrics.jsonl"
         self.predictions_file = path / "predictions.jsonl"
@@ -75,7 +78,7 @@ class RunFolder:
     @property
     def has_progress(self) -> bool:
         """Whether anything was learned or paid for."""
-        return self.checkpoints.exists() or self.replies_file.exists()
+        return self.checkpoints.exists() or self.replies_file.exists() or self.export_file.exists()
 
     def manifest(self) -> Manifest:
         if not self.manifest_file.is_file():

@@ -66,6 +66,14 @@ class Candidate(Record):
     offsets: dict[str, float] | None = None
 
 
+class Student(Record):
+    """A student beside its teacher, on the test rows."""
+
+    agreement: float
+    rows_a_second: float
+    teacher_rows_a_second: float
+
+
 class Result(Record):
     """result.json: what a run found, how well that scores, and what it cost."""
 
@@ -77,6 +85,8 @@ class Result(Record):
     steps: int
     # Up to the final evaluation, summed over resumes.
     seconds: float
+    # All the time that the user waited, with start-up and the final evaluation.
+    waited_seconds: float | None = None
     # An endpoint's tokens: those that count towards the budget, and those of the final evaluation.
     tokens: int | None = None
     evaluation_tokens: int | None = None
@@ -85,8 +95,14 @@ class Result(Record):
     # Keys are train, dev and test. An interrupted run has none.
     metrics: BySplit
     # Keys are empty, manual, init, random, majority, plain (the learned prompt without its head) and empty_tuned
-    # (the empty prompt, with its layout and verbalizer chosen as the learned prompt's were).
+    # (the empty prompt, with its layout and verbalizer chosen as the learned prompt's were). With a head there are
+    # also plain_empty (the empty prompt without it, with words chosen as for `plain`) and, for a student, teacher.
     baselines: dict[str, BySplit | None]
+    # The baselines that are the learned predictor itself, and so say nothing.
+    duplicates: list[str] = []
+    # With a head: the paired gain of `plain` over `plain_empty`, which is what the learned text adds.
+    prompt_gain: Interval | None = None
+    student: Student | None = None
     # For the headline score on the reported split: `learned` and each baseline, and the learned
     # prompt's paired gain over each baseline.
     intervals: dict[str, Interval] = {}
@@ -220,3 +236,14 @@ class StoredData(Record):
     styles: dict[str, list[tuple[dict[str, str], str]]] = {}
     unlabelled: list[dict[str, str]] = []
     test_was_drawn: bool = False
+
+
+class StoredPool(Record):
+    """pool.json: unlabelled rows, and the probabilities that a predictor gave their labels."""
+
+    format: Literal[1] = 1
+    source: str
+    from_teacher: bool = False
+    labels: list[str]
+    rows: list[dict[str, str]]
+    probabilities: list[list[float]]

@@ -1,5 +1,6 @@
 """A run's limits on queries, time, tokens and steps."""
 
+from fractions import Fraction
 import math
 import time
 from collections.abc import Callable
@@ -18,27 +19,49 @@ IDLE_STEPS = 25
 SPENT = ("queries", "minutes", "tokens")
 
 
+# How a run divides its queries. `search.race` is kept for selection, and the steps get all that is left.
+SHARES = {
+    # Choosing label words and a layout: the rows of one trial.
+    "label words": Fraction(1, 56),
+    "label words without steps": Fraction(1, 16),
+    "layout": Fraction(1, 240),
+    # Proposing a vocabulary, in one of these ways.
+    "likely words": Fraction(1, 50),
+    "cloze": Fraction(1, 25),
+    "screening": Fraction(1, 4),
+    "climbing to an answer": Fraction(1, 2),
+    "climbing to a rewrite": Fraction(9, 10),
+    "precision": Fraction(1, 10),
+    # The rows of one validation, and the guessed rows on which a new instruction must beat the starting one.
+    "validation": Fraction(1, 4),
+    "duel": Fraction(1, 16),
+}
+# However long start-up and the final evaluation take, the search keeps this share of `budget.minutes`.
+LEAST_TIME = 0.1
+
+
 class Budget:
     """What a run may spend, and what it has spent. Only the evaluator charges it.
 
     In the methods, `race` is the share of each limit that is kept for successive halving.
     """
 
-    def __init__(self, settings: BudgetSettings, classes: int, usage: Usage | None = None) -> None:
+    def __init__(self, settings: BudgetSettings, classes: int, usage: Usage | None = None, waited: float = 0.0) -> None:
+        """`waited` is the time that the command took before this clock started."""
         self.settings = settings
         automatic = TWO_CLASS_QUERIES + QUERIES_FOR_ANOTHER_CLASS * max(classes - 2, 0)
         self.max_queries: float = automatic if settings.queries == "auto" else settings.queries or math.inf
         # Stages that take a share of the budget need a number even when queries are unlimited.
         self.nominal = int(automatic if math.isinf(self.max_queries) else self.max_queries)
-        self.max_seconds = 60 * (settings.minutes or math.inf)
+        self.max_seconds = _less(60 * (settings.minutes or math.inf), waited)
         self.max_tokens = settings.tokens or math.inf
         self.usage = usage or Usage()
         # The queries and seconds when the steps began. Earlier queries may have been far cheaper.
         self.paced_from = (0, 0.0)
         # Time that was spent after a checkpoint which the run then went back to. It counts in reports, not in limits.
         self.lost_seconds = 0.0
-        # Work after the search, in queries' worth of time. It is not charged, but it must fit within `budget.minutes`.
-        self.work_after = 0
+        # Work after the search, in queries and in seconds. It is not charged, but must fit within `budget.minutes`.
+        self.work_after, self.seconds_after = 0, 0.0
         self.on_spend: Callable[[], object] | None = None
         self.carry_on_from(0, 0.0, 0)
 
@@ -57,7 +80,15 @@ class Budget:
     @property
     def search_seconds(self) -> float:
         """The time limit, less what `work_after` will take at the pace so far."""
-        return self.max_seconds - (self.work_after * self.seconds / self.queries if self.queries else 0.0)
+        return _less(self.max_seconds, self.seconds_after + self.work_after * self._pace())
+
+    def share(self, use: str) -> int:
+        return int(SHARES[use] * self.nominal)
+
+    def _pace(self) -> float:
+        """The seconds that a query takes."""
+        queries, seconds = self.paced_from if self.queries > self.paced_from[0] else (0, 0.0)
+        return (self.seconds - seconds) / (self.queries - queries) if self.queries else 0.0
 
     def add_lost_time(self, spent: float) -> None:
         """`spent` is the most time that the run is known to have taken before this process began."""
@@ -116,3 +147,7 @@ class Budget:
         queries, seconds = self.paced_from
         start = max(queries / self.max_queries, seconds / self.max_seconds) / (1 - race)
         return max(0.0, progress - start) / (1 - start) if start < 1 else 1.0
+
+
+def _less(limit: float, taken: float) -> float:
+    return max(limit - taken, LEAST_TIME * limit)

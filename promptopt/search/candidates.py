@@ -48,7 +48,7 @@ class Candidates:
         evaluator, question = self.problem.context.evaluator, self.problem.objective.question
         return [
             Standing(prompt, self.history.tallies[prompt.text].estimate, len(evaluator.known(question, prompt)[0]))
-            for prompt in map(self.problem.prompt, self.history.ranking()[:count])
+            for prompt in map(self.problem.prompt, self.history.ranking(count))
         ]
 
     def unranked(self, count: int | None) -> list[Standing]:

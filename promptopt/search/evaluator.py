@@ -31,6 +31,8 @@ class Objective:
 
     question: Question
     reward: Reward
+    # Estimated replies serve one step, and are neither remembered nor saved.
+    is_estimate: bool = False
 
 
 class Evaluator:
@@ -46,6 +48,12 @@ class Evaluator:
         self._ids = {_text(row): index for index, row in enumerate(rows)}
         # By question and prompt: the ids of the rows that were asked about, and the replies.
         self._replies: dict[Question, dict[PromptSource, tuple[list[int], np.ndarray]]] = defaultdict(dict)
+
+    def add_rows(self, rows: Sequence[Example]) -> None:
+        """Let checkpoints refer to these too. It must come before any question, and alike in a resumed run."""
+        for row in rows:
+            if not self._rows[index := self._id(row)].label:
+                self._rows[index] = row
 
     def ask(self, question: Question, queries: Sequence[Query]) -> np.ndarray:
         """[queries, width]. Only the queries that are new are asked and charged."""
@@ -66,6 +74,14 @@ class Evaluator:
             reply = question(queries)
         self.budget.spend(len(queries) - paid)
         return reply
+
+    def ask_step(self, objective: Objective, queries: Sequence[Query]) -> np.ndarray:
+        """Like `ask`, for the objective of the steps."""
+        if not objective.is_estimate:
+            return self.ask(objective.question, queries)
+        pairs = {(prompt, self._id(row)): paired(prompt, [row])[0] for prompt, row in queries}
+        replies = dict(zip(pairs, self.ask_once(objective.question, list(pairs.values())), strict=True))
+        return np.array([replies[prompt, self._id(row)] for prompt, row in queries])
 
     def cost(self, question: Question, queries: Sequence[Query]) -> int:
         """What `ask` would charge."""

@@ -71,9 +71,9 @@ class Instructions(Candidates):
 
     def _brief(self) -> Brief:
         problem, step, parts = self.problem, self.history.step, self.policy.parts
-        best, random = next(iter(self.history.ranking()), None), seeded(self.seed, "brief", step)
+        best, random = next(iter(self.history.ranking(1)), None), seeded(self.seed, "brief", step)
         wrong = problem.mistakes(problem.prompt(best)) if best else []
-        examples = [(row, "") for row in problem.minibatches[step]]
+        examples = [(row, "") for row in problem.context.minibatches[step]]
 
         def shown(rows: Sequence[tuple[Example, str]], count: int) -> list[Shown]:
             drawn = random.sample(list(rows), min(count, len(rows)))

@@ -1,5 +1,6 @@
 """The search loop: sample prompts, score them with the frozen task LM, and update the adaptor."""
 
+from promptopt.search.reading import Reading
 from collections.abc import Generator, Sequence
 
 import numpy as np
@@ -19,8 +20,8 @@ from promptopt.search.selection import Selection
 class Search:
     """The steps of one run. starting.py builds it, and its `selection` picks the result afterwards."""
 
-    def __init__(self, candidates: Candidates, learner: Learner) -> None:
-        self.candidates, self.learner, self.selection = candidates, learner, Selection(candidates)
+    def __init__(self, candidates: Candidates, learner: Learner, reading: Reading) -> None:
+        self.candidates, self.learner, self.selection = candidates, learner, Selection(candidates, reading)
         self.problem, self.history, self.settings = candidates.problem, candidates.history, candidates.settings
         self.evaluator, self.budget = self.problem.context.evaluator, self.problem.context.budget
         self.stop_reason = "interrupted"
@@ -33,18 +34,18 @@ class Search:
 
             # Sample.
             random = generator(self.candidates.seed, "step", history.step)
-            rows = problem.minibatches[history.step]
+            rows = problem.context.minibatches[history.step]
             texts, rollout = self.candidates.sample(rows, random)
             texts += self.candidates.rivals()
             queries = self._queries(texts, rows)
             cost = self.evaluator.cost(problem.objective.question, queries)
-            if reason := budget.limit_reached(history, cost + self.selection.reserved, race):
+            if reason := budget.limit_reached(history, cost + self.selection.reserved, self.selection.share):
                 self.stop_reason = reason
                 return
 
             with holding():
                 # Score. This is the gradient boundary: text goes out, and plain numbers come back.
-                replies = self.evaluator.ask(problem.objective.question, queries)
+                replies = self.evaluator.ask_step(problem.objective, queries)
                 progress = budget.progress(history.step, race)
                 rewards = problem.step_rewards(replies.reshape(-1, len(rows), replies.shape[1]), rows, progress)
 
@@ -54,7 +55,8 @@ class Search:
                 own = torch.tensor(rewards.shaped[: self.settings.prompts].tolist())
                 loss = self.learner.update(rollout, own, progress, random)
 
-                history.record(texts, self._by_prompt(rewards.raw), cost, self.learner.settings.plateau_steps)
+                plateau, cheap = self.learner.settings.plateau_steps, problem.objective.is_estimate
+                history.record(texts, self._by_prompt(rewards.raw), cost, plateau, cheap)
                 yield self._log(texts, rewards.raw, rollout.entropies, loss, rate)
 
     def _queries(self, texts: Sequence[str], rows: Sequence[Example]) -> list[Query]:

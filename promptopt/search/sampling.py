@@ -10,7 +10,8 @@ import torch
 from promptopt.data.examples import Example
 
 MINIBATCH, LARGEST_MINIBATCH = 6, 24
-GROUP_ROWS = 3
+# Cheap steps take fewer rows.
+SMALL_MINIBATCH, LARGEST_SMALL_MINIBATCH = 4, 8
 
 
 def generator(seed: int, *purpose: object) -> torch.Generator:
@@ -30,15 +31,20 @@ def capped(examples: Sequence[Example], limit: int | None, seed: int) -> list[Ex
     return [examples[i] for i in sorted(seeded(seed, "cap").sample(range(len(examples)), limit))]
 
 
+def automatic_size(classes: int, small: bool) -> int:
+    """As many rows of each class as reach the usual size. Very many classes take turns."""
+    usual, largest = (SMALL_MINIBATCH, LARGEST_SMALL_MINIBATCH) if small else (MINIBATCH, LARGEST_MINIBATCH)
+    return min(classes * math.ceil(usual / classes), largest)
+
+
 class Minibatches:
     """Class-balanced batches. Each class goes through its examples at its own pace, so rare ones recur."""
 
-    def __init__(self, examples: Sequence[Example], size: int | str, seed: int) -> None:
+    def __init__(self, examples: Sequence[Example], size: int | str, seed: int, small: bool = False) -> None:
         self._all = list(examples)
         self._classes = by_class(examples, seed)
         self._seed = seed
-        count = len(self._classes) or 1
-        automatic = min(count * math.ceil(MINIBATCH / count), LARGEST_MINIBATCH)
+        automatic = automatic_size(len(self._classes) or 1, small)
         self.size = min(len(examples), {"auto": automatic, "all": len(examples)}.get(str(size)) or int(size))
 
     def __getitem__(self, step: int) -> list[Example]:
@@ -53,19 +59,6 @@ class Minibatches:
             shift = seeded(self._seed, label, epoch).randrange(len(members))
             batch.append(members[(place + shift) % len(members)])
         return batch
-
-
-class GroupedMinibatches(Minibatches):
-    """Batches with several rows of each class that they hold. Where there are many classes, they take turns."""
-
-    def __getitem__(self, step: int) -> list[Example]:
-        if self.size == len(self._all):
-            return self._all
-        count = min(len(self._classes), max(2, self.size // GROUP_ROWS))
-        groups = [self._classes[(step * count + place) % len(self._classes)] for place in range(count)]
-        # No row recurs within a batch, since leave-one-out would then see its copy.
-        shuffled = (seeded(self._seed, "group", step).sample(members, len(members)) for members in groups)
-        return [row for turn in zip_longest(*shuffled) for row in turn if row is not None][: self.size]
 
 
 def by_class(examples: Sequence[Example], seed: int) -> list[list[Example]]:

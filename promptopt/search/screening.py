@@ -1,5 +1,6 @@
 """Choosing a vocabulary by trying single words as prompts, which works with any task LM and any reward."""
 
+from promptopt.search.budget import SHARES
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.search.evaluator import Evaluator, Question, Reward, grid
 from promptopt.search.proposal import Proposer, Suggestions, interleaved
 
-SCREENING_SHARE = 0.25
+SCREENING_SHARE = float(SHARES["screening"])
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Screening:
         The suggestions come first, then the neighbours of the best. Then words are screened in front of the winner.
         """
         budget, length = self.evaluator.budget, proposer.prompt.length
-        count = int(SCREENING_SHARE * budget.nominal / len(self.rows) / 3)
+        count = budget.share("screening") // (3 * len(self.rows))
         if count < 4:
             return suggested.vocabulary(width)
         last = self._screen(interleaved(*suggested)[:count], "", 1 / 3)

@@ -1,5 +1,6 @@
 """Selection: picking the run's result from all that the search has tried."""
 
+from promptopt.search.reading import Reading
 from collections.abc import Iterator
 
 from promptopt.interrupts import holding
@@ -17,16 +18,21 @@ class Selection:
     The paper scores the policy's greedy prompt on dev every few steps, and keeps the best of those.
     """
 
-    def __init__(self, candidates: Candidates) -> None:
+    def __init__(self, candidates: Candidates, reading: Reading) -> None:
+        self.reading = reading
         self.candidates, self.problem, self.history = candidates, candidates.problem, candidates.history
         self.settings, self.context = candidates.settings, self.problem.context
-        self._validation = self.context.dev[: min(VALIDATION_ROWS, self.context.budget.nominal // 4)]
+        self._validation = self.context.dev[: min(VALIDATION_ROWS, self.context.budget.share("validation"))]
         self._ranked: list[Standing] = []
+        # The share of the budget that is kept for halving. A task without data has one row, which cannot be doubled.
+        self.share = self.settings.race if len(self.context.train) > 1 else 0.0
 
     @property
     def reserved(self) -> int:
         """The queries that the steps must leave over, beside the share of successive halving."""
-        return self.problem.choice_cost + (0 if self.settings.race else len(self._validation))
+        if not self.settings.race:
+            return self.reading.choice_cost + len(self._validation)
+        return self.reading.choice_cost + (0 if self.share else min(self.settings.prompts, self.context.budget.nominal // 4))
 
     def validate_if_due(self) -> None:
         if not self.settings.race and self.history.step >= self.history.validated_step + self.settings.validate_every:
@@ -35,13 +41,13 @@ class Selection:
     def run(self, stop_reason: str) -> Iterator[None]:
         """Settle the standings, yielding after each round of successive halving."""
         if self.context.budget.settings.steps == 0:
-            self._ranked = [Standing(self.problem.init or self.problem.prompt(""), 0.0, 0)]
+            self._ranked = [Standing(self.reading.start, 0.0, 0)]
         elif self.settings.race:
             yield from self._halve(stop_reason)
         else:
             self._validate()
         standings = self.standings(None)
-        best = self.problem.choose(standings[0].prompt)
+        best = self.reading.choose(standings[0].prompt)
         first = next((each for each in standings if each.prompt == best), Standing(best, 0.0, 0))
         self._ranked = [first, *(each for each in standings if each is not first)]
 
@@ -59,11 +65,11 @@ class Selection:
 
     def _halve(self, stop_reason: str) -> Iterator[None]:
         problem, context, share = self.problem, self.context, self.settings.race
-        queries = context.budget.left() - problem.choice_cost
+        queries = context.budget.left() - self.reading.choice_cost
         # A search that stopped early gets a selection of a matching size.
         if stop_reason not in SPENT:
             queries = min(queries, context.budget.queries * share / (1 - share))
-        first = max(2 * min(problem.minibatches.size, 24), problem.fewest_rows)
+        first = max(2 * min(context.minibatches.size, 24), problem.fewest_rows)
         asking = (context.evaluator, problem.selection_objective)
         rounds = successive_halving(
             self.candidates.entrants(),
@@ -82,7 +88,7 @@ class Selection:
         evaluator, objective, history = self.context.evaluator, self.problem.selection_objective, self.history
         prompt, rows = self.candidates.greedy(), self._validation
         queries = grid([prompt], rows)
-        room = evaluator.budget.max_queries - evaluator.budget.queries - self.problem.choice_cost
+        room = evaluator.budget.max_queries - evaluator.budget.queries - self.reading.choice_cost
         with holding():
             if rows and prompt.text not in history.validated and evaluator.cost(objective.question, queries) <= room:
                 replies = evaluator.ask(objective.question, queries)

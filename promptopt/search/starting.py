@@ -1,5 +1,8 @@
 """Building a search, from its start or from a checkpoint, and making its checkpoints."""
 
+from promptopt.search.context import Context
+from promptopt.search.reading import Reading
+from promptopt.search.stages import Course
 from contextlib import closing
 
 from promptopt.learners import Learner
@@ -11,7 +14,7 @@ from promptopt.search.candidates import Candidates
 from promptopt.search.instructions import Instructions
 from promptopt.search.loop import Search
 from promptopt.search.per_input import Snapshots
-from promptopt.search.problem import Context, Problem, ProblemFactory
+from promptopt.search.problem import Problem
 from promptopt.search.sampling import generator
 from promptopt.search.state import History, State
 from promptopt.tensors import under, with_prefix
@@ -20,40 +23,40 @@ from promptopt.tensors import under, with_prefix
 REPLIES = "scorer"
 
 
-def new_search(context: Context, make_problem: ProblemFactory, learner: type[Learner]) -> Search:
+def new_search(context: Context, course: Course, learner: type[Learner]) -> Search:
     """Make the choices that precede the first step, the vocabulary last."""
     proposer, budget, settings = context.proposer, context.budget, context.settings
+    budget.paced_from = (budget.queries, budget.seconds)
     if settings.prompt.is_instruction:
-        return _instruction_search(make_problem(context, None), learner, History())
-    searches, fluent = settings.budget.steps != 0, settings.prompt.fluent
+        return _instruction_search(*course.search(None), learner, History())
+    fluent = settings.prompt.fluent
     with closing(Progress("Preparing", context.show_progress, quiet_at_first=True)) as progress:
         budget.on_spend = lambda: progress.show(budget.fraction_used(0, 0.0))
-        problem = make_problem(context, None)
-        vocabulary = problem.propose() if searches and settings.search.propose and not fluent else proposer.vocabulary()
-        if searches:
-            problem.prepare()
+        problem, reading = course.search(None)
+        vocabulary = problem.propose() if settings.search.propose and not fluent else proposer.vocabulary()
         budget.on_spend = None
     if (settings.prompt.init or settings.prompt.required) and not fluent:
         vocabulary = proposer.favouring(vocabulary, settings.prompt.init or "")
     problem.setup.pieces = list(vocabulary.pieces)
-    context.budget.paced_from = (context.budget.queries, context.budget.seconds)
-    return _word_search(problem, vocabulary, learner, History())
+    budget.paced_from = (budget.queries, budget.seconds)
+    return _word_search(problem, reading, vocabulary, learner, History())
 
 
-def restored_search(
-    context: Context, make_problem: ProblemFactory, learner: type[Learner], saved: Checkpoint
-) -> Search:
+def restored_search(context: Context, course: Course, learner: type[Learner], saved: Checkpoint) -> Search:
     state = State.model_validate_json(saved.state)
     context.budget.carry_on_from(state.queries, state.seconds, state.tokens)
     context.budget.paced_from, context.budget.lost_seconds = state.paced_from, state.lost_seconds
-    problem = make_problem(context, state.setup)
-    prompts = [problem.prompt(text) for text in state.scored_prompts]
-    context.evaluator.restore(problem.objective.question, prompts, under(REPLIES, saved.tensors))
+    # An older release rewarded a head's steps in another way, so only the policy and the counts of such a run go on.
+    if context.settings.task.kind == "classify" and course.reading and not state.setup.by_words:
+        state.scored_prompts, state.history = [], History(step=state.history.step, best_trend_step=state.history.step)
+    problem, reading = course.search(state.setup)
+    if prompts := [problem.prompt(text) for text in state.scored_prompts]:
+        context.evaluator.restore(problem.objective.question, prompts, under(REPLIES, saved.tensors))
     if context.settings.prompt.is_instruction:
-        search = _instruction_search(problem, learner, state.history)
+        search = _instruction_search(problem, reading, learner, state.history)
     else:
         vocabulary = context.proposer.vocabulary(state.setup.pieces, saved.tensors.get("prior"))
-        search = _word_search(problem, vocabulary, learner, state.history)
+        search = _word_search(problem, reading, vocabulary, learner, state.history)
     search.learner.restore(saved.tensors)
     search.candidates.restore(saved.tensors)
     return search
@@ -76,20 +79,20 @@ def checkpoint(search: Search) -> Checkpoint:
     return Checkpoint(state.model_dump_json(), tensors | with_prefix(REPLIES, replies))
 
 
-def _word_search(problem: Problem, vocabulary: Vocabulary, learner: type[Learner], history: History) -> Search:
+def _word_search(problem: Problem, reading: Reading, vocabulary: Vocabulary, learner: type[Learner], history: History) -> Search:
     settings = problem.context.settings
     policy = problem.context.proposer.policy(vocabulary, learner.needs_values)
     candidates = Snapshots if settings.prompt.mode == "per_input" else Candidates
     return Search(
-        candidates(problem, policy, history, settings.search, settings.seed), learner(policy, settings.learner)
+        candidates(problem, policy, history, settings.search, settings.seed), learner(policy, settings.learner), reading
     )
 
 
-def _instruction_search(problem: Problem, learner: type[Learner], history: History) -> Search:
+def _instruction_search(problem: Problem, reading: Reading, learner: type[Learner], history: History) -> Search:
     settings, backbone = problem.context.settings, problem.context.proposer.backbone
     random = generator(settings.seed, "init")
     policy = InstructionPolicy(
         backbone, problem.parts(), settings.policy_lm, settings.prompt, random, learner.needs_values
     )
     candidates = Instructions(problem, policy, history, settings.search, settings.seed)
-    return Search(candidates, learner(policy, settings.learner))
+    return Search(candidates, learner(policy, settings.learner), reading)

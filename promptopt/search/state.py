@@ -1,10 +1,15 @@
 """All of a search's state that is not a tensor. It is stored in checkpoints."""
 
+import heapq
+
 from pydantic import BaseModel
 
 from promptopt.models.interface import Precision
 
-TREND_RATE = 0.15
+# How fast the trend follows the steps' rewards. Cheap steps have so few rows that it must be slower.
+TREND_RATE, CHEAP_TREND_RATE = 0.15, 0.04
+# A run of cheap steps keeps the tallies of only this many prompts.
+KEPT_TALLIES = 256
 
 
 class Setup(BaseModel):
@@ -19,8 +24,10 @@ class Setup(BaseModel):
     seeded: list[str] = []
     # The template, if the search chose it.
     template: str | None = None
-    # The labels that were guessed for unlabelled rows, by the rows' places.
-    guessed: dict[int, str] = {}
+    # Whether the steps of an instruction are rewarded by the labels' probabilities, and not by the reply.
+    by_probabilities: bool = False
+    # Whether a head's steps are rewarded by label words. In checkpoints without it, they were by the head itself.
+    by_words: bool = False
 
 
 class Tally(BaseModel):
@@ -52,22 +59,26 @@ class History(BaseModel):
     validated: dict[str, tuple[float, float]] = {}
     validated_step: int = 0
 
-    def record(self, prompts: list[str], rewards: list[float], new_pairs: int, plateau_steps: int) -> None:
+    def record(self, prompts: list[str], rewards: list[float], new_pairs: int, plateau_steps: int, cheap: bool = False) -> None:
+        rate = CHEAP_TREND_RATE if cheap else TREND_RATE
         self.step += 1
         self.idle_steps = 0 if new_pairs else self.idle_steps + 1
         mean = sum(rewards) / len(rewards)
-        self.trend += max(TREND_RATE, 1 / self.step) * (mean - self.trend)
+        self.trend += max(rate, 1 / self.step) * (mean - self.trend)
         # The first steps' trend is too noisy to be a mark to beat.
-        if self.best_trend is None or self.trend > self.best_trend or self.step * TREND_RATE < 1:
+        if self.best_trend is None or self.trend > self.best_trend or self.step * rate < 1:
             self.best_trend, self.best_trend_step = self.trend, self.step
         elif (self.step - self.best_trend_step) % plateau_steps == 0:
             self.plateaus += 1
         for prompt, reward in dict(zip(prompts, rewards, strict=True)).items():
             tally = self.tallies.setdefault(prompt, Tally())
             tally.lead, tally.steps, tally.level = tally.lead + reward - mean, tally.steps + 1, self.trend
+        if cheap:
+            self.tallies = {prompt: self.tallies[prompt] for prompt in self.ranking(KEPT_TALLIES)}
 
-    def ranking(self) -> list[str]:
-        return sorted(self.tallies, key=lambda prompt: -self.tallies[prompt].estimate)
+    def ranking(self, count: int | None = None) -> list[str]:
+        """The best prompts, best first."""
+        return heapq.nlargest(count or len(self.tallies), self.tallies, lambda prompt: self.tallies[prompt].estimate)
 
 
 class State(BaseModel):

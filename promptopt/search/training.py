@@ -1,64 +1,63 @@
-"""A search, run to its end in a folder: its checkpoints, its logs and its result."""
+"""A run from its first stage to its result. The best predictor so far is in its folder all along."""
 
 import logging
-import math
 import time
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from promptopt.errors import ServerDown
 from promptopt.interrupts import holding
+from promptopt.learners import Learner
 from promptopt.predictor import Predictor
-from promptopt.progress import Progress
-from promptopt.runs.checkpoints import save_checkpoint
-from promptopt.runs.export import Export
+from promptopt.runs.checkpoints import Checkpoint
 from promptopt.runs.folder import RunFolder, RunInterrupted
-from promptopt.runs.formatting import counted
+from promptopt.runs.formatting import duration
 from promptopt.runs.records import CANDIDATES, Candidate, Result
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.runs.trackers import Tracker, open_tracker
-from promptopt.search.budget import SPENT
+from promptopt.search.context import Context
 from promptopt.search.final_evaluation import final_evaluation
-from promptopt.search.loop import Search
-from promptopt.search.starting import checkpoint
+from promptopt.search.reading import Reading
+from promptopt.search.searching import Searching
+from promptopt.search.stages import SELECTION, STEPS, Course, Keeper
+from promptopt.search.starting import new_search, restored_search
+from promptopt.search.successive_halving import Standing
 
 log = logging.getLogger(__name__)
 
-# A run with fewer learning steps than this gets a warning, which names the budget for a short search.
-FEWEST_STEPS = 3
-SHORT_SEARCH = 10
-
 
 class Training:
-    """It drives a search, and keeps the run's folder up to date."""
+    """It runs the stages, the search and the final evaluation."""
 
-    def __init__(self, search: Search, folder: RunFolder, exported: Mapping[str, Any], counts_tokens: bool) -> None:
-        """`exported` holds the fields of the export that do not depend on the search."""
-        self.search, self.folder, self.exported = search, folder, exported
-        self.counts_tokens, self.show_progress = counts_tokens, search.problem.context.show_progress
-        self._needed_queries: int | None = None
-        self.settings, self.usage = search.problem.context.settings, search.budget.usage
-        self.warnings = list(folder.manifest().warnings)
-        self._saved_at = time.monotonic()
-        folder.drop_steps_after(search.history.step)
-        for warning in folder.lost_steps(search.history.step):
-            self._warn(warning)
+    def __init__(
+        self, context: Context, course: Course, folder: RunFolder, exported: Mapping[str, Any], started: float
+    ) -> None:
+        """`started` is when the user began to wait, by `time.monotonic`."""
+        self.context, self.course, self.folder, self._started = context, course, folder, started
+        self.keeper = Keeper(folder, {**exported, "fingerprint": course.fingerprint}, course.stages)
+        self.counts_tokens = False
+        # It may add to the result, once that has its scores.
+        self.amend: Callable[[Result], Result] = lambda result: result
+        self._searching: Searching | None = None
 
-    def run(self) -> Result:
-        """An interrupt is passed on, after the best prompt so far has been saved as the result."""
-        tracker = open_tracker(self.settings.tracker, self.folder.path, self.settings.model_dump(mode="json"))
-        result = None
+    def run(self, learner: type[Learner], saved: Checkpoint | None, spent: float) -> Result:
+        """An interrupt is passed on, after the result has been written. `spent` is the run's time before a resume."""
+        settings = self.context.settings
+        tracker, result = open_tracker(settings.tracker, self.folder.path, settings.model_dump(mode="json")), None
         try:
             try:
-                self._search(tracker)
-                result = self._evaluate(*self._write_prompt())
+                self._run_stages()
+                if saved or settings.budget.steps != 0:
+                    reading = self._search(learner, saved, spent, tracker)
+                else:
+                    tracker.start({})
+                    self.folder.drop_steps_after(0)
+                    reading = self.course.reading or self.course.search(None)[1]
+                    reading.choose(reading.start)
+                result = self._evaluate(reading)
             except KeyboardInterrupt as interrupt:
                 with holding():
-                    result = self._write_prompt()[0].model_copy(update={"stop_reason": "interrupted"})
+                    if not (result := self._interrupted()):
+                        raise
                     write_atomically(self.folder.result_file, to_json(result))
                 raise RunInterrupted(self.folder, interrupt) from None
             write_atomically(self.folder.result_file, to_json(result))
@@ -66,113 +65,108 @@ class Training:
         finally:
             tracker.finish(result)
 
-    def _search(self, tracker: Tracker) -> None:
-        search = self.search
-        tensors = {name: tensor.detach() for name, tensor in search.learner.policy.adaptor.named_parameters()}
-        before, first_step = {name: tensor.clone() for name, tensor in tensors.items()}, search.history.step
-        tracker.start(tensors)
-        with closing(Progress("Searching", self.show_progress, self._fraction())) as progress:
-            try:
-                with closing(search.steps()) as steps:
-                    for step in steps:
-                        self.folder.append_step(step)
-                        tracker.log_step(step, tensors)
-                        progress.show(self._fraction(), f"reward {step.reward:.1f}, best {step.best_prompt!r:.80}")
-                        if time.monotonic() - self._saved_at >= self.settings.run.checkpoint_seconds:
-                            self.save()
-            except (KeyboardInterrupt, ServerDown):
-                self.save()
-                raise
-            # Selection changes nothing that is saved, so a run with a larger budget can go on from here.
-            self.save()
-            if search.learner.trains and search.history.step < FEWEST_STEPS and search.stop_reason in SPENT:
-                self._warn_of_few_steps()
-            if search.learner.trains and search.history.step >= first_step + 2:
-                self._warn_of_unchanged(before, tensors)
-            for _ in search.selection.run(search.stop_reason):
-                progress.show(self._fraction(), f"selecting, best {search.selection.standings(1)[0].prompt.text!r:.80}")
+    def _run_stages(self) -> None:
+        for stage in self.course.stages:
+            had_one, predictor = self.keeper.saved is not None, stage.run()
+            if self.context.pool and not self.folder.pool_file.exists():
+                self.context.pool.save(self.folder.pool_file)
+            if predictor:
+                self.keeper.offer(stage.title, predictor)
+            if predictor and not had_one:
+                waited = duration(time.monotonic() - self._started)
+                log.info("The first classifier is ready after %s, and is saved. The run goes on to improve it.", waited)
+        # An endpoint's tokens count towards the budget from here on.
+        self.context.budget.carry_on_from(0, self.context.budget.seconds, 0)
 
-    def _fraction(self) -> float:
-        return self.search.budget.fraction_used(self.search.history.step, self.settings.search.race)
+    def _search(self, learner: type[Learner], saved: Checkpoint | None, spent: float, tracker: Tracker) -> Reading:
+        parts = (self.context, self.course, learner)
+        search = restored_search(*parts, saved) if saved else new_search(*parts)
+        self.context.budget.add_lost_time(spent)
+        self._searching = Searching(search, self.folder, self._offer_leader)
+        if saved is None:
+            self._searching.save()
+        self._searching.run(tracker)
+        return search.selection.reading
 
-    def save(self) -> None:
-        with holding():
-            save_checkpoint(self.folder.checkpoints, self.search.history.step, checkpoint(self.search))
-        self._saved_at = time.monotonic()
+    def _offer_leader(self) -> None:
+        """The steps' best guess is saved only in a run whose stages gave no classifier."""
+        if self._searching and not self.course.reading:
+            reading = self._searching.search.selection.reading
+            (best,), listed = self._standings(reading, 1)
+            self.keeper.offer(STEPS, reading.chosen.get(best.prompt) or reading.predictor(best.prompt), listed[0].prompt.text)
 
-    def _warn_of_unchanged(self, before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> None:
-        if names := [name for name in before if torch.equal(before[name], after[name])]:
-            self._warn(
-                f"These trainable tensors never changed: {', '.join(names)}. "
-                "Either every prompt had the same reward, or learner.lr is too small."
-            )
+    def _standings(self, reading: Reading, count: int) -> tuple[Sequence[Standing], Sequence[Standing]]:
+        """The best candidates, and the prompts that the result lists for them."""
+        if self._searching is None:
+            return ([Standing(reading.start, 0.0, 0)],) * 2
+        standings = self._searching.search.selection.standings(count)
+        return standings, self._searching.search.candidates.listed(standings)
 
-    def _warn_of_few_steps(self) -> None:
-        search = self.search
-        steps = SHORT_SEARCH * search.settings.prompts * search.problem.minibatches.size
-        least = (search.budget.paced_from[0] + steps + search.selection.reserved) / (1 - search.settings.race)
-        self._needed_queries = 100 * math.ceil(least / 100)
-        self._warn(
-            f"budget.{search.stop_reason} allowed only {counted(search.history.step, 'learning step')}, so the prompt "
-            f"was sampled rather than learned. {SHORT_SEARCH} steps need about budget.queries={self._needed_queries}."
-        )
+    def _interrupted(self) -> Result | None:
+        self._offer_leader()
+        if (export := self.keeper.saved) is None:
+            return None
+        reading, found = self._searching.search.selection.reading if self._searching else None, []
+        if reading and export.unfinished == STEPS:
+            found = self._finalists(reading)[1]
+        result = self._result(reading, found or [Candidate(prompt=export.prompt, reward=0.0, examples=0)])
+        return result.model_copy(update={"stop_reason": "interrupted"})
 
-    def _warn(self, message: str) -> None:
-        self.warnings.append(message)
-        log.warning(message)
-
-    def _write_prompt(self) -> tuple[Result, list[Predictor]]:
-        """Export the best predictor so far. Return the finalists, and a result that lacks only their scores."""
-        search, problem = self.search, self.search.problem
-        standings = search.selection.standings(CANDIDATES)
-        listed, best = search.candidates.listed(standings), standings[0].prompt
-        others = [problem.chosen.get(each.prompt) or problem.runner_up(each.prompt) for each in listed[1:]]
-        finalists = [problem.chosen.get(best) or problem.predictor(best), *filter(None, others)]
-        readings = [predictor.exported() if predictor else {} for predictor in [finalists[0], *others]]
-        text = listed[0].prompt.text
-        found = {"prompt": text, "template": best.template.text(text), "source_template": best.template.text()}
-        export = Export.model_validate({**self.exported, **found, **best.exported(), **readings[0]})
-        self.folder.write_prompt(export)
+    def _finalists(self, reading: Reading) -> tuple[list[Predictor], list[Candidate]]:
+        standings, listed = self._standings(reading, CANDIDATES)
+        best = reading.chosen.get(standings[0].prompt) or reading.predictor(standings[0].prompt)
+        others = [reading.chosen.get(each.prompt) or reading.runner_up(each.prompt) for each in listed[1:]]
+        fields = [predictor.exported() if predictor else {} for predictor in [best, *others]]
         candidates = [
             Candidate(
                 prompt=each.prompt.text,
                 reward=each.reward,
                 examples=each.examples,
-                words=None if reading.get("words") == export.words else reading.get("words"),
-                offsets=reading.get("offsets"),
+                words=None if own.get("words") == fields[0].get("words") else own.get("words"),
+                offsets=own.get("offsets"),
             )
-            for each, reading in zip(listed, readings, strict=True)
+            for each, own in zip(listed, fields, strict=True)
         ]
-        result = Result(
-            prompt=export.prompt,
-            per_input=export.policy is not None,
-            queries=search.budget.queries,
-            steps=search.history.step,
-            seconds=search.budget.total_seconds,
-            tokens=search.budget.tokens if self.counts_tokens else None,
-            stop_reason=search.stop_reason,
+        return [best, *filter(None, others)], candidates
+
+    def _result(self, reading: Reading | None, candidates: list[Candidate]) -> Result:
+        """One that lacks only its scores."""
+        context, search = self.context, self._searching.search if self._searching else None
+        return Result(
+            prompt=candidates[0].prompt,
+            per_input=bool(self.keeper.saved and self.keeper.saved.policy),
+            queries=context.budget.queries,
+            steps=search.history.step if search else len(self.folder.steps()),
+            seconds=context.budget.total_seconds,
+            waited_seconds=time.monotonic() - self._started,
+            tokens=context.budget.tokens if self.counts_tokens else None,
+            stop_reason=search.stop_reason if search else "steps",
             metrics={},
             baselines={"empty": None, "manual": None},
-            manual_prompt=self.settings.task.manual,
-            init_prompt=problem.init.text if problem.init else None,
-            template=problem.setup.template,
-            needed_queries=self._needed_queries,
+            manual_prompt=context.settings.task.manual,
+            init_prompt=reading.init.text if reading and reading.init else None,
+            template=reading.template.text() if reading and context.settings.search.layouts else None,
+            needed_queries=self._searching.needed_queries if self._searching else None,
             candidates=candidates,
-            warnings=self.warnings,
+            warnings=context.warnings,
         )
-        return result, finalists
 
-    def _evaluate(self, result: Result, finalists: list[Predictor]) -> Result:
+    def _evaluate(self, reading: Reading) -> Result:
+        context, usage, (finalists, candidates) = self.context, self.context.budget.usage, self._finalists(reading)
+        winner, text = finalists[0], candidates[0].prompt
+        self.keeper.offer(SELECTION, winner, text)
+        result = self._result(reading, candidates)
         # The texts that were cut are counted over the whole run, and reported once.
-        cut, self.usage.cut = self.usage.cut, set()
-        self.usage.report(log.warning)
-        self.usage.cut = cut
-        result, warnings = final_evaluation(self.search.problem, finalists, result, self.folder, self.show_progress)
-        saved, notes = self.search.problem.finish(finalists[0])
-        if saved is not finalists[0]:
-            self.folder.write_prompt(self.folder.export().model_copy(update=saved.exported()))
-        for message in warnings:
-            self._warn(message)
-        self.usage.report(self._warn)
-        tokens = None if result.tokens is None else max(0, self.usage.paid - result.tokens)
-        return result.model_copy(update={"warnings": self.warnings, "notes": notes, "evaluation_tokens": tokens})
+        cut, usage.cut = usage.cut, set()
+        usage.report(log.warning)
+        usage.cut = cut
+        result = final_evaluation(reading, finalists, result, self.folder)
+        final, notes = reading.finish(winner)
+        if final is not winner:
+            write_atomically(self.folder.held_out_export_file, to_json(self.keeper.export(winner, text)))
+        self.keeper.offer(None, final, text)
+        usage.report(context.warn)
+        tokens = None if result.tokens is None else max(0, usage.paid - result.tokens)
+        result = self.amend(result.model_copy(update={"notes": notes, "evaluation_tokens": tokens}))
+        waited = time.monotonic() - self._started
+        return result.model_copy(update={"warnings": context.warnings, "waited_seconds": waited})

@@ -28,8 +28,11 @@ if TYPE_CHECKING:
     from promptopt.runs.export import Export
     from promptopt.runs.folder import RunFolder
     from promptopt.runs.report.run_page import Section
-    from promptopt.search.problem import ProblemFactory
-    from promptopt.settings import DataSettings, PromptSettings, Settings, TaskSettings
+    from promptopt.heads.frozen import FrozenLM
+    from promptopt.search.context import Context
+    from promptopt.search.pool import Pool
+    from promptopt.search.stages import Course
+    from promptopt.settings import BudgetSettings, DataSettings, PromptSettings, Settings, TaskSettings
 
 
 SAMPLED_ROWS = 100
@@ -86,6 +89,10 @@ class Plan(ABC):
             ]
         return []
 
+    def sized(self, settings: Settings, splits: Splits) -> BudgetSettings:
+        """The budget, with `auto` decided where that depends on the task LM."""
+        return settings.budget
+
     def workload(self, splits: Splits) -> Workload:
         return Workload(2 * (len(splits.dev) + len(splits.test)))
 
@@ -99,7 +106,7 @@ class Plan(ABC):
         return model | {"max_length": self.max_length}
 
     @abstractmethod
-    def load(self, journal: Path | None = None) -> AbstractContextManager[ProblemFactory]:
+    def load(self, context: Context, journal: Path | None = None) -> AbstractContextManager[Course]:
         """Load the models. `journal` is where an endpoint keeps its replies."""
 
 
@@ -109,6 +116,7 @@ class EvalRequest:
 
     # After a change in one of these keys of the task, a run's labels and their words no longer apply.
     LABEL_KEYS = ("name", "labels", "words", "word_space")
+    READING_KEYS = ("template", "masked_template", "calibrate", "descriptions", "embedder", "readers", "shares")
 
     settings: Settings
     splits: Splits
@@ -122,6 +130,9 @@ class EvalRequest:
     revisions: Mapping[str, str] = field(default_factory=dict)
     # The rows that the run itself was tested on.
     trained_test: Sequence[Example] = ()
+    # The run's export from before those rows joined its fit, and the rows that its teacher labelled.
+    held_out: Export | None = None
+    taught: Pool | None = None
 
     @property
     def split(self) -> str:
@@ -136,6 +147,23 @@ class EvalRequest:
         now, then = getattr(self.settings, section), getattr(self.trained or self.settings, section)
         return any(getattr(now, key) != getattr(then, key) for key in keys)
 
+    @property
+    def has_new_model(self) -> bool:
+        return self.changed("task_lm", "name", "revision", "chat", "logprobs")
+
+    def reading_applies(self, revisions: Mapping[str, str]) -> bool:
+        """Whether what the run fitted still holds, for models of these revisions."""
+        same_files = all(self.revisions.get(key, revision) == revision for key, revision in revisions.items())
+        changed = self.changed("task", *self.LABEL_KEYS, *self.READING_KEYS)
+        return bool(self.exports) and same_files and not (changed or self.has_new_model)
+
+
+class ToScore(NamedTuple):
+    """A predictor for `eval`, and whether its reading was fitted anew."""
+
+    predictor: Predictor
+    refitted: bool = False
+
 
 class Task(ABC):
     """A kind of task: its settings, its data, its plan for a run, and its predictors."""
@@ -146,12 +174,6 @@ class Task(ABC):
     generates = False
     # Whether `prompt.style=instruction` suits it.
     takes_instructions = False
-
-    def implied(self, content: Mapping[str, Any], experiment: str | None) -> dict[str, str]:
-        """Overrides that follow from the composed settings, which are then composed again with them."""
-        if experiment == "paper":
-            raise UserError(f"The paper has no recipe for task={content['task']['kind']}. Leave out experiment=paper.")
-        return {}
 
     def check(self, settings: Settings) -> None:
         """Refuse settings that do not suit this kind."""
@@ -176,11 +198,11 @@ class Task(ABC):
         """`revisions` pins the models of a run that has begun."""
 
     @abstractmethod
-    def open(self, export: Export, prompt: PromptSource, lm: TaskLM | None, device: torch.device) -> Predictor:
+    def open(self, export: Export, prompt: PromptSource, lm: FrozenLM | None, device: torch.device) -> Predictor:
         """The predictor that an export describes."""
 
     @abstractmethod
-    def predictors(self, request: EvalRequest) -> Iterator[Predictor]:
+    def predictors(self, request: EvalRequest) -> Iterator[ToScore]:
         """Those that `promptopt eval` scores. Their models stay loaded until the iterator ends."""
 
     def onnx_writer(self, export: Export) -> Callable[[Export, Predictor, Path], None] | None:

@@ -1,22 +1,72 @@
-"""Checks on an export that has labels, since users may edit it."""
+"""Checks on the settings of a head, and on an export that has labels, since users may edit it."""
 
+import difflib
 from pathlib import Path
 
 from promptopt.errors import UserError
 from promptopt.prompts.template import Template
-from promptopt.runs.export import Export
+from promptopt.runs.export import Export, HeadExport
+from promptopt.settings import Settings
+
+
+def has_head(settings: Settings) -> bool:
+    """Whether the run fits one: as its classifier, or to label its unlabelled rows."""
+    labels_rows = bool(settings.data.unlabelled) and not settings.data.teacher
+    return settings.task.verbalizer == "fitted" or (labels_rows and uses_pool(settings))
+
+
+def uses_pool(settings: Settings) -> bool:
+    """A recipe without a pool, such as the paper's, and the user's own reward see only true labels."""
+    return settings.task.verbalizer == "fitted" or (
+        settings.recipe is not None and settings.recipe.name in ("taught", "instruction")
+    )
+
+
+def check_head_settings(settings: Settings) -> None:
+    task = settings.task
+    if settings.data.teacher and not (task.kind == "classify" and uses_pool(settings)):
+        raise UserError("data.teacher is for one label a row, without experiment=paper, task.reward or search.layouts.")
+    given = {"readers": task.readers not in ("auto", None, []), "question": task.question, "shares": task.shares != "auto"}
+    if not has_head(settings) and (key := next(filter(given.get, given), None)):
+        raise UserError(f"task.{key} is for a head, and this run has none. Set task.verbalizer=fitted, or leave it out.")
+    if task.kind == "multilabel" and given["shares"]:
+        raise UserError("task.shares is for one label a row.")
+    if task.effort == "fast" and given["readers"]:
+        raise UserError("task.effort=fast reads with one model. Leave out task.readers, or set task.effort=balanced.")
 
 
 def check_head(export: Export, path: Path) -> None:
     Template.parse(export.source_template)
     if len(export.labels) < 2:
         raise UserError(f"{path} needs two `labels` or more.")
+    for key in export.model_extra or ():
+        if meant := difflib.get_close_matches(key.lower(), Export.model_fields, 1, 0.7):
+            raise UserError(f"{path} has a field `{key}`, which promptopt would ignore. Did you mean `{meant[0]}`?")
+        if isinstance(value := (export.model_extra or {})[key], dict) and {"weights", "bias"} <= set(value):
+            raise UserError(f"{path} has a head under the name `{key}`, which promptopt would ignore. Call it `head`.")
+    if export.thresholds and export.task_kind != "multilabel":
+        raise UserError(f"{path} has `thresholds`, which are for the `task` multilabel.")
     if head := export.head:
         if (head.labels, head.template) != (export.labels, export.template):
             raise UserError(
                 f"In {path}, `head` was fitted for another prompt or other `labels`. "
                 "Undo the edit, or remove `head` to use the label words alone."
             )
-        for matrix in (head.weights, (head.embedder or head).weights, head.ngram_weights or head.weights):
-            if not len(matrix) == len(head.bias) == len(export.labels) or len(set(map(len, matrix))) > 1:
-                raise UserError(f"In {path}, `head` needs a bias and a row of weights for each of the `labels`.")
+        _check_whole(head, export, path)
+
+
+def _check_whole(head: HeadExport, export: Export, path: Path) -> None:
+    needed = [*head.parts, *(["ngram_weights"] if export.thresholds and not head.parts else [])]
+    # An older head lists no parts. A key that is absent, and not null, was then deleted.
+    if "embedding" in head.held_out_accuracy and "embedder" not in head.model_fields_set:
+        needed.append("embedder")
+    if lost := [part for part in needed if not getattr(head, part, None)]:
+        raise UserError(f"In {path}, `head` has lost its `{lost[0]}`, without which the rest is wrong. Undo the edit.")
+    readers = head.full.readers if head.full else []
+    matrices = [head.weights, (head.embedder or head).weights, head.ngram_weights or head.weights]
+    for matrix in [*matrices, *(reader.weights for reader in readers)]:
+        lengths = {len(matrix), len(head.bias), len((head.full or head).bias), len(export.labels)}
+        if len(lengths) > 1 or len(set(map(len, matrix))) > 1:
+            raise UserError(f"In {path}, `head` needs a bias and a row of weights for each of the `labels`.")
+    if head.full and head.full.kinds != [reader.kind for reader in readers]:
+        raise UserError(f"In {path}, `head.full` was fitted with the readers {head.full.kinds}. Undo the edit.")

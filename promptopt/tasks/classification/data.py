@@ -23,18 +23,17 @@ ROWS_A_LABEL = 2
 def load(
     data: DataSettings, task: TaskSettings, slots: Sequence[str], tables: Mapping[str, Table] | None, for_eval: bool
 ) -> Loaded:
-    fitted, named = task.verbalizer == "fitted", data.train or data.dir or data.hub or data.root or task.hub
+    named = data.train or data.dir or data.hub or data.root or task.hub
     if data.unlabelled and not (named or "train" in (tables or {}) or for_eval or task.name == "sample"):
         loaded = _without_labels(data, task, slots, tables)
     else:
-        wanted = data if fitted else data.model_copy(update={"unlabelled": None})
-        loaded = load_splits(wanted, task, slots, tables, for_eval)
+        loaded = load_splits(data, task, slots, tables, for_eval)
     splits, warnings = _apart_from_the_pool(loaded.splits), list(loaded.warnings)
-    rows = list(splits.unlabelled) if fitted else []
-    if data.unlabelled and not (fitted or for_eval):
-        warnings.append("data.unlabelled has no effect, because only task.verbalizer=fitted uses it.")
+    rows = list(splits.unlabelled) if task.verbalizer == "fitted" or data.unlabelled or data.teacher else []
     present = {row.label for row in splits.train}
     if (missing := [label for label in splits.labels if label not in present]) and not for_eval:
+        if task.verbalizer != "fitted":
+            raise UserError(f"There is no example of {listed(missing)}. Add some, or set task.verbalizer=fitted.")
         if len(set(map(text_key, rows))) < ROWS_A_LABEL * len(missing):
             raise UserError(
                 f"There is no example of {listed(missing)}, and data.unlabelled has only {counted(len(rows), 'row')} "

@@ -64,3 +64,13 @@ def automatic_words(
         free[chosen] = False
         words[label] = [candidates[i] for i in chosen]
     return words
+
+
+def opening_a_reply(words: LabelWords) -> LabelWords:
+    """A chat model's reply starts without a space, and often with a capital."""
+    bare = {label: [word.strip() for word in own] for label, own in words.items()}
+    taken = {word for own in bare.values() for word in own}
+    return {
+        label: [*own, *dict.fromkeys(c for word in own if (c := word[0].upper() + word[1:]) not in taken)]
+        for label, own in bare.items()
+    }

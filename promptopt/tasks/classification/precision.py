@@ -11,7 +11,6 @@ from promptopt.errors import RunError
 from promptopt.models.interface import Precision
 from promptopt.prompts.prompt import Prompt
 from promptopt.search.evaluator import Evaluator, Reward
-from promptopt.tasks.classification.fitted.features import States
 from promptopt.tasks.classification.question import LabelScores
 
 PROBE_PROMPTS, FEWEST_PROMPTS = 32, 16
@@ -20,7 +19,7 @@ MIN_RANK_CORRELATION = 0.98
 
 def first_faithful(
     evaluator: Evaluator,
-    question: LabelScores | States,
+    question: LabelScores,
     reward: Reward,
     precisions: Sequence[Precision],
     prompts: Sequence[Prompt],

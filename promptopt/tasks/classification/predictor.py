@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import accuracy_score, f1_score
 
 from promptopt.data.examples import Example
 from promptopt.models.interface import TaskLM
-from promptopt.predictor import Advance, Evaluation, Predictor, ignore
+from promptopt.predictor import Advance, Answer, Evaluation, Predictor, ignore
 from promptopt.prompts.prompt import PromptSource, paired
 from promptopt.prompts.verbalizer import Verbalizer, listed_words
 from promptopt.runs.export import Export
@@ -29,8 +28,9 @@ def measure(scores: np.ndarray, truth: np.ndarray) -> Metrics:
 
 def measure_labels(predicted: np.ndarray, truth: np.ndarray) -> Metrics:
     present = np.setdiff1d(np.union1d(truth, predicted), [NO_LABEL])
-    macro_f1 = f1_score(truth, predicted, labels=present, average="macro")
-    return Metrics.of({"accuracy": accuracy_score(truth, predicted), "macro_f1": macro_f1}, len(truth))
+    wanted, given = truth[:, None] == present, predicted[:, None] == present
+    f1 = 2 * (wanted & given).sum(0) / (wanted.sum(0) + given.sum(0))
+    return Metrics.of({"accuracy": np.mean(truth == predicted), "macro_f1": f1.mean()}, len(truth))
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,12 +65,10 @@ class LabelPredictor(Predictor):
     def names(self, probabilities: np.ndarray) -> list[str]:
         return ["" if index == NO_LABEL else self.labels[index] for index in self.decide(probabilities)]
 
-    def predict(self, rows: Sequence[Example]) -> list[dict[str, Any]]:
-        columns, found = [f"p_{label}" for label in self.labels], self.probabilities(rows)
-        return [
-            {"prediction": name, **dict(zip(columns, shares.tolist(), strict=True))}
-            for name, shares in zip(self.names(found), found, strict=True)
-        ]
+    def predict(self, rows: Sequence[Example]) -> list[Answer]:
+        found = self.probabilities(rows)
+        shares = (dict(zip(self.labels, each, strict=True)) for each in found.tolist())
+        return [Answer(*each) for each in zip(self.names(found), shares, strict=True)]
 
     def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> Evaluation:
         return self.evaluation(rows, split, self.probabilities(rows, advance))

@@ -18,17 +18,18 @@ class LabelScores:
     lm: TaskLM
     words: LabelWords
     precision: Precision = "fp32"
+    estimate: bool = False
 
     def __call__(self, pairs: Sequence[Pair]) -> np.ndarray:
-        return label_scores(self.lm, [self.words], pairs, self.precision)[0]
+        return label_scores(self.lm, [self.words], pairs, self.precision, self.estimate)[0]
 
 
 def label_scores(
-    lm: TaskLM, options: Sequence[LabelWords], pairs: Sequence[Pair], precision: Precision = "fp32"
+    lm: TaskLM, options: Sequence[LabelWords], pairs: Sequence[Pair], precision: Precision = "fp32", estimate: bool = False
 ) -> list[np.ndarray]:
     """Label scores under several sets of words, for one query a pair. The probabilities of synonyms add up."""
     words = list(dict.fromkeys(word for option in options for each in option.values() for word in each))
-    scores = lm.score([prompt.render(row) for prompt, row in pairs], words, precision)
+    scores = (lm.estimate if estimate else lm.score)([prompt.render(row) for prompt, row in pairs], words, precision)
     if not np.isfinite(scores).all():
         prompt, _ = pairs[int(np.isfinite(scores).all(1).argmin())]
         raise RunError(

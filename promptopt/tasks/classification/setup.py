@@ -1,5 +1,6 @@
 """The choices that precede a classification run's first step: its layout, label words, precision and vocabulary."""
 
+from promptopt.search.budget import SHARES
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,13 +17,12 @@ from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.prompts.wording import Wording
 from promptopt.prompts.words import is_plain_word
 from promptopt.search.evaluator import Objective, Question, Reward
-from promptopt.search.problem import Context
+from promptopt.search.context import Context
 from promptopt.search.proposal import Suggestions
 from promptopt.search.sampling import LARGEST_MINIBATCH, generator
 from promptopt.search.screening import Screening
 from promptopt.search.state import Setup
 from promptopt.tasks.classification import cloze
-from promptopt.tasks.classification.fitted.features import States
 from promptopt.tasks.classification.precision import PROBE_PROMPTS, first_faithful
 from promptopt.tasks.classification.question import LabelScores
 from promptopt.tasks.classification.rewards import LabelReward, RewardFunction, balanced_reward
@@ -30,10 +30,11 @@ from promptopt.tasks.classification.verbalizers import VerbalizerChooser, Verbal
 
 log = logging.getLogger(__name__)
 
-CLOZE_SHARE = 0.04
 # Vocabularies list their commonest words first.
 TASK_LM_WORDS = 60_000
 SCREENED_ON, PROBED_ON = 16, 128
+# Words and offsets are fitted on at most this many rows. Beside cheap steps, exact queries are dear.
+CHOSEN_ON, CHOSEN_ON_BESIDE_ESTIMATES = 512, 128
 LAYOUT_PROBES, BEST_PROBES = 8, 3
 
 
@@ -55,8 +56,8 @@ class Classification:
         """A run makes up to three choices, which together take at most a seventh of a usual budget."""
         context = self.context
         # Without steps, the choices have the budget to themselves.
-        affordable = context.budget.nominal // (56 if context.settings.budget.steps != 0 else 16)
-        size = max(len(context.splits.labels), min(affordable, 512))
+        affordable = context.budget.share("label words without steps" if context.settings.budget.steps == 0 else "label words")
+        size = max(len(context.splits.labels), min(affordable, CHOSEN_ON_BESIDE_ESTIMATES if context.settings.search.estimate else CHOSEN_ON))
         train, dev = context.train[:size], context.dev[: (size + 1) // 2]
         return VerbalizerChooser(context.evaluator, self.lm, self.options, train, dev)
 
@@ -64,11 +65,11 @@ class Classification:
         """Every choice but the vocabulary. Ties between layouts go to the user's own."""
         if not self.context.settings.search.layouts:
             setup = self._choose_words()
-            return setup.model_copy(update={"precision": self._precision_of_words(setup)})
+            return setup.model_copy(update={"precision": self.choose_precision(setup)})
         laid_out = [replace(self, template=each) for each in layouts(self.template, not self.can.fill_masks)]
         best = max(laid_out, key=Classification._layout_score)
         setup = best._choose_words()
-        return setup.model_copy(update={"precision": best._precision_of_words(setup), "template": best.template.text()})
+        return setup.model_copy(update={"precision": best.choose_precision(setup), "template": best.template.text()})
 
     def propose(self, words: LabelWords, question: Question, calibrate: bool) -> Vocabulary:
         context = self.context
@@ -82,7 +83,7 @@ class Classification:
         # A cloze holds only one word for each label, so it cannot compare labels that have several.
         if any(len(synonyms) > 1 for synonyms in words.values()):
             return self._likely_words(words)
-        groups = cloze.groups(context.searched, context.settings.seed, int(CLOZE_SHARE * context.budget.nominal))
+        groups = cloze.groups(context.searched, context.settings.seed, context.budget.share("cloze"))
         return self._cloze(words).telling(groups, context.width(cloze.WORDS))
 
     def _cloze(self, words: LabelWords) -> cloze.Cloze:
@@ -100,7 +101,7 @@ class Classification:
     def _likely_words(self, words: LabelWords, count: int = PROBED_ON) -> Vocabulary:
         """The words that are likeliest in the prompt's place. Unlike the telling ones, they suit other label words."""
         context = self.context
-        rows = context.train[: min(count, max(1, context.budget.nominal // 50))]
+        rows = context.train[: min(count, max(1, context.budget.share("likely words")))]
         return self._cloze(words).likely(rows, context.width())
 
     def _suggestions(self, words: LabelWords, count: int) -> Suggestions:
@@ -114,7 +115,7 @@ class Classification:
     def _layout_score(self) -> float:
         """The reward of a few likely prompts in this layout, for about a twentieth of the budget."""
         context, words = self.context, self.options.given
-        size = max(len(words), min(context.budget.nominal // 240, 128))
+        size = max(len(words), min(context.budget.share("layout"), 128))
         if self.can.fill_masks:
             vocabulary = self._likely_words(words, size)
         else:
@@ -135,22 +136,18 @@ class Classification:
             probes.append(Wording(self.context.proposer.prompt).enforce(self._likely_words(options.given).likeliest()))
         tried = [(probe, *self.chooser().choose(Prompt(probe, self.template))) for probe in probes]
         probe, best, _ = max(tried, key=lambda each: each[2])
-        return Setup(words=listed_words(best.words), calibrate=best.offsets is not None, seeded=[probe] * bool(probe))
+        return Setup(words=listed_words(best.words), calibrate=best.offsets is not None, seeded=[probe] if probe else [])
 
-    def _precision_of_words(self, setup: Setup) -> Precision:
-        question, rows = LabelScores(self.lm, setup.words), self.context.minibatches[0]
-        return self.choose_precision(question, self.reward(setup.calibrate), PROBE_PROMPTS, rows)
-
-    def choose_precision(
-        self, question: LabelScores | States, reward: Reward, count: int, rows: Sequence[Example]
-    ) -> Precision:
-        """By trying `count` prompts on these rows, if that takes at most a tenth of the budget."""
-        context, lower = self.context, self.can.lower_precisions
+    def choose_precision(self, setup: Setup) -> Precision:
+        """By trying some prompts on the rows of one step, if the budget can pay for that."""
+        context, lower, rows = self.context, self.can.lower_precisions, self.context.minibatches[0]
         if (asked := context.settings.task_lm.precision) != "auto":
             return asked
-        if not lower or 10 * count * len(rows) > context.budget.max_queries:
+        affordable = PROBE_PROMPTS * len(rows) <= float(SHARES["precision"]) * context.budget.max_queries
+        if not (lower and affordable) or context.settings.budget.steps == 0:
             return "fp32"
-        prompts = list(dict.fromkeys(self._sampled(context.proposer.vocabulary(), count, "precision")))
+        prompts = list(dict.fromkeys(self._sampled(context.proposer.vocabulary(), PROBE_PROMPTS, "precision")))
+        question, reward = LabelScores(self.lm, setup.words), self.reward(setup.calibrate)
         found = first_faithful(context.evaluator, question, reward, lower, prompts, rows)
         if found != "fp32":
             log.info("Searching in %s, which ranks prompts as fp32 does. Reported scores are in fp32.", found)

@@ -31,9 +31,8 @@ class VerbalizerOptions:
     calibrate: Sequence[bool]
     # From the task LM's whole words, each with its space, to those that automatic words are picked from.
     spell: Callable[[tuple[str, ...]], Sequence[str]] = list
-    # For a head: what some labels mean, and `task.metric`.
+    # For a head: what some labels mean.
     descriptions: Mapping[str, str] = field(default_factory=dict)
-    metric: str = ""
 
     @property
     def fixed(self) -> bool:

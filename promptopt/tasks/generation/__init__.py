@@ -14,13 +14,13 @@ from promptopt.errors import UserError
 from promptopt.runs.export import Export, GenerationExport
 from promptopt.runs.folder import RunFolder
 from promptopt.settings import DataSettings, Settings, TaskSettings
-from promptopt.tasks.base import EvalRequest, Plan, Task
+from promptopt.tasks.base import EvalRequest, Plan, Task, ToScore
 from promptopt.tasks.generation.data import load
 
 if TYPE_CHECKING:
     import torch
 
-    from promptopt.models.interface import TaskLM
+    from promptopt.heads.frozen import FrozenLM
     from promptopt.predictor import Predictor
     from promptopt.prompts.prompt import PromptSource
     from promptopt.runs.report.run_page import Section
@@ -37,8 +37,8 @@ class GeneratingTask(Task):
     continuing_template = "{text} {prompt} {mask}"
     # Whether an output ends with its first sentence.
     first_sentence = False
-    # The share of the queries before selection that climbing may take.
-    climb_share = 0.0
+    # The budget's entry for the queries that climbing may take, if the task climbs.
+    climbing: str | None = None
     # Whether a run goes on when the judge fails on a baseline.
     excuses_baselines = False
 
@@ -73,18 +73,18 @@ class GeneratingTask(Task):
         if export.generation is None:
             raise UserError(f"{path} needs `generation`, which says how outputs are written.")
 
-    def open(self, export: Export, prompt: PromptSource, lm: TaskLM | None, device: torch.device) -> Predictor:
+    def open(self, export: Export, prompt: PromptSource, lm: FrozenLM | None, device: torch.device) -> Predictor:
         from promptopt.tasks.generation.predictor import TextGenerator
         from promptopt.tasks.generation.question import Generation
 
         spec = export.generation
         assert spec is not None
-        return TextGenerator(prompt, Generation(lm, spec, self.open_judge(spec, device), self.first_sentence))
+        return TextGenerator(prompt, Generation(lm() if lm else None, spec, self.open_judge(spec, device), self.first_sentence))
 
-    def predictors(self, request: EvalRequest) -> Iterator[Predictor]:
+    def predictors(self, request: EvalRequest) -> Iterator[ToScore]:
         from promptopt.tasks.generation.evaluating import predictors
 
-        return predictors(self, request)
+        return map(ToScore, predictors(self, request))
 
     def report_section(self, folder: RunFolder, words: Mapping[str, Sequence[str]]) -> Section | None:
         from promptopt.tasks.generation.report import section
@@ -95,7 +95,7 @@ class GeneratingTask(Task):
 class Generate(GeneratingTask):
     """Writing outputs that are compared with references, such as the answers to questions."""
 
-    climb_share = 0.5
+    climbing = "climbing to an answer"
     takes_instructions = True
 
     def check(self, settings: Settings) -> None:

@@ -46,7 +46,8 @@ def predictors(task: GeneratingTask, request: EvalRequest) -> Iterator[Predictor
     if written is None and request.prompts is None:
         if request.exports[0].policy:
             prompts = [exported_prompt(request.exports[0], plan.device, plan.template)]
-        prompts += [Prompt("", plan.template)] * request.changed("task_lm", "name")
+        if request.changed("task_lm", "name"):
+            prompts.append(Prompt("", plan.template))
     with plan.generation() as generation:
         for prompt in prompts:
             yield TextGenerator(prompt, generation) if written is None else ReadyMade(prompt, generation, written)

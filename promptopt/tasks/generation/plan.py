@@ -1,5 +1,10 @@
 """From settings to a run that generates text. Everything that can be checked without weights is checked first."""
 
+from promptopt.search.context import Context
+from promptopt.search.reading import Baseline, Reading
+from promptopt.search.reporting import Reporting
+from promptopt.search.stages import Course
+from promptopt.search.state import Setup
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -17,12 +22,12 @@ from promptopt.models.plans import plan_lm
 from promptopt.pretrained import pick_device
 from promptopt.prompts.template import Template
 from promptopt.runs.export import GenerationExport
-from promptopt.search.problem import Problem, ProblemFactory
+from promptopt.search.problem import Problem
 from promptopt.settings import Settings
 from promptopt.tasks.base import Need, Plan, Workload
 from promptopt.tasks.generation import GeneratingTask
 from promptopt.tasks.generation.judge import JudgePlan
-from promptopt.tasks.generation.problem import GenerationProblem
+from promptopt.tasks.generation.problem import GenerationProblem, GenerationReading
 from promptopt.tasks.generation.question import Generation
 
 log = logging.getLogger(__name__)
@@ -48,18 +53,23 @@ class GenerationPlan(Plan):
         return self.judge.revisions | super().revisions
 
     def needs(self, splits: Splits) -> list[Need]:
-        return Need.for_init(self.settings.prompt, Problem.rows_to_report(splits, self.settings.data)["dev"])
+        return Need.for_init(self.settings.prompt, Reporting.rows_of(splits, self.settings.data)["dev"])
 
     def workload(self, splits: Splits) -> Workload:
-        task, rows = self.settings.task, Problem.rows_to_report(splits, self.settings.data)
+        task, rows = self.settings.task, Reporting.rows_of(splits, self.settings.data)
         baselines = 2 + (task.manual is not None) + (self.settings.prompt.init is not None)
         final = sum(map(len, rows.values())) + baselines * len(rows.get("test") or rows["dev"])
         return Workload(final, task.samples * task.groups, self.spec.max_new_tokens)
 
     @contextmanager
-    def load(self, journal: Path | None = None) -> Iterator[ProblemFactory]:
+    def load(self, context: Context, journal: Path | None = None) -> Iterator[Course]:
         with self.generation(journal) as generation:
-            yield partial(GenerationProblem, self.task, generation, self.template, self._scorable)
+
+            def search(setup: Setup | None) -> tuple[Problem, Reading]:
+                problem = GenerationProblem(self.task, generation, self.template, self._scorable, context, setup)
+                return problem, GenerationReading(problem)
+
+            yield Course(search, fingerprint=generation.lm.fingerprint() if generation.lm else None)
 
     @contextmanager
     def generation(self, journal: Path | None = None) -> Iterator[Generation]:

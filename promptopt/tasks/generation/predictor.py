@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from promptopt.data.examples import Example
-from promptopt.predictor import Advance, Evaluation, Predictor, ignore
+from promptopt.predictor import Advance, Answer, Evaluation, Predictor, ignore
 from promptopt.prompts.prompt import Pair, paired
 from promptopt.runs.records import Metrics, Output
 from promptopt.tasks.generation.question import Generation
@@ -18,10 +18,10 @@ class TextGenerator(Predictor):
     generation: Generation
     batch_rows = 32
 
-    def predict(self, rows: Sequence[Example]) -> list[dict[str, Any]]:
+    def predict(self, rows: Sequence[Example]) -> list[Answer]:
         pairs = paired(self.prompt, rows)
         outputs = self.outputs(pairs, ignore)
-        return [{"prediction": text, "prompt": prompt.text} for (prompt, _), text in zip(pairs, outputs, strict=True)]
+        return [Answer(text, prompt=prompt.text) for (prompt, _), text in zip(pairs, outputs, strict=True)]
 
     def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> Evaluation:
         pairs, judge = paired(self.prompt, rows), self.generation.judge

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from promptopt.data.examples import Example
@@ -15,7 +16,11 @@ from promptopt.prompts.template import Template
 from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.prompts.wording import Wording
 from promptopt.search.evaluator import Objective, mean_reward
-from promptopt.search.problem import Baseline, Context, Problem
+from promptopt.search.problem import Problem, StepRewards
+from promptopt.search.budget import SHARES
+from promptopt.search.context import Context
+from promptopt.search.reading import Baseline, Reading
+from promptopt.search.reporting import Reporting
 from promptopt.search.sampling import generator, seeded
 from promptopt.search.state import Setup
 from promptopt.tasks.generation import GeneratingTask
@@ -49,13 +54,14 @@ class GenerationProblem(Problem):
         if generation.random or context.settings.prompt.mode == "per_input":
             self.selection_objective = Objective(replace(generation, draw="selection"), mean_reward)
 
-    def predictor(self, prompt: PromptSource) -> Predictor:
-        return TextGenerator(prompt, self.generation)
+    def step_rewards(self, replies: np.ndarray, rows: Sequence[Example], progress: float) -> StepRewards:
+        return StepRewards(replies, replies)
 
     def propose(self) -> Vocabulary:
         """By the likelihood of wanted outputs, where that can be had and paid for, and else by the reward."""
         context, lm, prompt = self.context, self.generation.lm, self.context.proposer.prompt
-        queries = self.task.climb_share * (1 - context.settings.search.race) * context.budget.nominal
+        share = float(SHARES[self.task.climbing]) if self.task.climbing else 0.0
+        queries = share * (1 - context.settings.search.race) * context.budget.nominal
         if lm is None or queries < prompt.length * ROUND_QUERIES or not (targets := self._targets()):
             return super().propose()
         objective, random = Objective(Likelihood(lm), mean_reward), seeded(context.settings.seed, "climb")
@@ -64,16 +70,6 @@ class GenerationProblem(Problem):
         self.setup.seeded = [Wording(prompt).enforce(text) for text in climb.milestones()]
         return climb.vocabulary(context.width())
 
-    def baselines(self, winner: Predictor) -> Mapping[str, Baseline | None]:
-        proposer = self.context.proposer
-        if not proposer.backbone.words:
-            return super().baselines(winner)
-        random = RandomPrompts(self.template, proposer.prompt.length, self.context.settings.seed, proposer.vocabulary())
-        return {**super().baselines(winner), "random": partial(self.predictor, random)}
-
-    def excuses(self, error: Exception) -> bool:
-        return self.task.excuses_baselines and not isinstance(error, ServerDown)
-
     def _targets(self) -> list[Example]:
         """Rows whose reference is the exact string that the task LM should find likely."""
         pool = sorted(self.context.train[:CLIMBED_ON], key=lambda row: len(row.text(self.template.slots or ["text"])))
@@ -81,6 +77,32 @@ class GenerationProblem(Problem):
             (row, self.scorable(self.task.wanted_start(row))) for row in pool[: max(len(pool) // 2, FEWEST_CLIMBED_ON)]
         )
         return [replace(row, reference=start) for row, start in starts if start]
+
+
+class GenerationReading(Reading):
+    """Nothing is fitted: the task LM's output is the prediction."""
+
+    def __init__(self, problem: GenerationProblem) -> None:
+        context, report = problem.context, ExcusingReporting if problem.task.excuses_baselines else Reporting
+        super().__init__(context, problem.template, problem.init, report(context.splits, context.settings.data))
+        self.generation = problem.generation
+
+    def predictor(self, prompt: PromptSource) -> Predictor:
+        return TextGenerator(prompt, self.generation)
+
+    def baselines(self, winner: Predictor) -> Mapping[str, Baseline | None]:
+        proposer = self.context.proposer
+        if not proposer.backbone.words:
+            return super().baselines(winner)
+        random = RandomPrompts(self.template, proposer.prompt.length, self.context.settings.seed, proposer.vocabulary())
+        return {**super().baselines(winner), "random": partial(self.predictor, random)}
+
+
+class ExcusingReporting(Reporting):
+    """It goes on without a baseline that the judge fails on."""
+
+    def excuses(self, error: Exception) -> bool:
+        return not isinstance(error, ServerDown)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from promptopt.data.cells import parsed
 from promptopt.data.columns import label_column, note_unused_prose, slot_columns
-from promptopt.data.examples import Example
+from promptopt.data.examples import JOINER, Example
 from promptopt.data.labels import label_key, named_positions, names_in, natural_order, spellings, split_names, tidy
 from promptopt.data.limits import MAX_CLASSES
 from promptopt.data.loading import Loaded, usable_rows
@@ -21,15 +21,10 @@ from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
 from promptopt.tasks.classification.data import descriptions
 
-JOINER = "; "
 # The marks that may join labels in a cell. `C#` and `C++` are whole.
 MARKS = (r"[;|]|(?<=\w)#(?=\w)", ",", r"[/+&](?=\s*\w)(?<!\+\+)")
 # Without doubt, the data has several labels a row if this many rows, and this share of them, do.
 FEWEST_ROWS, SMALLEST_SHARE = 2, 0.05
-
-
-def labels_of(row: Example) -> list[str]:
-    return row.reference.split(JOINER) if row.reference else []
 
 
 def load(
@@ -77,12 +72,12 @@ def load(
         for split, rows in found.items()
     }
     for split, first in list(examples.items())[:1]:
-        remarks.notes.append(as_read(first, labels, list(map(labels_of, first))))
+        remarks.notes.append(as_read(first, labels, [row.labels for row in first]))
         if split == "train":
             source = tables[split].source
-            check_label_sets(list(map(labels_of, first)), f"{source}: {column!r}", bool(task.labels), remarks)
+            check_label_sets([row.labels for row in first], f"{source}: {column!r}", bool(task.labels), remarks)
     splits = replace(arrange(examples, [], data, remarks, test_is_enough), labels=labels)
-    learned = {label for row in [*splits.train, *splits.dev] for label in labels_of(row)}
+    learned = {label for row in [*splits.train, *splits.dev] for label in row.labels}
     if splits.train and (missing := [label for label in labels if label not in learned]):
         remarks.warnings.append(f"Train and dev have no example of {listed(missing)}, so only the name tells it apart.")
     descriptions(task, labels)
@@ -160,6 +155,6 @@ def _merged(rows: list[Example], labels: Sequence[str], remarks: Remarks) -> lis
     remarks.notes.append(f"Joined the labels of {counted(len(spread), 'text')} that came in several rows")
     found = [row for row in rows if text_key(row) not in spread]
     for own in spread.values():
-        given = {label for row in own for label in labels_of(row)}
+        given = {label for row in own for label in row.labels}
         found.append(replace(own[0], reference=JOINER.join(label for label in labels if label in given)))
     return found

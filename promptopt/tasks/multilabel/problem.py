@@ -1,79 +1,88 @@
-"""Multi-label classification, as the search sees it. A prompt's reward is its leave-one-out score."""
+"""Several labels a row: the search for a prompt by its head's leave-one-out score, and the reading of its result."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import cache, partial
+from itertools import groupby
 
 import numpy as np
 
 from promptopt.data.examples import Example
 from promptopt.data.splitting import text_key
+from promptopt.errors import RunError
+from promptopt.heads import ridge
+from promptopt.heads.building import HeadBuilder
+from promptopt.heads.fitting import targets_of
+from promptopt.heads.head import excerpts
+from promptopt.heads.reading import HeadReading
 from promptopt.predictor import Predictor
-from promptopt.prompts.prompt import PromptSource
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Pair, Prompt, PromptSource
 from promptopt.prompts.vocabulary import Vocabulary
-from promptopt.runs.formatting import counted
+from promptopt.search.context import Context
 from promptopt.search.evaluator import Objective
-from promptopt.search.problem import SCREENED_ON, Context, Problem, StepRewards
+from promptopt.search.problem import SCREENED_ON, Problem
+from promptopt.search.reporting import Reporting
 from promptopt.search.state import Setup
-from promptopt.tasks.classification.fitted import ridge
-from promptopt.tasks.classification.fitted.features import STATE, States
-from promptopt.tasks.classification.fitted.views import Views
-from promptopt.tasks.multilabel.fitting import fitted_tagger
-from promptopt.tasks.multilabel.predictor import Tagger, truth_of
+from promptopt.tasks.multilabel.predictor import Tagger
+
+HALF = float(np.finfo(np.float16).max)
 
 
-class MultiLabelProblem(Problem):
+class TagReporting(Reporting):
+    """A head hardly depends on its prompt, so it need only match itself under another."""
+
+    subject = "the classifier"
+    equals = ("empty", "manual", "init")
+    advice = "Try more labelled rows, task.descriptions or task.effort=accurate."
+
+
+class TagReading(HeadReading):
+    """There are no label words, so a prompt is of use only in the head."""
+
+    evidence = 1.0
+
+    def __init__(self, context: Context, builder: HeadBuilder) -> None:
+        super().__init__(context, builder, TagReporting(context.splits, context.settings.data))
+
+    def wrap(self, builder: HeadBuilder, prompt: Prompt, is_final: bool, includes_test: bool = False) -> Predictor:
+        fields = cache(partial(self.fields, builder.snapshot(), prompt, is_final, includes_test))
+        return Tagger(prompt, builder.head, dict.fromkeys(self.panel.names.labels, builder.head.threshold), fields)
+
+    def choose(self, winner: PromptSource) -> PromptSource:
+        reader = self.panel.task_lm(Prompt(winner.text, winner.template))
+        return super().choose(winner if winner != self.start and self.builder.is_beaten_with(reader, self.evidence) else self.start)
+
+
+class TagProblem(Problem):
     """The search for a prompt under which the task LM's states tell which labels a row has."""
 
     fewest_rows = 64
     last_round_prompts = 3
-    advice = "Try task.descriptions, a larger task_lm or more data."
-    # A head is fitted outside the budget, and dev is scored by leave-one-out.
-    choice_cost = 0
 
-    def __init__(self, views: Views, template: Template, context: Context, setup: Setup | None) -> None:
-        self.views, views.show_progress = views, context.show_progress
-        context.budget.work_after = views.work(len(context.train) + len(context.dev))
-        asked = context.settings.task_lm.precision
-        question = States(views.lm, "fp32" if asked == "auto" else asked, np.float16)
-        super().__init__(context, setup or Setup(), template, Objective(question, self._reward))
+    def __init__(self, reading: TagReading, setup: Setup | None) -> None:
+        context, self.panel, excerpt = reading.context, reading.panel, reading.builder.excerpt
+        context.search_on(excerpts(context.splits.train, excerpt), excerpts(context.splits.dev, excerpt))
+        super().__init__(context, setup or Setup(), reading.template, Objective(self._features, self._reward))
+        self._prior = (self.panel.state(reading.start) or self.panel.task_lm(reading.start)).prior(self.panel.names)
 
     def propose(self) -> Vocabulary:
-        names, context = [own[0] for own in self.views.words.values()], self.context
+        names, context = [own[0] for own in self.panel.names.words.values()], self.context
         return context.proposer.before(names, context.train[:SCREENED_ON]).vocabulary(context.width())
 
-    def step_rewards(self, replies: np.ndarray, rows: Sequence[Example], progress: float) -> StepRewards:
-        rewards = np.array([self._reward(each, rows) for each in replies])
-        return StepRewards(rewards, rewards)
-
-    def predictor(self, prompt: PromptSource) -> Tagger:
-        splits = self.context.splits
-        return self._fitted(prompt, [*splits.train, *splits.dev])
-
-    def runner_up(self, prompt: PromptSource) -> None:
-        return None
-
-    def choose(self, winner: PromptSource) -> PromptSource:
-        self.chosen = {prompt: self.predictor(prompt) for prompt in (winner, self.init) if prompt is not None}
-        return max(self.chosen, key=lambda prompt: self.evaluate(self.chosen[prompt], "dev").metrics.scores["micro_f1"])
-
-    def finish(self, winner: Predictor) -> tuple[Predictor, list[str]]:
-        splits = self.context.splits
-        saved = self._fitted(
-            winner.prompt, [*splits.train, *splits.dev, *(splits.test if splits.test_was_drawn else ())]
-        )
-        spec, threshold = saved.head.spec, next(iter(saved.thresholds.values()))
-        note = f"The saved head was fitted on {counted(spec.labelled_rows, 'row')}"
-        note += ", the test rows included after they were scored" * splits.test_was_drawn
-        head = replace(saved.head, spec=spec.model_copy(update={"includes_test": splits.test_was_drawn}))
-        return replace(saved, head=head), [f"{note}. It gives a label from a probability of {threshold:g}."]
-
-    def _fitted(self, prompt: PromptSource, rows: Sequence[Example]) -> Tagger:
-        return fitted_tagger(self.views, prompt, rows, self.context.settings.task.metric)
+    def _features(self, pairs: Sequence[Pair]) -> np.ndarray:
+        """In half precision, which halves the checkpoints."""
+        lm, asked = self.panel.lm, self.context.settings.task_lm.precision
+        if lm.plan.can.entails:
+            groups = groupby(pairs, lambda pair: pair[0])
+            found = np.vstack([self.panel.task_lm(prompt).features([row for _, row in own]) for prompt, own in groups])
+        else:
+            found = lm().states([prompt.render(row) for prompt, row in pairs], "fp32" if asked == "auto" else asked)
+        if not np.isfinite(found).all():
+            raise RunError("The task LM gave a NaN or infinite state. Check its weights, or set task_lm.precision=fp32.")
+        return np.asarray(found.clip(-HALF, HALF), np.float16)
 
     def _reward(self, states: np.ndarray, rows: Sequence[Example]) -> float:
         """The per cent of the labels' variance that a head explains on rows that it was not fitted on."""
         kept = list({text_key(row): index for index, row in enumerate(rows)}.values())
-        truth = truth_of(rows, self.views.labels)[kept]
-        fit = ridge.regress({STATE: ridge.View(states[kept].astype(np.float32), self.views.label_states)}, truth)
-        return float(100 * (1 - fit.errors.mean() / max(truth.var(0).sum(), 1e-2)))
+        targets = targets_of(rows, self.panel.names.labels)[kept]
+        held_out = ridge.regress(states[kept].astype(np.float32), self._prior, targets).held_out
+        return float(100 * (1 - np.square(held_out - targets).sum(1).mean() / max(targets.var(0).sum(), 1e-2)))

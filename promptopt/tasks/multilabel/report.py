@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from promptopt.runs.records import Output
 from promptopt.runs.report.run_page import Section
-from promptopt.tasks.multilabel.data import JOINER
+from promptopt.data.examples import JOINER
 
 MAX_ERRORS = 12
 

@@ -29,10 +29,7 @@ class Style(GeneratingTask):
     continuing_template = '{prompt} "{text}" "{mask}"'
     first_sentence = True
     # Beside sampling and judging, a likelihood costs next to nothing.
-    climb_share = 0.9
-
-    def implied(self, content: Mapping[str, Any], experiment: str | None) -> dict[str, str]:
-        return {"experiment": "paper_style"} if experiment == "paper" else {}
+    climbing = "climbing to a rewrite"
 
     def check(self, settings: Settings) -> None:
         super().check(settings)

@@ -1,8 +1,24 @@
 """From settings to a run, or an evaluation, that classifies by instruction."""
 
+from promptopt.search.context import Context
+from promptopt.search.reading import Baseline, Reading
+from promptopt.search.reporting import Reporting
+from promptopt.search.stages import Course
+from promptopt.search.state import Setup
+from promptopt.heads.building import UNLABELLED_ROWS, HeadBuilder
+from promptopt.heads.names import Names
+from promptopt.heads.panel import Panel, open_panel
+from promptopt.heads.plan import DEFAULT_TASK_LM, HeadPlan, plan_head
+from promptopt.heads.readers import JUDGED_LABELS
+from promptopt.heads.stages import HeadStages, teaching_stages
+from promptopt.tasks.classification.checks import has_head
+from promptopt.models.interface import TaskLM
+from promptopt.tasks.classification.question import LabelScores
+from promptopt.tasks.classification.data import descriptions
+from promptopt.tasks.classification.problem import TAUGHT_SHARE
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,12 +31,12 @@ from promptopt.predictor import Predictor
 from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template
 from promptopt.prompts.verbalizer import LabelWords
-from promptopt.search.problem import Problem, ProblemFactory
+from promptopt.search.problem import Problem
 from promptopt.settings import Settings
 from promptopt.tasks.base import EvalRequest, Need, Plan, Workload
 from promptopt.tasks.classification.instructed.predictor import ReplyClassifier, SaidLabel
-from promptopt.tasks.classification.instructed.problem import InstructedProblem
-from promptopt.tasks.classification.label_words import check_distinct, given_words
+from promptopt.tasks.classification.instructed.problem import InstructedProblem, ReplyReading
+from promptopt.tasks.classification.label_words import check_distinct, given_words, opening_a_reply
 
 log = logging.getLogger(__name__)
 
@@ -37,20 +53,50 @@ class InstructedPlan(Plan):
     settings: Settings
     words: LabelWords
     max_new_tokens: int
+    # What labels the unlabelled rows.
+    head: HeadPlan | None
+
+    @property
+    def revisions(self) -> dict[str, str]:
+        return super().revisions | (self.head.revisions if self.head else {})
+
+    def doubts(self, splits: Splits) -> list[str]:
+        return [*(self.head.warnings if self.head else ()), *super().doubts(splits)]
 
     def needs(self, splits: Splits) -> list[Need]:
-        dev = Problem.rows_to_report(splits, self.settings.data)["dev"]
+        dev = Reporting.rows_of(splits, self.settings.data)["dev"]
         return [Need(f"comparing with the starting instruction on {len(dev):,} dev rows", 2 * len(dev), "use fewer")]
 
     def workload(self, splits: Splits) -> Workload:
-        rows = Problem.rows_to_report(splits, self.settings.data)
+        rows = Reporting.rows_of(splits, self.settings.data)
         prompts = 3 + (self.settings.task.manual is not None)
         return Workload(prompts * len(rows.get("test") or rows["dev"]), 1, self.max_new_tokens)
 
     @contextmanager
-    def load(self, journal: Path | None = None) -> Iterator[ProblemFactory]:
-        with self.question(journal) as question:
-            yield partial(InstructedProblem, question, self.template)
+    def load(self, context: Context, journal: Path | None = None) -> Iterator[Course]:
+        with self.question(journal) as question, ExitStack() as stack:
+            stages = []
+            if self.head:
+                shown = context.show_progress
+                panel = stack.enter_context(open_panel(self.head, self.lm, self.max_length, self.settings, None, shown))
+                stages = teaching_stages(context, panel, reads_task_lm=False)
+            yield Course(partial(self._search, context, question), stages, None, question.lm.fingerprint())
+
+    def _search(self, context: Context, question: SaidLabel, setup: Setup | None) -> tuple[Problem, Reading]:
+        if context.pool:
+            context.search_on([*context.splits.train, *context.pool.surer(TAUGHT_SHARE)], context.splits.dev)
+        problem = InstructedProblem(question, self._scores(question.lm), self.template, context, setup)
+        return problem, ReplyReading(problem)
+
+    def _scores(self, lm: TaskLM) -> LabelScores | None:
+        """The labels' probabilities as the first words of the reply, if the task LM can give them."""
+        spaced = {label: [f" {word}" for word in own] for label, own in self.words.items()}
+        words = opening_a_reply(self.words) if self.lm.can.chat else spaced
+        try:
+            check_distinct(words, self.lm.word_key)
+        except UserError:
+            return None
+        return LabelScores(lm, words) if self.lm.can.score_any_word else None
 
     @contextmanager
     def question(self, journal: Path | None = None) -> Iterator[SaidLabel]:
@@ -58,7 +104,8 @@ class InstructedPlan(Plan):
             yield SaidLabel(lm, self.words, self.max_new_tokens)
 
 
-def plan_instructed(settings: Settings, labels: Sequence[str]) -> InstructedPlan:
+def plan_instructed(settings: Settings, labels: Sequence[str], revisions: Mapping[str, str] | None = None) -> InstructedPlan:
+    """Without `revisions`, the plan is for `eval`, and has no head."""
     task, lm = settings.task, plan_lm(settings.task_lm, settings.device, settings.cache, settings.workers)
     if not lm.can.generate:
         raise UserError(
@@ -71,7 +118,10 @@ def plan_instructed(settings: Settings, labels: Sequence[str]) -> InstructedPlan
     check_distinct(words, str.casefold)
     longest = task.max_new_tokens or LEAD_TOKENS + max(lm.token_count(word) for own in words.values() for word in own)
     template = Template.parse(task.template or DEFAULT_TEMPLATE).for_causal()
-    return InstructedPlan(lm, template, lm.input_limit(longest), settings, words, longest)
+    head = None
+    if revisions is not None and has_head(settings):
+        head = plan_head(settings, Names(words, descriptions(task, labels)), lm, template, revisions)
+    return InstructedPlan(lm, template, lm.input_limit(longest), settings, words, longest, head)
 
 
 def reply_classifiers(request: EvalRequest) -> Iterator[Predictor]:

@@ -1,0 +1,186 @@
+"""Recipes: which kind of run the settings call for, why, and the settings that follow from it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from promptopt.config.overrides import Overrides
+from promptopt.errors import UserError
+from promptopt.models.checks import follows_instructions
+from promptopt.settings import Recipe
+from promptopt.tasks import task_of
+
+# Setting any of these asks for a prompt of words.
+KEYS_OF_WORDS = {
+    *("prompt.length", "prompt.tokens", "prompt.strip", "task.masked_template", "task_lm.logprobs"),
+    *("policy_lm.init", "policy_lm.top_k", "policy_lm.context", "policy_lm.logit_bias"),
+    *("search.propose", "search.words", "search.objective", "search.lenient_start"),
+}
+# An instruction cannot be searched for with any other values of these.
+FOR_INSTRUCTIONS: dict[str, tuple[object, ...]] = {
+    "prompt.mode": ("single",),
+    "prompt.fluent": (False,),
+    "search.layouts": (False,),
+    "search.shared": (True,),
+    "task.calibrate": (False, "auto"),
+    "task.reward": (None,),
+}
+# Each update of LoRA runs the whole policy LM backwards, so a step gets only one.
+FOR_LORA = {"learner.replay": "0", "learner.updates": "1", "learner.epochs": "1"}
+# With any other values of these, `task.verbalizer=auto` reads the answers from label words.
+FOR_A_HEAD: dict[str, tuple[object, ...]] = {
+    "task_lm.url": (None,),
+    "task.calibrate": ("auto",),
+    "task.reward": (None,),
+    "search.layouts": (False,),
+    "search.objective": ("brier",),
+    "search.lenient_start": (True,),
+}
+FEWEST_EXAMPLES = 6
+PAPERS = ("paper", "paper_style")
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The settings as composed, and those of them that the user gave."""
+
+    content: Mapping[str, Any]
+    given: Overrides
+
+    def __getitem__(self, key: str) -> Any:
+        section, name = key.split(".")
+        return self.content[section][name]
+
+    @property
+    def experiment(self) -> str | None:
+        name = self.given.get("experiment", "null")
+        return None if name == "null" else name
+
+    def outside(self, allowed: Mapping[str, tuple[object, ...]]) -> str | None:
+        """The first of these keys that has another value."""
+        return next((key for key, values in allowed.items() if self[key] not in values), None)
+
+    def against_an_instruction(self) -> str | None:
+        return self.outside(FOR_INSTRUCTIONS) or ("task.verbalizer" if self["task.verbalizer"] == "fitted" else None)
+
+    def only_for_an_instruction(self) -> str | None:
+        if self["prompt.shots"]:
+            return "prompt.shots"
+        return None if self["proposer.kind"] == "none" else "proposer=endpoint"
+
+    @cached_property
+    def for_words(self) -> str | None:
+        """A key whose value asks for a prompt of words. The paper's sets keep the paper's kind of prompt."""
+        typed = sorted(KEYS_OF_WORDS.intersection(self.given))
+        if self.given.get("task.verbalizer", "auto") != "auto":
+            typed.append("task.verbalizer")
+        if self.given.get("task.words") == "auto":
+            typed.append("task.words")
+        return "task.folder" if self["task.folder"] else self.against_an_instruction() or next(iter(typed), None)
+
+
+def _instruction(asked: Asked) -> str | None:
+    style, may = asked["prompt.style"], asked.experiment in (None, "instruction")
+    if style != "auto" or not (may and task_of(asked["task.kind"]).takes_instructions):
+        return "prompt.style=instruction" if style == "instruction" else None
+    if key := asked.only_for_an_instruction():
+        return f"{key} needs an instruction"
+    if not asked.for_words and follows_instructions(asked.content["task_lm"], "task_lm.name" in asked.given):
+        return "the task LM follows instructions"
+    return None
+
+
+def _paper(asked: Asked) -> str | None:
+    return "experiment=paper" if asked.experiment in PAPERS else None
+
+
+def _several_labels(asked: Asked) -> str | None:
+    return "a row may have several labels" if asked["task.kind"] == "multilabel" else None
+
+
+def _generation(asked: Asked) -> str | None:
+    if asked["task.kind"] == "classify":
+        return None
+    return f"task={asked['task.name']} judges outputs" + _rather_than_an_instruction(asked)
+
+
+def _label_words(asked: Asked) -> str | None:
+    if asked["task.verbalizer"] != "auto":
+        return "task.verbalizer=words" + _rather_than_an_instruction(asked) if asked["task.verbalizer"] == "words" else None
+    examples = asked["search.examples"]
+    key = asked.outside(FOR_A_HEAD)
+    if key is None and isinstance(examples, int) and examples < FEWEST_EXAMPLES:
+        key = "search.examples"
+    return key and f"that {key} is for label words, unless task.verbalizer=fitted" + _rather_than_an_instruction(asked)
+
+
+def _taught_words(asked: Asked) -> str | None:
+    has_pool = asked["data.unlabelled"] or asked["data.teacher"]
+    if has_pool and not (asked["task.reward"] or asked["search.layouts"]) and (reason := _label_words(asked)):
+        return f"{reason}, and a classifier can label more rows"
+    return None
+
+
+def _head(asked: Asked) -> str:
+    return "task.verbalizer=fitted" if asked["task.verbalizer"] == "fitted" else "the task LM is a local model"
+
+
+def _rather_than_an_instruction(asked: Asked) -> str:
+    is_open = asked["prompt.style"] == "auto" and task_of(asked["task.kind"]).takes_instructions
+    if is_open and asked.for_words and follows_instructions(asked.content["task_lm"], look_up=False):
+        return f"; {asked.for_words} asks for words rather than an instruction"
+    return ""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A row of the table. `reason` gives None where the recipe does not apply."""
+
+    name: str
+    reason: Callable[[Asked], str | None]
+    # What `auto` becomes in `prompt.style` and `task.verbalizer`, and the preset that is used unless one is named.
+    style: str
+    verbalizer: str
+    experiment: str | None
+
+
+# The first that applies is taken.
+RULES = (
+    Rule("instruction", _instruction, "instruction", "words", "instruction"),
+    Rule("paper", _paper, "words", "words", None),
+    Rule("multilabel", _several_labels, "words", "fitted", "multilabel"),
+    Rule("generation", _generation, "words", "words", None),
+    Rule("taught", _taught_words, "words", "words", "taught"),
+    Rule("words", _label_words, "words", "words", None),
+    Rule("head", _head, "words", "fitted", "fitted"),
+)
+
+
+def choose_recipe(asked: Asked) -> tuple[Recipe, Overrides]:
+    """The recipe, and the overrides under which the settings are to be composed again."""
+    rule, reason = next((rule, reason) for rule in RULES if (reason := rule.reason(asked)))
+    decided = {"prompt.style": rule.style, "task.verbalizer": rule.verbalizer}
+    implied = {key: value for key, value in decided.items() if asked[key] == "auto"}
+    if experiment := _experiment(rule, asked):
+        implied["experiment"] = experiment
+    defaults = {}
+    if asked["policy_lm.adaptor"] == "lora" and rule.name == "instruction":
+        defaults |= FOR_LORA
+    if asked["policy_lm.adaptor"] == "lora" or asked["prompt.fluent"]:
+        defaults["learner.critic"] = "false"
+    if asked["task.effort"] == "fast" and rule.name in ("head", "multilabel"):
+        defaults["budget.steps"] = "0"
+    return Recipe(name=rule.name, reason=reason), defaults | asked.given | implied
+
+
+def _experiment(rule: Rule, asked: Asked) -> str | None:
+    """Style transfer has a recipe of its own in the paper, and several labels a row a search of their own."""
+    kind = asked["task.kind"]
+    if asked.experiment == "paper" and kind != "classify":
+        if kind != "style":
+            raise UserError(f"The paper has no recipe for task={kind}. Leave out experiment=paper.")
+        return "paper_style"
+    if (asked.experiment, kind) == ("fitted", "multilabel"):
+        return "multilabel"
+    return asked.experiment or rule.experiment

@@ -1,0 +1,168 @@
+"""Choosing a head's readers, and how much of each text they see, by leave-one-out."""
+
+from collections import Counter
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
+from statistics import median_low
+
+import numpy as np
+from scipy import special
+
+from promptopt.data.examples import Example, Splits
+from promptopt.data.splitting import text_key
+from promptopt.heads.fitting import Fitter
+from promptopt.heads.head import Excerpt, Head
+from promptopt.heads.panel import Panel
+from promptopt.heads.readers import Reader
+from promptopt.heads.shares import with_shares
+from promptopt.heads.zero_shot import zero_shot_head
+from promptopt.runs.intervals import leads
+from promptopt.search.pool import Pool
+from promptopt.settings import TaskSettings
+
+UNLABELLED_ROWS = 400
+# Texts are long if this share of them is longer than the excerpt.
+EXCERPT, LONG_SHARE = (450, 150), 0.1
+# For each embedder's worth of time that it adds to a prediction, a reader must lower the held-out error by this share.
+# Fewer rows than the second number cannot show so small a gain, and the price falls with them.
+PRICE, PRICED_ROWS = 0.003, 64
+EMBEDDER_SIZE = 85e6
+# Self-training needs this many unlabelled rows a label, and gains nothing beyond this many labelled rows.
+SELF_TRAINING_ROWS, MOST_SELF_TRAINED = 10, 400
+# A label without examples gets at least this many unlabelled rows in their place.
+FEWEST_STAND_INS = 2
+
+
+class HeadBuilder:
+    """It holds the best head so far. Each method that returns True has made a better one."""
+
+    head: Head
+
+    def __init__(self, panel: Panel, splits: Splits, task: TaskSettings, taught: Pool | None = None) -> None:
+        """With `taught`, the head imitates a teacher."""
+        self.panel, self.task, self.taught, self.several = panel, task, taught, task.kind == "multilabel"
+        self.fitter = self._fitter([*splits.train, *splits.dev])
+        # `eval` may be given test rows that the run had among its unlabelled ones.
+        tested = set(map(text_key, splits.test))
+        self.unlabelled = [row for row in splits.unlabelled if text_key(row) not in tested][:UNLABELLED_ROWS]
+        lengths = [max(map(len, row.fields.values())) for row in [*self.fitter.rows, *self.unlabelled]]
+        self.are_long = bool(lengths) and np.mean(np.array(lengths) > sum(EXCERPT)) > LONG_SHARE
+        self.excerpt: Excerpt = EXCERPT if self.are_long and task.effort != "accurate" else None
+        self.tried: list[Reader] = []
+        self.readers: list[Reader] = []
+        self._optional: set[Reader] = set()
+        self._uses_unlabelled = False
+        sizes = Counter(label for row in self.fitter.rows for label in row.labels)
+        self._missing = [] if self.several else [label for label in panel.names.labels if label not in sizes]
+        self._usual_size = median_low(sizes.values()) if sizes else 0
+
+    @property
+    def can_compare(self) -> bool:
+        """Leave-one-out needs examples of every label."""
+        return not (self._missing or self.taught)
+
+    def add(self, *readers: Reader, optional: bool = False) -> bool:
+        """The optional readers that do not pay for their time are left out, the dearest first."""
+        tried, self._optional = [*self.tried, *readers], self._optional | set(readers if optional else ())
+        kept = list(tried)
+        for reader in reversed(tried) if self.can_compare else ():
+            rest = [each for each in kept if each != reader]
+            if reader in self._optional and rest and self._error(kept) > (1 - self._price(reader)) * self._error(rest):
+                kept = rest
+        changed = kept != self.readers
+        if changed:
+            self.head, self.readers = self._fitted(kept), kept
+        self.tried = tried
+        return changed
+
+    def read_whole_texts(self) -> bool:
+        """Where the middle of a long text clearly helps the first reader, all the readers get it."""
+        if self.excerpt is None or not self.can_compare:
+            return False
+        if not leads(self.fitter.errors(self.readers, self.excerpt) - self.fitter.errors(self.readers, None), 1.5):
+            return False
+        self.excerpt = None
+        self.head = self._fitted(self.readers)
+        return True
+
+    def use_unlabelled(self) -> bool:
+        before, self._uses_unlabelled = self.head, True
+        if self.can_compare:
+            self.head = self._fitted(self.readers)
+        return self.head.guessed_rows != before.guessed_rows or self.head.shares_source != before.shares_source
+
+    def pool(self, head: Head | None = None) -> Pool:
+        head = head or self.head
+        models = ", ".join(reader.model.name for reader in head.readers if reader.model)
+        probabilities = special.softmax(head.scores(self.unlabelled), 1)
+        return Pool(self.unlabelled, self.panel.names.labels, probabilities, f"a head over {models}")
+
+    def snapshot(self) -> "HeadBuilder":
+        """A copy that later stages leave as it is."""
+        return copy(self)
+
+    def swapped(self, reader: Reader) -> "HeadBuilder":
+        """A copy in which this reader takes the place of the one with the same model."""
+        other = copy(self)
+        other.readers = [reader if each.model is reader.model else each for each in self.readers]
+        if reader not in other.readers:
+            other.readers.append(reader)
+        if other.readers != self.readers:
+            other.head = other._fitted(other.readers)
+        return other
+
+    def is_beaten_with(self, reader: Reader, errors: float) -> bool:
+        """Whether that swap lowers the held-out error by more than this many standard errors."""
+        others = [each for each in self.readers if each.model is not reader.model]
+        if not self.can_compare or reader in self.readers:
+            return False
+        now, then = (self.fitter.errors(each, self.excerpt) for each in (self.readers, [*others, reader]))
+        return leads(now - then, errors)
+
+    def with_rows(self, more: Sequence[Example]) -> "HeadBuilder":
+        """A copy whose head has learned from these rows too."""
+        other = copy(self)
+        other.fitter = self._fitter([*self.fitter.rows, *more])
+        other.head = other._fitted(self.readers)
+        return other
+
+    def imitation(self, readers: Sequence[Reader]) -> Head:
+        """A head over other readers, which reads no row that the best head has not needed."""
+        if self.taught or self._missing or self._uses_unlabelled:
+            return self.fitter.student(readers, self.excerpt, self.taught or self.pool())
+        return self.fitter.fit(readers, self.excerpt)
+
+    def _fitted(self, readers: Sequence[Reader]) -> Head:
+        shares, fitter = self.panel.plan.shares, self.fitter
+        if self.taught:
+            head = fitter.student(readers, self.excerpt, self.taught)
+            found = self.taught.probabilities.mean(0).clip(1e-6)
+            if shares is None:
+                return replace(head, shares=found, shares_source="teacher")
+            return replace(head.rescaled(1.0, np.log(shares / found)), shares=shares, shares_source="given")
+        if self._missing:
+            head = zero_shot_head(readers, self.excerpt, self.panel.names, self.unlabelled, shares)
+            if not fitter.rows:
+                return head
+            stand_ins = self.pool(head).stand_ins(self._missing, FEWEST_STAND_INS, self._usual_size)
+            fitter = self._fitter([*fitter.rows, *stand_ins])
+            return with_shares(replace(fitter.fit(readers, self.excerpt), guessed_rows=len(stand_ins)), fitter, shares, ())
+        unlabelled = self.unlabelled if self._uses_unlabelled else []
+        enough = len(unlabelled) >= SELF_TRAINING_ROWS * len(self.panel.names.labels)
+        trains = enough and len(fitter.rows) <= MOST_SELF_TRAINED and fitter.targets.sum(0).min() > 1
+        head = (trains and fitter.self_trained(readers, self.excerpt, unlabelled)) or fitter.fit(readers, self.excerpt)
+        if self.several:
+            return head
+        return with_shares(head, fitter, shares, unlabelled if self.task.shares == "auto" else ())
+
+    def _fitter(self, rows: Sequence[Example]) -> Fitter:
+        return Fitter(self.panel.names, rows, self.task.metric, self.several)
+
+    def _error(self, readers: Sequence[Reader]) -> float:
+        return float(self.fitter.errors(readers, self.excerpt).mean())
+
+    def _price(self, reader: Reader) -> float:
+        if self.task.effort == "accurate":
+            return 0.0
+        return PRICE * min(1.0, len(self.fitter.rows) / PRICED_ROWS) * reader.cost / EMBEDDER_SIZE

@@ -1,0 +1,119 @@
+"""Fitting heads to labelled rows, and to the guessed labels of unlabelled ones."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy import special
+
+from promptopt.data.examples import Example
+from promptopt.data.splitting import text_key
+from promptopt.heads import calibration, ridge
+from promptopt.heads.head import Excerpt, Head, excerpts
+from promptopt.heads.names import Names
+from promptopt.heads.readers import Reader
+from promptopt.search.pool import Pool
+
+# Self-training adds this share of the unlabelled rows, and is judged by cross-validation in this many folds.
+SURER, FOLDS = 0.5, 8
+
+
+def targets_of(rows: Sequence[Example], labels: Sequence[str]) -> np.ndarray:
+    """[rows, labels], of 0 and 1."""
+    return np.array([[label in own for label in labels] for own in (row.labels for row in rows)], float).reshape(
+        len(rows), len(labels)
+    )
+
+
+class Fitter:
+    """It fits heads over any readers, on the same labelled rows."""
+
+    def __init__(self, names: Names, rows: Sequence[Example], metric: str, several: bool) -> None:
+        # Leave-one-out would score a row with its copy still in the fit.
+        self.rows = list({(text_key(row), *row.labels): row for row in rows}.values())
+        self.names, self.targets, self._metric = names, targets_of(self.rows, names.labels), metric
+        self._calibrate = calibration.for_several_labels if several else calibration.for_one_label
+        self._fits: dict[tuple[Reader, Excerpt], ridge.Fit] = {}
+
+    def errors(self, readers: Sequence[Reader], excerpt: Excerpt) -> np.ndarray:
+        """Each row's squared error in a fit without it."""
+        _, held_out = _stacked(readers, [self._fit(each, excerpt) for each in readers], self.targets, excerpt)
+        return np.asarray(np.square(held_out - self.targets).sum(1))
+
+    def accuracy(self, readers: Sequence[Reader], excerpt: Excerpt) -> float:
+        """By leave-one-out: how often a row has its likeliest label."""
+        _, held_out = _stacked(readers, [self._fit(each, excerpt) for each in readers], self.targets, excerpt)
+        return float(np.take_along_axis(self.targets, held_out.argmax(1)[:, None], 1).mean())
+
+    def fit(self, readers: Sequence[Reader], excerpt: Excerpt) -> Head:
+        return self._calibrated(*_stacked(readers, [self._fit(x, excerpt) for x in readers], self.targets, excerpt))
+
+    def student(self, readers: Sequence[Reader], excerpt: Excerpt, pool: Pool) -> Head:
+        """A head that imitates the pool's probabilities, and is as sure as they are."""
+        rows, targets = excerpts([*self.rows, *pool.rows], excerpt), np.vstack([self.targets, pool.probabilities])
+        fits = [ridge.regress(each.features(rows), each.prior(self.names), targets) for each in readers]
+        head, held_out = _stacked(readers, fits, targets, excerpt)
+        head = replace(head, held_out=self._by_text(held_out), guessed_rows=len(pool.rows))
+        return head.rescaled(calibration.sharpness(held_out[len(self.rows) :], pool.probabilities), 0.0)
+
+    def self_trained(self, readers: Sequence[Reader], excerpt: Excerpt, unlabelled: Sequence[Example]) -> Head | None:
+        """The head that has also learned from its own surer guesses, if that is the better on held-out rows.
+
+        Each fold guesses anew, so that no row's label reaches its own score through a guess.
+        """
+        fits = [self._fit(each, excerpt) for each in readers]
+        shares, rows = ridge.stacking_weights(fits, self.targets), excerpts([*self.rows, *unlabelled], excerpt)
+        features, count = [each.features(rows) for each in readers], len(self.rows)
+
+        def refit(places: np.ndarray, targets: np.ndarray) -> tuple[Head, np.ndarray]:
+            again = [
+                ridge.regress(own[places], reader.prior(self.names), targets, [fit.penalty])
+                for reader, own, fit in zip(readers, features, fits, strict=True)
+            ]
+            head, _ = _stacked(readers, again, targets, excerpt, shares)
+            return head, sum(own @ weights.T for own, weights in zip(features, head.weights, strict=True)) + head.bias
+
+        def both(places: np.ndarray) -> tuple[np.ndarray, np.ndarray, Head]:
+            _, before = refit(places, self.targets[places])
+            pool = Pool(unlabelled, self.names.labels, special.softmax(before[count:], 1))
+            kept = np.array(pool.surer_places(SURER), int)
+            guesses = np.eye(len(self.names.labels))[pool.probabilities[kept].argmax(1)]
+            head, after = refit(np.append(places, count + kept), np.vstack([self.targets[places], guesses]))
+            return before[:count], after[:count], replace(head, guessed_rows=len(kept))
+
+        folds = np.argsort(np.argsort(self.targets.argmax(1), kind="stable")) % FOLDS
+        held_out = np.empty((2, *self.targets.shape))
+        for fold in np.unique(folds):
+            held_out[:, folds == fold] = np.stack(both(np.flatnonzero(folds != fold))[:2])[:, folds == fold]
+        before, after = (
+            calibration.log_loss(calibration.sharpness(each, self.targets) * each, self.targets) for each in held_out
+        )
+        return self._calibrated(both(np.arange(count))[2], held_out[1]) if after.sum() < before.sum() else None
+
+    def _fit(self, reader: Reader, excerpt: Excerpt) -> ridge.Fit:
+        if (reader, excerpt) not in self._fits:
+            features = reader.features(excerpts(self.rows, excerpt))
+            self._fits[reader, excerpt] = ridge.regress(features, reader.prior(self.names), self.targets)
+        return self._fits[reader, excerpt]
+
+    def _calibrated(self, head: Head, held_out: np.ndarray) -> Head:
+        slopes, shift, threshold = self._calibrate(held_out, self.targets, self._metric)
+        return replace(head, held_out=self._by_text(held_out), threshold=threshold).rescaled(slopes, shift)
+
+    def _by_text(self, held_out: np.ndarray) -> dict[tuple[str, ...], np.ndarray]:
+        return dict(zip(map(text_key, self.rows), held_out, strict=False))
+
+
+def _stacked(
+    readers: Sequence[Reader],
+    fits: Sequence[ridge.Fit],
+    targets: np.ndarray,
+    excerpt: Excerpt,
+    shares: np.ndarray | None = None,
+) -> tuple[Head, np.ndarray]:
+    """The weighted sum of the readers' fits, and its held-out estimates."""
+    shares = ridge.stacking_weights(fits, targets) if shares is None else shares
+    rest = (1 - shares.sum()) * targets.mean(0)
+    weights = [share * fit.weights for share, fit in zip(shares, fits, strict=True)]
+    bias, held_out = shares @ [fit.bias for fit in fits], np.tensordot(shares, [fit.held_out for fit in fits], 1)
+    return Head(tuple(readers), weights, bias + rest, excerpt), held_out + rest

@@ -1,0 +1,65 @@
+"""The pool: unlabelled rows, the probabilities that a predictor gave their labels, and which predictor that was."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from promptopt.data.examples import Example
+from promptopt.runs.records import StoredPool
+from promptopt.runs.storage import read_record, write_atomically
+
+# With fewer rows a label than this, guessed labels add too little to matter.
+FEWEST_A_LABEL = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """Every guessed label in a run comes from one of these."""
+
+    rows: Sequence[Example]
+    labels: Sequence[str]
+    probabilities: np.ndarray  # [rows, labels]
+    source: str = ""
+    from_teacher: bool = False
+
+    def surer_places(self, share: float) -> list[int]:
+        """Of the rows that each label is guessed for, this share with the highest probability."""
+        ranked = np.argsort(-self.probabilities.max(1), kind="stable")
+        guesses = self.probabilities.argmax(1)
+        groups = (ranked[guesses[ranked] == label] for label in range(len(self.labels)))
+        return sorted(int(row) for group in groups for row in group[: int(share * len(group))])
+
+    def surer(self, share: float) -> list[Example]:
+        """Those rows, under their guessed labels."""
+        guesses = self.probabilities.argmax(1)
+        return [replace(self.rows[row], label=self.labels[guesses[row]]) for row in self.surer_places(share)]
+
+    def stand_ins(self, missing: Sequence[str], fewest: int, most: int) -> list[Example]:
+        """For each label without examples, the rows that are most like it, under that label."""
+        found: dict[int, str] = {}
+        guesses = self.probabilities.argmax(1)
+        rankings = {x: np.argsort(-self.probabilities[:, self.labels.index(x)], kind="stable").tolist() for x in missing}
+        for label, ranked in rankings.items():
+            found |= dict.fromkeys([row for row in ranked if row not in found][:fewest], label)
+        for label, ranked in rankings.items():
+            own = [row for row in ranked if self.labels[guesses[row]] == label]
+            found = dict.fromkeys(own[: min(len(own) // 2, most)], label) | found
+        return [replace(self.rows[row], label=label) for row, label in found.items()]
+
+    def save(self, file: Path) -> None:
+        stored = StoredPool(
+            source=self.source,
+            from_teacher=self.from_teacher,
+            labels=list(self.labels),
+            rows=[dict(row.fields) for row in self.rows],
+            probabilities=self.probabilities.tolist(),
+        )
+        write_atomically(file, stored.model_dump_json())
+
+    @staticmethod
+    def load(file: Path) -> "Pool":
+        stored = read_record(file, StoredPool)
+        rows = [Example(fields, "") for fields in stored.rows]
+        return Pool(rows, stored.labels, np.array(stored.probabilities), stored.source, stored.from_teacher)
