@@ -6,10 +6,20 @@ from typing import TYPE_CHECKING
 from promptopt.errors import RunError, UserError
 
 if TYPE_CHECKING:
-    from promptopt.api import Classifier, Generator, Learner, load, optimize
+    from promptopt.api import Answer, Classifier, Generator, Learner, load, optimize
     from promptopt.estimator import PromptClassifier
 
-__all__ = ["Classifier", "Generator", "Learner", "PromptClassifier", "RunError", "UserError", "load", "optimize"]
+__all__ = [
+    "Answer",
+    "Classifier",
+    "Generator",
+    "Learner",
+    "PromptClassifier",
+    "RunError",
+    "UserError",
+    "load",
+    "optimize",
+]
 __version__ = metadata.version("promptopt")
 
 

@@ -2,6 +2,7 @@
 
 import html
 import os
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from promptopt.data.examples import Example
 from promptopt.data.table import Table, table_from
 from promptopt.errors import UserError
 from promptopt.learners import Learner
+from promptopt.predictor import Answer
 from promptopt.prompts.template import Template
 from promptopt.runs.export import Export, Outcome
 from promptopt.runs.folder import RunFolder
@@ -19,11 +21,12 @@ from promptopt.runs.formatting import aligned, score_name, score_text
 from promptopt.runs.records import BySplit
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.workflows import training
-from promptopt.workflows.exports import read_export
-from promptopt.workflows.loading import SavedPredictor
+from promptopt.workflows.asking import Asking
+from promptopt.workflows.exports import read_export, unfinished
+from promptopt.workflows.inference import SavedPredictor
 from promptopt.workflows.splits import read_splits
 
-__all__ = ["Classifier", "Generator", "Learner", "load", "optimize"]
+__all__ = ["Answer", "Classifier", "Generator", "Learner", "load", "optimize"]
 
 Scores = dict[str, dict[str, float]]
 Texts = Iterable[str] | Iterable[Mapping[str, str]]
@@ -50,7 +53,7 @@ class _Learned:
         outcome = self._outcome or Outcome()
         self.metrics: Scores = _plain(outcome.metrics)
         self.baselines: dict[str, Scores] = {name: _plain(each) for name, each in outcome.baselines.items() if each}
-        self.warnings: list[str] = list(outcome.warnings)
+        self.warnings: list[str] = [*outcome.warnings, *unfinished(path, export)]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the JSON that `load` and `promptopt predict` read. It keeps the scores and the warnings."""
@@ -69,15 +72,21 @@ class _Learned:
         text = "\n\n".join(filter(None, [repr(self), table, *self.warnings]))
         return f'<pre style="white-space: pre-wrap">{html.escape(text)}</pre>'
 
-    def predict(self, texts: Texts) -> list[Any]:
-        """A label, a list of labels or an output for each text. For several slots, pass a dict for each row."""
-        return [row["prediction"] for row in self._predict(texts)]
+    def predict(self, texts: Texts, *, min_confidence: float | None = None, in_scope: bool = False) -> list[Any]:
+        """A label, a list of labels or an output for each text. For several slots, pass a dict for each row.
 
-    def _predict(self, texts: Texts) -> list[dict[str, Any]]:
+        A classifier gives None below `min_confidence` and, with `in_scope`, for a text that is unlike every class.
+        """
+        return [each.prediction for each in self.answers(texts, min_confidence=min_confidence, in_scope=in_scope)]
+
+    def answers(
+        self, texts: Texts, *, min_confidence: float | None = None, in_scope: bool = False, explain: bool = False
+    ) -> list[Answer]:
+        """Like `predict`, with all that is known of each row. `explain` adds its nearest labelled rows."""
         rows = self._rows(texts)
         if not self._export.predicts:
             raise UserError("This run had no task LM, so there is nothing to generate with. Use its prompt.")
-        found = self._saved.predict(rows)
+        found = self._saved.answer(rows, Asking(min_confidence, in_scope, explain))
         self._saved.warn()
         return found
 
@@ -121,7 +130,7 @@ class Classifier(_Learned):
 
     def predict_proba(self, texts: Texts) -> list[dict[str, float]]:
         """For each text, the probability of each label."""
-        return [{label: row[f"p_{label}"] for label in self._export.labels} for row in self._predict(texts)]
+        return [each.probabilities for each in self.answers(texts)]
 
 
 class Generator(_Learned):
@@ -132,7 +141,7 @@ class Generator(_Learned):
 
     def prompts(self, texts: Texts) -> list[str]:
         """The prompt for each text. They differ only after `prompt.mode=per_input`."""
-        return [prompt.text for prompt in self._saved.prompt.for_rows(self._rows(texts))]
+        return self._saved.prompts(self._rows(texts))
 
 
 # A Generator for generation tasks. With Any in its place, programs that classify need no check of the type.
@@ -159,6 +168,7 @@ def optimize(
         settings: Config keys, such as `{"budget.queries": 4000, "task_lm": "roberta-large"}`.
         progress: Whether to show progress on stderr.
     """
+    started = time.monotonic()
     given = {"train": data if labels is None else (data, labels), "dev": dev, "test": test}
     given = {split: each for split, each in given.items() if each is not None}
     paths = {f"data.{split}": each for split, each in given.items() if isinstance(each, str | os.PathLike)}
@@ -166,7 +176,7 @@ def optimize(
         raise UserError("Pass data, dev and test all as paths, or all in memory.")
     composed = compose({"task": "classify"} | from_mapping(settings or {}) | from_mapping(paths))
     tables = None if paths or not given else {split: _table(each, split) for split, each in given.items()}
-    folder = training.start(composed, read_splits(composed, tables), progress)
+    folder = training.start(composed, read_splits(composed, tables), progress, started)
     return load(folder.path, device=composed.device)
 
 
@@ -179,7 +189,7 @@ def load(path: str | os.PathLike[str], *, device: str = "auto", url: str | None 
     learned: _Learned = object.__new__(Classifier if export.labels else Generator)
     learned._open(path, export, device, url)
     if eager:
-        learned._saved.predictor.load()
+        learned._saved.load()
     return learned
 
 

@@ -1,7 +1,11 @@
 """promptopt as a scikit-learn estimator."""
 
+import logging
 import tempfile
+import traceback
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,16 +14,25 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from promptopt.api import Classifier, load, optimize
+from promptopt.config import values
 from promptopt.config.overrides import from_mapping
+from promptopt.data.cells import cell_text, is_nested
 from promptopt.data.labels import label_key
 from promptopt.errors import UserError
+from promptopt.runs.folder import LOCK
+
+log = logging.getLogger(__name__)
+
+# These hand an estimator numbers in place of its labels.
+NUMBERING = ("sklearn.ensemble.", "sklearn.calibration.", "sklearn.model_selection._validation._fit_and_predict")
 
 
 class PromptClassifier(ClassifierMixin, BaseEstimator):
-    """A text classifier that works with `clone`, `Pipeline` and `cross_val_score`.
+    """A text classifier that works with `clone`, `Pipeline`, cross-validation and grid searches.
 
     Args:
-        settings: Config keys, as for `optimize`. Unless they name a `run.dir`, no run folder is kept.
+        settings: Config keys, as for `optimize`. Unless they name a `run.dir`, no run folder is kept. A grid
+            search sets a single one as in `settings__task.effort` or `settings__task__effort`.
         progress: Whether to show progress on stderr.
 
     Attributes:
@@ -30,42 +43,63 @@ class PromptClassifier(ClassifierMixin, BaseEstimator):
     def __init__(self, settings: Mapping[str, object] | None = None, progress: bool = False) -> None:
         self.settings, self.progress = settings, progress
 
+    def set_params(self, **params: Any) -> Self:
+        single = {key: params.pop(key) for key in list(params) if key.startswith("settings__") or "." in key}
+        super().set_params(**params)
+        if single:
+            changes = {key.removeprefix("settings__").replace("__", "."): value for key, value in single.items()}
+            self.settings = {key: each for key, each in (self.settings or {}).items() if key not in changes} | changes
+        return self
+
     def fit(self, X: Any, y: Any) -> Self:
-        """`X` is a list, an array, a Series or a one-column table of texts. The labels may be of any hashable type."""
-        texts, labels = _column(X, "X"), _column(y, "y")
-        classes = list(dict.fromkeys(labels))
-        if any(label is None or label != label for label in classes):
-            raise UserError("y has a missing label. Leave those rows out.")
-        alike = len(set(map(type, classes))) == 1 and isinstance(classes[0], str | int | float | np.generic)
-        classes.sort(key=None if alike else repr)
-        names = _names(classes)
-        given = dict(self.settings or {})
-        with tempfile.TemporaryDirectory() as folder:
-            own = {"task.labels": list(names.values())}
-            scratch = {} if "run.dir" in from_mapping(given) else {"run.dir": folder}
-            learned = optimize(
-                texts, [names[each] for each in labels], settings=given | own | scratch, progress=self.progress
-            )
-            if scratch:
-                learned.save(saved := Path(folder, "saved.json"))
+        """`X` is a list, an array, a Series or a one-column table of texts.
+
+        A label may be of any hashable type. None, NaN, `pd.NA` and -1 mark a row that has none. For several labels
+        a row, `y` is a matrix of 0 and 1, or holds a list or a set for each row.
+        """
+        given, texts = dict(self.settings or {}), _column(X, "X")
+        typed = from_mapping(given)
+        listed = values.parse(typed["task.labels"]) if typed.get("task.labels", "null") != "null" else []
+        wanted = (
+            [each.strip() for each in values.split(listed, ",")] if isinstance(listed, str) else [*map(str, listed)]
+        )
+        rows, classes, self._form = _rows_of(y, wanted)
+        names = _names(
+            classes, [*map(str, getattr(y, "columns", ()))] if self._form == "matrix" and not wanted else wanted
+        )
+        cells = [[names[label] for label in row] for row in rows]
+        own: dict[str, object] = {"task.labels": wanted or list(names.values())}
+        own |= {} if self._form == "one" else {"task": "multilabel"}
+        with tempfile.TemporaryDirectory() as scratch:
+            keeps = typed.get("run.dir", "null") != "null"
+            own["run.dir"] = _free(Path(values.unquote(typed["run.dir"])).expanduser()) if keeps else scratch
+            labels = ["".join(each) for each in cells] if self._form == "one" else cells
+            learned = optimize(texts, labels, settings=given | own, progress=self.progress)
+            if not keeps:
+                learned.save(saved := Path(scratch, "saved.json"))
                 learned = load(saved, device=str(given.get("device", "auto")))
         self.classifier_: Classifier = learned
-        self.classes_ = np.array(classes) if alike else np.fromiter(classes, object)
+        self.classes_ = np.array(classes) if _are_alike(classes) else np.fromiter(classes, object)
+        self._labels = list(names.values())
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """[texts, classes]."""
         check_is_fitted(self)
         found = self.classifier_.predict_proba(_column(X, "X"))
-        return np.array([list(row.values()) for row in found]).reshape(len(found), len(self.classes_))
+        return np.array([[row[label] for label in self._labels] for row in found]).reshape(-1, len(self.classes_))
 
-    def predict(self, X: Any) -> np.ndarray:
-        best = self.predict_proba(X).argmax(1)
-        return np.asarray(self.classes_[best])
+    def predict(self, X: Any) -> Any:
+        """In the form that `y` had."""
+        check_is_fitted(self)
+        if self._form == "one":
+            return np.asarray(self.classes_[self.predict_proba(X).argmax(1)])
+        given = [[label in own for label in self._labels] for own in self.classifier_.predict(_column(X, "X"))]
+        return np.array(given, int) if self._form == "matrix" else [self.classes_[row].tolist() for row in given]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.string, tags.input_tags.one_d_array = True, True
+        tags.input_tags.string, tags.input_tags.one_d_array, tags.classifier_tags.multi_label = True, True, True
         return tags
 
 
@@ -73,14 +107,78 @@ def _column(values: Any, name: str) -> list[Any]:
     shape = getattr(values, "shape", (0,))
     if isinstance(values, str) or shape[1:] not in ((), (1,)):
         raise UserError(f"{name} must be a list, an array, a Series or a table with one column.")
-    return list(np.asarray(values).ravel().tolist()) if hasattr(values, "shape") else list(values)
+    return list(np.asarray(values, object).ravel().tolist()) if hasattr(values, "shape") else list(values)
 
 
-def _names(classes: Sequence[Hashable]) -> dict[Hashable, str]:
+def _rows_of(y: Any, wanted: Sequence[str]) -> tuple[list[list[Any]], list[Any], str]:
+    """Each row's labels, the classes in scikit-learn's order, and whether `y` has `one`, `lists` or a `matrix`."""
+    y = y.toarray() if hasattr(y, "toarray") else y
+    cells = np.asarray(y).tolist() if getattr(y, "shape", (0,))[1:] > (1,) else _column(y, "y")
+    # A tuple can be one class, since it is hashable.
+    if cells and all(is_nested(cell) and not isinstance(cell, tuple) for cell in cells):
+        rows, form = list(map(list, cells)), "lists"
+        if len(set(map(len, rows))) == 1 and len(rows[0]) > 1 and {x for row in rows for x in row} <= {0, 1}:
+            return [np.flatnonzero(row).tolist() for row in rows], list(range(len(rows[0]))), "matrix"
+    else:
+        rows, form = (
+            [[] if cell is None or (cell != "" and not cell_text(cell)) else [cell] for cell in _plain(cells)],
+            "one",
+        )
+    classes = list(dict.fromkeys(label for row in rows for label in row))
+    # Among classes such as -1 and 1, or -1, 0 and 1, that number is one too.
+    is_scale = set(classes) <= {-1, 0, 1} or -2 in classes
+    is_class = "-1" in wanted or (len(classes) == len(wanted) if wanted else is_scale)
+    if form == "one" and -1 in classes and not is_class:
+        rows, classes = [[] if row == [-1] else row for row in rows], [each for each in classes if each != -1]
+    return rows, sorted(classes, key=None if _are_alike(classes) else repr), form
+
+
+def _plain(cells: Sequence[Any]) -> list[Any]:
+    """`pd.NA` cannot even be compared."""
+    return [None if type(cell).__name__ == "NAType" else cell for cell in cells]
+
+
+def _are_alike(classes: Sequence[Any]) -> bool:
+    return len(set(map(type, classes))) == 1 and isinstance(classes[0], str | int | float | np.generic)
+
+
+def _names(classes: Sequence[Hashable], wanted: Sequence[str]) -> dict[Hashable, str]:
     """The model reads the labels' names, so each stays as it prints, unless two would then count as one."""
     names = [" ".join(str(getattr(label, "name", label)).split()) for label in classes]
-    keys = [label_key(name) for name in names]
+    keys, by_key = [label_key(name) for name in names], {label_key(name): name for name in wanted}
+    if wanted and set(keys) <= set(by_key):
+        return {
+            label: name if name in wanted else by_key[key]
+            for label, name, key in zip(classes, names, keys, strict=True)
+        }
+    if wanted:
+        return _numbered(classes, wanted)
     return {
         label: name if key and keys.count(key) == 1 else f"{name} {index}".strip()
         for index, (label, name, key) in enumerate(zip(classes, names, keys, strict=True))
     }
+
+
+def _numbered(classes: Sequence[Any], wanted: Sequence[str]) -> dict[Hashable, str]:
+    """Numbers take their names from `task.labels`: in its own order, or sorted where scikit-learn made them."""
+    if len(classes) != len(wanted) or any(isinstance(each, str) for each in classes):
+        raise UserError(f"task.labels is {list(wanted)}, but y has the classes {list(classes)}. Give each one name.")
+    # Nothing but the caller tells the user's own numbers from those that a wrapper gave the sorted names.
+    callers = (f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" for frame, _ in traceback.walk_stack(None))
+    were_sorted = any(caller.startswith(NUMBERING) for caller in callers)
+    names = dict(zip(classes, sorted(wanted) if were_sorted else wanted, strict=True))
+    if list(wanted) != sorted(wanted):
+        log.warning("y holds numbers, which are read as %s. If that is wrong, pass the names themselves.", names)
+    return names
+
+
+def _free(folder: Path) -> Path:
+    """Each fit keeps its own run, so that those of a cross-validation lie in `run`, `run-2` and so on."""
+    for path in chain([folder], (folder.with_name(f"{folder.name}-{number}") for number in count(2))):
+        # Of the fits that run at once, only one can make this file.
+        with suppress(FileExistsError):
+            path.mkdir(parents=True, exist_ok=True)
+            if not any(path.iterdir()):
+                (path / LOCK).touch(exist_ok=False)
+                break
+    return path

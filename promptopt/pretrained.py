@@ -111,9 +111,7 @@ def find(name: str, revision: str | None, key: str | None) -> Pretrained:
     except ImportError as error:
         raise UserError(f"{name} needs a package that is not installed: {_gist(error)}") from error
     except (OSError, ValueError) as error:
-        raise UserError(
-            f"Could not find the model {name!r}. {fix} ({_gist(error)})"
-        ) from error
+        raise UserError(f"Could not find the model {name!r}. {fix} ({_gist(error)})") from error
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name} has no usable tokenizer: promptopt needs its tokenizer.json. {fix}")
     return Pretrained(name, revision, config, tokenizer)

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_arguments
-from promptopt.search.problem import Context
+from promptopt.search.context import Context
 from promptopt.search.starting import new_search, restored_search
 from promptopt.workflows.planning import plan_run
 from promptopt.workflows.splits import read_splits
-from promptopt.workflows.training import loaded_models
+from promptopt.workflows.training import open_context
 
 
 class LoadedRun:
@@ -23,16 +23,16 @@ class LoadedRun:
         real = plan.task.lm
         with real.load(plan.task.max_length, None) as self.lm:
             stand_in = SimpleNamespace(can=real.can, usage=real.usage, load=lambda *_: nullcontext(self.lm))
-        self.plan = replace(plan, task=replace(plan.task, lm=stand_in))
-        with loaded_models(self.plan) as (context, _):
+        self.plan, self.settings = replace(plan, task=replace(plan.task, lm=stand_in)), plan.settings
+        with open_context(self.plan) as context:
             self.proposer, self.backbone = context.proposer, context.proposer.backbone
 
     def context(self):
         return Context(self.settings, self.splits, self.proposer)
 
     def search(self, saved=None):
-        with self.plan.task.load() as make_problem:
-            parts = (self.context(), make_problem, self.plan.learner)
+        with self.plan.task.load(context := self.context()) as course:
+            parts = (context, course, self.plan.learner)
             return restored_search(*parts, saved) if saved else new_search(*parts)
 
 

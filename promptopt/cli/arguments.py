@@ -25,6 +25,13 @@ def add_folder(parser: ArgumentParser) -> None:
     parser.add_argument("path", type=Path, metavar="RUN_OR_SWEEP", help="its folder")
 
 
+def add_asking(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--min-confidence", type=float, metavar="P", help="leave a row unanswered below this probability"
+    )
+    parser.add_argument("--in-scope", action="store_true", help="leave a row unanswered if it is unlike every class")
+
+
 def overrides_of(arguments: Namespace) -> dict[str, str]:
     """Those of the `--config` files, and then those that were typed. A later one wins."""
     from promptopt.config import overrides

@@ -30,8 +30,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from promptopt.config.compose import compose
-    from promptopt.runs.formatting import aligned, quoted, score_name, score_text
+    from promptopt.runs.folder import RunFolder
+    from promptopt.runs.formatting import quoted
     from promptopt.runs.summary import judge_lines
+    from promptopt.runs.transfer import Line, eval_table, stored_lines
 
     words = arguments.overrides
     path = Path(words.pop(0)) if words and ("=" not in words[0] or Path(words[0]).exists()) else None
@@ -45,27 +47,26 @@ def run(arguments: Namespace) -> int:
         compose(given)
 
     with holding():
+        from promptopt.runs.intervals import interval
         from promptopt.workflows.evaluating import evaluate_prompts, evaluate_run
-
-    files, top, rows = (arguments.outputs, arguments.save), arguments.top or 1, []
-    for each in evaluate_run(path, given, prompts, top, *files) if path else evaluate_prompts(given, prompts, *files):
-        scores, examples = each.metrics.scores, each.metrics.examples
+    files, top, lines = (arguments.outputs, arguments.save), arguments.top or 1, []
+    scored = evaluate_run(path, given, prompts, top, *files) if path else evaluate_prompts(given, prompts, *files)
+    for each, task_lm, refitted in scored:
+        spread = interval(each.row_scores) if each.row_scores is not None and len(each.row_scores) > 2 else None
         if arguments.json:
-            line = {"prompt": each.prompt, "split": each.split, "examples": examples, "metrics": scores}
-            optional = {key: value for key, value in (("judges", each.judges), ("reading", each.reading)) if value}
-            print(json.dumps({**line, **optional}, ensure_ascii=False), flush=True)
+            line: dict[str, object] = {"prompt": each.prompt, "split": each.split, "examples": each.metrics.examples}
+            optional = {"judges": each.judges, "reading": each.reading, "interval": spread and spread.model_dump()}
+            line |= {"metrics": each.metrics.scores, "refitted": refitted} | {k: v for k, v in optional.items() if v}
+            print(json.dumps(line, ensure_ascii=False), flush=True)
         name = quoted(each.prompt) if each.prompt is not None else str(arguments.outputs or "(one for each input)")
-        rows.append(
-            [name, each.split, str(examples), *(score_text(*item) for item in scores.items()), each.reading or ""]
-        )
-    if not arguments.json:
-        print(
-            aligned(
-                [["prompt", "split", "examples", *map(score_name, scores), "read with" * bool(each.reading)], *rows],
-                left=(0, 1, 3 + len(scores)),
-            )
-        )
-        print("".join(f"\n{line}" for line in judge_lines(each.judges)), end="\n" * bool(each.judges))
+        lines.append(Line(name, each.split, each.metrics, spread, each.reading or "", task_lm, refitted))
+    if arguments.json:
+        return 0
+    if path and (result := RunFolder(path).finished_result()):
+        trained = RunFolder(path).manifest().settings.task_lm.name
+        if trained != task_lm and not any(key.startswith("data.") or key == "task" for key in given):
+            lines = stored_lines(result, trained, each.split) + lines
+    print("\n\n".join(filter(None, [eval_table(lines), "\n".join(judge_lines(each.judges))])))
     return 0
 
 

@@ -14,16 +14,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     forms = ["text", "template", "messages", "json", "onnx"]
     parser.add_argument("--format", choices=forms, default="text", help="json has all that is needed to use it")
     parser.add_argument("--output", type=Path, metavar="FOLDER", help="for onnx; default: onnx in the run's folder")
+    parser.add_argument("--int8", action="store_true", help="for onnx: smaller weights, if the predictions agree")
 
 
 def run(arguments: Namespace) -> int:
-    if (arguments.output and arguments.format != "onnx") or (arguments.top > 1 and arguments.format == "onnx"):
-        raise UserError("--output is for --format onnx, and --top for the formats that are printed.")
+    if arguments.top > 1 if arguments.format == "onnx" else arguments.output or arguments.int8:
+        raise UserError("--output and --int8 are for --format onnx, and --top for the formats that are printed.")
     if arguments.format == "onnx":
         with holding():
             from promptopt.workflows.onnx_export import export_onnx
 
-        print(export_onnx(arguments.path, arguments.output))
+        print(export_onnx(arguments.path, arguments.output, arguments.int8))
         return 0
 
     from promptopt.workflows.exports import export_lines

@@ -9,11 +9,12 @@ import io
 import logging
 import os
 import sys
+import time
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from promptopt.cli import eval as evaluate
-from promptopt.cli import export, predict, presets, report, resume, suggest, train
+from promptopt.cli import export, predict, presets, report, resume, serve, suggest, train, update
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import catching_signals
 
@@ -22,7 +23,9 @@ COMMANDS = {
     "resume": resume,
     "eval": evaluate,
     "predict": predict,
+    "serve": serve,
     "suggest": suggest,
+    "update": update,
     "export": export,
     "report": report,
     "list": presets,
@@ -31,6 +34,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
+    parser.set_defaults(started=time.monotonic())
     # Overrides may stand on both sides of a flag, which argparse alone refuses.
     arguments, rest = parser.parse_known_args(argv)
     if arguments.command is None and not rest:

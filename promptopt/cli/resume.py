@@ -25,6 +25,6 @@ def run(arguments: Namespace) -> int:
         from promptopt.workflows.resuming import resume
 
     with outcomes.showing_best_so_far():
-        resume(folder, overrides_of(arguments))
+        resume(folder, overrides_of(arguments), started=arguments.started)
     outcomes.show_run(folder)
     return 0

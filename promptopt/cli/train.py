@@ -16,10 +16,12 @@ EPILOG = """examples:
   promptopt train task=sst2 task_lm=roberta-large budget.minutes=30
   promptopt train -m task=sst2,trec seed=0,1           a sweep of four runs
 
-common keys (docs/configuration.md has them all, and `promptopt list` the presets):
+common keys (docs/reference/settings.md has them all, and `promptopt list` the presets):
   task=, task_lm=, learner=, experiment=, workers=     presets
   data.train, data.dev, data.test, data.dir, data.hub  where the data is
   data.text, data.label                                its columns
+  data.unlabelled, data.teacher                        texts without labels, and a run that labels them
+  task.effort                                          fast, balanced or accurate
   task.template, task.words, task.manual               '{text} {prompt} {mask} .', [bad,good], 'It was'
   task_lm.name                                         any hub id or folder
   budget.queries, .minutes, .steps, .patience          the first one reached ends the run
@@ -54,7 +56,7 @@ def run(arguments: Namespace) -> int:
         from promptopt.workflows import training
 
     with outcomes.showing_best_so_far():
-        outcomes.show_run(training.start(settings, loaded))
+        outcomes.show_run(training.start(settings, loaded, started=arguments.started))
     return 0
 
 
@@ -71,5 +73,7 @@ def _dry_run(arguments: Namespace) -> int:
         with holding():
             from promptopt.workflows.estimating import describe
             from promptopt.workflows.planning import plan_new_run
-        print(f"\nJob {title}\n" * bool(title) + describe(plan_new_run(as_read(settings, loaded), loaded.splits)))
+        if title:
+            print(f"\nJob {title}")
+        print(describe(plan_new_run(as_read(settings, loaded), loaded.splits)))
     return 0

@@ -68,5 +68,3 @@ def _check_style(settings: Settings, possible: bool) -> None:
         raise UserError(f"{key} is for prompt.style=instruction. Set that, with a task_lm that generates text.")
     elif policy.adaptor == "lora" and (prompt.fluent or prompt.mode != "single" or policy.init == "paper"):
         raise UserError("prompt.fluent, prompt.mode=per_input and policy_lm.init=paper need policy_lm.adaptor=mlp.")
-
-

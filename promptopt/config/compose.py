@@ -37,7 +37,6 @@ from promptopt.config.presets import CONFIGS, presets
 from promptopt.config.recipes import Asked, choose_recipe
 from promptopt.errors import UserError
 from promptopt.settings import Settings
-from promptopt.tasks import task_of
 
 
 def compose(overrides: Overrides) -> Settings:
@@ -52,6 +51,20 @@ def amend(settings: Settings, overrides: Overrides) -> Settings:
         if key != "experiment":
             _section(content, sections)[name] = _section(composed, sections)[name]
     return _validate(content)
+
+
+def for_several_labels(settings: Settings) -> Settings:
+    """The settings of a head, once its rows have turned out to have several labels. The user's own values stay."""
+    content, (head, several) = (
+        settings.model_dump(),
+        (_by_recipe({"task": name}) for name in ("classify", "multilabel")),
+    )
+    for section in ("prompt", "learner", "search", "budget"):
+        usual = _validate(head).model_dump()[section]
+        changes = {key: value for key, value in several[section].items() if value != head[section][key]}
+        content[section] |= {key: value for key, value in changes.items() if content[section][key] == usual[key]}
+    content["task"] |= {"kind": "multilabel", "name": "multilabel"}
+    return _validate(content | {"recipe": several["recipe"]})
 
 
 def choices(key: str, value: str) -> list[str]:
@@ -117,6 +130,11 @@ def _compose(overrides: Overrides) -> dict[str, Any]:
     for key, text in texts.items():
         section, name = key.split(".")
         content[section][name] = text
+    if isinstance(readers := content["task"]["readers"], list):
+        known = presets("task_lm")
+        content["task"]["readers"] = [
+            _resolved([f"task_lm={x}"])["task_lm"]["name"] if str(x) in known else x for x in readers
+        ]
     for key in sorted(filter(is_extra, overrides), key=len):
         _set_extra(content, key, overrides[key])
     return dict(content)

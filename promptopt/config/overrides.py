@@ -22,7 +22,15 @@ TEXT_KEYS |= {"prompt.init", "policy_lm.context", "data.reference", "data.separa
 TEXT_KEYS |= {"task.question"}
 TEXT_KEYS |= {"task.target", "task.source", "task.judge_label", "task.fluency_label"}
 WORD_RULES = {"prompt.banned", "prompt.required"}
-LIST_KEYS = {"task.labels", "task.words", "task.descriptions", "task.readers", "task.shares", "data.no_label", *WORD_RULES}
+LIST_KEYS = {
+    "task.labels",
+    "task.words",
+    "task.descriptions",
+    "task.readers",
+    "task.shares",
+    "data.no_label",
+    *WORD_RULES,
+}
 DATA_PATHS = ("data.dir", "data.train", "data.dev", "data.test", "data.unlabelled", "data.teacher", "data.root")
 DATA_SOURCES = (*(key for key in DATA_PATHS if key not in ("data.unlabelled", "data.teacher")), "data.hub")
 # The models that a task may use beside the task LM.

@@ -107,7 +107,11 @@ def _generation(asked: Asked) -> str | None:
 
 def _label_words(asked: Asked) -> str | None:
     if asked["task.verbalizer"] != "auto":
-        return "task.verbalizer=words" + _rather_than_an_instruction(asked) if asked["task.verbalizer"] == "words" else None
+        return (
+            "task.verbalizer=words" + _rather_than_an_instruction(asked)
+            if asked["task.verbalizer"] == "words"
+            else None
+        )
     examples = asked["search.examples"]
     key = asked.outside(FOR_A_HEAD)
     if key is None and isinstance(examples, int) and examples < FEWEST_EXAMPLES:
@@ -164,7 +168,7 @@ def choose_recipe(asked: Asked) -> tuple[Recipe, Overrides]:
     implied = {key: value for key, value in decided.items() if asked[key] == "auto"}
     if experiment := _experiment(rule, asked):
         implied["experiment"] = experiment
-    defaults = {}
+    defaults: Overrides = {}
     if asked["policy_lm.adaptor"] == "lora" and rule.name == "instruction":
         defaults |= FOR_LORA
     if asked["policy_lm.adaptor"] == "lora" or asked["prompt.fluent"]:

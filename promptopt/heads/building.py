@@ -147,7 +147,9 @@ class HeadBuilder:
                 return head
             stand_ins = self.pool(head).stand_ins(self._missing, FEWEST_STAND_INS, self._usual_size)
             fitter = self._fitter([*fitter.rows, *stand_ins])
-            return with_shares(replace(fitter.fit(readers, self.excerpt), guessed_rows=len(stand_ins)), fitter, shares, ())
+            return with_shares(
+                replace(fitter.fit(readers, self.excerpt), guessed_rows=len(stand_ins)), fitter, shares, ()
+            )
         unlabelled = self.unlabelled if self._uses_unlabelled else []
         enough = len(unlabelled) >= SELF_TRAINING_ROWS * len(self.panel.names.labels)
         trains = enough and len(fitter.rows) <= MOST_SELF_TRAINED and fitter.targets.sum(0).min() > 1

@@ -80,7 +80,9 @@ def open_head(export: Export, prompt: Prompt, lm: FrozenLM, device: torch.device
     found: dict[Reader, list[list[float]]] = {}
     if named := spec.embedder:
         plan = EmbedderPlan(find(named.name, named.revision, None), named.max_length)
-        found[EmbeddingReader(FrozenEmbedder(plan, device, lm.store).expecting(named.fingerprint), slots)] = named.weights
+        found[EmbeddingReader(FrozenEmbedder(plan, device, lm.store).expecting(named.fingerprint), slots)] = (
+            named.weights
+        )
     if np.any(spec.weights) or not found:
         found[StateReader(lm, prompt)] = spec.weights
     if spec.ngram_weights:

@@ -61,6 +61,11 @@ class Head:
         for model in filter(None, (reader.model for reader in self.readers)):
             model()
 
+    def close(self) -> None:
+        """Free its models' memory. They load again if they are needed."""
+        for model in filter(None, (reader.model for reader in self.readers)):
+            model.close()
+
     def scores(self, rows: Sequence[Example]) -> np.ndarray:
         rows, total = excerpts(rows, self.excerpt), self.bias
         for reader, weights in zip(self.readers, self.weights, strict=True):

@@ -81,7 +81,9 @@ def plan_head(
     return HeadPlan(names, start, embedder, others, task.readers == "auto", _shares(task, names.labels), warnings)
 
 
-def plan_reader(like: TaskLMSettings, device: str, name: str, revision: str | None, key: str | None = "task.readers") -> LMPlan:
+def plan_reader(
+    like: TaskLMSettings, device: str, name: str, revision: str | None, key: str | None = "task.readers"
+) -> LMPlan:
     """It shares only the task LM's batch size."""
     own = {"max_length": READER_TOKENS, "precision": "fp32", "prefix_cache_mb": 64, "batch_tokens": like.batch_tokens}
     settings = TaskLMSettings.model_validate({"name": name, "revision": revision, **own})

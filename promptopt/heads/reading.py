@@ -7,6 +7,7 @@ from typing import Any
 
 from promptopt.heads.building import HeadBuilder
 from promptopt.heads.exporting import head_export, is_portable
+from promptopt.heads.head import Head
 from promptopt.heads.readers import Reader
 from promptopt.heads.scope import fit_scope
 from promptopt.predictor import Predictor
@@ -81,7 +82,7 @@ class HeadReading(Reading):
         return {
             "empty": self.under(Prompt("", self.template), winner),
             "manual": None if manual is None else self.under(Prompt(manual, self.template), winner),
-            "init": self.init and self.under(self.init, winner),
+            "init": self.under(self.init, winner) if self.init else None,
         }
 
     def under(self, prompt: Prompt, winner: Predictor) -> Baseline:
@@ -107,9 +108,8 @@ class HeadReading(Reading):
         best, lm, fitter = builder.head, self.panel.lm, builder.fitter
         readers = [reader for reader in best.readers if is_portable(reader, lm, prompt)]
         uses_lm = (is_final and self.reads_task_lm) or any(reader.model is lm for reader in best.readers)
-        if len(readers) == len(best.readers):
-            portable = best
-        else:
+        portable: Head | None = best
+        if len(readers) < len(best.readers):
             state = self.panel.state(prompt) if uses_lm else None
             readers += [state] if state and state not in readers else []
             portable = builder.imitation(readers) if readers else None
@@ -136,7 +136,9 @@ class HeadReading(Reading):
                 "Its probabilities are not calibrated. `promptopt suggest` picks the rows to label first."
             ]
         notes.append(f"It reads with {self._named(builder.readers)}.")
-        if left_out := [reader for reader in builder.tried if all(reader.model is not x.model for x in builder.readers)]:
+        if left_out := [
+            reader for reader in builder.tried if all(reader.model is not x.model for x in builder.readers)
+        ]:
             notes[-1] += f" Left out, as not worth their time: {self._named(left_out)}."
         if head.excerpt:
             notes.append(

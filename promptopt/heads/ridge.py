@@ -64,7 +64,7 @@ def stacking_weights(fits: Sequence[Fit], targets: np.ndarray) -> np.ndarray:
 
 
 def _spectrum(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The eigenvectors [rows, rank] and eigenvalues of the rows' kernel. With more rows than features, in the primal."""
+    """The kernel's eigenvectors [rows, rank] and eigenvalues. With more rows than features, from the primal."""
     if len(features) <= features.shape[1]:
         values, basis = np.linalg.eigh(features @ features.T)
         return basis, values.clip(0)

@@ -10,6 +10,7 @@ from promptopt.errors import UserError
 from promptopt.heads.building import HeadBuilder
 from promptopt.heads.exporting import inherited_readers
 from promptopt.heads.head import excerpts
+from promptopt.heads.panel import Panel
 from promptopt.heads.readers import NgramReader, Reader
 from promptopt.predictor import Predictor
 from promptopt.runs.formatting import percent
@@ -141,7 +142,9 @@ class HeadStages:
     def _seconds_after(self, readers: Sequence[Reader]) -> float:
         """The head reads the test rows, and the task LM reads every labelled row under two prompts."""
         tested, pace = len(self.context.splits.test), sum(self._paces.get(reader, 0.0) for reader in readers)
-        return (pace * tested if self._offer else 0) + 2 * self._task_lm_pace() * (tested + len(self.builder.fitter.rows))
+        return (pace * tested if self._offer else 0) + 2 * self._task_lm_pace() * (
+            tested + len(self.builder.fitter.rows)
+        )
 
     def _task_lm_pace(self) -> float:
         return sum(pace for reader, pace in self._paces.items() if reader.model is self.panel.lm)

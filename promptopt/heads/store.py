@@ -1,11 +1,11 @@
 """What the readers computed, kept so that no row is read twice."""
 
 import hashlib
-import math
 import json
+import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -35,10 +35,14 @@ class Store:
         places = {key: index for index, key in enumerate(keys) if key not in self._known}
         # Items of like length need less padding.
         missing = sorted(places.values(), key=lambda index: len(texts[index]))
-        with closing(RowProgress("Reading rows", self.show_progress and len(missing) > CHUNK, len(missing))) as progress:
+        with closing(
+            RowProgress("Reading rows", self.show_progress and len(missing) > CHUNK, len(missing))
+        ) as progress:
             for chunk in (missing[start : start + CHUNK] for start in range(0, len(missing), CHUNK)):
                 some = [items[index] for index in chunk]
-                found = self.disk.remembered([identity, what], some, compute) if self.disk and identity else compute(some)
+                found = (
+                    self.disk.remembered([identity, what], some, compute) if self.disk and identity else compute(some)
+                )
                 self._known.update(zip((keys[index] for index in chunk), found, strict=True))
                 progress.advance(len(chunk))
         return np.stack([self._known[key] for key in keys])

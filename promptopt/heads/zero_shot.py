@@ -1,7 +1,7 @@
-"""A head without labelled rows: the readers' priors, with the boundaries moved to where the unlabelled rows thin out."""
+"""A head without labelled rows: the readers' priors, with the boundaries moved to where the rows thin out."""
 
-from dataclasses import replace
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy import special

@@ -1,9 +1,9 @@
 """Rules that update the adaptor from detached rewards."""
 
-from promptopt.learners.fitted_q import FittedQ
 from promptopt import user_code
 from promptopt.errors import UserError
 from promptopt.learners.base import Learner
+from promptopt.learners.fitted_q import FittedQ
 from promptopt.learners.ppo import PPO
 from promptopt.learners.reinforce import Reinforce
 from promptopt.learners.soft_q import SoftQ

@@ -67,5 +67,7 @@ class Critic:
         """The transpose of `_predict`, for errors that sum to 0 in each step."""
         weighted = errors * DECAY ** torch.arange(len(errors) - 1, -1, -1)[:, None]
         places = self._actions.flatten(0, 1).T
-        by_word = torch.zeros(len(places), len(self._features)).scatter_add(1, places, weighted.flatten().expand_as(places))
+        by_word = torch.zeros(len(places), len(self._features)).scatter_add(
+            1, places, weighted.flatten().expand_as(places)
+        )
         return torch.cat([by_word, by_word @ self._features], 1)

@@ -57,7 +57,8 @@ def plan_embedder(name: str, revision: str | None, key: str | None = "task.embed
     modules = [(each["type"].rpartition(".")[2], each["path"]) for each in _json(source, "modules.json")]
     if source.config.is_encoder_decoder or not (modules or type(source.config) in MODEL_FOR_MASKED_LM_MAPPING):
         raise UserError(f"task.embedder must be a text encoder, but {name} is a {source.config.model_type} model.")
-    pooling, layers = ("mean",), []
+    pooling: tuple[str, ...] = ("mean",)
+    layers = []
     for kind, path in modules:
         config = _json(source, f"{path}/config.json") if kind in ("Pooling", "Dense") else {}
         activation = config.get("activation_function", "").rpartition(".")[2]

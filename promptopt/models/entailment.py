@@ -70,7 +70,8 @@ class EntailmentLM(nn.Module):
     def judge(self, statements: Sequence[tuple[str, str]]) -> np.ndarray:
         """[statements, 1 + width]: the log-odds, and the last state of the first token."""
         onednn.speed_up(self)
-        pairs = self.encoder.pairs(*zip(*statements, strict=True), self.max_length)  # type: ignore[call-arg]
+        premises, hypotheses = zip(*statements, strict=True)
+        pairs = self.encoder.pairs(premises, hypotheses, self.max_length)
         return in_batches(self, self.model.device, [each.ids for each in pairs], [each.type_ids for each in pairs])
 
     def forward(self, ids: Tensor, mask: Tensor, types: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
-"""A task LM and an embedder as torch modules that ONNX can express, each with a tokenizer that takes bare texts."""
+"""Frozen models as torch modules that ONNX can express, each with a tokenizer that takes bare texts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -9,38 +9,42 @@ import transformers
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from promptopt.errors import UserError
-from promptopt.models.encoding import Encoder
+from promptopt.models.embedder import Embedder, EmbedderPlan
+from promptopt.models.entailment import EntailmentLM, EntailmentPlan, statement
 from promptopt.models.interface import Input
 from promptopt.models.local.loading import AUTO_CLASSES, ModelPlan
-from promptopt.pretrained import Pretrained
+from promptopt.models.local.text_model import run_padded
 
 CPU = torch.device("cpu")
+# It puts a text into a prompt's template.
+Render = Callable[[str], Input]
 
 
-class StateGraph(nn.Module):
-    """From token ids to the input of the task LM's output layer at the answer."""
+class Graph(nn.Module):
+    """From token ids and their mask to a reader's features."""
 
-    def __init__(self, plan: ModelPlan, render: Callable[[str], Input], max_length: int) -> None:
-        """`render` puts a text into the prompt's template."""
+    tokenizer: Tokenizer
+
+
+class StateGraph(Graph):
+    """The input of a language model's output layer at the answer. With `wide`, its encoder's mean state too."""
+
+    def __init__(self, plan: ModelPlan, render: Render, max_length: int, wide: bool = False) -> None:
         super().__init__()
-        if plan.encoder.kind == "seq2seq":
-            raise UserError("--format onnx is for masked and causal task LMs. Use --format json.")
         self.model = plan.source.load(getattr(transformers, AUTO_CLASSES[plan.encoder.kind]), CPU)
-        layer = self.model.get_output_embeddings()
-        self._output = [layer]
+        encoder, layer = plan.encoder_for(self.model, max_length), self.model.get_output_embeddings()
+        self._output, self._wide, self._decoder_start = [layer], wide, encoder.decoder_start
         self.model.set_submodule(
             next(name for name, each in self.model.named_modules() if each is layer), nn.Identity()
         )
         # Two texts of one token each show which tokens the template adds.
-        first, second = plan.encoder.encode([render("a"), render("the")], max_length)
-        before = _shared(first.ids, second.ids)
-        after = _shared(first.ids[::-1], second.ids[::-1])[::-1]
-        (read,) = first.reads
+        rows = encoder.encode([render("a"), render("the")], max_length)
+        first, second = (row.ids[: row.shared] if self._decoder_start else row.ids for row in rows)
+        before, after = _around(first, second, encoder.words(["a"])[0])
+        (read,) = rows[0].reads
         self._from_end = read >= len(before)
-        self._place = read - len(first.ids) * self._from_end
-        spaced = "".join(text for _, text in render("\0")).partition("\0")[0].endswith(" ")
-        self.tokenizer: Tokenizer = plan.encoder.for_texts(before, after, spaced, max_length)
+        self._place = read - len(first) if self._from_end else read
+        self.tokenizer = encoder.for_texts(before, after, _space_before(render), max_length)
 
     def output_rows(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
         """The weights and the bias that the output layer had for these tokens. The graph does not hold that layer."""
@@ -48,29 +52,70 @@ class StateGraph(nn.Module):
         return layer.weight[tokens], torch.zeros(len(tokens)) if layer.bias is None else layer.bias[tokens]
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
-        states = _run(self.model, ids, mask).logits
-        places = mask.sum(1) * self._from_end + self._place
-        return states.gather(1, places[:, None, None].expand(-1, 1, states.shape[2]))[:, 0]
+        if not self._decoder_start:
+            states = run_padded(self.model, ids, mask, use_cache=False).logits
+            places = mask.sum(1) * int(self._from_end) + self._place
+            return states.gather(1, places[:, None, None].expand(-1, 1, states.shape[2]))[:, 0]
+        start = 0 * ids[:, :1] + torch.tensor(self._decoder_start)
+        output = run_padded(self.model, ids, mask, decoder_input_ids=start, use_cache=False)
+        if not self._wide:
+            return output.logits[:, -1]
+        halves = output.logits[:, -1], (output.encoder_last_hidden_state * mask[..., None]).sum(1)
+        return torch.cat([nn.functional.normalize(each) for each in halves], 1)
 
 
-class EmbeddingGraph(nn.Module):
-    """From token ids to what `Embedder` gives."""
+class EmbeddingGraph(Graph):
+    """What `Embedder` gives."""
 
-    def __init__(self, source: Pretrained, max_length: int) -> None:
+    def __init__(self, plan: EmbedderPlan) -> None:
         super().__init__()
-        self.model, encoder = source.load(transformers.AutoModel, CPU), Encoder(source.tokenizer, "masked")
-        first, second = encoder.texts(["a", "the"], max_length)
-        around = _shared(first, second), _shared(first[::-1], second[::-1])[::-1]
-        self.tokenizer: Tokenizer = encoder.for_texts(*around, False, max_length)
+        self.embedder = Embedder(plan, CPU)
+        first, second = plan.encoder.texts(["a", "the"], plan.max_length)
+        around = _around(first, second, plan.encoder.words(["a"])[0])
+        self.tokenizer = plan.encoder.for_texts(*around, plan.prefix, plan.max_length)
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
-        return nn.functional.normalize((_run(self.model, ids, mask).last_hidden_state * mask[..., None]).sum(1))
+        return self.embedder(ids, mask)
 
 
-def _run(model: Any, ids: Tensor, mask: Tensor) -> Any:
-    """Some models count positions from the tokens that are not padding."""
-    ids = ids.masked_fill(mask == 0, getattr(model.config, "pad_token_id", None) or 0)
-    return model(input_ids=ids, attention_mask=mask, use_cache=False)
+class EntailmentGraph(Graph):
+    """Each claim's log-odds. The tokenizer gives the premise, and the graph puts each hypothesis after it."""
+
+    def __init__(self, plan: EntailmentPlan, render: Render, claims: Sequence[str], max_length: int) -> None:
+        super().__init__()
+        self.lm, self._max_length, encoder = EntailmentLM(plan, max_length), max_length, plan.encoder
+        tails, types = [], []
+        for claim in claims:
+            premises, hypotheses = zip(*(statement(render(text), claim) for text in ("a", "the")), strict=True)
+            first, second = encoder.pairs(premises, hypotheses, max_length)
+            before, after = _around(first.ids, second.ids, encoder.words(["a"])[0])
+            tails.append(torch.tensor(after))
+            types.append(torch.tensor(first.type_ids[-len(after) :]))
+        self._lengths = torch.tensor(list(map(len, tails)))
+        self._tails, self._types = (nn.utils.rnn.pad_sequence(each, batch_first=True) for each in (tails, types))
+        self.tokenizer = encoder.for_texts(before, [], _space_before(render), max_length)
+
+    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        (claims, longest), rows = self._tails.shape, ids.shape[0]
+        ids = nn.functional.pad(ids, (0, longest))
+        kept = torch.minimum(mask.sum(1, keepdim=True), self._max_length - self._lengths)
+        # [rows, claims, tokens]: each position's place in the hypothesis, which is negative in the premise.
+        places = torch.arange(ids.shape[1]) - kept[..., None]
+        tails, types = (
+            x.expand(rows, -1, -1).gather(2, places.clamp(0, longest - 1)) for x in (self._tails, self._types)
+        )
+        parts = torch.where(places < 0, ids[:, None], tails), places < self._lengths[:, None], types * (places >= 0)
+        return self.lm(*(each.flatten(0, 1).long()[:, : self._max_length] for each in parts))[:, 0].reshape(-1, claims)
+
+
+def _space_before(render: Render) -> str:
+    return " " if "".join(text for _, text in render("\0")).partition("\0")[0].endswith(" ") else ""
+
+
+def _around(first: Any, second: Any, word: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The tokens before and after the word in which two sequences differ. A bare space may start both words."""
+    before, after = _shared(first, second), _shared(first[::-1], second[::-1])[::-1]
+    return before[:-1] if len(word) > 1 and before[-1:] == [word[0]] else before, after
 
 
 def _shared(first: Any, second: Any) -> list[int]:

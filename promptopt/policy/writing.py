@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from promptopt import onednn
+from promptopt.chat import around_a_message
 from promptopt.errors import UserError
 from promptopt.policy.backbone import Backbone
 from promptopt.prompts.instructions import OPENING, whole_sentences
@@ -37,13 +38,10 @@ class Written(NamedTuple):
 
 def brief_tokens(tokenizer: Any, brief: str) -> list[int]:
     """The brief as a user's message, and the opening of the reply. The brief cannot hold a control token."""
-    marker = "\ufdd3"
     before, after = "", "\n\n"
     if tokenizer.chat_template:
         try:
-            before, after = tokenizer.apply_chat_template(
-                [{"role": "user", "content": marker}], tokenize=False, add_generation_prompt=True, enable_thinking=False
-            ).split(marker)
+            before, after = around_a_message(tokenizer)
         except (ValueError, jinja2.TemplateError) as error:
             raise UserError(f"Cannot use the chat template of policy_lm.name ({error}).") from error
     start = [] if tokenizer.chat_template else [tokenizer.bos_token_id or tokenizer.eos_token_id or 0]

@@ -64,6 +64,7 @@ class RunFolder:
         self.export_file = path / "prompt.json"
         self.held_out_export_file = path / "held-out-prompt.json"
         self.parent_export_file = path / "parent-prompt.json"
+        self.parent_predictions_file = path / "parent-predictions.jsonl"
         self.pool_file = path / "pool.json"
         self.prompt_file = path / "prompt.txt"
         self.steps_file = path / "metrics.jsonl"
@@ -74,6 +75,12 @@ class RunFolder:
         self.data_file = path / DATA
         self.replies_file = path / "replies.jsonl"
         self.checkpoints = path / "checkpoints"
+
+    @property
+    def first_files(self) -> list[Path]:
+        """Those that a run writes before it has learned anything."""
+        inherited = [self.parent_export_file, self.parent_predictions_file, self.pool_file]
+        return [self.manifest_file, self.data_file, self.steps_file, *inherited]
 
     @property
     def has_progress(self) -> bool:

@@ -1,5 +1,6 @@
 """How prompts, scores and tables are written for people to read."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Container, Sequence
@@ -44,11 +45,17 @@ def score_name(name: str) -> str:
     return _SCORE_NAMES.get(name, name.replace("_", " "))
 
 
-def score_text(name: str, value: float | None) -> str:
-    """A custom reward may have any scale. Every other score reads well with one decimal."""
+def decimals(name: str, values: Sequence[float]) -> int:
+    """A custom reward may have any scale, and gets four digits. Every other score reads well with one decimal."""
+    largest = max(map(abs, values), default=0.0)
+    return max(0, 3 - math.floor(math.log10(largest))) if name == "reward" and largest > 1e-12 else 1
+
+
+def score_text(name: str, value: float | None, like: float | None = None) -> str:
+    """Numbers that stand together take their decimals from the same one, `like`."""
     if value is None or name in SHARES:
         return percent(value)
-    return f"{value:.4g}" if name == "reward" else f"{value:.1f}"
+    return f"{value:z.{decimals(name, [like or value])}f}"
 
 
 def counted(number: int, one: str, many: str | None = None) -> str:

@@ -8,6 +8,7 @@ from promptopt.runs.formatting import (
     SHARES,
     aligned,
     counted,
+    decimals,
     duration,
     percent,
     quoted,
@@ -15,11 +16,13 @@ from promptopt.runs.formatting import (
     score_text,
     visible,
 )
-from promptopt.runs.records import BySplit, Result
+from promptopt.runs.records import BySplit, Interval, Result
 
 LONGEST_IN_A_TABLE = 48
 _BASELINES = {
-    "plain": "plain prompt",
+    "teacher": "teacher",
+    "plain": "learned prompt alone",
+    "plain_empty": "empty prompt alone",
     "init": "starting prompt",
     "manual": "manual prompt",
     "empty_tuned": "empty prompt, tuned",
@@ -55,12 +58,20 @@ class Contender:
         )
 
 
+def has_head(result: Result) -> bool:
+    return "head" in result.readings.get("learned", "")
+
+
+def learned(result: Result) -> Contender:
+    return Contender("classifier" if has_head(result) else "learned prompt", None, result.metrics)
+
+
 def baselines(result: Result) -> list[Contender]:
     prompts = {"manual": result.manual_prompt, "init": result.init_prompt}
     return [
         Contender(name, prompts.get(key), scores, key)
         for key, name in _BASELINES.items()
-        if (scores := result.baselines.get(key))
+        if (scores := result.baselines.get(key)) and key not in result.duplicates
     ]
 
 
@@ -72,7 +83,7 @@ def run_summary(result: Result) -> str:
     """Several lines, with no newline after the last."""
     cost = (
         f"{counted(result.queries, 'query', 'queries')}, {counted(result.steps, 'step')}, "
-        f"{duration(result.seconds)}. Stopped: {why_stopped(result)}."
+        f"{duration(result.waited_seconds or result.seconds)}. Stopped: {why_stopped(result)}."
     )
     if result.tokens is not None:
         cost += f"\n{counted(result.tokens, 'token')}, and {result.evaluation_tokens or 0:,} more for the evaluation."
@@ -83,9 +94,23 @@ def run_summary(result: Result) -> str:
     layout = "" if result.template is None else f"Template: {quoted(result.template)}\n"
     title = "A prompt for each input, such as" if result.per_input else "Prompt:"
     classified = "accuracy" in result.metrics[result.reported_split].scores
+    added = (
+        [f"The learned text adds {points(result.prompt_gain, 'accuracy')} points when it is used alone."]
+        if result.prompt_gain
+        else []
+    )
     table = _score_table(result) if classified else _output_table(result, result.reported_split)
     return "\n".join(
-        [f"{title} {quoted(result.prompt)}", layout, table, "", *judge_lines(result.judges), *result.notes, cost]
+        [
+            f"{title} {quoted(result.prompt)}",
+            layout,
+            table,
+            "",
+            *judge_lines(result.judges),
+            *added,
+            *result.notes,
+            cost,
+        ]
     )
 
 
@@ -101,21 +126,23 @@ def judge_lines(judges: Mapping[str, str | float]) -> list[str]:
 def gain_text(result: Result, key: str) -> str:
     """The learned prompt's lead over a baseline, with its paired 95% interval."""
     gain = result.gains.get(key)
-    if gain is None:
-        return ""
-    unit = 100 if result.metrics[result.reported_split or "dev"].headline in SHARES else 1
-    # Wins and losses that cancel leave a rounding error. A custom reward may have any scale.
-    mean = 0.0 if abs(gain.mean) < 1e-9 * (gain.high - gain.low) else gain.mean
-    return f"{unit * mean:+.3g} ({unit * gain.low:+.3g} to {unit * gain.high:+.3g})"
+    return points(gain, result.metrics[result.reported_split or "dev"].headline) if gain else ""
+
+
+def points(gain: Interval, score: str) -> str:
+    """A gain and its interval, all with the same decimals."""
+    mean, low, high = ((100 if score in SHARES else 1) * each for each in (gain.mean, gain.low, gain.high))
+    places = decimals(score, [low, high])
+    return "{} ({} to {})".format(*(f"{each:+z.{places}f}" for each in (mean, low, high)))
 
 
 def _output_table(result: Result, split: str) -> str:
     own = result.metrics[split]
     rows = [[f"{split} ({counted(own.examples, 'row')})", *map(score_name, own.scores)]]
     rows[0].append(f"lead in {score_name(own.headline)} (95%)" if result.gains else "")
-    for each in [Contender("learned prompt", None, result.metrics), *baselines(result)]:
+    for each in [learned(result), *baselines(result)]:
         scores = each.scores[split].scores if split in each.scores else {}
-        texts = [score_text(name, scores.get(name)) for name in own.scores]
+        texts = [score_text(name, scores.get(name), own.scores[name]) for name in own.scores]
         rows.append([each.title, *texts, gain_text(result, each.key)])
     return aligned(rows)
 
@@ -123,8 +150,8 @@ def _output_table(result: Result, split: str) -> str:
 def _score_table(result: Result) -> str:
     splits = [split for split in ("test", "dev") if split in result.metrics]
     rows = [[""] + [f"{split} ({counted(result.metrics[split].examples, 'row')})" for split in splits] + [""]]
-    rows.append(["per cent"] + [_pair("accuracy", "macro-F1")] * len(splits) + ["read with" * bool(result.readings)])
-    for contender in [Contender("learned prompt", None, result.metrics), *baselines(result)]:
+    rows.append(["per cent"] + [_pair("accuracy", "macro-F1")] * len(splits) + ["read with" if result.readings else ""])
+    for contender in [learned(result), *baselines(result)]:
         row = [contender.title]
         for metrics in map(contender.scores.get, splits):
             row.append(_pair(*(percent(metrics.scores[name] if metrics else None) for name in LABEL_SCORES)))

@@ -43,10 +43,14 @@ def setting_name(pool: Pool) -> str:
     return _assignments(pool.setting) or "all jobs"
 
 
-def mean_and_deviation(spread: Spread, name: str) -> str:
-    return score_text(name, spread.mean) + (
-        "" if spread.deviation is None else f" ± {score_text(name, spread.deviation)}"
-    )
+def mean_and_deviation(spread: Spread, name: str, like: float | None = None) -> str:
+    mean, deviation = (score_text(name, each, like or spread.mean) for each in (spread.mean, spread.deviation))
+    return mean if spread.deviation is None else f"{mean} ± {deviation}"
+
+
+def largest_score(pools: Sequence[Pool]) -> float:
+    """The number whose decimals all those of a table take."""
+    return max((abs(pool.headline.mean or 0) for pool in pools), default=0.0)
 
 
 def by_scores(pools: Sequence[Pool]) -> dict[tuple[str, ...], list[Pool]]:
@@ -86,8 +90,8 @@ def _table(names: Sequence[str], pools: Sequence[Pool]) -> str:
         [
             setting_name(pool),
             pool.split or MISSING,
-            *(mean_and_deviation(pool.scores.get(name, Spread(())), name) for name in names),
-            *(score_text(names[0], mean) for mean in (pool.empty, pool.manual)),
+            *(mean_and_deviation(pool.scores.get(name, Spread(())), name, largest_score(pools)) for name in names),
+            *(score_text(names[0], mean, largest_score(pools)) for mean in (pool.empty, pool.manual)),
             *map(str, (pool.count, pool.failed, pool.unfinished)),
         ]
         for pool in pools

@@ -1,9 +1,9 @@
 """A run's limits on queries, time, tokens and steps."""
 
-from fractions import Fraction
 import math
 import time
 from collections.abc import Callable
+from fractions import Fraction
 
 from promptopt.models.interface import Usage
 from promptopt.search.state import History
@@ -46,14 +46,13 @@ class Budget:
     In the methods, `race` is the share of each limit that is kept for successive halving.
     """
 
-    def __init__(self, settings: BudgetSettings, classes: int, usage: Usage | None = None, waited: float = 0.0) -> None:
-        """`waited` is the time that the command took before this clock started."""
+    def __init__(self, settings: BudgetSettings, classes: int, usage: Usage | None = None) -> None:
         self.settings = settings
         automatic = TWO_CLASS_QUERIES + QUERIES_FOR_ANOTHER_CLASS * max(classes - 2, 0)
         self.max_queries: float = automatic if settings.queries == "auto" else settings.queries or math.inf
         # Stages that take a share of the budget need a number even when queries are unlimited.
         self.nominal = int(automatic if math.isinf(self.max_queries) else self.max_queries)
-        self.max_seconds = _less(60 * (settings.minutes or math.inf), waited)
+        self.max_seconds = 60 * (settings.minutes or math.inf)
         self.max_tokens = settings.tokens or math.inf
         self.usage = usage or Usage()
         # The queries and seconds when the steps began. Earlier queries may have been far cheaper.
@@ -89,6 +88,11 @@ class Budget:
         """The seconds that a query takes."""
         queries, seconds = self.paced_from if self.queries > self.paced_from[0] else (0, 0.0)
         return (self.seconds - seconds) / (self.queries - queries) if self.queries else 0.0
+
+    def start_clock(self, waited: float) -> None:
+        """`waited` is the time that the command has taken so far, which counts towards `budget.minutes`."""
+        self.max_seconds = _less(self.max_seconds, waited)
+        self.carry_on_from(0, 0.0, 0)
 
     def add_lost_time(self, spent: float) -> None:
         """`spent` is the most time that the run is known to have taken before this process began."""

@@ -31,12 +31,11 @@ class Context:
         usage: Usage | None = None,
         show_progress: bool = False,
         drafter: Drafter | None = None,
-        waited: float = 0.0,
     ) -> None:
         self.demonstrations, splits = set_aside(splits, settings.prompt.shots, settings.seed)
         self.drafter = drafter
         self.settings, self.splits, self.proposer, self.show_progress = settings, splits, proposer, show_progress
-        self.budget = Budget(settings.budget, len(splits.labels), usage, waited)
+        self.budget = Budget(settings.budget, len(splits.labels), usage)
         self.evaluator = Evaluator(self.budget, [*splits.train, *splits.dev, *splits.unlabelled])
         # A teacher or a stage of the run fills it.
         self.pool: Pool | None = None

@@ -86,7 +86,7 @@ def _unbeaten(reading: Reading, own: Evaluation, others: dict[str, Evaluation], 
         is_itself = key in result.duplicates and (kept_on_request or not own.prompt or key in report.equals)
         if key not in TO_BEAT or is_itself:
             continue
-        named = f"{TO_BEAT[key]} ({score_text(score, other.metrics.scores[score])})"
+        named = f"{TO_BEAT[key]} ({score_text(score, other.metrics.scores[score], own.metrics.scores[score])})"
         if gain.high < 0:
             lost.append(named)
         elif gain.low <= 0 and key not in report.equals and (key == "majority" or own.prompt or other.prompt):

@@ -1,6 +1,5 @@
 """The search loop: sample prompts, score them with the frozen task LM, and update the adaptor."""
 
-from promptopt.search.reading import Reading
 from collections.abc import Generator, Sequence
 
 import numpy as np
@@ -13,6 +12,7 @@ from promptopt.learners.schedules import learning_rate
 from promptopt.runs.records import StepLog
 from promptopt.search.candidates import Candidates
 from promptopt.search.evaluator import Query, grid
+from promptopt.search.reading import Reading
 from promptopt.search.sampling import generator
 from promptopt.search.selection import Selection
 

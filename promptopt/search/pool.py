@@ -40,7 +40,9 @@ class Pool:
         """For each label without examples, the rows that are most like it, under that label."""
         found: dict[int, str] = {}
         guesses = self.probabilities.argmax(1)
-        rankings = {x: np.argsort(-self.probabilities[:, self.labels.index(x)], kind="stable").tolist() for x in missing}
+        rankings = {
+            x: np.argsort(-self.probabilities[:, self.labels.index(x)], kind="stable").tolist() for x in missing
+        }
         for label, ranked in rankings.items():
             found |= dict.fromkeys([row for row in ranked if row not in found][:fewest], label)
         for label, ranked in rankings.items():

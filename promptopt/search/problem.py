@@ -81,4 +81,3 @@ class Problem:
         """The rows that a prompt is known to do badly on, each with its wrong answer if that was kept."""
         rows, replies = self.context.evaluator.known(self.objective.question, prompt)
         return [(row, "") for row, own in zip(rows, replies, strict=True) if own.mean() < replies.mean()]
-

@@ -1,6 +1,5 @@
 """A reading: how a prompt becomes a predictor, by fitting whatever turns the task LM's answers into predictions."""
 
-from promptopt.runs.intervals import leads
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,6 +8,7 @@ from typing import NamedTuple
 from promptopt.predictor import Evaluation, Predictor
 from promptopt.prompts.prompt import Prompt, PromptSource
 from promptopt.prompts.template import Template
+from promptopt.runs.intervals import leads
 from promptopt.search.context import Context
 from promptopt.search.reporting import Reporting
 
@@ -77,4 +77,6 @@ class Reading(ABC):
         return Finished(winner, [])
 
     def _on_dev(self, predictor: Predictor) -> Evaluation:
-        return self.context.evaluator.ask_once(lambda _: self.report.evaluate(predictor, "dev"), self.report.rows["dev"])
+        return self.context.evaluator.ask_once(
+            lambda _: self.report.evaluate(predictor, "dev"), self.report.rows["dev"]
+        )

@@ -1,6 +1,5 @@
 """Choosing a vocabulary by trying single words as prompts, which works with any task LM and any reward."""
 
-from promptopt.search.budget import SHARES
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from promptopt.learners.losses import z_scores
 from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template
 from promptopt.prompts.vocabulary import Vocabulary
+from promptopt.search.budget import SHARES
 from promptopt.search.evaluator import Evaluator, Question, Reward, grid
 from promptopt.search.proposal import Proposer, Suggestions, interleaved
 

@@ -88,4 +88,3 @@ class Searching:
             f"budget.{search.stop_reason} allowed only {counted(search.history.step, 'learning step')}, so the prompt "
             f"was sampled rather than learned. {SHORT_SEARCH} steps need about budget.queries={self.needed_queries}."
         )
-

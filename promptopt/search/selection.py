@@ -1,12 +1,12 @@
 """Selection: picking the run's result from all that the search has tried."""
 
-from promptopt.search.reading import Reading
 from collections.abc import Iterator
 
 from promptopt.interrupts import holding
 from promptopt.search.budget import SPENT
 from promptopt.search.candidates import Candidates
 from promptopt.search.evaluator import grid
+from promptopt.search.reading import Reading
 from promptopt.search.successive_halving import Standing, successive_halving
 
 VALIDATION_ROWS = 512
@@ -32,7 +32,9 @@ class Selection:
         """The queries that the steps must leave over, beside the share of successive halving."""
         if not self.settings.race:
             return self.reading.choice_cost + len(self._validation)
-        return self.reading.choice_cost + (0 if self.share else min(self.settings.prompts, self.context.budget.nominal // 4))
+        return self.reading.choice_cost + (
+            0 if self.share else min(self.settings.prompts, self.context.budget.nominal // 4)
+        )
 
     def validate_if_due(self) -> None:
         if not self.settings.race and self.history.step >= self.history.validated_step + self.settings.validate_every:

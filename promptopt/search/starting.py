@@ -1,8 +1,5 @@
 """Building a search, from its start or from a checkpoint, and making its checkpoints."""
 
-from promptopt.search.context import Context
-from promptopt.search.reading import Reading
-from promptopt.search.stages import Course
 from contextlib import closing
 
 from promptopt.learners import Learner
@@ -11,11 +8,14 @@ from promptopt.progress import Progress
 from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.runs.checkpoints import Checkpoint
 from promptopt.search.candidates import Candidates
+from promptopt.search.context import Context
 from promptopt.search.instructions import Instructions
 from promptopt.search.loop import Search
 from promptopt.search.per_input import Snapshots
 from promptopt.search.problem import Problem
+from promptopt.search.reading import Reading
 from promptopt.search.sampling import generator
+from promptopt.search.stages import Course
 from promptopt.search.state import History, State
 from promptopt.tensors import under, with_prefix
 
@@ -79,7 +79,9 @@ def checkpoint(search: Search) -> Checkpoint:
     return Checkpoint(state.model_dump_json(), tensors | with_prefix(REPLIES, replies))
 
 
-def _word_search(problem: Problem, reading: Reading, vocabulary: Vocabulary, learner: type[Learner], history: History) -> Search:
+def _word_search(
+    problem: Problem, reading: Reading, vocabulary: Vocabulary, learner: type[Learner], history: History
+) -> Search:
     settings = problem.context.settings
     policy = problem.context.proposer.policy(vocabulary, learner.needs_values)
     candidates = Snapshots if settings.prompt.mode == "per_input" else Candidates

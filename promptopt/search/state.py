@@ -59,7 +59,9 @@ class History(BaseModel):
     validated: dict[str, tuple[float, float]] = {}
     validated_step: int = 0
 
-    def record(self, prompts: list[str], rewards: list[float], new_pairs: int, plateau_steps: int, cheap: bool = False) -> None:
+    def record(
+        self, prompts: list[str], rewards: list[float], new_pairs: int, plateau_steps: int, cheap: bool = False
+    ) -> None:
         rate = CHEAP_TREND_RATE if cheap else TREND_RATE
         self.step += 1
         self.idle_steps = 0 if new_pairs else self.idle_steps + 1

@@ -93,7 +93,9 @@ class Training:
         if self._searching and not self.course.reading:
             reading = self._searching.search.selection.reading
             (best,), listed = self._standings(reading, 1)
-            self.keeper.offer(STEPS, reading.chosen.get(best.prompt) or reading.predictor(best.prompt), listed[0].prompt.text)
+            self.keeper.offer(
+                STEPS, reading.chosen.get(best.prompt) or reading.predictor(best.prompt), listed[0].prompt.text
+            )
 
     def _standings(self, reading: Reading, count: int) -> tuple[Sequence[Standing], Sequence[Standing]]:
         """The best candidates, and the prompts that the result lists for them."""

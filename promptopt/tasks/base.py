@@ -22,13 +22,13 @@ if TYPE_CHECKING:
     from promptopt.data.examples import Example, Splits
     from promptopt.data.loading import Loaded
     from promptopt.data.table import Table
-    from promptopt.models.interface import LMPlan, TaskLM
+    from promptopt.heads.frozen import FrozenLM
+    from promptopt.models.interface import LMPlan
     from promptopt.predictor import Predictor
     from promptopt.prompts.prompt import Prompt, PromptSource
     from promptopt.runs.export import Export
     from promptopt.runs.folder import RunFolder
     from promptopt.runs.report.run_page import Section
-    from promptopt.heads.frozen import FrozenLM
     from promptopt.search.context import Context
     from promptopt.search.pool import Pool
     from promptopt.search.stages import Course
@@ -158,6 +158,16 @@ class EvalRequest:
         return bool(self.exports) and same_files and not (changed or self.has_new_model)
 
 
+class OnnxRequest(NamedTuple):
+    """What is to be written as ONNX, and what the file is checked against."""
+
+    export: Export
+    predictor: Predictor
+    lm: LMPlan | None
+    # For int8: the texts on which it must agree with the predictor.
+    int8_texts: Sequence[str] = ()
+
+
 class ToScore(NamedTuple):
     """A predictor for `eval`, and whether its reading was fitted anew."""
 
@@ -205,7 +215,7 @@ class Task(ABC):
     def predictors(self, request: EvalRequest) -> Iterator[ToScore]:
         """Those that `promptopt eval` scores. Their models stay loaded until the iterator ends."""
 
-    def onnx_writer(self, export: Export) -> Callable[[Export, Predictor, Path], None] | None:
+    def onnx_writer(self, export: Export) -> Callable[[OnnxRequest, Path], None] | None:
         """What writes this export into a folder as ONNX, if it can be."""
         return None
 

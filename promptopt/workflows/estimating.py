@@ -16,7 +16,8 @@ def describe(plan: RunPlan) -> str:
     settings, splits = plan.settings, plan.splits
     limits = [f"{key}={value}" for key, value in settings.budget if value is not None]
     rows = [
-        ["Task", settings.task.name + f", with {len(splits.labels)} labels" * bool(splits.labels)],
+        ["Task", settings.task.name + (f", with {len(splits.labels)} labels" if splits.labels else "")],
+        ["Recipe", f"{settings.recipe.name}, because {settings.recipe.reason}" if settings.recipe else "none"],
         ["Rows", f"{len(splits.train):,} train, {len(splits.dev):,} dev, {len(splits.test):,} test"],
         ["Task LM", settings.task_lm.name if plan.task.lm else "none"],
         ["Template", quoted(plan.task.template.text())],
@@ -31,7 +32,7 @@ def estimate(plan: RunPlan) -> str:
     settings, task, splits = plan.settings, plan.task, plan.splits
     budget, search, work = Budget(settings.budget, len(splits.labels)), settings.search, task.workload(splits)
     rows = splits.train or splits.unlabelled
-    step = search.prompts * Minibatches(rows, search.examples, settings.seed).size
+    step = search.prompts * Minibatches(rows, search.examples, settings.seed, search.estimate).size
     steps = math.inf if settings.budget.steps is None else settings.budget.steps
     queries = min(budget.max_queries, step * steps / (1 - search.race))
     if task.lm is None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from promptopt.config import values
 from promptopt.config.compose import amend, compose
@@ -13,15 +14,18 @@ from promptopt.config.overrides import DATA_SOURCES, Overrides
 from promptopt.errors import UserError
 from promptopt.predictor import Evaluation
 from promptopt.progress import RowProgress
+from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder, fresh_path
-from promptopt.runs.storage import writing
+from promptopt.runs.storage import read_record, writing
+from promptopt.search.pool import Pool
 from promptopt.settings import Settings, TaskSettings
 from promptopt.tasks import task_of
 from promptopt.tasks.base import EvalRequest
 from promptopt.workflows.eval_data import new_splits, own_splits
 from promptopt.workflows.exports import top_exports
 from promptopt.workflows.planning import pinned, probed
-from promptopt.workflows.splits import read_splits, stored_splits, template_slots
+from promptopt.workflows.splits import read_splits, template_slots
+from promptopt.workflows.stored_rows import stored_splits
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +34,17 @@ DATA_KEYS = {"name", "labels", "target", "source"}
 OUTPUTS_FORMAT = 1
 
 
+class Scored(NamedTuple):
+    """One line of `eval`."""
+
+    evaluation: Evaluation
+    task_lm: str
+    refitted: bool
+
+
 def evaluate_prompts(
     overrides: Overrides, prompts: Sequence[str] | None, outputs: Path | None = None, save: Path | None = None
-) -> Iterator[Evaluation]:
+) -> Iterator[Scored]:
     """Without prompts or outputs, the empty and manual prompts are scored."""
     settings = compose(overrides)
     save = _where_to_save(settings.task, outputs, save, fresh_path("eval").with_suffix(".jsonl"))
@@ -48,7 +60,7 @@ def evaluate_run(
     top: int,
     outputs: Path | None = None,
     save: Path | None = None,
-) -> Iterator[Evaluation]:
+) -> Iterator[Scored]:
     if "experiment" in overrides:
         raise UserError("experiment= is a recipe for training. To score a run on another model, set task_lm=.")
     folder = RunFolder(path)
@@ -58,6 +70,7 @@ def evaluate_run(
         trained = amend(trained, {"task.template": values.render(exports[0].source_template)})
         if "task.template" not in overrides:
             log.info("The search chose the layout %r. Set task.template for another.", exports[0].source_template)
+    trained = trained.model_copy(update={"data": trained.data.model_copy(update={"teacher": None})})
     settings = amend(trained, _resets(overrides, trained) | overrides)
     save = _where_to_save(settings.task, outputs, save, path / f"{fresh_path('eval').name}.jsonl")
     if settings.task.kind != trained.task.kind:
@@ -72,23 +85,26 @@ def evaluate_run(
     kept = stored_splits(folder)
     splits = new_splits(kept, settings) if new_data else own_splits(kept, manifest, settings)
     revisions = {key: each for key, each in manifest.revisions.items() if key.removeprefix("task.") not in changed}
-    request = EvalRequest(settings, splits, prompts, outputs, trained, exports, revisions, kept.test)
+    held_out = read_record(folder.held_out_export_file, Export) if folder.held_out_export_file.is_file() else None
+    pool = Pool.load(folder.pool_file) if folder.pool_file.is_file() else None
+    taught = pool if pool and pool.from_teacher and list(pool.labels) == list(splits.labels) and not new_slots else None
+    request = EvalRequest(settings, splits, prompts, outputs, trained, exports, revisions, kept.test, held_out, taught)
     if settings.task_lm != trained.task_lm and not outputs:
         request = replace(request, settings=probed(settings))
     return _evaluate(request, save)
 
 
-def _evaluate(request: EvalRequest, save: Path | None) -> Iterator[Evaluation]:
+def _evaluate(request: EvalRequest, save: Path | None) -> Iterator[Scored]:
     if not request.rows:
         raise UserError("This run had no labelled rows, so there is nothing to score it on. Set data.test.")
     if not request.splits.test:
         log.warning("There is no test split, so these scores are on dev.")
-    for predictor in task_of(request.settings.task.kind).predictors(request):
+    for predictor, refitted in task_of(request.settings.task.kind).predictors(request):
         with closing(RowProgress("Evaluating", True, len(request.rows))) as progress:
             found = predictor.evaluate(request.rows, request.split, progress.advance)
         if save:
             _append(save, found)
-        yield found
+        yield Scored(found, request.settings.task_lm.name, refitted)
     if save:
         log.info("The outputs are in %s", save)
 
@@ -109,7 +125,7 @@ def _resets(overrides: Overrides, trained: Settings) -> Overrides:
         resets |= {"task_lm.revision": "null", "task_lm.chat": "auto", "task_lm.logprobs": "auto"}
         resets |= {"task_lm.extra": "null"}
     if overrides.get("task_lm.url", "null") != "null" and trained.task_lm.url is None:
-        resets |= {"task.verbalizer": "words"}
+        resets |= {"task.verbalizer": "words", "task.readers": "auto", "task.question": "null", "task.shares": "auto"}
     return resets
 
 

@@ -16,7 +16,18 @@ from promptopt.tasks import task_of
 
 log = logging.getLogger(__name__)
 
-OPTIONAL = ("offsets", "endpoint", "generation", "policy", "head", "thresholds", "reply", "outcome")
+OPTIONAL = (
+    "fingerprint",
+    "unfinished",
+    "offsets",
+    "endpoint",
+    "generation",
+    "policy",
+    "head",
+    "thresholds",
+    "reply",
+    "outcome",
+)
 
 
 def read_export(path: Path) -> Export:
@@ -32,7 +43,17 @@ def read_export(path: Path) -> Export:
         check_url(export.endpoint.url)
     if export.with_prompt(export.prompt).template != export.template:
         raise UserError(f"In {path}, `template` is not `source_template` with `prompt` filled in. Edit them together.")
+    for warning in unfinished(path, export):
+        log.warning(warning)
     return export
+
+
+def unfinished(path: Path, export: Export) -> list[str]:
+    """A warning, if the export was saved before the end of its run."""
+    if export.unfinished is None:
+        return []
+    how = f" If it has stopped, go on with: promptopt resume {path}" if path.is_dir() else ""
+    return [f"The run of {path} is unfinished. This is its best result so far, from {export.unfinished}.{how}"]
 
 
 def top_exports(folder: RunFolder, count: int) -> list[Export]:
@@ -43,7 +64,7 @@ def top_exports(folder: RunFolder, count: int) -> list[Export]:
         best.with_prompt(each.prompt).model_copy(
             update={"words": each.words or best.words, "offsets": each.offsets, "head": None}
         )
-        for each in (folder.result().candidates[1:count] if count > 1 else [])
+        for each in (folder.result().candidates[1:count] if count > 1 and folder.result_file.is_file() else [])
     ]
 
 
@@ -81,8 +102,8 @@ def _to_print(folder: RunFolder, count: int, form: str) -> list[Export]:
 
 def _needs(export: Export, form: str) -> str:
     """What a user who pastes the text must do beside letting the model write."""
-    if form == "messages" and export.kind == "masked":
-        raise UserError(f"{export.task_lm} is a masked model, which takes no messages. Use --format json.")
+    if form == "messages" and export.kind in ("masked", "entailment"):
+        raise UserError(f"{export.task_lm} takes no messages, as no {export.kind} model does. Use --format json.")
     needs = {
         "its fitted head": export.head,
         "the probabilities of its label words": export.words and not (export.head or export.reply),

@@ -5,17 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from promptopt.data.examples import Example, Splits
-from promptopt.predictor import Predictor
+from promptopt.predictor import Neighbour, Predictor
 from promptopt.search.sampling import capped
 
 NEIGHBOURS, SEARCHED_ROWS = 3, 2000
-COLUMNS = [f"nearest_{rank}{part}" for rank in range(1, NEIGHBOURS + 1) for part in ("", "_label")]
 
 
-def points(views: Sequence[np.ndarray], reference: Sequence[np.ndarray]) -> np.ndarray:
-    """[rows, width]: the views side by side, each centred on the reference rows and of length 1."""
-    centred = (view - own.mean(0) for view, own in zip(views, reference, strict=True))
-    return np.hstack([each / (np.linalg.norm(each, axis=1, keepdims=True) + 1e-9) for each in centred])
+def points(vectors: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """Each of length 1."""
+    return np.asarray((vectors - centre) / (np.linalg.norm(vectors - centre, axis=1, keepdims=True) + 1e-9))
 
 
 def labelled_rows(splits: Splits) -> list[Example]:
@@ -29,14 +27,14 @@ class Neighbours:
     def __init__(self, predictor: Predictor, labelled: Sequence[Example]) -> None:
         rows = list({tuple(row.fields.values()): row for row in labelled}.values())
         self._predictor, self._rows = predictor, capped(rows, SEARCHED_ROWS, 0)
-        self._reference = predictor.vectors(self._rows)
-        self._points = points(self._reference, self._reference)
+        vectors = predictor.vectors(self._rows)
+        self._centre = vectors.mean(0)
+        self._points = points(vectors, self._centre)
 
-    def __call__(self, rows: Sequence[Example]) -> list[dict[str, str]]:
-        likeness = points(self._predictor.vectors(rows), self._reference) @ self._points.T
-        found = []
-        for ranked in np.argsort(-likeness, axis=1, kind="stable")[:, :NEIGHBOURS]:
-            nearest = map(self._rows.__getitem__, ranked)
-            cells = [cell for row in nearest for cell in (" ".join(row.fields.values()), row.label or row.reference)]
-            found.append(dict.fromkeys(COLUMNS, "") | dict(zip(COLUMNS, cells, strict=False)))
-        return found
+    def __call__(self, rows: Sequence[Example]) -> list[tuple[Neighbour, ...]]:
+        likeness = points(self._predictor.vectors(rows), self._centre) @ self._points.T
+        nearest = (map(self._rows.__getitem__, each) for each in np.argsort(-likeness, 1, "stable")[:, :NEIGHBOURS])
+        return [
+            tuple(Neighbour(" ".join(row.fields.values()), row.label or row.reference) for row in own)
+            for own in nearest
+        ]

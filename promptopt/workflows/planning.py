@@ -43,16 +43,19 @@ class RunPlan:
         return self.task.revisions | {"policy_lm": self.policy_lm.revision}
 
 
-def plan_new_run(settings: Settings, splits: Splits) -> RunPlan:
-    return plan_run(settings, replace(splits, test=capped(splits.test, settings.data.max_test, settings.data.seed)), {})
+def plan_new_run(settings: Settings, splits: Splits, revisions: Mapping[str, str] | None = None) -> RunPlan:
+    """`revisions` are those of a run that this one updates."""
+    tested = capped(splits.test, settings.data.max_test, settings.data.seed)
+    return plan_run(settings, replace(splits, test=tested), revisions or {})
 
 
 def plan_run(settings: Settings, splits: Splits, revisions: Mapping[str, str]) -> RunPlan:
     """`revisions` are those of a run that has begun."""
     prompt, wording = settings.prompt, Wording(settings.prompt)
     check_tracker(settings.tracker)
-    learner = learner_class(settings.learner.name)
+    learner = learner_class(settings.learner.name, settings.learner.critic)
     plan = task_of(settings.task.kind).plan(settings, splits, revisions)
+    settings = settings.model_copy(update={"budget": plan.sized(settings, splits)})
     for slot in (f"{{{name}}}" for name in ("prompt", "mask", *plan.template.slots)):
         if any(slot in text for text in (prompt.init or "", *wording.required)):
             raise UserError(f"prompt.init or prompt.required holds {slot}. Slots belong in task.template.")
@@ -132,8 +135,8 @@ def _check_instruction_room(settings: Settings, splits: Splits, plan: Plan, poli
                 Prompt(parts.around(sentences + " a" * (prompt.length // 2)), plan.template), splits.train[0]
             )
     except UserError as error:
-        shots = f" and prompt.shots={prompt.shots} demonstrations" * bool(prompt.shots)
+        shots = f" and prompt.shots={prompt.shots} demonstrations" if prompt.shots else ""
         raise UserError(
             f"An instruction with its labels{shots} would leave no room for the text within {plan.max_length} tokens. "
-            f"Lower {'prompt.shots or ' * bool(shots)}prompt.length, or raise task_lm.max_length."
+            f"Lower {'prompt.shots or ' if shots else ''}prompt.length, or raise task_lm.max_length."
         ) from error

@@ -3,9 +3,11 @@
 import csv
 import json
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from promptopt.config import values
 from promptopt.config.compose import compose
@@ -20,22 +22,18 @@ from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import counted, spreadsheet_text
 from promptopt.settings import Settings
+from promptopt.workflows.asking import Asking
 from promptopt.workflows.exports import read_export
-from promptopt.workflows.splits import stored_splits
+
+if TYPE_CHECKING:
+    from promptopt.predictor import Answer
 
 log = logging.getLogger(__name__)
 
 KEYS = ("data.text", "data.header", "data.encoding", "data.separator", "data.quote", "device", "task_lm.url")
 # A batch ends at this many characters, so that long rows do not fill the memory.
 BATCH_CHARACTERS = 4_000_000
-
-
-class Options(NamedTuple):
-    """The flags of `predict`."""
-
-    form: str | None = None
-    min_confidence: float | None = None
-    explain: bool = False
+NEAREST = [f"nearest_{rank}{part}" for rank in (1, 2, 3) for part in ("", "_label")]
 
 
 def settings_for(command: str, export: Export, overrides: Overrides) -> Settings:
@@ -44,48 +42,51 @@ def settings_for(command: str, export: Export, overrides: Overrides) -> Settings
     return compose(overrides | ({"task_lm.name": values.render(export.task_lm)} if "task_lm.url" in overrides else {}))
 
 
-def predict(source: Path, file: str, overrides: Overrides, options: Options, output: TextIO) -> None:
-    export, (form, min_confidence, explain) = read_export(source), options
-    if min_confidence is not None and not (export.labels and not export.thresholds and 0 <= min_confidence <= 1):
-        raise UserError("--min-confidence is for one label a row, and takes a probability from 0 to 1, such as 0.8.")
-    if explain and not (export.labels and source.is_dir() and RunFolder(source).manifest().data_rows["train"]):
-        raise UserError("--explain shows labelled examples, so it needs the folder of a run that had some.")
+def predict(source: Path, file: str, overrides: Overrides, asking: Asking, form: str | None, output: TextIO) -> None:
+    export = read_export(source)
+    asking.check(source, export)
     settings, slots = settings_for("predict", export, overrides), Template.unchecked(export.source_template).slots
     if not slots and not export.policy:
         raise UserError(f"The prompt of {source} takes no input, so there is nothing to predict. Use `export`.")
     inputs = open_inputs(file, slots or ["text"], export.columns, settings.data)
-    added = ["prediction"] * export.predicts + ["prompt"] * bool(export.policy)
-    added += [f"p_{label}" for label in export.labels]
-
     with holding():
-        from promptopt.workflows.loading import SavedPredictor
-        from promptopt.workflows.neighbours import COLUMNS, Neighbours, labelled_rows
+        from promptopt.workflows.inference import Cache, SavedPredictor
 
-    saved = SavedPredictor(source, export, settings.device, settings.task_lm.url)
-    size, written, unsure = saved.predictor.batch_rows, 0, 0
-    neighbours = Neighbours(saved.predictor, labelled_rows(stored_splits(RunFolder(source)))) if explain else None
-    added += COLUMNS * explain
-    table = _Output(output, inputs.is_json if form is None else form == "jsonl", inputs.columns, added)
+    cache = Cache(RunFolder(source).manifest().settings.cache, writes=False) if source.is_dir() else None
+    saved = SavedPredictor(source, export, settings.device, settings.task_lm.url, cache)
+    table = _Output(output, inputs.is_json if form is None else form == "jsonl", inputs.columns, _added(export, asking))
+    written = Counter[str | None]()
     try:
-        for rows in _batches(inputs.rows, size):
-            examples = [Example(row.fields, "") for row in rows]
-            predictions = saved.predict(examples)
-            nearest = neighbours(examples) if neighbours else [{}] * len(rows)
-            for row, found, reasons in zip(rows, predictions, nearest, strict=True):
-                if min_confidence and found.get(f"p_{found['prediction']}", 0) < min_confidence:
-                    found["prediction"], unsure = None, unsure + 1
-                table.write(row.cells, found | reasons)
-                written += 1
+        for rows in _batches(inputs.rows, saved.predictor.batch_rows):
+            for row, answer in zip(rows, saved.answer([Example(row.fields, "") for row in rows], asking), strict=True):
+                table.write(row.cells, _cells(answer))
+                written[answer.unanswered] += 1
             output.flush()
     except (UserError, RunError) as error:
-        partial = f" The output is partial: it has only the first {counted(written, 'row')}."
-        raise type(error)(f"{error}{partial * bool(written)}") from error
+        if not written:
+            raise
+        partial = f"The output is partial: it has only the first {counted(written.total(), 'row')}."
+        raise type(error)(f"{error} {partial}") from error
     finally:
         saved.warn()
-        if min_confidence is not None:
-            log.info(f"{unsure:,} of {counted(written, 'row')} were left unanswered, below {min_confidence:g}.")
+        all_rows = counted(written.total(), "row")
+        if asking.min_confidence is not None:
+            log.info(f"{written['confidence']:,} of {all_rows} were left unanswered, below {asking.min_confidence:g}.")
+        if asking.in_scope:
+            log.info(f"{written['scope']:,} of {all_rows} were left unanswered, as unlike every class.")
         for warning in inputs.warnings:
             log.warning(warning)
+
+
+def _added(export: Export, asking: Asking) -> list[str]:
+    wanted = {"prediction": export.predicts, "prompt": export.policy} | {f"p_{label}": True for label in export.labels}
+    return [name for name, is_wanted in (wanted | dict.fromkeys(NEAREST, asking.explain)).items() if is_wanted]
+
+
+def _cells(answer: "Answer") -> dict[str, Any]:
+    nearest = dict.fromkeys(NEAREST, "") | dict(zip(NEAREST, chain(*answer.nearest), strict=False))
+    shares = {f"p_{label}": share for label, share in answer.probabilities.items()}
+    return {"prediction": answer.prediction, "prompt": answer.prompt, **shares, **nearest}
 
 
 class _Output:

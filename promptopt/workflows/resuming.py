@@ -1,6 +1,7 @@
 """Taking a run up again: to finish it, to extend its budget, or to rebuild a damaged result."""
 
 import logging
+import time
 
 from promptopt.config.compose import amend
 from promptopt.config.overrides import Overrides
@@ -13,7 +14,7 @@ from promptopt.runs.storage import to_json, write_atomically
 from promptopt.search.budget import Budget
 from promptopt.settings import BudgetSettings, Settings
 from promptopt.workflows.planning import pinned, plan_run
-from promptopt.workflows.splits import stored_splits
+from promptopt.workflows.stored_rows import stored_splits
 from promptopt.workflows.training import train
 
 log = logging.getLogger(__name__)
@@ -41,8 +42,9 @@ RESUMABLE_OF_TASK_LM = (
 )
 
 
-def resume(folder: RunFolder, overrides: Overrides, show_progress: bool = True) -> None:
+def resume(folder: RunFolder, overrides: Overrides, show_progress: bool = True, started: float | None = None) -> None:
     """Finish a run or, with a new budget, go on from before its selection. A refusal changes no result."""
+    started = started or time.monotonic()
     folder.manifest()
     with locked(folder.path):
         manifest, settings = folder.manifest(), settings_to_resume(folder, overrides)
@@ -54,6 +56,7 @@ def resume(folder: RunFolder, overrides: Overrides, show_progress: bool = True) 
                 log.warning(warning)
             return
         plan = plan_run(pinned(settings, manifest.revisions), stored_splits(folder), manifest.revisions)
+        settings = settings.model_copy(update={"budget": plan.settings.budget})
         for key, revision in plan.revisions.items():
             if revision != manifest.revisions.get(key):
                 raise UserError(f"The files of the run's {key} have changed since it began. Put them back.")
@@ -64,7 +67,7 @@ def resume(folder: RunFolder, overrides: Overrides, show_progress: bool = True) 
         spent = max([step.seconds for step in folder.steps()] + [folder.result().seconds if ended else 0.0])
         folder.reopen()
         write_atomically(folder.manifest_file, to_json(manifest.model_copy(update={"settings": settings})))
-        train(folder, plan, saved, show_progress, spent)
+        train(folder, plan, saved, show_progress, started, spent)
 
 
 def settings_to_resume(folder: RunFolder, overrides: Overrides) -> Settings | None:

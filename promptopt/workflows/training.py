@@ -3,8 +3,10 @@
 import logging
 import platform
 import shlex
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -21,29 +23,43 @@ from promptopt.policy.backbone import Backbone
 from promptopt.pretrained import pick_device
 from promptopt.prompts.wording import Wording
 from promptopt.runs.checkpoints import Checkpoint
+from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder, check_unused, fresh_path, locked
 from promptopt.runs.records import Manifest
-from promptopt.runs.storage import to_json, write_atomically
-from promptopt.search.problem import Context, ProblemFactory
+from promptopt.runs.storage import read_record, to_json, write_atomically
+from promptopt.search.context import Context
+from promptopt.search.pool import Pool
 from promptopt.search.proposal import Proposer
-from promptopt.search.starting import new_search, restored_search
 from promptopt.search.training import Training
 from promptopt.settings import Settings
 from promptopt.workflows.estimating import estimate
+from promptopt.workflows.inheriting import inherit, what_changed
 from promptopt.workflows.planning import RunPlan, plan_new_run, probed
-from promptopt.workflows.splits import as_read, by_split, store_splits
+from promptopt.workflows.splits import as_read
+from promptopt.workflows.stored_rows import by_split, store_splits
+from promptopt.workflows.teaching import beside_teacher, taught_pool
 
 log = logging.getLogger(__name__)
 
 PACKAGES = ("promptopt", "torch", "transformers", "tokenizers", "datasets", "hydra-core", "numpy")
 
 
-def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> RunFolder:
+def start(
+    settings: Settings,
+    loaded: Loaded,
+    show_progress: bool = True,
+    started: float | None = None,
+    parent: RunFolder | None = None,
+) -> RunFolder:
+    """`started` is when the user began to wait, by `time.monotonic`. `parent` is the run that this one updates."""
+    started = started or time.monotonic()
     path = Path(settings.run.dir).expanduser() if settings.run.dir else fresh_path(settings.task.name)
     settings = probed(_with_absolute_paths(as_read(settings, loaded)))
+    if settings.recipe and not parent:
+        log.info("Recipe: %s, because %s.", settings.recipe.name, settings.recipe.reason)
     warnings, whole = list(loaded.warnings), by_split(loaded.splits)
-    plan = plan_new_run(settings, loaded.splits)
-    splits = plan.splits
+    plan = plan_new_run(settings, loaded.splits, parent.manifest().revisions if parent else {})
+    settings, splits = plan.settings, plan.splits
     if plan.task.lm and plan.task.lm.can.count_tokens:
         log.info(estimate(plan))
     for warning in plan.task.doubts(splits):
@@ -71,30 +87,39 @@ def start(settings: Settings, loaded: Loaded, show_progress: bool = True) -> Run
         check_unused(path)
         store_splits(folder, splits)
         write_atomically(folder.manifest_file, to_json(manifest))
+        if parent:
+            inherit(folder, parent, splits)
         log.info("Saving the run in %s", path)
         try:
-            train(folder, plan, None, show_progress)
+            train(folder, plan, None, show_progress, started)
         except UserError:
             # Leave the folder free for the corrected command.
             if not folder.has_progress:
-                folder.manifest_file.unlink()
-                folder.data_file.unlink()
+                for file in folder.first_files:
+                    file.unlink(missing_ok=True)
             raise
     return folder
 
 
-def train(folder: RunFolder, plan: RunPlan, saved: Checkpoint | None, show_progress: bool, spent: float = 0.0) -> None:
-    """Search, from the start or from a checkpoint, and write the result. `spent` is the run's time so far."""
+def train(
+    folder: RunFolder, plan: RunPlan, saved: Checkpoint | None, show_progress: bool, started: float, spent: float = 0.0
+) -> None:
+    """From the start or from a checkpoint, to the result. `spent` is the run's time before this command."""
     try:
-        with catching_signals(), loaded_models(plan, folder, show_progress) as (context, make_problem):
-            parts = (context, make_problem, plan.learner)
-            search = restored_search(*parts, saved) if saved else new_search(*parts)
-            context.budget.add_lost_time(spent)
-            exported = plan.task.exported() | {"task": plan.settings.task.kind, "columns": folder.manifest().columns}
-            training = Training(search, folder, exported, plan.counts_tokens)
-            if saved is None:
-                training.save()
-            training.run()
+        with catching_signals(), open_context(plan, folder, show_progress) as context:
+            context.warnings += folder.manifest().warnings
+            if folder.parent_export_file.is_file():
+                context.parent = read_record(folder.parent_export_file, Export)
+            context.pool = Pool.load(folder.pool_file) if folder.pool_file.is_file() else taught_pool(context, folder)
+            with plan.task.load(context, folder.replies_file) as course:
+                context.budget.start_clock(time.monotonic() - started)
+                if not course.reading:
+                    context.budget.work_after = plan.task.workload(plan.splits).final_queries
+                exported = {"task": plan.settings.task.kind, "columns": folder.manifest().columns}
+                training = Training(context, course, folder, plan.task.exported() | exported, started - spent)
+                training.counts_tokens = plan.counts_tokens
+                training.amend = partial(what_changed if context.parent else beside_teacher, context, folder)
+                training.run(plan.learner, saved, spent)
     except (KeyboardInterrupt, RunError, UserError) as error:
         if folder.has_progress or not isinstance(error, UserError):
             log.warning("The run stopped early. To go on: promptopt resume %s", shlex.quote(str(folder.path)))
@@ -102,20 +127,13 @@ def train(folder: RunFolder, plan: RunPlan, saved: Checkpoint | None, show_progr
 
 
 @contextmanager
-def loaded_models(
-    plan: RunPlan, folder: RunFolder | None = None, show_progress: bool = False
-) -> Iterator[tuple[Context, ProblemFactory]]:
-    """The budget's clock starts once the models have loaded."""
+def open_context(plan: RunPlan, folder: RunFolder | None = None, show_progress: bool = False) -> Iterator[Context]:
     settings, lm = plan.settings, plan.task.lm
     backbone = Backbone(plan.policy_lm, pick_device(settings.device), Wording(settings.prompt).bans)
     proposer = Proposer(backbone, settings.policy_lm, settings.prompt, settings.seed)
-    replies, drafts = (folder.replies_file, folder.drafts_file) if folder else (None, None)
     usage = lm.usage if lm else Usage()
-    with (
-        plan.task.load(replies) as make_problem,
-        open_drafter(settings.proposer, settings.task_lm, drafts, usage) as drafter,
-    ):
-        yield Context(settings, plan.splits, proposer, usage, show_progress, drafter), make_problem
+    with open_drafter(settings.proposer, settings.task_lm, folder.drafts_file if folder else None, usage) as drafter:
+        yield Context(settings, plan.splits, proposer, usage, show_progress, drafter)
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:
@@ -128,6 +146,8 @@ def _with_absolute_paths(settings: Settings) -> Settings:
         section, name = key.split(".")
         value = content[section][name]
         content[section][name] = list(map(_absolute, value)) if isinstance(value, list) else value and _absolute(value)
+    if isinstance(readers := settings.task.readers, list):
+        content["task"]["readers"] = list(map(_absolute, readers))
     if folder := settings.cache.dir:
         content["cache"]["dir"] = str(Path(folder).expanduser().absolute())
     return Settings.model_validate(content)

@@ -33,6 +33,8 @@ STAND_INS = {
     "distilbert/distilroberta-base": "roberta",
     "distilbert/distilgpt2": "gpt2",
     "sentence-transformers/all-mpnet-base-v2": "judge",
+    "google/flan-t5-base": "t5",
+    "MoritzLaurer/deberta-v3-base-zeroshot-v2.0": "entailing",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "long-chat",
     "HuggingFaceTB/SmolLM2-360M-Instruct": "long-chat",
 }
@@ -69,6 +71,8 @@ def offline():
 def default_models():
     write_data()
     lengthened("chat", "long-chat")
+    config = Path(shutil.copytree("judge", "entailing"), "config.json")
+    config.write_text(config.read_text().replace("POSITIVE", "entailment"))
     for name, model in STAND_INS.items():
         shutil.copytree(model, name)
     with offline():

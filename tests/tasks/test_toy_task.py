@@ -10,15 +10,18 @@ import pytest
 import promptopt
 from promptopt.data.examples import Example, Splits
 from promptopt.data.loading import Loaded
-from promptopt.predictor import Evaluation, Predictor
+from promptopt.predictor import Answer, Evaluation, Predictor
 from promptopt.prompts.prompt import Prompt, paired
 from promptopt.prompts.template import Template
 from promptopt.runs.records import Metrics
 from promptopt.search.evaluator import Objective, mean_reward
 from promptopt.search.problem import Problem
+from promptopt.search.reading import Reading
+from promptopt.search.reporting import Reporting
+from promptopt.search.stages import Course
 from promptopt.search.state import Setup
 from promptopt.tasks import TASKS
-from promptopt.tasks.base import Plan, Task
+from promptopt.tasks.base import Plan, Task, ToScore
 
 TEMPLATE = Template.unchecked("{text} {prompt}")
 
@@ -29,7 +32,7 @@ def closeness(pairs):
 
 class Ruler(Predictor):
     def predict(self, rows):
-        return [{"prediction": str(score)} for (score,) in closeness(paired(self.prompt, rows))]
+        return [Answer(str(score)) for (score,) in closeness(paired(self.prompt, rows))]
 
     def evaluate(self, rows, split, advance=int):
         scores = closeness(paired(self.prompt, rows))[:, 0]
@@ -39,18 +42,21 @@ class Ruler(Predictor):
         return {"unit": "characters"}
 
 
-class ToyProblem(Problem):
-    def __init__(self, context, setup):
-        super().__init__(context, setup or Setup(), TEMPLATE, Objective(closeness, mean_reward))
-
+class ToyReading(Reading):
     def predictor(self, prompt):
         return Ruler(prompt)
 
 
 class ToyPlan(Plan):
     @contextmanager
-    def load(self, journal=None):
-        yield ToyProblem
+    def load(self, context, journal=None):
+        def search(setup):
+            problem = Problem(context, setup or Setup(), TEMPLATE, Objective(closeness, mean_reward))
+            return problem, ToyReading(
+                context, TEMPLATE, problem.init, Reporting(context.splits, context.settings.data)
+            )
+
+        yield Course(search)
 
 
 class Toy(Task):
@@ -66,7 +72,10 @@ class Toy(Task):
         return Ruler(prompt)
 
     def predictors(self, request):
-        return (Ruler(Prompt(text, TEMPLATE)) for text in request.prompts or [each.prompt for each in request.exports])
+        return (
+            ToScore(Ruler(Prompt(text, TEMPLATE)))
+            for text in request.prompts or [each.prompt for each in request.exports]
+        )
 
 
 @pytest.fixture

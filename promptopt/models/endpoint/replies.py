@@ -66,13 +66,14 @@ def parse_reply(content: bytes, request: JsonRequest) -> Reply:
             return Reply("", {}, int(tokens), FILTERED)
         # Gemini leaves the message out when its thought takes all the tokens.
         whole = message or ending == "length" if "messages" in request else "text" in choice
-        text = message.get("content") or choice.get("text") or ""
+        text, thought_apart = _text_of(message.get("content") or choice.get("text") or "")
         if not whole or not isinstance(text, str) or ending in ("error", "abort"):
             raise TypeError
         tokens = int(tokens or math.ceil(len(prompt_of(request) + text) / CHARACTERS_A_TOKEN))
         top = _top(choice.get("logprobs") or {})
         reasoned = bool(
-            message.get("reasoning_content")
+            thought_apart
+            or message.get("reasoning_content")
             or message.get("reasoning")
             or (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
             or _THOUGHT.match(text)
@@ -89,6 +90,14 @@ def parse_reply(content: bytes, request: JsonRequest) -> Reply:
     top = {} if reasoned else top
     failure = NO_LOG_PROBS if "logprobs" in request and answer.strip() and not top else None
     return Reply(answer.encode(errors="replace").decode(), top, tokens, failure)
+
+
+def _text_of(content: Any) -> tuple[Any, bool]:
+    """The answer, and whether a thought came with it. Mistral's reasoning models give a list of typed chunks."""
+    if not isinstance(content, list):
+        return content, False
+    texts = (chunk["text"] for chunk in content if chunk["type"] in ("text", "output_text"))
+    return "".join(texts), any(chunk["type"] in ("thinking", "reasoning") for chunk in content)
 
 
 def _top(logprobs: Mapping[str, Any]) -> dict[str, float]:

@@ -95,6 +95,18 @@ def _finish(network: Network, block: Block, x: Tensor, attended: Tensor) -> Tens
     return x if network.norm_first else block.feed_forward_norm(x)
 
 
+def by_length(order: Iterable[int], length: Callable[[int], int], limit: int) -> Iterator[list[int]]:
+    """Batches of rows that come shortest first. One also ends where padding would cost more than another pass does."""
+    for rows in by_tokens(order, length, limit):
+        batch, padding = rows[:1], 0
+        for row in rows[1:]:
+            if (padding := padding + len(batch) * (length(row) - length(batch[-1]))) > limit // 12:
+                yield batch
+                batch, padding = [], 0
+            batch.append(row)
+        yield batch
+
+
 def by_tokens(items: Iterable[Item], size: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
     """Consecutive batches of at most `limit` tokens, or of one item where it alone is larger."""
     batch: list[Item] = []

@@ -1,18 +1,20 @@
 """From settings to a task LM, in two stages, so that mistakes surface before the weights load."""
 
-import re
+import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import jinja2
 import torch
 import transformers
 
 from promptopt import onednn
+from promptopt.chat import around_a_message, empty_thought
 from promptopt.errors import UserError
 from promptopt.models.encoding import Chat, Encoder, Tokens
-from promptopt.models.interface import Kind
+from promptopt.models.fingerprints import PROBE
+from promptopt.models.interface import Kind, Segment
 from promptopt.models.local.lm import LocalLM
 from promptopt.models.local.precisions import has_bf16, widen_all_but_linear_layers
 from promptopt.pretrained import Pretrained, find
@@ -21,7 +23,8 @@ AUTO_CLASSES = {"masked": "AutoModelForMaskedLM", "causal": "AutoModelForCausalL
 # On a CPU, a batch's activations should stay near the cache. A GPU needs large batches to be busy.
 BATCH_TOKENS = {"cpu": 1536, "mps": 4096, "cuda": 32768}
 KEPT_IN_BF16 = ("llama", "mistral", "qwen2", "qwen3")
-_OPEN_THOUGHT = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>\s*$")
+# A tag such as `<think>` takes at most this many tokens.
+THOUGHT_TOKENS = 5
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class ModelPlan:
 
     source: Pretrained
     encoder: Encoder
+    # No template says whether a chat model opens a thought by itself, so the model is tried as it loads.
+    probes_thought: bool = False
 
     def input_limit(self, max_length: int, answer_tokens: int) -> int:
         """At most `max_length` tokens, and few enough to leave the model room for the answer."""
@@ -41,7 +46,11 @@ class ModelPlan:
     def framing(self) -> str:
         """What surrounds every input, for the score cache's key. The config's own start token adds nothing."""
         start, usual = self.encoder.decoder_start, getattr(self.source.config, "decoder_start_token_id", None) or 0
-        return "".join(self.encoder.chat or ()) + ("" if start in ((), (usual,)) else str(start))
+        return (
+            "".join(self.encoder.chat or ())
+            + (" probed" if self.probes_thought else "")
+            + ("" if start in ((), (usual,)) else str(start))
+        )
 
     def load(
         self,
@@ -62,20 +71,37 @@ class ModelPlan:
             widen_all_but_linear_layers(model)
         onednn.speed_up(model)
         batch_tokens = batch_tokens or BATCH_TOKENS[device.type]
-        return LocalLM(model, self.encoder, max_length, self.source.positions, batch_tokens, prefix_cache_mb * 2**20)
+        encoder = self.encoder_for(model, max_length)
+        return LocalLM(model, encoder, max_length, self.source.positions, batch_tokens, prefix_cache_mb * 2**20)
+
+    @torch.no_grad()
+    def encoder_for(self, model: Any, max_length: int) -> Encoder:
+        """For a model that would think first, the encoder writes an empty thought."""
+        if not (self.probes_thought and self.encoder.chat):
+            return self.encoder
+        ids, reply = self.encoder.encode([(Segment("text", PROBE), Segment("answer"))], max_length)[0].ids, list[int]()
+        for _ in range(min(THOUGHT_TOKENS, self.source.positions - len(ids))):
+            logits = model(input_ids=torch.tensor([[*ids, *reply]], device=model.device)).logits
+            reply.append(int(logits[0, -1].argmax()))
+            if self.source.tokenizer.decode(reply).lstrip()[:1] not in ("", "<"):
+                break
+        encoder, (before, after) = copy.copy(self.encoder), self.encoder.chat
+        encoder.chat = before, after + empty_thought(self.source.tokenizer.decode(reply))
+        return encoder
 
 
 def plan_model(name: str, revision: str | None, chat: bool | Literal["auto"] = False) -> ModelPlan:
     return planned(find(name, revision, "task_lm.name"), chat)
 
 
-def planned(source: Pretrained, chat: bool | Literal["auto"]) -> ModelPlan:
+def planned(source: Pretrained, chat: bool | Literal["auto"], probes_thought: bool = True) -> ModelPlan:
     name, kind = source.name, _kind(source)
     can_chat = kind == "causal" and bool(source.tokenizer.chat_template)
     if chat is True and not can_chat:
         raise UserError(f"task_lm.chat is true, but {name} has no chat template. Set task_lm.chat=auto.")
     start = _decoder_start(source) if kind == "seq2seq" else ()
-    return ModelPlan(source, Encoder(source.tokenizer, kind, _chat(source) if chat and can_chat else None, start))
+    around = _chat(source, probes_thought) if chat and can_chat else None
+    return ModelPlan(source, Encoder(source.tokenizer, kind, around, start), probes_thought and around is not None)
 
 
 def _kind(source: Pretrained) -> Kind:
@@ -109,29 +135,12 @@ def _decoder_start(source: Pretrained) -> Tokens:
     return (start,) if generation.forced_bos_token_id is None else (start, generation.forced_bos_token_id)
 
 
-def _chat(source: Pretrained) -> Chat:
-    marker = "\ufdd3"
+def _chat(source: Pretrained, probes_thought: bool) -> Chat:
     try:
-        text = source.tokenizer.apply_chat_template(
-            [{"role": "user", "content": marker}],
-            tokenize=False,
-            add_generation_prompt=True,
-            # Templates differ in what they call this switch.
-            enable_thinking=False,
-            thinking=False,
-        )
-        before, after = text.split(marker)
+        before, after = around_a_message(source.tokenizer)
     except (ValueError, jinja2.TemplateError) as error:
         raise UserError(f"Cannot use the chat template of {source.name} ({error}). Set task_lm.chat=false.") from error
-    return before, after + _end_of_thought(after, source.tokenizer.get_chat_template())
-
-
-def _end_of_thought(opening: str, template: str) -> str:
-    """What must follow the opening of a reply, so that a model that always thinks goes straight to its answer."""
-    if opened := _OPEN_THOUGHT.search(opening):  # DeepSeek-R1, QwQ
-        return f"\n</{opened[1]}>\n\n"
-    if "</think>" in template and "</think>" not in opening:  # the model would open the block itself
-        return "<think>\n\n</think>\n\n"
-    if "<|channel|>final<|message|>" in template and "<|channel|>" not in opening:  # gpt-oss
-        return "<|channel|>final<|message|>"
-    return ""
+    # Exports without a fingerprint were made under this guess, and their heads need the same input.
+    if not probes_thought and "</think>" in source.tokenizer.get_chat_template() and "</think>" not in after:
+        after += empty_thought("<think>")
+    return before, after

@@ -11,7 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from promptopt import onednn
 from promptopt.models.encoding import Row
-from promptopt.models.fast.forward import by_tokens
+from promptopt.models.fast.forward import by_length
 from promptopt.models.fast.packed import PackedRows
 from promptopt.models.fast.prefixes import PrefixTries
 from promptopt.models.fast.shared_text import SharedText
@@ -91,7 +91,9 @@ class PlainReader:
     ) -> Tensor:
         """`take` of the output of `forward`, at the reads of each row in turn."""
         order, found = sorted(range(len(rows)), key=lambda i: len(rows[i].ids)), dict[int, Tensor]()
-        for batch in by_tokens(order, lambda i: len(rows[i].ids), min(batch_tokens, 8 * LOGIT_ROWS) * self.batched):
+        for batch in by_length(
+            order, lambda i: len(rows[i].ids), min(batch_tokens, 8 * LOGIT_ROWS) if self.batched else 0
+        ):
             own, skips_source = [rows[i] for i in batch], self.model.config.is_encoder_decoder
             reads = [[read - row.shared * skips_source for read in row.reads] for row in own]
             found |= zip(batch, map(take, forward(self._arguments(own), reads)), strict=True)

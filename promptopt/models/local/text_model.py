@@ -9,7 +9,7 @@ from torch import Tensor
 
 from promptopt import onednn
 from promptopt.models.encoding import Encoder
-from promptopt.models.fast.forward import by_tokens
+from promptopt.models.fast.forward import by_length, by_tokens
 from promptopt.models.local.loading import BATCH_TOKENS
 from promptopt.models.local.precisions import computing_in
 from promptopt.models.local.steppers import padded
@@ -52,7 +52,7 @@ def in_batches(forward: Callable[..., Tensor], device: torch.device, *inputs: Se
     """`forward(ids, mask, ...)` for the rows of token ids in the first of `inputs`. Any others are padded alike."""
     order, found = sorted(range(len(inputs[0])), key=lambda i: len(inputs[0][i])), []
     with computing_in("fp32", device):
-        for batch in by_tokens(order, lambda i: len(inputs[0][i]), BATCH_TOKENS[device.type] // 2):
+        for batch in by_length(order, lambda i: len(inputs[0][i]), BATCH_TOKENS[device.type] // 2):
             (ids, mask), *others = (padded([rows[i] for i in batch], device) for rows in inputs)
             found.append(forward(ids, mask, *(each for each, _ in others)))
     return np.asarray(torch.cat(found).cpu().numpy()[np.argsort(order)])

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from promptopt.data.examples import Splits
 from promptopt.data.loading import Loaded
 from promptopt.data.table import Table
 from promptopt.errors import UserError
-from promptopt.models.checks import gives_states
 from promptopt.prompts.template import Template
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
 from promptopt.settings import DataSettings, Settings, TaskSettings
-from promptopt.tasks.base import EvalRequest, Plan, Task, ToScore
+from promptopt.tasks.base import EvalRequest, OnnxRequest, Plan, Task, ToScore
 from promptopt.tasks.classification.checks import check_head, check_head_settings
 from promptopt.tasks.classification.data import load
 
@@ -26,8 +25,6 @@ if TYPE_CHECKING:
     from promptopt.predictor import Predictor
     from promptopt.prompts.prompt import PromptSource
     from promptopt.runs.report.run_page import Section
-
-
 
 
 class Classify(Task):
@@ -79,9 +76,11 @@ class Classify(Task):
         from promptopt.tasks.classification.evaluating import predictors
         from promptopt.tasks.classification.instructed.plan import reply_classifiers
 
-        return map(ToScore, reply_classifiers(request)) if request.settings.prompt.is_instruction else predictors(request)
+        return (
+            map(ToScore, reply_classifiers(request)) if request.settings.prompt.is_instruction else predictors(request)
+        )
 
-    def onnx_writer(self, export: Export) -> Callable[[Export, Predictor, Path], None] | None:
+    def onnx_writer(self, export: Export) -> Callable[[OnnxRequest, Path], None] | None:
         from promptopt.tasks.classification.onnx_export import write_onnx
 
         slots = [part for part in Template.unchecked(export.source_template).parts if part.is_slot]
@@ -91,5 +90,3 @@ class Classify(Task):
         from promptopt.tasks.classification.report import section
 
         return section(folder.predictions(), folder.predictions(folder.training_predictions_file), words)
-
-

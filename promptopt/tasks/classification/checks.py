@@ -26,9 +26,15 @@ def check_head_settings(settings: Settings) -> None:
     task = settings.task
     if settings.data.teacher and not (task.kind == "classify" and uses_pool(settings)):
         raise UserError("data.teacher is for one label a row, without experiment=paper, task.reward or search.layouts.")
-    given = {"readers": task.readers not in ("auto", None, []), "question": task.question, "shares": task.shares != "auto"}
+    given = {
+        "readers": task.readers not in ("auto", None, []),
+        "question": task.question,
+        "shares": task.shares != "auto",
+    }
     if not has_head(settings) and (key := next(filter(given.get, given), None)):
-        raise UserError(f"task.{key} is for a head, and this run has none. Set task.verbalizer=fitted, or leave it out.")
+        raise UserError(
+            f"task.{key} is for a head, and this run has none. Set task.verbalizer=fitted, or leave it out."
+        )
     if task.kind == "multilabel" and given["shares"]:
         raise UserError("task.shares is for one label a row.")
     if task.effort == "fast" and given["readers"]:

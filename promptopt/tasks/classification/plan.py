@@ -1,23 +1,7 @@
 """From settings to a classification run. Everything that can be checked without weights is checked first."""
 
-from promptopt.search.context import Context
-from promptopt.search.reading import Baseline, Reading
-from promptopt.search.reporting import Reporting
-from promptopt.search.stages import Course
-from promptopt.search.state import Setup
-from promptopt.heads.building import UNLABELLED_ROWS, HeadBuilder
-from promptopt.heads.names import Names
-from promptopt.heads.panel import Panel, open_panel
-from promptopt.heads.plan import DEFAULT_TASK_LM, HeadPlan, plan_head
-from promptopt.heads.readers import JUDGED_LABELS
-from promptopt.heads.stages import HeadStages, teaching_stages
-from promptopt.tasks.classification.checks import has_head
-from promptopt.search.sampling import automatic_size
-from promptopt.tasks.classification.fitted.reading import FittedReading
-from promptopt.tasks.classification.reading import WordReading
-from promptopt.tasks.classification.reporting import LabelReporting
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -25,18 +9,31 @@ from pathlib import Path
 
 from promptopt.data.examples import Splits
 from promptopt.errors import UserError
-from promptopt.models.cache import open_store
+from promptopt.heads.building import UNLABELLED_ROWS, HeadBuilder
+from promptopt.heads.names import Names
+from promptopt.heads.panel import Panel, open_panel
+from promptopt.heads.plan import DEFAULT_TASK_LM, HeadPlan, plan_head
+from promptopt.heads.readers import JUDGED_LABELS
+from promptopt.heads.stages import HeadStages, teaching_stages
 from promptopt.models.interface import LMPlan, TaskLM
 from promptopt.models.plans import plan_lm
-from promptopt.pretrained import Pretrained, hub_revision, pick_device
 from promptopt.prompts.template import Template
 from promptopt.prompts.verbalizer import LabelWords, listed_words
+from promptopt.search.context import Context
 from promptopt.search.problem import Problem
+from promptopt.search.reading import Reading
+from promptopt.search.sampling import automatic_size
+from promptopt.search.stages import Course
+from promptopt.search.state import Setup
 from promptopt.settings import BudgetSettings, Settings, TaskSettings
 from promptopt.tasks.base import Need, Plan, Workload
+from promptopt.tasks.classification.checks import has_head
 from promptopt.tasks.classification.data import descriptions
+from promptopt.tasks.classification.fitted.reading import FittedReading
 from promptopt.tasks.classification.label_words import check_distinct, given_words, opening_a_reply
 from promptopt.tasks.classification.problem import WordProblem, search_on_all_rows
+from promptopt.tasks.classification.reading import WordReading
+from promptopt.tasks.classification.reporting import LabelReporting
 from promptopt.tasks.classification.rewards import RewardFunction, balanced_reward, own_reward
 from promptopt.tasks.classification.setup import Classification
 from promptopt.tasks.classification.verbalizers import VerbalizerOptions
@@ -125,7 +122,11 @@ class ClassificationPlan(Plan):
                 stages = HeadStages(context, builder, reading.so_far, reads_task_lm=True).stages()
                 yield Course(partial(self._beside_head, reading), stages, reading)
             else:
-                stages = [] if self.fits_head else teaching_stages(context, panel, has_states and not self.lm.can.count_tokens)
+                stages = (
+                    []
+                    if self.fits_head
+                    else teaching_stages(context, panel, has_states and not self.lm.can.count_tokens)
+                )
                 yield Course(partial(self._by_words, context, panel.lm()), stages, None, panel.lm().fingerprint())
 
     def panel(self, journal: Path | None, show_progress: bool) -> AbstractContextManager[Panel]:
@@ -220,5 +221,3 @@ def _options(task: TaskSettings, given: LabelWords, lm: LMPlan, may_find_words: 
 
     calibrate = (False, True) if task.calibrate == "auto" else (task.calibrate,)
     return VerbalizerOptions(given, ready, automatic, calibrate, spell, descriptions(task, list(given)))
-
-

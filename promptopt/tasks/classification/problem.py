@@ -1,29 +1,22 @@
 """The search for a prompt under which the label words tell the labels apart."""
 
-from promptopt.heads.head import Excerpt, excerpts
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from promptopt.data.examples import Example, Splits
-from promptopt.predictor import Evaluation, Predictor
-from promptopt.prompts.prompt import Prompt, PromptSource, paired
+from promptopt.data.examples import Example
+from promptopt.heads.head import Excerpt, excerpts
+from promptopt.prompts.prompt import PromptSource
 from promptopt.prompts.template import Template
 from promptopt.prompts.verbalizer import Verbalizer
 from promptopt.prompts.vocabulary import Vocabulary
-from promptopt.runs.records import Metrics
-from promptopt.search.evaluator import Objective, grid
-from promptopt.search.problem import Problem, StepRewards
 from promptopt.search.context import Context
-from promptopt.search.reading import Baseline, Reading
-from promptopt.search.reporting import Reporting
-from promptopt.search.sampling import capped
+from promptopt.search.evaluator import Objective
+from promptopt.search.problem import Problem, StepRewards
 from promptopt.search.state import Setup
-from promptopt.settings import DataSettings
-from promptopt.tasks.classification.predictor import Majority, WordClassifier, measure
-from promptopt.tasks.classification.question import LabelScores, label_scores
+from promptopt.tasks.classification.predictor import measure
+from promptopt.tasks.classification.question import LabelScores
 from promptopt.tasks.classification.rewards import LabelReward, balanced_reward, truth_of
 from promptopt.tasks.classification.setup import Classification
 from promptopt.tasks.classification.verbalizers import calibrated

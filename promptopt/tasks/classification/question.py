@@ -25,7 +25,11 @@ class LabelScores:
 
 
 def label_scores(
-    lm: TaskLM, options: Sequence[LabelWords], pairs: Sequence[Pair], precision: Precision = "fp32", estimate: bool = False
+    lm: TaskLM,
+    options: Sequence[LabelWords],
+    pairs: Sequence[Pair],
+    precision: Precision = "fp32",
+    estimate: bool = False,
 ) -> list[np.ndarray]:
     """Label scores under several sets of words, for one query a pair. The probabilities of synonyms add up."""
     words = list(dict.fromkeys(word for option in options for each in option.values() for word in each))

@@ -1,32 +1,20 @@
 """Reading a prompt's answers from label words."""
 
-from promptopt.tasks.classification.problem import WordProblem
-from promptopt.tasks.classification.reporting import LabelReporting
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
-from promptopt.data.examples import Example, Splits
-from promptopt.predictor import Evaluation, Predictor
+from promptopt.predictor import Predictor
 from promptopt.prompts.prompt import Prompt, PromptSource, paired
 from promptopt.prompts.template import Template
 from promptopt.prompts.verbalizer import Verbalizer
-from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.runs.records import Metrics
-from promptopt.search.evaluator import Objective, grid
-from promptopt.search.problem import Problem, StepRewards
-from promptopt.search.context import Context
+from promptopt.search.evaluator import grid
 from promptopt.search.reading import Baseline, Reading
-from promptopt.search.reporting import Reporting
-from promptopt.search.sampling import capped
-from promptopt.search.state import Setup
-from promptopt.settings import DataSettings
 from promptopt.tasks.classification.predictor import Majority, WordClassifier, measure
-from promptopt.tasks.classification.question import LabelScores, label_scores
-from promptopt.tasks.classification.rewards import LabelReward, balanced_reward, truth_of
-from promptopt.tasks.classification.setup import Classification
+from promptopt.tasks.classification.problem import WordProblem
+from promptopt.tasks.classification.question import label_scores
+from promptopt.tasks.classification.reporting import LabelReporting
+from promptopt.tasks.classification.rewards import truth_of
 from promptopt.tasks.classification.verbalizers import calibrated_classifier
 
 # Estimated scores are not kept, so a prompt that has had no others is calibrated on this many rows.
@@ -60,10 +48,10 @@ class WordReading(Reading):
         if self.init is not None:
             # The chooser sees only a part of dev, so its choice too must match what the user had.
             options = [*self.task.options.plain, verbalizers[self.init]]
-            on_dev = self._on_dev(self.init, options)
+            on_dev = self._dev_scores(self.init, options)
             kept = -1 if matches(on_dev[-1], on_dev[0]) else 0
             verbalizers[self.init] = options[kept]
-            if winner != self.init and not matches(self._on_dev(winner, [verbalizers[winner]])[0], on_dev[kept]):
+            if winner != self.init and not matches(self._dev_scores(winner, [verbalizers[winner]])[0], on_dev[kept]):
                 winner = self.init
         self.chosen = {prompt: self._with(prompt, verbalizer) for prompt, verbalizer in verbalizers.items()}
         return winner
@@ -87,12 +75,15 @@ class WordReading(Reading):
     def _tuned(self, prompt: Prompt) -> Predictor:
         return self._with(prompt, self.task.chooser().choose(prompt)[0])
 
-    def _on_dev(self, prompt: PromptSource, verbalizers: Sequence[Verbalizer]) -> list[Metrics]:
+    def _dev_scores(self, prompt: PromptSource, verbalizers: Sequence[Verbalizer]) -> list[Metrics]:
         """On the rows that are reported as dev. Those that the search has asked about are not charged again."""
         evaluator, rows = self.context.evaluator, self.report.rows["dev"]
         paid = len(rows) - evaluator.cost(self.problem.selection_objective.question, grid([prompt], rows))
         question = partial(label_scores, self.task.lm, [each.words for each in verbalizers])
-        found, truth = evaluator.ask_once(question, paired(prompt, rows), paid), truth_of(rows, self.problem.reward.labels)
+        found, truth = (
+            evaluator.ask_once(question, paired(prompt, rows), paid),
+            truth_of(rows, self.problem.reward.labels),
+        )
         return [measure(each.adjust(scores), truth) for each, scores in zip(verbalizers, found, strict=True)]
 
 

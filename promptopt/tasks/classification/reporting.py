@@ -1,33 +1,15 @@
 """What the final evaluation of a classifier covers, whatever its verbalizer."""
 
-from promptopt.runs.intervals import leads
 from collections import Counter
-from promptopt.runs.formatting import percent
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-
-import numpy as np
+from collections.abc import Sequence
 
 from promptopt.data.examples import Example, Splits
-from promptopt.predictor import Evaluation, Predictor
-from promptopt.prompts.prompt import Prompt, PromptSource, paired
-from promptopt.prompts.template import Template
-from promptopt.prompts.verbalizer import Verbalizer
-from promptopt.prompts.vocabulary import Vocabulary
-from promptopt.runs.records import Metrics
-from promptopt.search.evaluator import Objective, grid
-from promptopt.search.problem import Problem, StepRewards
-from promptopt.search.context import Context
-from promptopt.search.reading import Baseline, Reading
+from promptopt.predictor import Evaluation
+from promptopt.runs.formatting import percent
+from promptopt.runs.intervals import leads
 from promptopt.search.reporting import Reporting
 from promptopt.search.sampling import capped
-from promptopt.search.state import Setup
 from promptopt.settings import DataSettings
-from promptopt.tasks.classification.predictor import Majority, WordClassifier, measure
-from promptopt.tasks.classification.question import LabelScores, label_scores
-from promptopt.tasks.classification.rewards import LabelReward, balanced_reward, truth_of
-from promptopt.tasks.classification.verbalizers import calibrated
 
 # Beside the reported split, the final evaluation takes at most this many rows of the others.
 OTHER_ROWS = 500
@@ -58,7 +40,11 @@ class LabelReporting(Reporting):
         if len(said) == 1 < len(counts):
             return [f"{self.subject.capitalize()} predicts {said.pop()!r} for every {split} row. {self.advice}"]
         label, count = counts.most_common(1)[0]
-        if evaluation.row_scores is None or len(counts) < 2 or not leads(count / counts.total() - evaluation.row_scores, 2):
+        if (
+            evaluation.row_scores is None
+            or len(counts) < 2
+            or not leads(count / counts.total() - evaluation.row_scores, 2)
+        ):
             return []
         return [
             f"Always answering {label!r} would be right on {percent(count / counts.total())}% of the {split} rows, so "

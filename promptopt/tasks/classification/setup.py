@@ -1,13 +1,10 @@
 """The choices that precede a classification run's first step: its layout, label words, precision and vocabulary."""
 
-from promptopt.search.budget import SHARES
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from promptopt.data.examples import Example
 from promptopt.models.interface import Abilities, Precision, TaskLM
 from promptopt.prompts.layouts import layouts
 from promptopt.prompts.prompt import Prompt
@@ -16,8 +13,9 @@ from promptopt.prompts.verbalizer import LabelWords, listed_words
 from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.prompts.wording import Wording
 from promptopt.prompts.words import is_plain_word
-from promptopt.search.evaluator import Objective, Question, Reward
+from promptopt.search.budget import SHARES
 from promptopt.search.context import Context
+from promptopt.search.evaluator import Objective, Question
 from promptopt.search.proposal import Suggestions
 from promptopt.search.sampling import LARGEST_MINIBATCH, generator
 from promptopt.search.screening import Screening
@@ -56,8 +54,13 @@ class Classification:
         """A run makes up to three choices, which together take at most a seventh of a usual budget."""
         context = self.context
         # Without steps, the choices have the budget to themselves.
-        affordable = context.budget.share("label words without steps" if context.settings.budget.steps == 0 else "label words")
-        size = max(len(context.splits.labels), min(affordable, CHOSEN_ON_BESIDE_ESTIMATES if context.settings.search.estimate else CHOSEN_ON))
+        affordable = context.budget.share(
+            "label words without steps" if context.settings.budget.steps == 0 else "label words"
+        )
+        size = max(
+            len(context.splits.labels),
+            min(affordable, CHOSEN_ON_BESIDE_ESTIMATES if context.settings.search.estimate else CHOSEN_ON),
+        )
         train, dev = context.train[:size], context.dev[: (size + 1) // 2]
         return VerbalizerChooser(context.evaluator, self.lm, self.options, train, dev)
 
@@ -136,7 +139,9 @@ class Classification:
             probes.append(Wording(self.context.proposer.prompt).enforce(self._likely_words(options.given).likeliest()))
         tried = [(probe, *self.chooser().choose(Prompt(probe, self.template))) for probe in probes]
         probe, best, _ = max(tried, key=lambda each: each[2])
-        return Setup(words=listed_words(best.words), calibrate=best.offsets is not None, seeded=[probe] if probe else [])
+        return Setup(
+            words=listed_words(best.words), calibrate=best.offsets is not None, seeded=[probe] if probe else []
+        )
 
     def choose_precision(self, setup: Setup) -> Precision:
         """By trying some prompts on the rows of one step, if the budget can pay for that."""

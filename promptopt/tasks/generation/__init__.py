@@ -79,7 +79,9 @@ class GeneratingTask(Task):
 
         spec = export.generation
         assert spec is not None
-        return TextGenerator(prompt, Generation(lm() if lm else None, spec, self.open_judge(spec, device), self.first_sentence))
+        return TextGenerator(
+            prompt, Generation(lm() if lm else None, spec, self.open_judge(spec, device), self.first_sentence)
+        )
 
     def predictors(self, request: EvalRequest) -> Iterator[ToScore]:
         from promptopt.tasks.generation.evaluating import predictors

@@ -1,15 +1,9 @@
 """From settings to a run that generates text. Everything that can be checked without weights is checked first."""
 
-from promptopt.search.context import Context
-from promptopt.search.reading import Baseline, Reading
-from promptopt.search.reporting import Reporting
-from promptopt.search.stages import Course
-from promptopt.search.state import Setup
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,7 +16,12 @@ from promptopt.models.plans import plan_lm
 from promptopt.pretrained import pick_device
 from promptopt.prompts.template import Template
 from promptopt.runs.export import GenerationExport
+from promptopt.search.context import Context
 from promptopt.search.problem import Problem
+from promptopt.search.reading import Reading
+from promptopt.search.reporting import Reporting
+from promptopt.search.stages import Course
+from promptopt.search.state import Setup
 from promptopt.settings import Settings
 from promptopt.tasks.base import Need, Plan, Workload
 from promptopt.tasks.generation import GeneratingTask

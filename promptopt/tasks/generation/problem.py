@@ -15,10 +15,10 @@ from promptopt.prompts.prompt import Prompt, PromptSource
 from promptopt.prompts.template import Template
 from promptopt.prompts.vocabulary import Vocabulary
 from promptopt.prompts.wording import Wording
-from promptopt.search.evaluator import Objective, mean_reward
-from promptopt.search.problem import Problem, StepRewards
 from promptopt.search.budget import SHARES
 from promptopt.search.context import Context
+from promptopt.search.evaluator import Objective, mean_reward
+from promptopt.search.problem import Problem, StepRewards
 from promptopt.search.reading import Baseline, Reading
 from promptopt.search.reporting import Reporting
 from promptopt.search.sampling import generator, seeded

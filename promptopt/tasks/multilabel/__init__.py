@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from promptopt.data.examples import Splits
 from promptopt.data.loading import Loaded
@@ -45,7 +45,9 @@ class MultiLabel(Task):
         if export.head is None or set(export.thresholds or ()) != set(export.labels):
             raise UserError(f"{path} needs a `head`, and `thresholds` for each of its `labels`.")
         if wrong := [least for least in (export.thresholds or {}).values() if not 0 <= least <= 1]:
-            raise UserError(f"In {path}, `thresholds` has {wrong[0]:g}. Each is a probability from 0 to 1, such as 0.5.")
+            raise UserError(
+                f"In {path}, `thresholds` has {wrong[0]:g}. Each is a probability from 0 to 1, such as 0.5."
+            )
 
     def read(
         self, data: DataSettings, task: TaskSettings, tables: Mapping[str, Table] | None, test_is_enough: bool

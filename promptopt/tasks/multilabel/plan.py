@@ -63,11 +63,16 @@ class MultiLabelPlan(Plan):
 def plan_multilabel(settings: Settings, labels: Sequence[str], revisions: Mapping[str, str]) -> MultiLabelPlan:
     task, lm = settings.task, plan_lm(settings.task_lm, settings.device, settings.cache, settings.workers)
     names, template = Names(given_words(task, labels), descriptions(task, labels)), planned_template(task, lm)
-    return MultiLabelPlan(lm, template, lm.input_limit(1), settings, plan_head(settings, names, lm, template, revisions))
+    return MultiLabelPlan(
+        lm, template, lm.input_limit(1), settings, plan_head(settings, names, lm, template, revisions)
+    )
 
 
 def predictors(request: EvalRequest) -> Iterator[ToScore]:
-    labels, revisions = request.splits.labels, {} if request.changed("task", "embedder", "readers") else request.revisions
+    labels, revisions = (
+        request.splits.labels,
+        {} if request.changed("task", "embedder", "readers") else request.revisions,
+    )
     plan = plan_multilabel(without_default_readers(request.settings), labels, revisions)
     prompts = [Prompt(text, plan.template) for text in request.prompts or [each.prompt for each in request.exports]]
     with plan.panel(show_progress=True) as panel:

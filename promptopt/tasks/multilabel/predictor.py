@@ -64,4 +64,3 @@ class Tagger(Predictor):
 
     def _given(self, shares: np.ndarray) -> list[str]:
         return [label for (label, least), share in zip(self.thresholds.items(), shares, strict=True) if share >= least]
-

@@ -49,7 +49,9 @@ class TagReading(HeadReading):
 
     def choose(self, winner: PromptSource) -> PromptSource:
         reader = self.panel.task_lm(Prompt(winner.text, winner.template))
-        return super().choose(winner if winner != self.start and self.builder.is_beaten_with(reader, self.evidence) else self.start)
+        return super().choose(
+            winner if winner != self.start and self.builder.is_beaten_with(reader, self.evidence) else self.start
+        )
 
 
 class TagProblem(Problem):
@@ -77,7 +79,9 @@ class TagProblem(Problem):
         else:
             found = lm().states([prompt.render(row) for prompt, row in pairs], "fp32" if asked == "auto" else asked)
         if not np.isfinite(found).all():
-            raise RunError("The task LM gave a NaN or infinite state. Check its weights, or set task_lm.precision=fp32.")
+            raise RunError(
+                "The task LM gave a NaN or infinite state. Check its weights, or set task_lm.precision=fp32."
+            )
         return np.asarray(found.clip(-HALF, HALF), np.float16)
 
     def _reward(self, states: np.ndarray, rows: Sequence[Example]) -> float:

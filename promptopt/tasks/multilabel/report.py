@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from promptopt.data.examples import JOINER
 from promptopt.runs.records import Output
 from promptopt.runs.report.run_page import Section
-from promptopt.data.examples import JOINER
 
 MAX_ERRORS = 12
 

@@ -59,7 +59,9 @@ def _unseen(request: EvalRequest) -> Export | None:
 def _readers(request: EvalRequest, panel: Panel, prompt: Prompt, best: Export | None, is_own: bool) -> Sequence[Reader]:
     if best and is_own:
         return inherited_readers(best, panel)
-    keeps = best and best.head and best.head.full and not request.changed("task", "embedder", "readers", "labels", "name")
+    keeps = (
+        best and best.head and best.head.full and not request.changed("task", "embedder", "readers", "labels", "name")
+    )
     if best and keeps and set(prompt.template.slots) == set(best.columns):
         others = [reader for reader in inherited_readers(best, panel) if reader.model is not panel.lm]
     else:

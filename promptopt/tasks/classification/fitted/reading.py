@@ -55,7 +55,7 @@ class FittedReading(HeadReading):
 
     def runner_up(self, prompt: PromptSource) -> Predictor | None:
         verbalizer = self.problem.known_verbalizer(prompt) if self.problem else None
-        return verbalizer and TextPrompt.of(Prompt(prompt.text, prompt.template), self.lm, verbalizer)
+        return TextPrompt.of(Prompt(prompt.text, prompt.template), self.lm, verbalizer) if verbalizer else None
 
     def search_words(self) -> LabelWords:
         """The user's words or the names, unless those say nothing or would each take several tokens."""

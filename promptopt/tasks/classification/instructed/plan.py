@@ -1,21 +1,5 @@
 """From settings to a run, or an evaluation, that classifies by instruction."""
 
-from promptopt.search.context import Context
-from promptopt.search.reading import Baseline, Reading
-from promptopt.search.reporting import Reporting
-from promptopt.search.stages import Course
-from promptopt.search.state import Setup
-from promptopt.heads.building import UNLABELLED_ROWS, HeadBuilder
-from promptopt.heads.names import Names
-from promptopt.heads.panel import Panel, open_panel
-from promptopt.heads.plan import DEFAULT_TASK_LM, HeadPlan, plan_head
-from promptopt.heads.readers import JUDGED_LABELS
-from promptopt.heads.stages import HeadStages, teaching_stages
-from promptopt.tasks.classification.checks import has_head
-from promptopt.models.interface import TaskLM
-from promptopt.tasks.classification.question import LabelScores
-from promptopt.tasks.classification.data import descriptions
-from promptopt.tasks.classification.problem import TAUGHT_SHARE
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -25,18 +9,31 @@ from pathlib import Path
 
 from promptopt.data.examples import Splits
 from promptopt.errors import UserError
-from promptopt.models.interface import LMPlan
+from promptopt.heads.names import Names
+from promptopt.heads.panel import open_panel
+from promptopt.heads.plan import HeadPlan, plan_head
+from promptopt.heads.stages import teaching_stages
+from promptopt.models.interface import LMPlan, TaskLM
 from promptopt.models.plans import plan_lm
 from promptopt.predictor import Predictor
 from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template
 from promptopt.prompts.verbalizer import LabelWords
+from promptopt.search.context import Context
 from promptopt.search.problem import Problem
+from promptopt.search.reading import Reading
+from promptopt.search.reporting import Reporting
+from promptopt.search.stages import Course
+from promptopt.search.state import Setup
 from promptopt.settings import Settings
 from promptopt.tasks.base import EvalRequest, Need, Plan, Workload
+from promptopt.tasks.classification.checks import has_head
+from promptopt.tasks.classification.data import descriptions
 from promptopt.tasks.classification.instructed.predictor import ReplyClassifier, SaidLabel
 from promptopt.tasks.classification.instructed.problem import InstructedProblem, ReplyReading
 from promptopt.tasks.classification.label_words import check_distinct, given_words, opening_a_reply
+from promptopt.tasks.classification.problem import TAUGHT_SHARE
+from promptopt.tasks.classification.question import LabelScores
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +101,9 @@ class InstructedPlan(Plan):
             yield SaidLabel(lm, self.words, self.max_new_tokens)
 
 
-def plan_instructed(settings: Settings, labels: Sequence[str], revisions: Mapping[str, str] | None = None) -> InstructedPlan:
+def plan_instructed(
+    settings: Settings, labels: Sequence[str], revisions: Mapping[str, str] | None = None
+) -> InstructedPlan:
     """Without `revisions`, the plan is for `eval`, and has no head."""
     task, lm = settings.task, plan_lm(settings.task_lm, settings.device, settings.cache, settings.workers)
     if not lm.can.generate:

@@ -1,0 +1,32 @@
+"""Answer requests over HTTP, as Text Embeddings Inference does."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from promptopt.cli.arguments import add_asking, add_overrides, overrides_of
+from promptopt.extras import require
+from promptopt.interrupts import holding
+
+EPILOG = """example:
+  promptopt serve RUN --port 8080
+  curl localhost:8080/predict -H 'content-type: application/json' -d '{"inputs": "I was charged twice"}'"""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.epilog = EPILOG
+    parser.add_argument("path", type=Path, metavar="RUN", help="a run's folder or an exported JSON file")
+    add_overrides(parser, "device or task_lm.url")
+    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine can reach")
+    parser.add_argument("--port", type=int, default=8080, help="default: 8080; 0 takes any free one")
+    add_asking(parser)
+
+
+def run(arguments: Namespace) -> int:
+    for package in ("fastapi", "uvicorn"):
+        require(package, "promptopt serve", "serve")
+    with holding():
+        from promptopt.serving.server import serve
+        from promptopt.workflows.asking import Asking
+    asking = Asking(arguments.min_confidence, arguments.in_scope)
+    serve(arguments.path, overrides_of(arguments), arguments.host, arguments.port, asking)
+    return 0

@@ -1,0 +1,26 @@
+"""Add or correct labels, and refit a run with the same prompt."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from promptopt.cli.arguments import add_overrides, overrides_of
+from promptopt.interrupts import holding
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.epilog = "example:\n  promptopt update RUN next.csv run.dir=NEW_RUN"
+    parser.add_argument("path", type=Path, metavar="RUN", help="a run's folder, which stays as it is")
+    parser.add_argument("file", metavar="FILE", help="texts with their labels")
+    add_overrides(parser, "run.dir for the new run, data.text, data.label and the like, task.shares or device")
+
+
+def run(arguments: Namespace) -> int:
+    from promptopt.cli import outcomes
+    from promptopt.workflows.updating import planned_update
+
+    update = planned_update(arguments.path, arguments.file, overrides_of(arguments))
+    with holding():
+        from promptopt.workflows import training
+    with outcomes.showing_best_so_far():
+        outcomes.show_run(training.start(update.settings, update.loaded, True, arguments.started, update.parent))
+    return 0

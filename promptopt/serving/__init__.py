@@ -1,0 +1,1 @@
+"""`promptopt serve`: a saved run behind HTTP."""

@@ -1,0 +1,42 @@
+"""Starting and stopping the server."""
+
+import logging
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import uvicorn
+
+from promptopt.config.overrides import Overrides
+from promptopt.errors import UserError
+from promptopt.serving.app import make_app
+from promptopt.workflows.asking import Asking
+from promptopt.workflows.exports import read_export
+from promptopt.workflows.inference import SavedPredictor
+from promptopt.workflows.predicting import settings_for
+
+log = logging.getLogger(__name__)
+
+
+def serve(path: Path, overrides: Overrides, host: str, port: int, usual: Asking) -> None:
+    """The port is taken first, so that one in use is told before the models load. Requests wait until they have."""
+    export = read_export(path)
+    usual.check(path, export)
+    settings = settings_for("serve", export, overrides)
+    if not export.predicts:
+        raise UserError(f"{path} had no task LM, so there is nothing to serve. Use `export`.")
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise UserError(f"Cannot listen on {host}, port {port} ({error}). Choose another --port or --host.") from None
+    with listener:
+        # Without this, a reply's body waits 40 ms behind its headers.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        saved = SavedPredictor(path, export, settings.device, settings.task_lm.url)
+        saved.load()
+        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        log.info("Serving %s at %s. POST to /predict, or open %s/docs", path, address, address)
+        config = uvicorn.Config(make_app(saved, usual), log_level="warning", access_log=False, lifespan="off")
+        # On a signal, uvicorn finishes the requests in hand, and then raises the signal again.
+        with suppress(KeyboardInterrupt):
+            uvicorn.Server(config).run([listener])
