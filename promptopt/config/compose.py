@@ -35,8 +35,11 @@ from promptopt.config.overrides import (
 )
 from promptopt.config.presets import CONFIGS, presets
 from promptopt.config.recipes import Asked, choose_recipe
+from promptopt.data.sources import SAMPLE
 from promptopt.errors import UserError
 from promptopt.settings import Settings
+
+OmegaConf.register_new_resolver("promptopt_data", lambda name: str(SAMPLE.parent / name), replace=True)
 
 
 def compose(overrides: Overrides) -> Settings:

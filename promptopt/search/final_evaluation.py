@@ -83,13 +83,13 @@ def _unbeaten(reading: Reading, own: Evaluation, others: dict[str, Evaluation], 
     for key, other in others.items():
         lead = own.metrics.scores[score] - other.metrics.scores[score]
         gain = result.gains.get(key) or Interval(mean=lead, low=lead, high=max(lead, 0))
-        is_itself = key in result.duplicates and (kept_on_request or not own.prompt or key in report.equals)
+        is_itself = key in result.duplicates and (kept_on_request or own.prompt == "" or key in report.equals)
         if key not in TO_BEAT or is_itself:
             continue
         named = f"{TO_BEAT[key]} ({score_text(score, other.metrics.scores[score], own.metrics.scores[score])})"
         if gain.high < 0:
             lost.append(named)
-        elif gain.low <= 0 and key not in report.equals and (key == "majority" or own.prompt or other.prompt):
+        elif gain.low <= 0 and key not in report.equals and (key == "majority" or {own.prompt, other.prompt} != {""}):
             tied.append(named)
     ours = f"{score_name(score)} of {score_text(score, own.metrics.scores[score])}"
     opening, warnings = f"On {own.split}, {report.subject}'s {ours}", []

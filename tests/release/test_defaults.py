@@ -65,7 +65,9 @@ def test_a_default_command_writes_what_programs_read(name):
 def check_without_promptopt(export):
     """The released example gives what the export's released fields mean to promptopt."""
     program = runpy.run_path(str(PROGRAMS / "without_promptopt.py"))
-    with_head = released_part(export, json.loads((stored.FOLDER / "head" / "prompt.json").read_text()))
+    sample, embedded = (defaults.read(stored.FOLDER / name, "prompt.json") for name in ("head", "thresholds"))
+    sample["head"]["embedder"] = embedded["head"]["embedder"]  # The first sample's did not join its head.
+    with_head = released_part(export, sample)
     for function, part in {"with_head": with_head, "with_words": with_head | {"head": None}}.items():
         Path("part.json").write_text(json.dumps(part))
         wanted = promptopt.load("part.json").predict_proba(traces.TEXTS)
