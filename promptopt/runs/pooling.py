@@ -12,6 +12,8 @@ from promptopt.runs.records import Job, Metrics, Result
 
 # Jobs that differ only in these keys repeat one experiment.
 _REPEATS = ("seed", "data.seed", "data.split")
+# The swept keys and their values, without those.
+Setting = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
@@ -89,16 +91,19 @@ def read_outcome(sweep_path: Path, job: Job) -> Outcome:
         return Outcome(job, None, str(error))
 
 
-def pool_outcomes(outcomes: Sequence[Outcome]) -> list[Pool]:
-    """One pool a setting, in the jobs' order; two where some of its jobs report test and others dev."""
-    repeats = _repeat_keys([outcome.job for outcome in outcomes])
-    groups: dict[tuple[tuple[str, str], ...], list[Outcome]] = {}
+def by_setting(outcomes: Sequence[Outcome]) -> dict[Setting, list[Outcome]]:
+    """In the jobs' order."""
+    repeats, groups = _repeat_keys([outcome.job for outcome in outcomes]), dict[Setting, list[Outcome]]()
     for outcome in outcomes:
         setting = tuple(item for item in outcome.job.overrides.items() if _bare(item[0]) not in repeats)
         groups.setdefault(setting, []).append(outcome)
+    return groups
 
+
+def pool_outcomes(outcomes: Sequence[Outcome]) -> list[Pool]:
+    """One pool a setting, in the jobs' order; two where some of its jobs report test and others dev."""
     pools = []
-    for setting, group in groups.items():
+    for setting, group in by_setting(outcomes).items():
         splits: list[str | None] = [s for s in ("test", "dev") if any(o.split == s for o in group)]
         # A job without scores belongs to no split, and is counted once, in the first pool.
         unscored = [outcome for outcome in group if outcome.split is None]

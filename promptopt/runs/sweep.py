@@ -8,19 +8,24 @@ from pathlib import Path
 from promptopt.runs.formatting import (
     LABEL_SCORES,
     MISSING,
+    SHARES,
     aligned,
     counted,
+    decimals,
     score_name,
     score_text,
     spreadsheet_text,
     visible,
 )
+from promptopt.runs.learning import Lead, leads_over_random
 from promptopt.runs.pooling import Outcome, Pool, Spread, pool_outcomes, read_outcome
 from promptopt.runs.records import Job, Sweep
 from promptopt.runs.storage import read_record
+from promptopt.runs.summary import points
 
 SWEEP_FILE = "sweep.json"
 COUNTS = ("runs", "failed", "unfinished")
+LEAD_COLUMNS = ("lead_over_random", "lead_low", "lead_high")
 
 
 def is_sweep(path: Path) -> bool:
@@ -36,16 +41,24 @@ def read_outcomes(path: Path) -> list[Outcome]:
 
 
 def job_name(job: Job) -> str:
-    return f"{visible(job.folder)} {_assignments(job.overrides)}".rstrip()
+    return f"{visible(job.folder)} {assignments(job.overrides)}".rstrip()
 
 
 def setting_name(pool: Pool) -> str:
-    return _assignments(pool.setting) or "all jobs"
+    return assignments(pool.setting) or "all jobs"
 
 
 def mean_and_deviation(spread: Spread, name: str, like: float | None = None) -> str:
     mean, deviation = (score_text(name, each, like or spread.mean) for each in (spread.mean, spread.deviation))
     return mean if spread.deviation is None else f"{mean} ± {deviation}"
+
+
+def lead_text(lead: Lead) -> str:
+    """With its 95% interval, if it has one."""
+    if lead.interval:
+        return points(lead.interval, lead.score)
+    mean = 100 * lead.mean if lead.score in SHARES else lead.mean
+    return f"{mean:+z.{decimals(lead.score, [mean])}f}"
 
 
 def largest_score(pools: Sequence[Pool]) -> float:
@@ -81,7 +94,12 @@ def sweep_table(path: Path) -> str:
         if each.result and each.result.needed_queries
     ]
     tables = [_table(names, pools) for names, pools in groups.items()]
-    return "\n\n".join(filter(None, [*tables, legend, "\n".join(failures)]))
+    leads = [
+        f"{assignments(dict(lead.setting))} against learner=random, in {counted(lead.pairs, 'pair')} of runs: "
+        f"{lead_text(lead)} in {score_name(lead.score)}"
+        for lead in leads_over_random(outcomes)
+    ]
+    return "\n\n".join(filter(None, [*tables, legend, "\n".join(leads), "\n".join(failures)]))
 
 
 def _table(names: Sequence[str], pools: Sequence[Pool]) -> str:
@@ -101,15 +119,21 @@ def _table(names: Sequence[str], pools: Sequence[Pool]) -> str:
 
 def sweep_csv(path: Path) -> str:
     """One row a pool, with scores as they are stored."""
-    pools = pool_outcomes(read_outcomes(path))
+    outcomes = read_outcomes(path)
+    pools, leads = pool_outcomes(outcomes), {lead.setting: lead for lead in leads_over_random(outcomes)}
     keys = list(dict.fromkeys(key for pool in pools for key in pool.setting))
     columns = list(dict.fromkeys(column for names in by_scores(pools) for column in _score_columns(names)))
+    if leads:
+        columns += LEAD_COLUMNS
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow([*map(_as_text, keys), "split", *COUNTS, *columns])
     for pool in pools:
         numbers = [*(n for each in pool.scores.values() for n in (each.mean, each.deviation)), pool.empty, pool.manual]
         scores = dict(zip(_score_columns(list(pool.scores)), numbers, strict=True)) if pool.scores else {}
+        if lead := leads.get(tuple(pool.setting.items())):
+            ends = (lead.interval.low, lead.interval.high) if lead.interval else ()
+            scores |= zip(LEAD_COLUMNS, (lead.mean, *ends), strict=False)
         writer.writerow(
             [
                 *(_as_text(pool.setting.get(key, "")) for key in keys),
@@ -124,7 +148,7 @@ def _score_columns(names: Sequence[str]) -> list[str]:
     return [*(f"{name}_{part}" for name in names for part in ("mean", "sd")), f"empty_{names[0]}", f"manual_{names[0]}"]
 
 
-def _assignments(overrides: Mapping[str, str]) -> str:
+def assignments(overrides: Mapping[str, str]) -> str:
     return visible(" ".join(f"{key}={value}" for key, value in overrides.items()))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from promptopt.runs.formatting import SHARES
@@ -35,6 +35,8 @@ class Curves:
     y: Axis
     lines: dict[str, list[tuple[float, float]]]
     steps_a_point: int
+    # For some of the lines, the outline of a band around it.
+    bands: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
 
 
 def axis_over(values: Sequence[float], intervals: int = 5) -> Axis:
@@ -75,3 +77,16 @@ def curves(xs: Sequence[float], series: Mapping[str, Sequence[float]]) -> Curves
         for name, line in heights.items()
     }
     return Curves(x, y, lines, size)
+
+
+def banded(series: Mapping[str, Sequence[Sequence[float]]]) -> Curves:
+    """Each of the series has its x values, its line, and the lower and the upper edge of its band."""
+    x = axis_over([0, *(xs[-1] for xs, *_ in series.values())], intervals=6)
+    y = axis_over([height for _, *lines in series.values() for line in lines for height in line], intervals=7)
+
+    def placed(xs: Sequence[float], line: Sequence[float]) -> list[tuple[float, float]]:
+        return [(x.at(across), round(100 - y.at(up), 2)) for across, up in zip(xs, line, strict=True)]
+
+    lines = {name: placed(xs, line) for name, (xs, line, _, _) in series.items()}
+    bands = {name: placed(xs, low) + placed(xs, high)[::-1] for name, (xs, _, low, high) in series.items()}
+    return Curves(x, y, lines, 1, bands)

@@ -6,7 +6,7 @@ from scipy import stats
 
 from promptopt.runs.records import Metrics, Result
 from promptopt.runs.report.charts import Axis, score_axis
-from promptopt.runs.summary import Contender, baselines, gain_text
+from promptopt.runs.summary import Contender, baselines, gain_text, has_head, learned
 
 MAX_OTHER_FINALISTS = 4
 
@@ -55,7 +55,7 @@ def comparisons(result: Result) -> list[Comparison]:
         if candidate.dev
     ]
     contenders = [
-        ("best", Contender("learned", result.prompt, result.metrics)),
+        ("best", learned(result) if has_head(result) else Contender("learned", result.prompt, result.metrics)),
         *(("finalist", finalist) for finalist in finalists[:MAX_OTHER_FINALISTS]),
         *(("baseline", baseline) for baseline in baselines(result)),
     ]

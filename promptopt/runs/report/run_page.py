@@ -12,13 +12,28 @@ from promptopt.runs.records import Manifest, Result, StepLog
 from promptopt.runs.report.changes import Changes, changes
 from promptopt.runs.report.charts import Curves, curves
 from promptopt.runs.report.comparison import Comparison, comparisons
-from promptopt.runs.summary import judge_lines, why_stopped
+from promptopt.runs.report.verdict import Verdict, verdict
+from promptopt.runs.summary import has_head, judge_lines, why_stopped
 
 Part = TypeVar("Part")
 
 _KEY_SETTINGS = {
-    "task": {"name", "calibrate", "verbalizer", "target", "reward"},
-    "data": {"dir", "train", "dev", "test", "hub", "root", "split", "shots", "seed", "max_test"},
+    "recipe": {"name", "reason"},
+    "task": {"name", "calibrate", "verbalizer", "effort", "target", "reward"},
+    "data": {
+        "dir",
+        "train",
+        "dev",
+        "test",
+        "unlabelled",
+        "teacher",
+        "hub",
+        "root",
+        "split",
+        "shots",
+        "seed",
+        "max_test",
+    },
     "task_lm": {"name", "url", "max_length", "precision"},
     "policy_lm": {"name", "context", "adaptor"},
     "proposer": {"name", "url"},
@@ -56,8 +71,10 @@ class RunPage:
     template: list[str]
     words: dict[str, list[str]]
     calibrated: bool
+    has_head: bool
     warnings: list[str]
     comparisons: list[Comparison]
+    verdict: Verdict | None
     reward: Curves | None
     entropy: Curves | None
     changes: Changes | None
@@ -90,8 +107,9 @@ def run_page(folder: RunFolder, section: SectionReader) -> RunPage:
     template = export.source_template if export else manifest.settings.task.template
     queries = [step.queries for step in steps]
     rewards = {"mean": [step.reward for step in steps], "best": [step.best_reward for step in steps]}
+    name, compared = folder.path.resolve().name, comparisons(result) if result else []
     return RunPage(
-        name=folder.path.resolve().name,
+        name=name,
         manifest=manifest,
         result=result,
         last_step=steps[-1] if steps else None,
@@ -100,8 +118,10 @@ def run_page(folder: RunFolder, section: SectionReader) -> RunPage:
         template=re.split(r"(\{[^{}]+\})", template) if template else [],
         words=words,
         calibrated=bool(export and export.offsets),
+        has_head=bool(result and has_head(result)),
         warnings=list(dict.fromkeys(warnings)),
-        comparisons=comparisons(result) if result else [],
+        comparisons=compared,
+        verdict=verdict(result, manifest, compared[0], _as_typed(folder.path)) if result and compared else None,
         reward=curves(queries, rewards) if steps else None,
         entropy=curves(queries, {"entropy": [step.entropy for step in steps]}) if steps else None,
         changes=own_changes,
@@ -120,3 +140,8 @@ def key_settings(settings: Mapping[str, object], every: bool = False) -> dict[st
         else:
             shown[name] = section
     return {key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in shown.items()}
+
+
+def _as_typed(path: Path) -> str:
+    """A page may be passed on, so it shows no absolute path."""
+    return "RUN" if path.is_absolute() else str(path)

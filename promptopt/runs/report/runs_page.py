@@ -65,7 +65,9 @@ def runs_page(folders: Sequence[RunFolder]) -> RunsPage:
         runs=runs,
         scores=list(dict.fromkeys(name for run in runs for name in run.metrics.scores)),
         pairings=[_pairing(runs[0], run) for run in runs[1:]],
-        settings={key: each for key, each in values.items() if len(set(each)) > 1 and key != "run.dir"},
+        settings={
+            key: each for key, each in values.items() if len(set(each)) > 1 and key not in ("run.dir", "recipe.reason")
+        },
     )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from promptopt.errors import UserError
-from promptopt.runs import formatting, sweep
+from promptopt.runs import formatting, learning, sweep
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.report.run_page import SectionReader, run_page
 from promptopt.runs.report.runs_page import runs_page
@@ -15,7 +15,7 @@ from promptopt.runs.storage import write_atomically
 
 
 def write_report(paths: Sequence[Path], output: Path | None, section: SectionReader) -> Path:
-    """Write the page and return its path. A sweep's CSV goes beside it, under the same stem."""
+    """Write the page and return its path. A sweep's table and curves go beside it, under the same stem."""
     path, *others = paths
     output = output or path / ("comparison.html" if others else "report.html")
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
@@ -23,9 +23,7 @@ def write_report(paths: Sequence[Path], output: Path | None, section: SectionRea
     if others:
         files = {output: _render("runs.html", runs_page(list(map(RunFolder, paths))))}
     elif sweep.is_sweep(path):
-        table = output.with_suffix(".csv")
-        _check_replaceable(table)
-        files = {output: _render("sweep.html", sweep_page(path)), table: sweep.sweep_csv(path)}
+        files = _sweep_files(path, output)
     else:
         files = {output: _render("run.html", run_page(RunFolder(path), section))}
     try:
@@ -37,13 +35,25 @@ def write_report(paths: Sequence[Path], output: Path | None, section: SectionRea
     return output
 
 
-def _check_replaceable(table: Path) -> None:
-    """The user named only the page, so a CSV that happens to share its name may be their data."""
-    if not table.is_file():
+def _sweep_files(path: Path, output: Path) -> dict[Path, str]:
+    page = sweep_page(path)
+    beside = {output.with_suffix(".csv"): (sweep.sweep_csv(path), ",".join(["split", *sweep.COUNTS]))}
+    if page.curves:
+        table, picture = (output.with_name(f"{output.stem}-curves.{kind}") for kind in ("csv", "svg"))
+        beside[table] = learning.curves_csv(page.curves), ",".join(learning.CSV_COLUMNS)
+        beside[picture] = _render("curves.svg", page).lstrip(), 'class="promptopt-curves"'
+    for file, (_, mark) in beside.items():
+        _check_replaceable(file, mark)
+    return {output: _render("sweep.html", page)} | {file: content for file, (content, _) in beside.items()}
+
+
+def _check_replaceable(file: Path, mark: str) -> None:
+    """The user named only the page, so a file whose first line lacks our `mark` may be their own."""
+    if not file.is_file():
         return
-    with table.open("rb") as file:
-        if ",".join(["split", *sweep.COUNTS]).encode() not in file.readline(65_536):
-            raise UserError(f"The report's table would replace {table}. Move it, or rename the report.")
+    with file.open("rb") as opened:
+        if mark.encode() not in opened.readline(65_536):
+            raise UserError(f"The report would replace {file}. Move it, or rename the report.")
 
 
 def _render(template: str, page: object) -> str:
@@ -59,7 +69,9 @@ def _render(template: str, page: object) -> str:
         duration=formatting.duration,
         percent=formatting.percent,
         score_name=formatting.score_name,
-        score_text=lambda value, name: formatting.score_text(name, value),
+        score_text=lambda value, name, like=None: formatting.score_text(name, value, like),
+        assignments=sweep.assignments,
+        lead_text=sweep.lead_text,
         quoted=formatting.quoted,
         visible=formatting.visible,
         lines=lambda text: "\n".join(map(formatting.visible, text.split("\n"))),
