@@ -41,7 +41,7 @@ def _byte_level(specials):
 
 def _tokenizer(family):
     family = {"modernbert": "roberta", "fnet": "bert", "bart": "roberta", "t5gemma": "t5"}.get(family, family)
-    if family in ("bert", "distilbert", "albert", "judge"):
+    if family in ("bert", "distilbert", "albert", "judge", "nli"):
         words = Counter(word for text in CORPUS for word in text.lower().split() if word.isalpha())
         letters = [chr(code) for code in range(33, 127) if not chr(code).isupper()]
         pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
@@ -121,6 +121,9 @@ def _model(family, vocabulary, layers):
         case "judge":
             labels = {"id2label": dict(enumerate(["NEGATIVE", "NEUTRAL", "POSITIVE"]))}
             return hf.BertForSequenceClassification(hf.BertConfig(**sizes, **labels))
+        case "nli":
+            labels = {"id2label": dict(enumerate(["contradiction", "neutral", "ENTAILMENT"]))}
+            return hf.BertForSequenceClassification(hf.BertConfig(**sizes, **labels))
         case "neox":
             return hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**sizes, rotary_pct=0.5))
         case "mamba":
@@ -159,3 +162,7 @@ def write_csv(path, rows, header=("text", "label")):
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([header, *rows])
     return path
+
+
+# The last word gives the label away.
+MARKED = [(f"{' '.join(text.split()[:3])} {'great' if label == 'positive' else 'bad'}", label) for text, label in ROWS]

@@ -39,17 +39,17 @@ class Brief:
 
         def listed(title: str, rows: Sequence[Shown]) -> str:
             blocks = (
-                f"{given}: {_short(text)}\n{wanted}: {_short(answer)}" + f" (not {said})" * bool(said)
+                f"{given}: {_short(text)}\n{wanted}: {_short(answer)}" + (f" (not {said})" if said else "")
                 for text, answer, said in rows
             )
-            return "\n\n".join([title, *blocks]) * bool(rows)
+            return "\n\n".join([title, *blocks]) if rows else ""
 
         goal = "choose the label of any such text" if self.labels else "write the output for any such input"
         parts = [
-            f"The task: {self.description}" * (self.description not in (None, self.current)),
-            f"The labels are {either(self.labels, 'and')}." * bool(self.labels),
+            f"The task: {self.description}" if self.description not in (None, self.current) else "",
+            f"The labels are {either(self.labels, 'and')}." if self.labels else "",
             listed("Here are examples of the task.", self.examples),
-            f'The current instruction is: "{self.current}"' * bool(self.current),
+            f'The current instruction is: "{self.current}"' if self.current else "",
             listed("It gets these examples wrong.", self.mistakes),
             f"Write {'a better' if self.current else 'an'} instruction of one or two sentences, "
             f"which tells an assistant how to {goal}.",

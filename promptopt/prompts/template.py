@@ -31,7 +31,7 @@ class Template:
     @staticmethod
     def parse(source: str, generating: bool = False) -> "Template":
         """A template for generation may leave out `{mask}`, which then comes last, and may do without data."""
-        template = Template.unchecked(source + "{mask}" * (generating and "{mask}" not in source))
+        template = Template.unchecked(source + "{mask}" if generating and "{mask}" not in source else source)
         if not (template.slots or generating) or any(
             template.parts.count(Part(True, name)) != 1 for name in ("prompt", "mask")
         ):

@@ -63,7 +63,7 @@ def on_the_whole_split(run: Path, row: Row, root: str) -> list[Metrics]:
     """The same through `eval`, which caches the baselines for the other runs."""
     learned = evaluate_run(run, {"cache.enabled": "true"}, None, 1)
     baselines = evaluate_prompts({"task": row.task, "task_lm": row.model, "data.root": root}, None)
-    return [each.metrics for each in (*learned, *baselines)]
+    return [each.evaluation.metrics for each in (*learned, *baselines)]
 
 
 def main() -> None:

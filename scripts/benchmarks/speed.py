@@ -1,105 +1,77 @@
-"""Time the search's scoring and the predictions against plain transformers, with the methods taking turns.
+"""Time the scoring of a step: estimated against exact, in each precision, with the methods taking turns.
 
-    python scripts/benchmarks/speed.py SUITE RUN [--models distilroberta modernbert roberta-large] [--repeats 3]
+    python scripts/benchmarks/speed.py SUITE [--models distilroberta modernbert] [--tasks trec agnews] [--steps 3]
 
-SUITE holds sst-2/, and RUN is a default run on it. Use a quiet machine.
+The prompts are drawn from the vocabulary that a run would propose. A rank correlation compares the prompts' rewards
+with the exact ones in fp32. The times are this process's own, so that a busy machine matters less.
 """
 
 import argparse
-import csv
-import random
-import statistics
 import time
-from collections.abc import Callable
-from functools import partial
+from collections import defaultdict
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
-from typing import Any
+from statistics import fmean
 
 import numpy as np
-import torch
-import transformers
 from scipy import stats
 
-import promptopt
 from promptopt.config.compose import compose
-from promptopt.data.examples import Example, Splits
-from promptopt.prompts.prompt import Prompt
-from promptopt.tasks.classification.fitted.features import States
-from promptopt.tasks.classification.fitted.problem import HeldOutReward
-from promptopt.tasks.classification.plan import plan_classification
+from promptopt.search.sampling import generator
+from promptopt.workflows.planning import plan_new_run
+from promptopt.workflows.splits import read_splits
+from promptopt.workflows.training import open_context
 
-# A step of the default search. The precisions are compared on more prompts.
-PROMPTS, ROWS, RANKED_PROMPTS, PREDICTED_ROWS = 6, 24, 24, 200
-
-
-def medians(works: dict[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in works}
-    for name, work in list(works.items()) * repeats:
-        started = time.perf_counter()
-        work()
-        times[name].append(time.perf_counter() - started)
-    return {name: statistics.median(each) for name, each in times.items()}
+SETTINGS = {"experiment": "taught", "task.words": "names", "task.calibrate": "true", "cache.enabled": "false"}
+TASKS = ["sst-2", "sst-5", "subj", "trec", "agnews", "emotion", "fomc", "issue-titles"]
 
 
-@torch.no_grad()
-def scoring(name: str, rows: list[Example], repeats: int) -> str:
-    labels = sorted({row.label for row in rows})
-    plan = plan_classification(
-        compose({"task": "classify", "task_lm": name, "cache.enabled": "false", "task.embedder": "null"}), labels
-    )
-    with plan.models() as (lm, make_fitter):
-        words, draw, tokenizer = lm.whole_words()[:1000], random.Random(0), plan.lm.model.source.tokenizer
-        prompts = [Prompt("".join(draw.sample(words, 3)).strip(), plan.template) for _ in range(RANKED_PROMPTS)]
-        reward = HeldOutReward(make_fitter(Splits([], [], [], labels), False).label_states, labels)
-        model = plan.lm.model.source.load(transformers.AutoModelForMaskedLM, lm.model.device)
-
-        def plain() -> None:
-            """One padded pass for each prompt, with logits for the whole vocabulary, as in the paper's code."""
-            for prompt in prompts[:PROMPTS]:
-                texts = [f"{row.fields['text']} {prompt.text} {tokenizer.mask_token} ." for row in rows]
-                model(**tokenizer(texts, padding=True, return_tensors="pt").to(lm.model.device))
-
-        def ours(precision: Any, count: int = PROMPTS) -> list[float]:
-            states = States(lm, precision)([(prompt, row) for prompt in prompts[:count] for row in rows])
-            return [reward(each, rows) for each in np.split(states, count)]
-
-        rewards = {each: ours(each, RANKED_PROMPTS) for each in ("fp32", *plan.lm.can.lower_precisions)}
-        found = medians({"plain": plain} | {each: partial(ours, each) for each in rewards}, repeats)
-    cells = [
-        f"{each} {found['plain'] / found[each]:.1f}x (Spearman {stats.spearmanr(rewards['fp32'], own).statistic:.3f})"
-        for each, own in rewards.items()
-    ]
-    return f"{name}: plain {found['plain']:.1f} s, {', '.join(cells)}"
-
-
-def predicting(run: Path, texts: list[str], repeats: int) -> str:
-    ours = promptopt.load(run, eager=True)
-    export = ours._export
-    pipeline = transformers.pipeline("fill-mask", export.task_lm)
-    filled = [
-        export.template.replace("{mask}", pipeline.tokenizer.mask_token).replace("{text}", text) for text in texts
-    ]
-    works = {"pipeline": lambda: pipeline(filled), "pipeline in batches of 32": lambda: pipeline(filled, batch_size=32)}
-    found = medians(works | {"promptopt": lambda: (ours.predict(["."]), ours.predict(texts))}, repeats)
-    rates = ", ".join(f"{name} {len(texts) / seconds:.1f}" for name, seconds in found.items())
-    return f"Predictions a second, {'with' if export.head.embedder else 'without'} an embedder: {rates}"
+def measure(model: str, labelled: Path, steps: int) -> str:
+    settings = compose(SETTINGS | {"task_lm": model, "task_lm.precision": "fp32", "data.train": str(labelled)})
+    plan = plan_new_run(settings, read_splits(settings).splits)
+    seconds, rewards, queries = defaultdict(float), defaultdict(list), 0
+    with open_context(plan) as context, plan.task.load(context) as course:
+        problem, _ = course.search(None)
+        policy, precisions = (
+            context.proposer.policy(problem.propose()),
+            ["fp32", *plan.task.lm.can.lower_precisions[:1]],
+        )
+        for step in range(-1, steps):
+            texts, rows = policy.sample(settings.search.prompts, generator(0, step))[0], context.minibatches[step + 1]
+            pairs = list(product(map(problem.prompt, texts), rows))
+            for way in product(precisions, (False, True)):
+                question, started = (
+                    replace(problem.objective.question, precision=way[0], estimate=way[1]),
+                    time.process_time(),
+                )
+                replies = question(pairs)
+                # The first step only warms up.
+                if step >= 0:
+                    seconds[way] += time.process_time() - started
+                    rewards[way].append([problem.reward(each, rows) for each in np.split(replies, len(texts))])
+            queries += len(pairs) if step >= 0 else 0
+    cells = []
+    for each in precisions:
+        agreement = fmean(
+            stats.spearmanr(*pair).statistic for pair in zip(rewards["fp32", False], rewards[each, True], strict=True)
+        )
+        exact, estimated = queries / seconds[each, False], queries / seconds[each, True]
+        cells.append(
+            f"{each}: {exact:.0f} -> {estimated:.0f} a second, {estimated / exact:.1f}x, Spearman {agreement:.2f}"
+        )
+    return f"{model}, {labelled.parent.name}. {'; '.join(cells)}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", type=Path)
-    parser.add_argument("runs", type=Path, nargs="*", metavar="RUN")
-    parser.add_argument("--models", nargs="*", default=["distilroberta", "modernbert", "roberta-large"])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--models", nargs="+", default=["distilroberta"])
+    parser.add_argument("--tasks", nargs="+", default=TASKS)
+    parser.add_argument("--steps", type=int, default=3)
     arguments = parser.parse_args()
-    with (arguments.suite / "sst-2" / "pool.csv").open(encoding="utf-8", newline="") as file:
-        rows = [Example({"text": row["text"]}, row["label"]) for row in csv.DictReader(file)]
-    flags = ("avx2", "avx512_f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_bf16")
-    print(f"{torch.get_num_threads()} threads, with {', '.join(filter(torch.cpu.get_capabilities().get, flags))}")
-    for name in arguments.models:
-        print(scoring(name, rows[:ROWS], arguments.repeats), flush=True)
-    for run in arguments.runs:
-        print(predicting(run, [row.fields["text"] for row in rows[:PREDICTED_ROWS]], arguments.repeats), flush=True)
+    for model, task in product(arguments.models, arguments.tasks):
+        print(measure(model, arguments.suite / task / "labelled-100.csv", arguments.steps), flush=True)
 
 
 if __name__ == "__main__":

@@ -19,11 +19,13 @@ from promptopt.config.overrides import from_arguments
 from promptopt.models.workers.lm import RayLM, ray_lm
 from promptopt.policy.backbone import Backbone
 from promptopt.prompts.wording import Wording
+from promptopt.search.context import Context
 from promptopt.search.loop import Search
-from promptopt.search.problem import Context
 from promptopt.search.proposal import Proposer
+from promptopt.search.stages import Course
 from promptopt.search.starting import checkpoint, new_search, restored_search
-from promptopt.tasks.classification.problem import ClassificationProblem
+from promptopt.tasks.classification.problem import WordProblem
+from promptopt.tasks.classification.reading import WordReading
 from promptopt.tasks.classification.setup import Classification
 from promptopt.workflows.planning import plan_run
 from promptopt.workflows.splits import read_splits
@@ -113,11 +115,14 @@ def measure(overrides: list[str], steps: int) -> dict[int, list[Step]]:
         proposer = Proposer(backbone, settings.policy_lm, settings.prompt, settings.seed)
 
         def parts(lm: TimedLM) -> tuple[Any, ...]:
-            def problem(context: Context, setup: Any) -> ClassificationProblem:
-                task = Classification(context, lm, plan.lm.can, plan.template, plan.options, plan.reward)
-                return ClassificationProblem(task, setup)
+            context = Context(settings, splits, proposer)
+            task = Classification(context, lm, plan.lm.can, plan.template, plan.options, plan.reward)
 
-            return Context(settings, splits, proposer), problem, run.learner
+            def search(setup: Any) -> tuple[WordProblem, WordReading]:
+                problem = WordProblem(task, setup or task.set_up())
+                return problem, WordReading(problem, plan.template)
+
+            return context, Course(search), run.learner
 
         search = new_search(*parts(two))
         # The same search from the same point, so that both cases score the same pairs.

@@ -27,11 +27,12 @@ PLAIN = {
     "emotion": "Classify the tweet as anger, joy, optimism or sadness.",
     "yelp": "Rewrite the review to be positive.",
 }
-TEST_ROWS, REWRITES = 200, 128
+TEST_ROWS, REWRITES, QUERIES = 200, 128, 500
 
 
 def settings(data: Path, model: str, task: str, scratch: Path) -> dict[str, Any]:
     common = {"task_lm.name": MODELS[model], "prompt.init": PLAIN[task], "data.max_test": TEST_ROWS}
+    common["budget.queries"] = QUERIES
     if task != "yelp":
         folder = data / "suite" / task
         return common | {"data.train": folder / "labelled-100.csv", "data.test": folder / "test.csv"}
@@ -89,7 +90,8 @@ def table() -> str:
     for model, task in product(MODELS, PLAIN):
         ours, *others = (saved().get((method, model, task), {}) for method in METHODS)
         scores = [ours.get("plain"), *(each.get("score", "") for each in (ours, *others)), ours.get("cpu_seconds")]
-        lines += [f"| {model} | {task} | {' | '.join(map(str, scores))} | {ours.get('prompt')} |"] * bool(ours)
+        if ours:
+            lines.append(f"| {model} | {task} | {' | '.join(map(str, scores))} | {ours.get('prompt')} |")
     return "\n".join(lines)
 
 

@@ -10,9 +10,10 @@ from promptopt.config.overrides import from_mapping
 from promptopt.models.interface import Decoding, Request, Segment
 from promptopt.models.local.loading import plan_model
 from promptopt.search.problem import Problem
+from promptopt.search.reading import Reading
 from promptopt.workflows.planning import plan_new_run
 from promptopt.workflows.splits import read_splits
-from promptopt.workflows.training import loaded_models
+from promptopt.workflows.training import open_context
 
 REFLECTION = Decoding(top_k=32, stop="", max_new_tokens=96, first_sentence=False)
 
@@ -22,12 +23,12 @@ class Adapter:
 
     propose_new_texts = None
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.queries = problem, 0
+    def __init__(self, problem: Problem, reading: Reading) -> None:
+        self.problem, self.reading, self.queries = problem, reading, 0
 
     def evaluate(self, batch: list[Any], candidate: dict[str, str], capture_traces: bool = False) -> Any:
         self.queries += len(batch)
-        found = self.problem.predictor(self.problem.prompt(candidate["prompt"])).evaluate(batch, "dev")
+        found = self.reading.predictor(self.problem.prompt(candidate["prompt"])).evaluate(batch, "dev")
         outputs = [dict(record)["prediction"] for record in found.records]
         return gepa.EvaluationBatch(outputs, found.row_scores.tolist(), list(zip(batch, outputs, strict=True)))
 
@@ -51,9 +52,9 @@ def optimize(given: dict[str, Any]) -> tuple[str, dict[str, float], int]:
         request = Request((Segment("prompt", brief), Segment("answer")), 1, next(seeds))
         return writer.generate([request], REFLECTION)[0][0]
 
-    with loaded_models(plan) as (context, make_problem):
-        problem = make_problem(context, None)
-        adapter = Adapter(problem)
+    with open_context(plan) as context, plan.task.load(context) as course:
+        problem, reading = course.search(None)
+        adapter = Adapter(problem, reading)
         best = gepa.optimize(
             {"prompt": settings.prompt.init},
             list(plan.splits.train),
@@ -62,4 +63,5 @@ def optimize(given: dict[str, Any]) -> tuple[str, dict[str, float], int]:
             reflection_lm=reflect,
             max_metric_calls=context.budget.nominal,
         ).best_candidate["prompt"]
-        return best, problem.evaluate(problem.predictor(problem.prompt(best)), "test").metrics.scores, adapter.queries
+        found = reading.report.evaluate(reading.predictor(problem.prompt(best)), "test")
+        return best, found.metrics.scores, adapter.queries

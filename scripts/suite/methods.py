@@ -1,4 +1,4 @@
-"""The methods that the suite compares. Each gets the same labelled rows, and is scored on the same test rows."""
+"""The runs of promptopt that the suite compares. Each gets the same labelled rows, and is scored on the same rows."""
 
 import csv
 import json
@@ -7,14 +7,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from promptopt import optimize
+from promptopt.config.overrides import from_mapping
 from promptopt.runs.folder import RunFolder
 from promptopt.tasks.classification.report import find_confidence
 
-EMBEDDER = "sentence-transformers/all-mpnet-base-v2"
 # What a person might write after a look at each task. The product never sees these.
 MANUAL = {
     "sst-2": "It was",
@@ -24,7 +26,13 @@ MANUAL = {
     "agnews": "This is about",
     "emotion": "I feel",
     "banking77": "This is about",
+    "fomc": "The policy is",
+    "issue-titles": "This is a",
 }
+NO_SEARCH = {"budget.steps": 0}
+# Where the prompt is all that is learned: the labels' names are the only label words.
+TAUGHT = {"task.words": "names", "task.calibrate": True}
+FEW_LABELS = 8
 
 
 @dataclass(frozen=True)
@@ -35,8 +43,17 @@ class Case:
     labelled: Path
     unlabelled: Path
     test: Path
-    # A checkout of release 185ff66.
+    seed: int
+    # A checkout of release e2b27d9.
     release: Path | None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"data.train": self.labelled, "data.test": self.test, "data.unlabelled": self.unlabelled}
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(set(columns(self.labelled)[1]))
 
 
 def columns(path: Path) -> tuple[list[str], list[str]]:
@@ -45,83 +62,78 @@ def columns(path: Path) -> tuple[list[str], list[str]]:
     return [row["text"] for row in rows], [row["label"] for row in rows]
 
 
-def promptopt(case: Case, *overrides: str, checkout: Path | None = None) -> dict[str, Any]:
+def write_rows(path: Path, rows: list[Any]) -> Path:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
+def train(settings: dict[str, Any], folder: Path | str) -> RunFolder:
+    """In this process, with the shared cache. What the readers computed for one run then serves all the others."""
+    optimize(None, settings={"cache.max_mb": 4000, "run.dir": folder} | settings, progress=False)
+    return RunFolder(Path(folder))
+
+
+def figures(folder: RunFolder) -> dict[str, Any]:
+    result, head = folder.result(), folder.export().head
+    scores = {"accuracy": result.metrics, **result.baselines}
+    names = ("accuracy", "plain", "plain_empty", "manual", "empty_tuned")
+    found: dict[str, Any] = {name: own["test"].scores["accuracy"] for name in names if (own := scores.get(name))}
+    if head and (confidence := find_confidence(folder.predictions())):
+        found |= {"calibration_error": confidence.calibration_error, "readers": head.full.kinds if head.full else None}
+    return found | {"prompt": result.prompt, "steps": result.steps, "queries": result.queries}
+
+
+def ours(case: Case, more: dict[str, Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        data = ["task=classify", f"data.train={case.labelled}", f"data.test={case.test}", f"run.dir={folder}/run"]
-        data.append("cache.max_mb=2048")
+        started = time.process_time()
+        found = figures(train(case.settings | {"seed": case.seed} | more, folder))
+        return found | {"cached_seconds": round(time.process_time() - started)}
+
+
+def cold(case: Case, checkout: Path | None = None) -> dict[str, Any]:
+    """The default command in a process of its own, with an empty cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        given = from_mapping(case.settings | {"run.dir": f"{folder}/run", "cache.dir": folder})
+        command = [sys.executable, "-m", "promptopt", "train", *(f"{key}={value}" for key, value in given.items())]
         environment = os.environ | ({"PYTHONPATH": str(checkout)} if checkout else {})
-        command = [sys.executable, "-m", "promptopt", "train", *data, *overrides]
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=sys.stderr)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
-            raise SystemExit(f"This failed: {' '.join(command)}")
-        result = json.loads(Path(folder, "run", "result.json").read_text(encoding="utf-8"))
-        confidence = find_confidence(RunFolder(Path(folder, "run")).predictions())
-    scores = {"accuracy": result["metrics"], **result["baselines"]}
-    found = {
-        name: scores[name]["test"]["accuracy"] for name in ("accuracy", "plain", "empty_tuned") if scores.get(name)
-    }
-    cost = {"cpu_seconds": round(usage.ru_utime + usage.ru_stime), "peak_gb": round(usage.ru_maxrss / 2**20, 2)}
-    return (
-        found
-        | cost
-        | {
-            "prompt": result["prompt"],
-            "steps": result["steps"],
-            "calibration_error": confidence and confidence.calibration_error,
-        }
-    )
-
-
-def ours(case: Case, *overrides: str) -> dict[str, Any]:
-    return promptopt(case, f"data.unlabelled={case.unlabelled}", *overrides)
-
-
-def manual(case: Case) -> dict[str, Any]:
-    return ours(case, f"prompt.init={MANUAL[case.task]}", "budget.steps=0")
+            raise SystemExit(f"This failed: {json.dumps(command)}")
+        cost = {"cpu_seconds": round(usage.ru_utime + usage.ru_stime), "peak_gb": round(usage.ru_maxrss / 2**20, 2)}
+        return figures(RunFolder(Path(folder, "run"))) | cost
 
 
 def release(case: Case) -> dict[str, Any]:
     if case.release is None:
-        raise SystemExit("Name a checkout of 185ff66 with --release.")
-    return promptopt(case, checkout=case.release)
+        raise SystemExit("Name a checkout of e2b27d9 with --release.")
+    return cold(case, case.release)
 
 
-def embed(texts: list[str]) -> Any:
-    import torch
-
-    from promptopt.models.cache import open_store
-    from promptopt.models.embedder import Embedder, find_embedder
-    from promptopt.settings import CacheSettings
-
-    with open_store(CacheSettings(enabled=True, dir=None, max_mb=2048)) as store:
-        return Embedder(find_embedder(EMBEDDER, None), torch.device("cpu"), store).embed(texts)
+def few_labels(case: Case) -> dict[str, Any]:
+    seen, rows = Counter[str](), [("text", "label")]
+    for text, label in zip(*columns(case.labelled), strict=True):
+        seen[label] += 1
+        if seen[label] <= FEW_LABELS:
+            rows.append((text, label))
+    return ours(case, NO_SEARCH | {"data.train": write_rows(case.unlabelled.with_name("few.csv"), rows)})
 
 
-def embeddings(case: Case) -> dict[str, Any]:
-    """Logistic regression, with its penalty chosen by cross-validation on the labelled rows."""
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.model_selection import GridSearchCV
-
-    (texts, labels), (tested, truth) = columns(case.labelled), columns(case.test)
-    model = GridSearchCV(LogisticRegression(max_iter=1000), {"C": [1, 10, 100]}, cv=4).fit(embed(texts), labels)
-    return {"accuracy": model.score(embed(tested), truth)}
+def no_labels(case: Case) -> dict[str, Any]:
+    return ours(case, NO_SEARCH | {"data.train": None, "task.labels": case.names})
 
 
-def setfit(case: Case) -> dict[str, Any]:
-    """The `setfit` package, with the 20 pairs a row of its paper. Its default, all pairs, takes hours on a CPU."""
-    import torch
-    from datasets import Dataset
-    from setfit import SetFitModel, Trainer, TrainingArguments
+def taught(case: Case, learner: str = "sql") -> dict[str, Any]:
+    return ours(case, TAUGHT | {"task.manual": MANUAL[case.task], "learner": learner})
 
-    # This hands the products to oneDNN, which promptopt uses too. It halves SetFit's time on an AMD CPU with bf16.
-    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
-    (texts, labels), (tested, truth) = columns(case.labelled), columns(case.test)
-    model, rows = SetFitModel.from_pretrained(EMBEDDER), Dataset.from_dict({"text": texts, "label": labels})
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = TrainingArguments(folder, num_iterations=20, save_strategy="no", report_to="none")
-        started = time.process_time()
-        Trainer(model, arguments, train_dataset=rows).train()
-    cost = {"cpu_seconds": round(time.process_time() - started)}
-    torch.backends.mkldnn.matmul.fp32_precision = "ieee"
-    return {"accuracy": sum(map(str.__eq__, map(str, model.predict(tested)), truth)) / len(truth)} | cost
+
+def taught_briefly(case: Case) -> dict[str, Any]:
+    """With a quarter of the queries that `taught` has."""
+    from promptopt.config.compose import compose
+    from promptopt.workflows.planning import plan_new_run
+    from promptopt.workflows.splits import read_splits
+
+    settings = compose(from_mapping(case.settings | TAUGHT))
+    whole = plan_new_run(settings, read_splits(settings).splits).settings.budget.queries
+    return ours(case, TAUGHT | {"budget.queries": int(whole) // 4})

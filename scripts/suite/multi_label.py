@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from methods import embed
+from peers import embed
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
 from sklearn.model_selection import GridSearchCV

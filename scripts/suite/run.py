@@ -1,6 +1,6 @@
 """Compare promptopt with other ways to use a few labels, and print a table of the results.
 
-    python scripts/suite/run.py SUITE [--methods promptopt embeddings] [--tasks trec] [--draws 100] [--release DIR]
+    python scripts/suite/run.py SUITE [--methods head embeddings] [--tasks trec] [--draws 100] [--release DIR]
 
 SUITE has a folder for each task, with labelled-DRAW.csv, pool.csv and test.csv. Each result is added to results.jsonl
 as it ends, and is not made again, so the script can be stopped at any time. After a change to the method, delete that
@@ -8,7 +8,6 @@ file's lines for it. `--tune` scores on half of the pool instead, and saves noth
 """
 
 import argparse
-import csv
 import json
 import tempfile
 from collections import defaultdict
@@ -18,68 +17,94 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import methods
+import numpy as np
+import peers
 import workflow
-from methods import MANUAL, Case, columns, embeddings, manual, ours, release, setfit
+from methods import MANUAL, NO_SEARCH, Case, columns, ours, write_rows
+
+from promptopt.runs.intervals import interval
+from promptopt.runs.summary import points
 
 RESULTS = Path(__file__).with_name("results.jsonl")
+# Each draw of the labelled rows has a seed of its own.
+DRAWS = (100, 13, 21)
 METHODS: dict[str, Callable[[Case], dict[str, Any]]] = {
-    "promptopt": ours,
-    "embeddings": embeddings,
-    "manual": manual,
-    "random": lambda case: ours(case, "learner=random"),
-    "release": release,
-    "setfit": setfit,
-    "no_labels": workflow.no_labels,
-    "no_labels_no_search": lambda case: workflow.no_labels(case, "budget.steps=0"),
-    "cosine": workflow.cosine,
-    "nli": workflow.nli,
+    "head": lambda case: ours(case, NO_SEARCH),
+    "fast": lambda case: ours(case, {"task.effort": "fast"}),
+    "few_labels": methods.few_labels,
+    "no_labels": methods.no_labels,
+    "default": methods.cold,
+    "release": methods.release,
+    "embeddings": peers.embeddings,
+    "setfit": peers.setfit,
+    "nli": peers.nli,
+    "taught": methods.taught,
+    "random": lambda case: methods.taught(case, "random"),
+    "taught_briefly": methods.taught_briefly,
+    "student": workflow.student,
+    "scope": workflow.scope,
     "rounds": workflow.rounds,
     "flips": workflow.flips,
 }
 # By method and field of its results.
 ROWS = {
-    ("promptopt", "accuracy"): "**promptopt**",
-    ("promptopt", "empty_tuned"): "The empty prompt, read the same way",
-    ("manual", "accuracy"): "A manual prompt, read the same way",
-    ("random", "accuracy"): "`learner=random`",
+    ("head", "accuracy"): "**promptopt**",
+    ("fast", "accuracy"): "`task.effort=fast`",
+    ("few_labels", "accuracy"): "With 8 labels a class",
     ("embeddings", "accuracy"): "Embeddings with logistic regression",
     ("setfit", "accuracy"): "SetFit",
-    ("promptopt", "plain"): "promptopt's plain prompt alone",
-    ("release", "accuracy"): "Release 185ff66",
+    ("release", "accuracy"): "promptopt 0.1",
     ("no_labels", "accuracy"): "promptopt without labels",
-    ("no_labels_no_search", "accuracy"): "The same with `budget.steps=0`",
-    ("cosine", "accuracy"): "Cosine similarity to the names",
     ("nli", "accuracy"): "bart-large-mnli, on 100 rows",
+    ("head", "calibration_error"): "Expected calibration error",
+    ("taught", "accuracy"): "**Learned prompt**",
+    ("random", "accuracy"): "`learner=random`",
+    ("taught_briefly", "accuracy"): "Learned, in a quarter of the queries",
+    ("taught", "manual"): "Manual prompt",
+    ("taught", "empty_tuned"): "Empty prompt",
+    ("student", "teacher"): "Teacher",
+    ("student", "accuracy"): "Student",
+    ("scope", "answered"): "Own rows that `--in-scope` answers",
+    ("scope", "refused"): "Other tasks' rows that it leaves",
     ("rounds", "accuracy"): "Four rounds of `suggest`",
     ("rounds", "random_rows"): "As many random rows",
     ("flips", "found"): "Flipped labels that are flagged",
-    ("promptopt", "calibration_error"): "Expected calibration error",
 }
+LEADS = [
+    *((("head", "accuracy"), (other, "accuracy")) for other in ("embeddings", "setfit", "release")),
+    (("few_labels", "accuracy"), ("embeddings", "accuracy")),
+    (("no_labels", "accuracy"), ("nli", "accuracy")),
+    *((("taught", "accuracy"), other) for other in (("random", "accuracy"), ("taught", "manual"))),
+    (("taught_briefly", "accuracy"), ("random", "accuracy")),
+    (("student", "accuracy"), ("student", "teacher")),
+]
 
 
 def case(folder: Path, draw: int, scratch: Path, arguments: argparse.Namespace) -> Case:
     texts, labels = columns(folder / "pool.csv")
     unlabelled, test = scratch / "unlabelled.csv", scratch / "tune.csv" if arguments.tune else folder / "test.csv"
-    files = {unlabelled: [["text"], *([text] for text in (texts[::2] if arguments.tune else texts))]}
+    write_rows(unlabelled, [["text"], *([text] for text in (texts[::2] if arguments.tune else texts))])
     if arguments.tune:
-        files[test] = [["text", "label"], *map(list, zip(texts[1::2], labels[1::2], strict=True))]
-    for path, rows in files.items():
-        with path.open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows(rows)
-    return Case(folder.name, folder / f"labelled-{draw}.csv", unlabelled, test, arguments.release)
+        write_rows(test, [["text", "label"], *zip(texts[1::2], labels[1::2], strict=True)])
+    return Case(folder.name, folder / f"labelled-{draw}.csv", unlabelled, test, DRAWS.index(draw), arguments.release)
 
 
 def table(results: list[dict[str, Any]]) -> str:
-    """Each cell is a mean over the draws that were run. A row that lacks a task has no mean."""
-    found, lines = defaultdict(list), [f"| | {' | '.join(MANUAL)} | Mean | Runs |", "|---" * (len(MANUAL) + 3) + "|"]
+    """Each cell is a mean over the draws that were run, and a lead is paired by task and draw."""
+    found: dict[tuple[str, str], dict[tuple[str, int], float]] = defaultdict(dict)
     for result, (method, field) in product(results, ROWS):
         if result["method"] == method and field in result:
-            found[method, field, result["task"]].append(100 * result[field])
-    for key, title in ROWS.items():
-        scores = [found[(*key, task)] for task in MANUAL]
-        cells = [f"{fmean(each):.1f}" if each else "" for each in scores]
-        mean = f"{fmean(map(fmean, scores)):.1f}" if all(scores) else ""
-        lines += [f"| {title} | {' | '.join(cells)} | {mean} | {sum(map(len, scores))} |"] * any(scores)
+            found[method, field][result["task"], result["draw"]] = result[field]
+    lines = [f"| | {' | '.join(MANUAL)} | Mean | Runs |", "|---" * (len(MANUAL) + 3) + "|"]
+    for key in filter(found.get, ROWS):
+        scores = [[100 * score for (own, _), score in found[key].items() if own == task] for task in MANUAL]
+        cells = " | ".join(f"{fmean(each):.1f}" if each else "" for each in scores)
+        lines.append(f"| {ROWS[key]} | {cells} | {fmean(map(fmean, filter(None, scores))):.1f} | {len(found[key])} |")
+    for first, second in LEADS:
+        if len(gaps := [score - found[second][key] for key, score in found[first].items() if key in found[second]]) > 1:
+            lead = points(interval(np.array(gaps)), "accuracy")
+            lines.append(f"{ROWS[first]} less {ROWS[second]}: {lead}, in {len(gaps)} pairs")
     return "\n".join(lines)
 
 
@@ -92,8 +117,8 @@ def main() -> None:
     parser.add_argument("suite", type=Path)
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=list(METHODS))
     parser.add_argument("--tasks", nargs="+", choices=MANUAL, default=list(MANUAL))
-    parser.add_argument("--draws", nargs="+", type=int, default=[100, 13, 21])
-    parser.add_argument("--release", type=lambda text: Path(text).absolute(), help="a checkout of 185ff66")
+    parser.add_argument("--draws", nargs="+", type=int, choices=DRAWS, default=DRAWS)
+    parser.add_argument("--release", type=lambda text: Path(text).absolute(), help="a checkout of e2b27d9")
     parser.add_argument("--tune", action="store_true")
     arguments, tuned = parser.parse_args(), []
     for draw, method, task in product(arguments.draws, arguments.methods, arguments.tasks):

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import GridSearchCV, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
@@ -54,8 +54,34 @@ def test_it_works_in_a_pipeline_under_cross_validation(settings, telling):
         clone(model[-1]).predict(["so bad"])
     with pytest.raises(promptopt.UserError, match="one column"):
         model[-1].fit(frame, labels)
-    with pytest.raises(promptopt.UserError, match="missing label"):
-        model[-1].fit(TEXTS, [None, "a", "b"] * 8)
+
+
+@pytest.mark.parametrize("missing", [None, pd.NA, np.nan, -1])
+def test_a_row_may_have_no_label(settings, telling, missing):
+    labels = pd.Series([missing if index % 3 == 0 else ["bad", "good"][index % 2] for index in range(24)], dtype=object)
+    model = promptopt.PromptClassifier(settings).fit(TEXTS, labels)
+    assert model.classes_.tolist() == ["bad", "good"] and model.predict(["so great"]).tolist() == ["good"]
+
+
+def test_the_names_and_their_words_survive_a_wrapper_that_numbers_the_labels(settings, telling):
+    named = {"task.labels": ["sad", "glad"], "task.words": ["terrible", "great"], "run.dir": "run"}
+    labels = [["sad", "glad"][index % 2] for index in range(24)]
+    assert cross_val_predict(promptopt.PromptClassifier(settings | named), TEXTS, labels, cv=2).tolist() == labels
+    cross_val_predict(promptopt.PromptClassifier(settings | named), TEXTS, labels, cv=2, method="predict_proba")
+    for folder in ("run", "run-2", "run-3", "run-4"):
+        assert promptopt.load(folder).predict(["so great"]) == ["glad"]
+        assert json.loads(Path(folder, "prompt.json").read_text())["words"] == {
+            "sad": [" terrible"],
+            "glad": [" great"],
+        }
+
+
+def test_a_grid_search_sets_single_settings_and_a_row_may_have_several_labels(settings, telling):
+    grid = {"settings__task.metric": ["accuracy"]}
+    found = GridSearchCV(promptopt.PromptClassifier(settings), grid, cv=2).fit(TEXTS, [0, 1] * 12)
+    assert found.best_score_ == 1 and found.best_estimator_.settings == settings | {"task.metric": "accuracy"}
+    flags = np.array([[index % 2, 1 - index % 2, index % 2] for index in range(24)])
+    assert promptopt.PromptClassifier(settings).fit(TEXTS, flags).predict(TEXTS[:2]).tolist() == flags[:2].tolist()
 
 
 def test_a_classifier_pickles_after_use_and_a_saved_one_keeps_its_scores(settings):

@@ -1,10 +1,13 @@
 import subprocess
 import sys
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
 import pytest
 
 from promptopt.errors import UserError
+from promptopt.runs.folder import RunFolder
+from promptopt.runs.records import Interval
 from promptopt.runs.sweep import sweep_csv
 from promptopt.workflows.reporting import write_report
 from tests.runs import made_up
@@ -196,3 +199,31 @@ def test_reporting_loads_no_heavy_library():
     code = "import sys, promptopt.workflows.reporting, promptopt.runs.trackers; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "transformers", "hydra", "wandb", "tensorboard"} & set(loaded.split())
+
+
+def test_a_sweep_shows_learning_curves_and_the_paired_lead_over_random(tmp_path):
+    scores = {"sql": (0.80, 0.86), "random": (0.78, 0.82)}
+    jobs = [
+        ({"learner": name, "seed": str(seed)}, made_up.result(metrics=made_up.scores(own[seed], 0.9)))
+        for name, own in scores.items()
+        for seed in (0, 1)
+    ]
+    made_up.write_sweep(tmp_path, jobs)
+    for number in range(4):
+        for step in (1, 2):
+            RunFolder(tmp_path / str(number)).append_step(made_up.step(step, reward=step * (10 - number)))
+    page = Page(write_report(tmp_path))
+    assert page.tables["leads"][1:] == [["learner=sql", "accuracy", "+3.0 (-9.7 to +15.7)", "2"]]
+    assert set(page.curves()) == {"curve line-0", "curve line-1"} and "polygon" in dict(page.elements)
+    assert (tmp_path / "report-curves.csv").read_text().splitlines()[2].startswith("sql,256,2,19.0,18.0,20.0,")
+    picture = ElementTree.parse(tmp_path / "report-curves.svg")
+    assert len(picture.findall(".//{*}polyline")) == 2 and "learner=random" in "".join(picture.getroot().itertext())
+    assert "lead_over_random" in sweep_csv(tmp_path) and write_report(tmp_path)
+
+
+def test_the_first_screen_answers_three_questions(tmp_path):
+    gains = {"manual": Interval(mean=0.017, low=-0.0022, high=0.03882)}
+    text = report(tmp_path, made_up.result(gains=gains)).text
+    assert "How good is it? 83.9% test accuracy On 1,821 test rows, with a 95% interval from 82.2 to 85.5." in text
+    assert "against 82.2 for the manual prompt. The difference, +1.7 (-0.2 to +3.9), may be chance." in text
+    assert "What next? A search learns more with unlabelled texts." in text

@@ -1,29 +1,14 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import promptopt
-from promptopt.config.compose import compose
-from promptopt.data.examples import Splits
 from promptopt.runs.folder import RunFolder
-from promptopt.tasks.classification.fitted.ridge import View
-from promptopt.tasks.classification.fitted.zero_shot import zero_shot_head
-from promptopt.tasks.classification.plan import plan_classification
 from tests.tiny import SHORT_ROWS, write_csv
 
 RUN = RunFolder(Path("run"))
 NAMES = "task.labels=[negative,positive]"
-
-
-def test_self_training_mends_names_that_point_only_roughly_at_their_classes():
-    random, truth = np.random.default_rng(0), np.arange(300) % 3
-    centres = 3 * np.eye(3, 40)
-    view = View(centres[truth] + random.normal(size=(300, 40)) + 5, centres + random.normal(size=(3, 40)))
-    by_names = ((view.features - view.features.mean(0)) @ view.labels.T).argmax(1)
-    found = zero_shot_head({"state": view}).scores({"state": view.features}).argmax(1)
-    assert (found == truth).mean() > (by_names == truth).mean() + 0.15
 
 
 def test_names_and_texts_are_enough_and_the_run_says_it_has_no_score(cli, models, opinions):
@@ -56,17 +41,6 @@ def test_unlabelled_rows_stand_in_for_a_label_without_examples(cli, models, opin
     finished = cli("train", *models, NAMES, f"data.train={train}", f"data.unlabelled={opinions}", "run.dir=run")
     assert "no example of 'positive'" in finished.err
     assert "positive" in promptopt.load("run").predict([text for text, _ in SHORT_ROWS])
-
-
-def test_a_description_stands_in_for_a_code_and_joins_a_name(models):
-    described = "task.descriptions={cat_7: so terrible, Good: it was great}"
-    settings = compose(dict(each.split("=", 1) for each in [*models, "task=classify", described]))
-    labels = ["CAT_7", "good"]
-    with plan_classification(settings, labels).models() as (_, make_fitter):
-        fitter = make_fitter(Splits([], [], [], labels), False)
-        assert fitter.words == {"CAT_7": [" so terrible"], "good": [" good"]}
-        vectors = fitter.embedder.embed(["so terrible", "good", "it was great"])
-        np.testing.assert_allclose(fitter._label_embeddings, [vectors[0], vectors[1:].mean(0)], atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,14 @@ def assert_same_probabilities(cli):
     assert classify(TEXTS) == wanted and classify(TEXTS[:1]) == wanted[:1]
 
 
-def test_a_head_with_an_embedder(cli, models, opinions, tiny):
-    small = [f"task_lm.name={tiny('roberta', 1)}", f"task.embedder={tiny('bert', 1)}"]
+def test_int8_is_written_only_if_the_predictions_agree(cli, models, opinions, tiny, monkeypatch):
+    small = [f"task.embedder={tiny('bert', 1)}", "task.effort=fast", "budget.steps=0"]
     cli("train", *models, *small, f"data.unlabelled={opinions}", "task.labels=[bad,good]", "run.dir=run")
-    assert RunFolder(Path("run")).export().head.embedder
-    assert_same_probabilities(cli)
+    assert "keep their prediction" in cli("export", "run", "--format", "onnx", "--int8", "--output", "onnx").err
+    assert b"MatMulNBits" in Path("onnx/model.onnx").read_bytes()
+    monkeypatch.setattr("promptopt.tasks.classification.onnx_export.AGREEMENT", 1.01)
+    assert "nothing was written" in cli("export", "run", "--format", "onnx", "--int8", code=1).err
+    assert not Path("run/onnx").exists()
     assert "already exists" in cli("export", "run", "--format", "onnx", "--output", "onnx", code=2).err
 
 
@@ -37,3 +40,11 @@ def test_a_label_word_of_several_tokens_is_refused_and_nothing_is_written(cli, q
     assert (
         "has several" in cli("export", "run", "--format", "onnx", code=2).err and set(Path("run").iterdir()) == before
     )
+
+
+def test_a_head_over_every_kind_of_reader(cli, models, opinions, tiny):
+    small = [f"task_lm.name={tiny('roberta', 1)}", f"task.embedder={tiny('bert', 1)}", "budget.steps=0"]
+    readers = f"task.readers=[{tiny('t5', 1)},{tiny('nli', 1)}]"
+    cli("train", *models, *small, readers, f"data.unlabelled={opinions}", "task.labels=[bad,good]", "run.dir=run")
+    assert len(RunFolder(Path("run")).export().head.full.readers) == 4
+    assert_same_probabilities(cli)

@@ -6,7 +6,7 @@ import numpy as np
 from promptopt.config.compose import compose
 from promptopt.data.examples import Example
 from promptopt.models.local.lm import LocalLM
-from promptopt.predictor import Predictor
+from promptopt.predictor import Answer, Predictor
 from promptopt.runs.folder import RunFolder
 from promptopt.workflows.splits import read_splits
 from promptopt.workflows.suggesting import _most_helpful
@@ -19,12 +19,12 @@ def test_each_group_of_like_rows_gives_its_least_certain_one():
     shares = [0.5, 0.51, 0.52, 0.9, 0.7, 0.8, 0.99, 0.98, 0.95]
     predictor = SimpleNamespace(
         batch_rows=9,
-        predict=lambda batch: [{"p_a": share, "p_b": 1 - share} for share in shares],
-        vectors=lambda batch: [np.eye(3).repeat(3, 0)],
+        predict=lambda batch: [Answer("a", {"a": share, "b": 1 - share}) for share in shares],
+        vectors=lambda batch: np.eye(3).repeat(3, 0),
         margin=lambda found: Predictor.margin(None, found),
     )
-    assert _most_helpful(predictor, rows, ["a", "b"], 3) == [rows[0], rows[4], rows[8]]
-    assert len({row.fields["text"] for row in _most_helpful(predictor, rows, ["a", "b"], 5)}) == 5
+    assert _most_helpful(predictor, rows, 3) == [0, 4, 8]
+    assert len(set(_most_helpful(predictor, rows, 5))) == 5
 
 
 def test_the_filled_in_file_trains_with_the_first_and_is_not_suggested_again(cli, models, table, monkeypatch):

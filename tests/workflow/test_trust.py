@@ -2,13 +2,10 @@ import json
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.records import Prediction
-from promptopt.tasks.classification.fitted.fitting import _class_shift
-from promptopt.tasks.classification.predictor import measure
 from promptopt.tasks.classification.report import find_confidence, suspects
 from tests.tiny import SHORT_ROWS, write_csv
 
@@ -30,16 +27,6 @@ def test_accuracy_against_the_share_answered():
 def test_the_least_likely_label_is_suspected_first():
     rows = [row("a", 0.4, "doubtful"), row("a", 0.9, "fine"), row("b", 0.95, "slip")]
     assert [each.fields["text"] for each in suspects(rows)] == ["slip", "doubtful"]
-
-
-def test_a_rare_class_is_lifted_for_macro_f1_and_not_for_accuracy():
-    truth = np.array([0] * 190 + [1] * 10)
-    scores = np.stack([np.zeros(200), np.random.default_rng(0).normal(1.2 * truth - 3.2)], 1)
-    found = {
-        name: measure(scores + _class_shift(scores, truth, name), truth).scores for name in ("accuracy", "macro_f1")
-    }
-    assert found["macro_f1"]["macro_f1"] > found["accuracy"]["macro_f1"]
-    assert found["accuracy"]["accuracy"] > found["macro_f1"]["accuracy"]
 
 
 def test_the_report_and_explain_show_the_users_own_rows_as_text(cli, models, table):

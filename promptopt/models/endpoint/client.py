@@ -61,7 +61,7 @@ class Client:
         host = urlsplit(settings.url or "").hostname
         local, at_openai = host in ("localhost", "127.0.0.1", "::1"), f".{host}".endswith(f".{OPENAI_HOST}")
         # A key that was set for OpenAI goes to no other remote host.
-        names = [key_variable, *[OPENAI_KEY_VARIABLE] * (local or at_openai)]
+        names = [key_variable, OPENAI_KEY_VARIABLE] if local or at_openai else [key_variable]
         self._key = next(filter(None, (os.environ.get(name, "").strip() for name in names)), "")
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"The key in {' or '.join(names)} holds characters that no key has. Set it again.")

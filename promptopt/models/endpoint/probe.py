@@ -53,5 +53,7 @@ def probe(settings: TaskLMSettings, classifying: bool) -> TaskLMSettings:
 def _announce(settings: TaskLMSettings, chat: bool, length: int, classifying: bool) -> TaskLMSettings:
     mode = f"the top {length} log-probabilities" if length else "the generated text, with no log-probabilities"
     route = "chat" if chat else "completions"
-    log.info("Using the %s route of %s%s.", route, settings.url, f", and classifying from {mode}" * classifying)
+    log.info(
+        "Using the %s route of %s%s.", route, settings.url, f", and classifying from {mode}" if classifying else ""
+    )
     return settings.model_copy(update={"chat": chat, "logprobs": length})

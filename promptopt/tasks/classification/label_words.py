@@ -25,7 +25,9 @@ def given_words(task: TaskSettings, labels: Sequence[str]) -> LabelWords:
             raise UserError(f"task.words has an empty entry for the label {label!r}.")
         if any(word[0] in "Ġ▁" for word in synonyms):
             raise UserError("Type task.words as plain words, without Ġ or ▁. The leading space is added for you.")
-        words[label] = [" " * (task.word_space and not is_unspaced(word)) + word for word in dict.fromkeys(synonyms)]
+        words[label] = [
+            f" {word}" if task.word_space and not is_unspaced(word) else word for word in dict.fromkeys(synonyms)
+        ]
     return words
 
 

@@ -51,7 +51,8 @@ def load(
 def start_reading(data: DataSettings, slots: Sequence[str], *, needs_table: bool) -> Reading:
     """A file may be plain lines, unless the task or a setting asks for a second column."""
     is_table = needs_table or bool(data.label or data.reference)
-    reading = reading_for(data, [data.reference, *slots, *["reference", "answer"] * is_table], labelled=is_table)
+    usual = ["reference", "answer"] if is_table else []
+    reading = reading_for(data, [data.reference, *slots, *usual], labelled=is_table)
     if data.unlabelled:
         reading.remarks.warnings.append("data.unlabelled has no effect, because only classification uses it")
     return reading

@@ -81,7 +81,7 @@ class GenerationPlan(Plan):
         if not (self.lm and self.lm.can.score_any_word):
             return None
         spaced = " {mask}" in self.template.text() and not self.lm.can.chat
-        text = " " * spaced + output.strip()[:SCORED_CHARACTERS]
+        text = (" " if spaced else "") + output.strip()[:SCORED_CHARACTERS]
         while self.lm.token_count(text) > MAX_WORD_TOKENS // 2:
             text = text[:-1]
         try:
@@ -108,7 +108,7 @@ def plan_generation(
     row = [*splits.train, *splits.test][0]
     source = given.template or (INSTRUCTION_TEMPLATE if settings.prompt.is_instruction else None)
     template = _template(source, task.continuing_template, lm, row)
-    for slot in template.slots or ["text"] * (settings.prompt.mode == "per_input"):
+    for slot in template.slots or (["text"] if settings.prompt.mode == "per_input" else []):
         if slot not in row.fields:
             columns = f"Its columns are {', '.join(row.fields)}." if row.fields else "Set data.train."
             raise UserError(f"The data has no column for {{{slot}}}. {columns} See data.text and task.template.")

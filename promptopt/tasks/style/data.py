@@ -88,7 +88,9 @@ def _by_style(splits: Splits, task: TaskSettings, seed: int, remarks: Remarks) -
     if source is not None and styles and label_key(source) not in spelled:
         raise UserError(f"task.source is {source!r}, but the styles in the data are {listed(styles)}.")
     if target not in spelled and styles and source is None:
-        fix = "Set task.target to one of them" + ", or task.source to the one to rewrite" * bool(task.judge)
+        fix = "Set task.target to one of them"
+        if task.judge:
+            fix += ", or task.source to the one to rewrite"
         raise UserError(f"task.target is {task.target!r}, but the styles in the data are {listed(styles)}. {fix}.")
 
     def is_input(example: Example) -> bool:

@@ -11,6 +11,7 @@ import torch
 import promptopt
 from promptopt.config.compose import compose
 from promptopt.data.examples import Example
+from promptopt.heads import ridge
 from promptopt.models.local.lm import LocalLM
 from promptopt.models.local.loading import plan_model
 from promptopt.prompts.prompt import Prompt
@@ -18,27 +19,10 @@ from promptopt.prompts.template import Template
 from promptopt.runs.folder import RunFolder
 from promptopt.search.budget import Budget
 from promptopt.search.state import History
-from promptopt.tasks.classification.fitted import ridge
 from tests.endpoint.servers import MadeUp, Proxy
-from tests.tiny import ROOT, ROWS, SHORT_ROWS, write_csv
+from tests.tiny import MARKED, ROOT, ROWS, SHORT_ROWS, write_csv
 
-# The last word gives the label away.
-MARKED = [(f"{' '.join(text.split()[:3])} {'great' if label == 'positive' else 'bad'}", label) for text, label in ROWS]
 TEXTS = [text for text, _ in MARKED[200:210]]
-
-
-@pytest.fixture
-def fitted(tiny):
-    write_csv(Path("rows.csv"), MARKED[:60])
-    write_csv(Path("test.csv"), MARKED[60:90])
-    write_csv(Path("pool.csv"), [(text,) for text, _ in MARKED[60:160]], ["text"])
-    models = [f"task_lm.name={tiny('roberta')}", f"policy_lm.name={tiny('gpt2')}", f"task.embedder={tiny('bert')}"]
-    return ["data.train=rows.csv", *models, "policy_lm.hidden=8", "budget.queries=1500", "device=cpu"]
-
-
-def train(cli, *overrides, name="run"):
-    finished = cli("train", *overrides, f"run.dir={name}")
-    return finished, RunFolder(Path(name)).result(), RunFolder(Path(name)).export()
 
 
 def evaluated(cli, *arguments):
@@ -46,32 +30,34 @@ def evaluated(cli, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "verbalizer", "queries"),
+    ("overrides", "recipe", "reason"),
     [
-        ({}, "fitted", 4000),
-        ({"budget.queries": "77"}, "fitted", 77),
-        ({"task": "sst2", "task.verbalizer": "fitted"}, "fitted", 4000),
-        ({"task": "sst2"}, "words", "auto"),
-        ({"experiment": "paper"}, "words", None),
-        ({"task.calibrate": "true"}, "words", "auto"),
-        ({"search.layouts": "true"}, "words", "auto"),
-        ({"search.objective": "gap"}, "words", "auto"),
-        ({"search.examples": "2"}, "words", "auto"),
-        ({"task.reward": "a.py:f"}, "words", "auto"),
-        ({"task_lm.url": "http://localhost:1/v1", "task_lm.name": "m"}, "words", 1200),
+        ({}, "head", "local model"),
+        ({"task": "sst2", "task.verbalizer": "fitted"}, "head", "task.verbalizer=fitted"),
+        ({"task": "sst2"}, "words", "task.verbalizer=words"),
+        ({"task": "messages"}, "taught", "can label more rows"),
+        ({"experiment": "paper"}, "paper", "experiment=paper"),
+        ({"task.calibrate": "true"}, "words", "task.calibrate"),
+        ({"search.layouts": "true"}, "words", "search.layouts"),
+        ({"search.objective": "gap"}, "words", "search.objective"),
+        ({"search.examples": "2"}, "words", "search.examples"),
+        ({"task.reward": "a.py:f"}, "words", "task.reward"),
+        ({"task_lm.url": "http://localhost:1/v1", "task_lm.name": "m"}, "instruction", "follows instructions"),
+        ({"task_lm.url": "http://localhost:1/v1", "task_lm.name": "m", "prompt.length": "4"}, "words", "prompt.length"),
     ],
 )
-def test_the_default_is_a_head_unless_another_setting_calls_for_words(overrides, verbalizer, queries):
+def test_each_recipe_names_the_setting_that_chose_it(overrides, recipe, reason):
     settings = compose({"task": "classify"} | overrides)
-    assert (settings.task.verbalizer, settings.budget.queries) == (verbalizer, queries)
+    assert settings.recipe.name == recipe and reason in settings.recipe.reason
+    assert (settings.task.verbalizer == "fitted") == (recipe == "head")
 
 
-@pytest.mark.parametrize("family", ["roberta", "t5", "chat"])
-def test_every_way_of_scoring_agrees_with_the_run(cli, fitted, tiny, family):
+@pytest.mark.parametrize("family", ["roberta", "t5", "chat", "nli"])
+def test_every_way_of_scoring_agrees_with_the_run(cli, train, fitted, tiny, family):
     more = [f"task_lm.name={tiny(family)}", "data.test=test.csv", "task.manual=It was", "budget.queries=700"]
-    finished, result, export = train(cli, *fitted, *more, "prompt.style=words")
+    finished, result, export = train(*fitted, *more, "prompt.style=words")
     assert result.queries <= 700
-    assert not export.head.includes_test and "fitted head" in finished.out and "Leave-one-out accuracy" in finished.out
+    assert not export.head.includes_test and "fitted head" in finished.out and "Recipe: head" in finished.err
     assert evaluated(cli, "run")["metrics"] == result.metrics["test"].scores
     assert evaluated(cli, "run", "--prompt", "It was")["metrics"] == result.baselines["manual"]["test"].scores
     plain = evaluated(cli, "run", "task.verbalizer=words")
@@ -91,27 +77,27 @@ def test_a_state_times_the_output_layer_gives_the_models_logits(tiny, family):
     assert lm.has_states() and logits - logits[:, :1] == pytest.approx(scores - scores[:, :1], abs=1e-3)
 
 
-def test_test_rows_join_the_fit_only_after_they_are_scored(cli, fitted, monkeypatch):
-    sizes, fit = [], ridge.fit
-    monkeypatch.setattr(ridge, "fit", lambda views, truth, *rest: sizes.append(len(truth)) or fit(views, truth, *rest))
-    finished, result, export = train(cli, *fitted)
-    assert set(sizes[-3:]) == {60} and max(sizes[:-3]) == 42
+def test_test_rows_join_the_fit_only_after_they_are_scored(cli, train, fitted, monkeypatch):
+    sizes, fit = [], ridge.regress
+    monkeypatch.setattr(ridge, "regress", lambda rows, *rest: sizes.append(len(rows)) or fit(rows, *rest))
+    finished, result, export = train(*fitted)
+    assert sizes == sorted(sizes) and set(sizes) == {42, 60}
     assert export.head.includes_test and export.head.labelled_rows == 60 and "test rows included" in finished.out
     sizes.clear()
-    assert evaluated(cli, "run")["metrics"] == result.metrics["test"].scores and set(sizes) == {42}
+    assert evaluated(cli, "run")["metrics"] == result.metrics["test"].scores and not sizes
     for again in ("data.max_test=1000", "data.train=rows.csv"):
-        assert evaluated(cli, "run", again)["metrics"] == result.metrics["test"].scores and set(sizes) == {42}
+        assert evaluated(cli, "run", again)["metrics"] == result.metrics["test"].scores and 60 not in sizes
     sizes.clear()
     assert evaluated(cli, "run", "data.test=test.csv")["examples"] == 30 and not sizes
 
 
-def test_copies_of_a_row_count_once(cli, fitted):
+def test_copies_of_a_row_count_once(train, fitted):
     write_csv(Path("rows.csv"), MARKED[:30] + [(text.upper(), label) for text, label in MARKED[:30]])
-    assert train(cli, *fitted, "budget.steps=1", "data.test=test.csv")[2].head.labelled_rows == 30
+    assert train(*fitted, "budget.steps=1", "data.test=test.csv")[2].head.labelled_rows == 30
 
 
-def test_given_words_stay_the_plain_prompts_words(cli, fitted):
-    _, result, export = train(cli, *fitted, "budget.steps=1", "task.words=[terrible,great]")
+def test_given_words_stay_the_plain_prompts_words(cli, train, fitted):
+    _, result, export = train(*fitted, "budget.steps=1", "task.words=[terrible,great]")
     assert export.words == {"negative": [" terrible"], "positive": [" great"]} and export.offsets and export.head
     assert list(result.baselines["plain"]) == ["test"] and result.candidates[0].dev == result.metrics["dev"]
     with Proxy(MadeUp()) as server:
@@ -119,8 +105,8 @@ def test_given_words_stay_the_plain_prompts_words(cli, fitted):
     assert "label words" in line["reading"] and server.answered
 
 
-def test_an_edit_that_the_head_cannot_follow_is_refused(cli, fitted):
-    _, _, export = train(cli, *fitted, "budget.steps=1")
+def test_an_edit_that_the_head_cannot_follow_is_refused(cli, train, fitted):
+    _, _, export = train(*fitted, "budget.steps=1")
     narrow = export.head.model_copy(update={"weights": [row[:3] for row in export.head.weights]})
     edits = [
         export.with_prompt("Other"),
@@ -131,33 +117,32 @@ def test_an_edit_that_the_head_cannot_follow_is_refused(cli, fitted):
         assert "`head` was fitted for another" in cli("predict", "edited.json", "test.csv", code=2).err
 
 
-def test_rows_of_the_fit_are_scored_by_leave_one_out(cli, fitted):
+def test_rows_of_the_fit_are_scored_by_leave_one_out(cli, train, fitted):
     labels = np.random.default_rng(0).permutation(["a", "b"] * 30)
     write_csv(Path("rows.csv"), [(text, label) for (text, _), label in zip(ROWS, labels, strict=False)])
-    _, result, _ = train(cli, *fitted, "data.dev=rows.csv", "budget.steps=0")
+    _, result, _ = train(*fitted, "data.dev=rows.csv", "budget.steps=0")
     fitted_rows = promptopt.load("run").predict([text for text, _ in ROWS[:60]])
     assert result.metrics["dev"].scores["accuracy"] < min(0.7, (fitted_rows == labels).mean())
     assert evaluated(cli, "run")["metrics"] == result.metrics["dev"].scores
 
 
-def test_unlabelled_rows_reach_the_steps_and_the_fit_but_test_texts_never_do(cli, fitted, monkeypatch):
-    read, states = [], LocalLM.states
-    monkeypatch.setattr(LocalLM, "states", lambda lm, inputs, *rest: read.append(inputs) or states(lm, inputs, *rest))
-    monkeypatch.setattr("promptopt.search.training.Training._evaluate", lambda self, result, finalists: result)
-    _, result, export = train(cli, *fitted, "data.test=test.csv", "data.unlabelled=pool.csv", "cache.enabled=false")
-    prompts = {}
-    for segments in (each for inputs in read for each in inputs):
-        prompts.setdefault(segments[0].text, set()).add(segments[2].text)
-    known = {text for text, _ in MARKED[:90]}
-    assert not ({text for text, _ in MARKED[60:90]} - {text for text, _ in MARKED[:60]}) & set(prompts)
-    assert any(len(prompts[text]) > 3 for text in set(prompts) - known)
-    assert 25 <= export.head.unlabelled_rows <= 35 and result.queries <= 1500
+def test_the_pool_reaches_the_steps_but_test_texts_never_do(train, fitted, monkeypatch):
+    read, estimate = set(), LocalLM.estimate
+    monkeypatch.setattr(
+        LocalLM,
+        "estimate",
+        lambda lm, inputs, *rest: read.update(x[0].text for x in inputs) or estimate(lm, inputs, *rest),
+    )
+    _, result, _ = train(*fitted, "data.test=test.csv", "data.unlabelled=pool.csv")
+    labelled, tested = ({text for text, _ in rows} for rows in (MARKED[:60], MARKED[60:90]))
+    pooled = {row["text"] for row in json.loads(Path("run/pool.json").read_text())["rows"]}
+    assert (read - labelled) and (read - labelled) <= pooled and not pooled & tested and result.queries <= 1500
 
 
-def test_a_resumed_run_ends_as_an_unbroken_one(cli, fitted):
+def test_a_resumed_run_ends_as_an_unbroken_one(cli, train, fitted):
     common = [*fitted, "data.unlabelled=pool.csv", "cache.enabled=false", "budget.queries=3000"]
-    _, whole, export = train(cli, *common, "budget.steps=4", name="whole")
-    _, part, _ = train(cli, *common, "budget.steps=2")
+    _, whole, export = train(*common, "budget.steps=4", name="whole")
+    _, part, _ = train(*common, "budget.steps=2")
     Path("pool.csv").unlink()
     cli("resume", "run", "budget.steps=4")
     resumed = RunFolder(Path("run"))
@@ -167,51 +152,35 @@ def test_a_resumed_run_ends_as_an_unbroken_one(cli, fitted):
 
 
 @pytest.mark.parametrize("reading", [[], ["task.calibrate=true"]])
-def test_no_steps_keeps_the_users_prompt_and_scores_it_as_eval_does(cli, fitted, reading):
-    finished, result, _ = train(cli, *fitted, *reading, "task.words=names", "prompt.init=It was so", "budget.steps=0")
+def test_no_steps_keeps_the_users_prompt_and_scores_it_as_eval_does(cli, train, fitted, reading):
+    finished, result, _ = train(*fitted, *reading, "task.words=names", "prompt.init=It was so", "budget.steps=0")
     assert (result.prompt, result.steps) == ("It was so", 0) and "learning step" not in finished.err
     line = evaluated(cli, *fitted, *reading, "task.words=names", "--prompt", "It was so")
     assert (line["metrics"], line["reading"]) == (result.metrics["test"].scores, result.readings["learned"])
 
 
-def test_an_embedder_that_does_not_help_is_left_out(cli, fitted, monkeypatch):
-    def noise(self, texts):
-        return np.array([np.random.default_rng(list(text.encode())).normal(size=16) for text in texts], np.float32)
-
-    def telling(lm, inputs, precision):
-        return np.array([[each[0].text.endswith("great")] * 16 for each in inputs], np.float32)
-
-    monkeypatch.setattr("promptopt.models.embedder.Embedder._embed", noise)
-    monkeypatch.setattr(LocalLM, "states", telling)
-    finished, result, export = train(cli, *fitted, "budget.steps=0")
-    assert (
-        result.metrics["test"].scores["accuracy"] == 1
-        and export.head.embedder is None
-        and "did not help" in finished.out
-    )
-
-
-def test_only_the_default_embedder_may_be_missing(cli, fitted, monkeypatch):
-    monkeypatch.setattr("promptopt.tasks.classification.plan.DEFAULT_EMBEDDER", "./absent")
+def test_only_the_default_embedder_may_be_missing(cli, train, fitted, monkeypatch):
+    monkeypatch.setattr("promptopt.heads.plan.DEFAULT_EMBEDDER", "./absent")
     assert "task.embedder" in cli("train", *fitted, "task.embedder=./absent", code=2).err
-    finished, _, export = train(cli, *fitted, "task.embedder=auto", "budget.steps=1")
+    finished, result, export = train(*fitted, "task.embedder=auto", "budget.steps=1")
     assert "without an embedder" in finished.err and export.head.embedder is None
+    assert "without an embedder" in result.warnings[0]
     assert "without an embedder" not in cli("resume", "run", "budget.steps=2").err
 
 
-def test_a_model_without_states_is_read_with_words(cli, fitted, monkeypatch):
+def test_a_model_without_states_is_read_with_words(cli, train, fitted, monkeypatch):
     monkeypatch.setattr(LocalLM, "has_states", lambda lm: False)
-    finished, result, export = train(cli, *fitted, "budget.steps=1")
+    finished, result, export = train(*fitted, "budget.steps=1")
     assert export.head is None and "label words are used" in finished.err
     assert evaluated(cli, "run")["metrics"] == result.metrics["test"].scores
 
 
-def test_a_budget_too_small_to_learn_is_named_in_a_run_and_in_a_sweep(cli, fitted):
+def test_a_budget_too_small_to_learn_is_named_in_a_run_and_in_a_sweep(cli, train, fitted):
     finished = cli("train", "-m", *fitted, "budget.queries=1", "learner=sql,random", "hydra.sweep.dir=sweep")
     (needed,) = re.findall(r"Job 0 learner=sql took only 0 learning steps.*budget.queries=(\d+)", finished.out)
     assert f"budget.queries={needed}" in finished.err and "Job 1 learner=random took" not in finished.out
     assert RunFolder(Path("sweep/0")).result().queries <= 1
-    assert train(cli, *fitted, f"budget.queries={needed}")[1].steps >= 3
+    assert train(*fitted, f"budget.queries={needed}")[1].steps >= 3
 
 
 def test_a_prompt_that_says_one_thing_or_only_ties_a_baseline_is_warned_of(cli, quick, monkeypatch):
@@ -221,8 +190,8 @@ def test_a_prompt_that_says_one_thing_or_only_ties_a_baseline_is_warned_of(cli, 
     assert "the starting prompt" in err
 
 
-def test_the_documented_code_gives_both_scores_from_the_export_alone(cli, fitted):
-    _, _, export = train(cli, *fitted, "budget.steps=1")
+def test_the_documented_code_gives_both_scores_from_the_export_alone(cli, train, fitted):
+    _, _, export = train(*fitted, "budget.steps=1")
     assert export.head.embedder
     Path("prompt.json").write_text(cli("export", "run", "--format", "json").out)
     code = {}
@@ -233,7 +202,7 @@ def test_the_documented_code_gives_both_scores_from_the_export_alone(cli, fitted
         assert [function(text) for text in TEXTS] == [pytest.approx(row, abs=2e-3) for row in wanted]
 
 
-def test_behind_an_api_the_head_weighs_words_that_are_no_label_words(cli, fitted):
+def test_behind_an_api_the_head_weighs_words_that_are_no_label_words(train, fitted):
     truth = dict(SHORT_ROWS)
 
     def upstream(path, body):
@@ -245,7 +214,7 @@ def test_behind_an_api_the_head_weighs_words_that_are_no_label_words(cli, fitted
     with Proxy(upstream) as server:
         data = write_csv(Path("short.csv"), SHORT_ROWS[:30])
         remote = [f"task_lm.url={server.url}", "task_lm.name=any", "task.verbalizer=fitted", "budget.steps=0"]
-        _, result, _ = train(cli, *fitted, *remote, f"data.train={data}", "task.embedder=null", "data.unlabelled=null")
+        _, result, _ = train(*fitted, *remote, f"data.train={data}", "task.embedder=null", "data.unlabelled=null")
         assert result.metrics["test"].scores["accuracy"] == 1 > result.baselines["plain"]["test"].scores["accuracy"]
         assert promptopt.load("run").predict(list(truth)[30:]) == list(truth.values())[30:]
 

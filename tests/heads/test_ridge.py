@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
+from promptopt.tasks.classification.fitted.fitting import at_most, surer_half
 from scipy.special import softmax
 
 from promptopt.data.examples import Example
 from promptopt.search.sampling import GroupedMinibatches
 from promptopt.tasks.classification.fitted import ridge
 from promptopt.tasks.classification.fitted.distillation import distilled_verbalizer
-from promptopt.tasks.classification.fitted.fitting import at_most, surer_half
 
 RANDOM = np.random.default_rng(0)
 TRUTH = np.arange(60) % 3

@@ -1,0 +1,63 @@
+"""Other ways to use a few labels, or none."""
+
+import random
+import tempfile
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from methods import Case, columns
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+
+from promptopt.heads.frozen import FrozenEmbedder
+from promptopt.heads.readers import EmbeddingReader
+from promptopt.heads.store import Store
+from promptopt.models.cache import open_store
+from promptopt.models.embedder import plan_embedder
+from promptopt.settings import CacheSettings
+
+EMBEDDER = "sentence-transformers/all-mpnet-base-v2"
+NLI_MODEL, NLI_ROWS = "facebook/bart-large-mnli", 100
+
+
+def embed(texts: list[str]) -> np.ndarray:
+    with open_store(CacheSettings(enabled=True, dir=None, max_mb=4000)) as disk:
+        model = FrozenEmbedder(plan_embedder(EMBEDDER, None), torch.device("cpu"), Store(disk))
+        return EmbeddingReader(model, ("text",)).embed(texts)
+
+
+def embeddings(case: Case) -> dict[str, Any]:
+    """Logistic regression, with its penalty chosen by cross-validation on the labelled rows."""
+    (texts, labels), (tested, truth) = columns(case.labelled), columns(case.test)
+    model = GridSearchCV(LogisticRegression(max_iter=1000), {"C": [1, 10, 100]}, cv=4).fit(embed(texts), labels)
+    return {"accuracy": model.score(embed(tested), truth)}
+
+
+def setfit(case: Case) -> dict[str, Any]:
+    """The `setfit` package, with the 20 pairs a row of its paper. Its default, all pairs, takes hours on a CPU."""
+    from datasets import Dataset
+    from setfit import SetFitModel, Trainer, TrainingArguments
+
+    # This hands the products to oneDNN, which promptopt uses too. It halves SetFit's time on an AMD CPU with bf16.
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    (texts, labels), (tested, truth) = columns(case.labelled), columns(case.test)
+    model, rows = SetFitModel.from_pretrained(EMBEDDER), Dataset.from_dict({"text": texts, "label": labels})
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = TrainingArguments(folder, num_iterations=20, save_strategy="no", report_to="none")
+        started = time.process_time()
+        Trainer(model, arguments, train_dataset=rows).train()
+    cost = {"cpu_seconds": round(time.process_time() - started)}
+    torch.backends.mkldnn.matmul.fp32_precision = "ieee"
+    return {"accuracy": sum(map(str.__eq__, map(str, model.predict(tested)), truth)) / len(truth)} | cost
+
+
+def nli(case: Case) -> dict[str, Any]:
+    """On a sample of the test rows, since it runs a large model once for each row and label."""
+    from transformers import pipeline
+
+    classify, labels = pipeline("zero-shot-classification", NLI_MODEL), [name.replace("_", " ") for name in case.names]
+    rows = random.Random(0).sample(list(zip(*columns(case.test), strict=True)), NLI_ROWS)
+    right = [classify(text, labels, batch_size=8)["labels"][0] == label.replace("_", " ") for text, label in rows]
+    return {"accuracy": float(np.mean(right))}

@@ -1,0 +1,145 @@
+"""Readers against their models' own forward passes, and which of them join a head."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import promptopt
+from promptopt.heads.readers import EncoderDecoderReader, EntailmentReader
+from promptopt.models.embedder import Embedder, plan_embedder
+from promptopt.models.entailment import EntailmentLM
+from tests.tiny import MARKED, ROWS, save_model, write_csv
+
+TEXTS = [text for text, _ in MARKED[200:210]]
+
+
+def telling(reader, rows):
+    return np.array([[-1, 1] if row.fields["text"].endswith("great") else [1, -1] for row in rows], np.float32)
+
+
+def test_an_entailment_model_scores_the_prompt_as_a_hypothesis(train, fitted, tiny):
+    words = ["task.verbalizer=words", "task.words=names", "task.calibrate=false", "prompt.init=It was"]
+    train(*fitted, f"task_lm.name={tiny('nli')}", *words, "budget.steps=0")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny("nli"))
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tiny("nli"))
+    given = tokenizer(
+        [TEXTS[0]] * 2, ["It was negative.", "It was positive."], padding=True, return_token_type_ids=True
+    )
+    logits = model(**{key: torch.tensor(value) for key, value in given.items()}).logits
+    wanted = (logits[:, 2] - logits[:, :2].logsumexp(1)).softmax(0).tolist()
+    assert list(promptopt.load("run").predict_proba(TEXTS[:1])[0].values()) == pytest.approx(wanted, abs=1e-4)
+
+
+def test_with_many_labels_only_a_shortlist_is_judged(train, fitted, tiny, monkeypatch):
+    write_csv(
+        Path("rows.csv"), [(text, f"topic {'abcdefgh'[index % 8]}") for index, (text, _) in enumerate(MARKED[:48])]
+    )
+    train(*fitted, f"task_lm.name={tiny('nli')}", "budget.steps=0")
+    classifier, judged, judge = promptopt.load("run", eager=True), [], EntailmentLM.judge
+    monkeypatch.setattr(EntailmentLM, "judge", lambda lm, pairs: judged.extend(pairs) or judge(lm, pairs))
+    classifier.predict(["something new"])
+    assert len(set(judged)) == 4
+
+
+def test_a_reader_joins_only_if_it_helps_and_the_older_fields_stay_filled(train, fitted, tiny, monkeypatch):
+    monkeypatch.setattr(EntailmentReader, "features", telling)
+    monkeypatch.setattr(EncoderDecoderReader, "features", lambda reader, rows: np.ones((len(rows), 32)))
+    monkeypatch.setattr("promptopt.heads.building.EMBEDDER_SIZE", 1e3)
+    finished, result, export = train(*fitted, f"task.readers=[{tiny('t5')},{tiny('nli')}]", "budget.steps=0")
+    assert export.head.full.kinds == ["embedding", "state", "entailment"] and "Left out" in finished.out
+    assert np.any(export.head.weights) and export.head.embedder and result.metrics["test"].scores["accuracy"] == 1
+    assert promptopt.load("run").predict(TEXTS) == [label for _, label in MARKED[200:210]]
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("task.readers=[{judge}]", "no entailment label"),
+        ("task_lm.name={judge}", "no entailment label"),
+        ("task.readers=[{chat}]|task.question=" + "Is it so? " * 100, "room"),
+        ("task.shares=[1,2,3]", "one number for each"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_weights_load(cli, fitted, tiny, more, message):
+    finished = cli("train", *fitted, *more.format(judge=tiny("judge"), chat=tiny("chat")).split("|"), code=2)
+    assert message in finished.err and "Loading" not in finished.err
+
+
+def test_given_shares_move_the_bias_and_are_named(train, fitted):
+    _, _, even = train(*fitted, "budget.steps=0", name="even")
+    finished, _, skewed = train(*fitted, "budget.steps=0", "task.shares={positive:1,negative:99}")
+    assert "those of task.shares: negative 99.0%" in finished.out
+    assert np.diff(skewed.head.bias) < np.diff(even.head.bias) - 4
+
+
+def test_an_embedder_is_run_as_its_files_say(tiny):
+    folder = shutil.copytree(tiny("bert"), Path("embedder"))
+    modules = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense"}
+    files = {
+        "modules.json": [{"path": path, "type": f"sentence_transformers.models.{x}"} for path, x in modules.items()],
+        "1_Pooling/config.json": {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False},
+        "2_Dense/config.json": {"activation_function": "torch.nn.modules.activation.Tanh"},
+        "sentence_bert_config.json": {"max_seq_length": 8},
+        "config_sentence_transformers.json": {"prompts": {"query": "so "}, "default_prompt_name": "query"},
+    }
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+    save_file({"linear.weight": (weight := torch.randn(4, 16))}, folder / "2_Dense" / "model.safetensors")
+    ids = transformers.AutoTokenizer.from_pretrained(folder).encode("so " + ROWS[0][0], truncation=True, max_length=8)
+    state = transformers.AutoModel.from_pretrained(folder)(torch.tensor([ids])).last_hidden_state[0, 0]
+    wanted = torch.nn.functional.normalize((weight @ state).tanh(), dim=0).tolist()
+    found = Embedder(plan_embedder("embedder", None), torch.device("cpu")).embed([ROWS[0][0]])
+    assert found[0] == pytest.approx(wanted, abs=1e-4)
+
+
+def test_the_end_of_a_long_text_is_read(train, fitted, tiny):
+    write_csv(Path("rows.csv"), [(f"{'x' * 900} {text}", label) for text, label in MARKED[:60]])
+    finished, _, export = train(*fitted, "task.effort=fast")
+    classifier = promptopt.load("run")
+    first, second, other = classifier.predict_proba([f"{'x' * 500} {x} {'x' * 200} {y}" for x, y in ("ab", "cb", "ad")])
+    assert export.head.full.excerpt and "Of a long text" in finished.out and first == second != other
+
+
+def test_threads_may_share_a_classifier(train, fitted):
+    train(*fitted, "budget.steps=0")
+    texts, classifier = (
+        [f"{text} " * (1 + index % 40) for index, (text, _) in enumerate(ROWS[:80])],
+        promptopt.load("run"),
+    )
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda text: classifier.predict_proba([text])[0], texts))
+    assert found == [pytest.approx(each, abs=1e-3) for each in promptopt.load("run").predict_proba(texts)]
+
+
+@pytest.mark.parametrize(("key", "family"), [("task.embedder", "bert"), ("task_lm.name", "roberta")])
+def test_a_swapped_model_is_noticed(cli, train, fitted, tiny, key, family):
+    shutil.copytree(tiny(family), "model")
+    train(*fitted, f"{key}=model", "budget.steps=0")
+    cli("predict", "run", "test.csv")
+    save_model(family, Path("model"), layers=1)
+    finished = cli("predict", "run", "test.csv", code=2)
+    assert "model" in finished.err and finished.out.count("\n") <= 1
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda export: export["head"].pop("embedder"), "lost its `embedder`"),
+        (lambda export: export["head"].update(embedder=None), "lost its `embedder`"),
+        (lambda export: export.update(haed=export.pop("head")), "`head`"),
+        (lambda export: export["head"]["bias"].pop(), "for each of the `labels`"),
+    ],
+)
+def test_an_edit_that_ruins_an_export_is_refused(cli, train, fitted, edit, message):
+    train(*fitted, "task.effort=fast")
+    edit(export := json.loads(Path("run/prompt.json").read_text()))
+    Path("edited.json").write_text(json.dumps(export))
+    assert message in cli("predict", "edited.json", "test.csv", code=2).err

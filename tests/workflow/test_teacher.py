@@ -1,0 +1,48 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import promptopt
+from promptopt.runs.folder import RunFolder
+from promptopt.search.pool import Pool
+from tests.tiny import MARKED, write_csv
+
+TEACHER, STUDENT = RunFolder(Path("teacher")), RunFolder(Path("student"))
+
+
+@pytest.fixture
+def taught(cli, models):
+    write_csv(Path("texts.csv"), [row[:1] for row in MARKED[:200]], ["text"])
+    cli("train", *models, "budget.steps=0", f"data.train={write_csv(Path('rows.csv'), MARKED[:50])}", "run.dir=teacher")
+    return [*models, "data.teacher=teacher", "data.unlabelled=texts.csv", "run.dir=student"]
+
+
+def test_a_student_imitates_its_teacher_and_is_reported_beside_it(cli, taught):
+    finished = cli("train", *taught, "task.effort=fast", "budget.steps=0")
+    result, pool = STUDENT.result(), Pool.load(STUDENT.pool_file)
+    tested = {row.fields["text"] for row in STUDENT.predictions()}
+    assert pool.from_teacher and len(pool.rows) > 100 and not tested & {row.fields["text"] for row in pool.rows}
+    assert result.baselines["teacher"]["test"] == TEACHER.result().metrics["test"]
+    pairs = list(zip(STUDENT.predictions(), TEACHER.predictions(), strict=True))
+    assert result.student.agreement == pytest.approx(sum(a.prediction == b.prediction for a, b in pairs) / len(pairs))
+    assert "rows a second" in finished.out and STUDENT.export().head.unlabelled_rows == len(pool.rows)
+    TEACHER.path.rename("gone")
+    assert promptopt.load("student").predict(["so great"])
+    assert json.loads(cli("eval", "student", "--json").out)["metrics"] == result.metrics["test"].scores
+
+
+@pytest.mark.parametrize(
+    "more", [["task.calibrate=true"], ["prompt.style=instruction", "prompt.length=3", "search.prompts=2"]]
+)
+def test_a_teacher_teaches_a_prompt(cli, taught, tiny, more):
+    long = [f"{key}.name={tiny('long_instruct')}" for key in ("task_lm", "policy_lm")] if more[1:] else []
+    cli("train", *taught, *more, *long)
+    assert STUDENT.export().head is None and STUDENT.result().steps == 2 and Pool.load(STUDENT.pool_file).from_teacher
+
+
+def test_other_labels_and_too_few_texts_are_refused(cli, taught):
+    other = write_csv(Path("other.csv"), [(text, label[:3]) for text, label in MARKED[:30]])
+    assert "same labels" in cli("train", *taught, f"data.train={other}", code=2).err
+    write_csv(Path("texts.csv"), [row[:1] for row in MARKED[100:103]], ["text"])
+    assert "too few to help" in cli("train", *taught, code=2).err and not STUDENT.path.exists()
