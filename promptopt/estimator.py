@@ -125,8 +125,8 @@ def _rows_of(y: Any, wanted: Sequence[str]) -> tuple[list[list[Any]], list[Any],
             "one",
         )
     classes = list(dict.fromkeys(label for row in rows for label in row))
-    # Among classes such as -1 and 1, or -1, 0 and 1, that number is one too.
-    is_scale = set(classes) <= {-1, 0, 1} or -2 in classes
+    # In a scale, or beside only one other class, -1 is a class too.
+    is_scale = len(classes) == 2 or set(classes) <= {-1, 0, 1} or -2 in classes
     is_class = "-1" in wanted or (len(classes) == len(wanted) if wanted else is_scale)
     if form == "one" and -1 in classes and not is_class:
         rows, classes = [[] if row == [-1] else row for row in rows], [each for each in classes if each != -1]

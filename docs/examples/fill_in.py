@@ -7,6 +7,6 @@ from pathlib import Path
 with Path("tickets.csv").open(encoding="utf-8", newline="") as file:
     labels = dict(map(tuple, csv.reader(file)))
 with Path(sys.argv[1]).open(encoding="utf-8", newline="") as file:
-    rows = [(text, labels[text]) for text, _ in csv.reader(file)]
+    rows = [(text, labels[text]) for text, *_ in csv.reader(file)]
 with Path(sys.argv[1]).open("w", encoding="utf-8", newline="") as file:
     csv.writer(file).writerows(rows)

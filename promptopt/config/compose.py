@@ -185,7 +185,7 @@ def _check(key: str, value: str) -> None:
     known = [*GROUPS, *known_keys()]
     if key not in known and not key.startswith("task.hub.") and not is_extra(key):
         close = difflib.get_close_matches(key, known, 1) or [k for k in known if k.endswith(f".{key}")]
-        hint = f"Did you mean {close[0]}?" if close else "docs/configuration.md lists the keys."
+        hint = f"Did you mean {close[0]}?" if close else "docs/reference/settings.md lists the keys."
         raise UserError(f"There is no setting {key}. {hint}")
     if key not in TEXT_KEYS | LIST_KEYS and len(parts := values.split(value, ",")) > 1 and not Path(value).exists():
         raise UserError(f"{key} has {len(parts)} values. To sweep over them, add -m to `promptopt train`.")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-# Exports hold weights for these features, so they must not change. docs/multi-label.md states them.
+# Exports hold weights for these features, so they must not change. docs/reference/formats.md states them.
 CHARACTERS = 2000
 
 

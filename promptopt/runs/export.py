@@ -1,4 +1,4 @@
-"""What prompt.json and `export --format json` hold. docs/runs.md describes the fields."""
+"""What prompt.json and `export --format json` hold. docs/reference/formats.md describes the fields."""
 
 from typing import Literal, Self
 

@@ -1,4 +1,4 @@
-"""What the JSON files of a run and a sweep hold. docs/runs.md describes the fields."""
+"""What the JSON files of a run and a sweep hold. docs/reference/formats.md describes the fields."""
 
 from collections.abc import Mapping
 from typing import Literal, Self

@@ -68,10 +68,12 @@ def learned(result: Result) -> Contender:
 
 def baselines(result: Result) -> list[Contender]:
     prompts = {"manual": result.manual_prompt, "init": result.init_prompt}
+    # A head may keep the user's own prompt while the run exports another.
+    hidden = [key for key in result.duplicates if prompts.get(key) in (None, result.prompt)]
     return [
         Contender(name, prompts.get(key), scores, key)
         for key, name in _BASELINES.items()
-        if (scores := result.baselines.get(key)) and key not in result.duplicates
+        if (scores := result.baselines.get(key)) and key not in hidden
     ]
 
 

@@ -146,7 +146,9 @@ def read_engines(keys: Overrides) -> Engines:
     keys |= {SBATCH: values.render(sbatch)} if sbatch else {}
     for key in keys:
         if key not in (LAUNCHER, SWEEPER) and not key.startswith(("hydra.launcher.", "hydra.sweeper.")):
-            raise UserError(f"{key} has no effect here. docs/scale.md lists the keys for launchers and sweepers.")
+            raise UserError(
+                f"{key} has no effect here. docs/how-to/scale.md lists the keys for launchers and sweepers."
+            )
     return Engines(_options(keys, LAUNCHER, LAUNCHERS), _options(keys, SWEEPER, SWEEPERS))
 
 

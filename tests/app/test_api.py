@@ -24,6 +24,7 @@ def test_the_public_names_and_signatures():
         )
 
     assert promptopt.__all__ == [
+        "Answer",
         "Classifier",
         "Generator",
         "Learner",
@@ -35,7 +36,8 @@ def test_the_public_names_and_signatures():
     ]
     assert parameters(promptopt.optimize) == "(data, labels=None, *, dev=None, test=None, settings=None, progress=True)"
     assert parameters(promptopt.load) == "(path, *, device='auto', url=None, eager=False)"
-    common = {"predict": "(self, texts)", "save": "(self, path)"}
+    asking = "self, texts, *, min_confidence=None, in_scope=False"
+    common = {"predict": f"({asking})", "answers": f"({asking}, explain=False)", "save": "(self, path)"}
     for kind, own in ((promptopt.Classifier, "predict_proba"), (promptopt.Generator, "prompts")):
         methods = {name: parameters(f) for name, f in inspect.getmembers(kind, inspect.isfunction) if name[0] != "_"}
         assert methods == common | {own: "(self, texts)"}

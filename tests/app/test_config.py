@@ -1,3 +1,4 @@
+import runpy
 from pathlib import Path
 
 import hydra
@@ -117,10 +118,11 @@ def test_a_callers_own_hydra_is_left_alone(tmp_path):
         assert hydra.compose("theirs") == {"x": 1}
 
 
-def test_every_key_is_documented():
-    page = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
+def test_the_reference_of_settings_is_current():
+    page = (ROOT / "docs" / "reference" / "settings.md").read_text(encoding="utf-8")
+    assert page == runpy.run_path(ROOT / "scripts" / "settings_page.py")["page"](), "run scripts/settings_page.py"
     assert {"seed", "budget.queries"} <= set(known_keys())
-    assert [key for key in known_keys() if f"`{key}`" not in page] == []
+    assert [key for key in known_keys() if f"| `{key}` |" not in page] == []
 
 
 def test_a_new_preset_replaces_the_keys_of_its_section():

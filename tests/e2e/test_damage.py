@@ -22,7 +22,9 @@ def truncate(path):
 
 
 def outcome(run):
-    return json.loads((run / "result.json").read_text()) | {"seconds": 0}, (run / "prompt.json").read_text()
+    return json.loads((run / "result.json").read_text()) | {"seconds": 0, "waited_seconds": 0}, (
+        run / "prompt.json"
+    ).read_text()
 
 
 @pytest.mark.parametrize("name", ["result.json", "prompt.json"])

@@ -2,20 +2,24 @@
 
 import json
 import re
+import runpy
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from io import BufferedReader, BytesIO, TextIOWrapper
 from pathlib import Path
 
+import httpx
 import pytest
 
 import promptopt
 from promptopt.config import compose as config
+from tests.e2e import signalled
 from tests.tiny import ROOT, ROWS, write_csv
 
-GUIDE = "docs/your-own-data.md"
+GUIDE = "docs/tutorials/your-own-data.md"
 AWKWARD = [
     "",
     "<mask> </s> [MASK] {mask} ${x} 😀",
@@ -34,7 +38,7 @@ def tiny_defaults(tiny, tmp_path, monkeypatch):
     """The same presets, with tiny models and a small budget."""
     configs = shutil.copytree(config.CONFIGS, tmp_path / "configs")
     for path in configs.rglob("*.yaml"):
-        text = path.read_text().replace("distilbert/distilroberta-base", tiny("roberta"))
+        text = re.sub(r"distilbert/distilroberta-base|FacebookAI/roberta-base", tiny("roberta"), path.read_text())
         text = text.replace("distilbert/distilgpt2", tiny("gpt2"))
         text = re.sub(r"google/flan-t5-\w+|HuggingFaceTB/SmolLM2-360M-Instruct", tiny("long_instruct"), text)
         text = text.replace("length: 48", "length: 4")
@@ -44,10 +48,27 @@ def tiny_defaults(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(config, "CONFIGS", configs)
 
 
-def run_commands(page, cli, monkeypatch):
-    outputs = []
+def posted(words):
+    """What `curl` would print."""
+    address = next(word for word in words if word.startswith("localhost")).replace("localhost", "http://127.0.0.1")
+    headers = dict([words[words.index("-H") + 1].split(": ")])
+    with httpx.Client(transport=httpx.HTTPTransport(retries=8), timeout=60) as client:
+        return client.post(address, content=words[words.index("-d") + 1], headers=headers).text
+
+
+def run_commands(page, cli, monkeypatch, embedder=""):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        outputs, port = [], str(free.getsockname()[1])
     for line in "".join(blocks(page, "console")).splitlines():
-        words = shlex.split(re.sub(r"queries=\d+", "queries=200", line), comments=True)
+        line = re.sub(r"sentence-transformers/\S+", embedder, re.sub(r"queries=\d+", "queries=200", line))
+        words = shlex.split(line.replace("8080", port), comments=True)
+        if words[-1] == "&":
+            server = signalled.start(words[1:-1])
+            continue
+        if words[0] == "curl":
+            outputs.append(posted(words))
+            server.terminate()
+            continue
         if words[0] == "python":
             subprocess.run([sys.executable, *words[1:]], check=True)
             continue
@@ -65,37 +86,56 @@ def run_commands(page, cli, monkeypatch):
 def test_the_readme(cli, tiny_defaults, monkeypatch):
     shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
     outputs = run_commands("README.md", cli, monkeypatch)
-    assert len(outputs) >= 5 and all(outputs) and "learned prompt" in outputs[0]
+    assert all(outputs) and "learned prompt" in outputs[0]
     names = {}
     exec("".join(blocks("README.md", "python")), names)
     assert promptopt.load("tickets.json").prompt == names["classifier"].prompt
 
 
+def test_the_first_tutorial(cli, tiny_defaults, monkeypatch):
+    outputs = run_commands("docs/tutorials/learn-a-prompt.md", cli, monkeypatch)
+    assert "against learner=random" in outputs[3] and "95% interval" in outputs[-1]
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    broken = []
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, path, anchor))
+    assert broken == []
+
+
 def test_the_generation_page(cli, tiny_defaults, monkeypatch):
     shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
-    answers, predictions, alliteration, titles = run_commands("docs/generation.md", cli, monkeypatch)
+    answers, predictions, alliteration, titles = run_commands("docs/how-to/generation.md", cli, monkeypatch)
     assert "token F1" in answers and predictions.startswith("question,answer,prediction") and "reward" in titles
     assert any(word.lower().startswith("s") for word in alliteration.split('"')[1].split())
 
 
-def test_the_guide(cli, tiny_defaults, monkeypatch):
+def test_the_guide(cli, tiny, tiny_defaults, monkeypatch):
     shutil.copytree(ROOT / "docs" / "examples", ".", dirs_exist_ok=True)
-    outputs = run_commands(GUIDE, cli, monkeypatch)
+    outputs = run_commands(GUIDE, cli, monkeypatch, tiny("bert", 1))
     assert len(Path("labelled.csv").read_text(encoding="utf-8").splitlines()) == 301
     assert json.loads(Path("prompt.json").read_text())["head"]["labelled_rows"] == 96
-    assert "paired 95% interval" in Path("runs/first/comparison.html").read_text() and "p_Billing" in outputs[-1]
+    assert "paired 95% interval" in Path("runs/first/comparison.html").read_text() and "p_Billing" in outputs[-2]
+    assert len(json.loads(outputs[-1])) == 8
 
 
 def test_the_instructions_page(cli, tiny_defaults, monkeypatch):
     shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
-    _, messages, _ = run_commands("docs/instructions.md", cli, monkeypatch)
+    _, messages, _ = run_commands("docs/how-to/instructions.md", cli, monkeypatch)
     assert json.loads(messages)[0]["content"].endswith("Text: {text}\nLabel:")
 
 
 def assert_snippet_matches_predict(cli, texts):
     Path("prompt.json").write_text(cli("export", "run", "--format", "json").out, encoding="utf-8")
-    names = {}
-    exec(blocks("docs/without-promptopt.md", "python")[-1], names)
+    names = runpy.run_path(ROOT / "docs" / "examples" / "with_label_words.py")
     write_csv(Path("new.csv"), enumerate(texts), ["id", "text"])
     rows = [json.loads(line) for line in cli("predict", "run", "new.csv", "--format", "jsonl").out.splitlines()]
     assert len(rows) == len(texts)

@@ -17,7 +17,7 @@ from tests.e2e.signalled import exit_code, start
 STEP = "promptopt.runs.folder.RunFolder.append_step"
 SCORE = "promptopt.models.local.lm.LocalLM.score"
 UPDATE = "torch.optim.Adam.step"
-EVALUATE = "promptopt.tasks.classification.problem.ClassificationProblem.baselines"
+EVALUATE = "promptopt.tasks.classification.reading.WordReading.baselines"
 
 
 @pytest.fixture
@@ -41,7 +41,11 @@ def outcome(folder):
     lines = [(folder / "result.json").read_text(), *(folder / "metrics.jsonl").read_text().splitlines()]
     tensors = load_file(max((folder / "checkpoints").glob("*.safetensors")))
     bits = {name: tensor.numpy().tobytes() for name, tensor in tensors.items() if name != "state"}
-    return [json.loads(line) | {"seconds": 0} for line in lines], bits, (folder / "prompt.json").read_text()
+    return (
+        [json.loads(line) | {"seconds": 0, "waited_seconds": 0} for line in lines],
+        bits,
+        (folder / "prompt.json").read_text(),
+    )
 
 
 @pytest.mark.parametrize(
@@ -135,7 +139,7 @@ def test_a_finished_run_can_be_extended_without_its_data_file(cli, train, quick)
     cli("resume", "run")
     (second, *steps), *_ = outcome("run")
     assert 700 < second["queries"] <= 800 and steps[: len(first_steps)] == first_steps != steps
-    assert json.loads(Path("run/previous-result.json").read_text()) | {"seconds": 0} == first
+    assert json.loads(Path("run/previous-result.json").read_text()) | {"seconds": 0, "waited_seconds": 0} == first
     assert Path("run/previous-prompt.json").read_text() == before[2]
 
 

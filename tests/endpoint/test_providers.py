@@ -292,3 +292,12 @@ def test_bad_extra_fields_are_refused_without_being_shown(cli, monkeypatch, give
 def test_extra_fields_need_an_endpoint():
     with pytest.raises(UserError, match=r"Set task_lm\.url"):
         compose({"task_lm.extra.top_k": "5"})
+
+
+def test_a_reply_in_chunks_is_read_without_its_thought(server):
+    def upstream(path, body):
+        thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Not terrible."}]}
+        return completion({"content": [thought, {"type": "text", "text": "great"}]}, "stop")
+
+    found, warnings = scores(server, upstream)
+    assert all(great > terrible for terrible, great in found) and not warnings

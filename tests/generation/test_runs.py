@@ -102,7 +102,10 @@ def test_a_resumed_run_ends_as_an_unbroken_one(cli, style, more, monkeypatch):
     cli("train", *style, *more, "run.dir=broken", code=130)
     assert 0 < RunFolder(Path("broken")).result().steps < whole["steps"]
     cli("resume", "broken")
-    assert json.loads(Path("broken/result.json").read_text()) | {"seconds": 0} == whole | {"seconds": 0}
+    assert json.loads(Path("broken/result.json").read_text()) | {"seconds": 0, "waited_seconds": 0} == whole | {
+        "seconds": 0,
+        "waited_seconds": 0,
+    }
 
 
 def test_the_race_takes_fresh_draws_and_no_gradient(cli, style, monkeypatch):
@@ -115,7 +118,7 @@ def test_the_race_takes_fresh_draws_and_no_gradient(cli, style, monkeypatch):
             return generate(lm, requests, decoding)
 
     monkeypatch.setattr(LocalLM, "generate", watched)
-    monkeypatch.setattr("promptopt.search.training.Training._evaluate", lambda self, result, finalists: result)
+    monkeypatch.setattr("promptopt.search.training.final_evaluation", lambda reading, finalists, result, folder: result)
     cli("train", *style, "search.propose=false")
     by_text = {}
     for text, seed in (each for each in seeds if isinstance(each, tuple)):

@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers.integrations import hub_kernels
 
+from promptopt.chat import empty_thought
 from promptopt.config.compose import compose
 from promptopt.errors import UserError
 from promptopt.models.cache import CachedLM
@@ -96,7 +97,8 @@ def test_cached_scores_of_the_first_release_are_kept_unless_they_were_wrong(tiny
         (USER + "{{ '</think>' if thinking is false else '<think>' }}", "</think>"),
         (USER + "{{ '<think>\\n' }}", "<think>\n\n</think>\n\n"),
         (USER + "<seed:think>", "<seed:think>\n</seed:think>\n\n"),
-        (USER + "{% set _ = 'past'.split('</think>') %}", "<think>\n\n</think>\n\n"),
+        (USER + "{% set _ = 'past'.split('</think>') %}", ""),
+        (USER + "{{ strftime_now('%d %b %Y') }}", "26 Jul 2024"),
         (USER + "{# <|channel|>final<|message|> #}", "<|channel|>final<|message|>"),
         (USER + "Answer:", "Answer:"),
     ],
@@ -107,6 +109,13 @@ def test_a_thinking_model_is_read_at_its_answer(tiny, template, opening):
     encoder = plan_model(str(folder), None, "auto").encoder
     (row,) = encoder.encode(INPUTS[:1], 90)
     assert encoder.decode([row.ids]) == [f"user\nHm. It was\nassistant\n{opening}"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "thought"), [("<think>Well", "<think>\n\n</think>\n\n"), ("Well <think>", ""), ("<b>", "")]
+)
+def test_only_a_reply_that_opens_a_thought_gets_an_empty_one(reply, thought):
+    assert empty_thought(reply) == thought
 
 
 @pytest.mark.parametrize(

@@ -47,8 +47,9 @@ class Table:
 @pytest.mark.parametrize("name", ["sql", "reinforce", "ppo"])
 def test_a_learner_moves_another_policy_to_the_best_phrase(problem, name):
     built = problem(f"learner={name}", "learner.lr=0.02", "search.examples=all", "search.propose=false")
-    settings, task, policy = built.settings, built.search().problem, Table()
-    search = Search(Candidates(task, policy, History(), settings.search, 0), LEARNERS[name](policy, settings.learner))
+    settings, own, policy = built.settings, built.search(), Table()
+    task, learner = own.problem, LEARNERS[name](policy, settings.learner)
+    search = Search(Candidates(task, policy, History(), settings.search, 0), learner, own.selection.reading)
     rows = built.splits.train
     rewards = search.evaluator.rewards(task.objective, [task.prompt(text) for text in PHRASES], rows)
     task.step_rewards = lambda replies, rows, progress, real=task.step_rewards: real(replies, rows, 1.0)

@@ -41,10 +41,11 @@ def test_an_interrupted_run_shows_its_prompt_with_control_characters_escaped():
 
 
 def test_a_tie_is_shown_as_zero_but_a_lead_on_a_tiny_scale_is_kept():
-    gains = {"empty": Interval(mean=-4e-16, low=-6.6, high=6.6), "random": Interval(mean=2e-12, low=1e-12, high=3e-12)}
+    gains = {"empty": Interval(mean=-4e-16, low=-6.6, high=6.6), "random": Interval(mean=2e-6, low=1e-6, high=3e-6)}
     assert (
-        gain_text(made_up.result(gains={"empty": Interval(mean=0.1, low=0.05, high=0.2)}), "empty") == "+10 (+5 to +20)"
+        gain_text(made_up.result(gains={"empty": Interval(mean=0.1, low=0.05, high=0.2)}), "empty")
+        == "+10.0 (+5.0 to +20.0)"
     )
     result = made_up.result(gains=gains, metrics={"test": Metrics.of({"reward": 1}, 9)})
-    assert gain_text(result, "empty") == "+0 (-6.6 to +6.6)"
-    assert gain_text(result, "random") == "+2e-12 (+1e-12 to +3e-12)"
+    assert gain_text(result, "empty") == "+0.000 (-6.600 to +6.600)"
+    assert gain_text(result, "random") == "+0.000002000 (+0.000001000 to +0.000003000)"

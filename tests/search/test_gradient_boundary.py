@@ -1,4 +1,4 @@
-"""The proof behind docs/gradients.md, on real searches."""
+"""The proof, on real searches, that no gradient passes through the task LM."""
 
 import pytest
 import torch

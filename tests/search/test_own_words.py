@@ -48,6 +48,9 @@ class Overfitting:
 
     kind = "masked"
 
+    def fingerprint(self):
+        return None
+
     def __init__(self, splits, flaw):
         self.labels = {example.fields["text"]: example.label for example in [*splits.train, *splits.dev]}
         self.flawed = splits.dev[0].fields["text"] if flaw else None
@@ -86,8 +89,8 @@ def test_offsets_that_harm_the_starting_prompt_on_dev_are_dropped(problem, monke
     monkeypatch.setattr(built.lm, "score", Overfitting(built.splits, flaw=False).score)
     search = built.search()
     for winner in ("It was", "Another"):
-        chosen = search.problem.choose(search.problem.prompt(winner))
-        assert chosen.text == "It was" and search.problem.chosen[chosen].verbalizer.offsets is None
+        chosen = search.selection.reading.choose(search.problem.prompt(winner))
+        assert chosen.text == "It was" and search.selection.reading.chosen[chosen].verbalizer.offsets is None
 
 
 def test_the_starting_prompt_is_a_baseline(cli, quick):

@@ -220,7 +220,7 @@ def test_the_offsets_of_the_runners_up_are_fitted_on_train_alone(problem):
     for text, rows in (("a", built.splits.train), ("b", [*built.splits.train, *built.splits.dev])):
         prompt = search.problem.prompt(text)
         search.evaluator.rewards(search.problem.objective, [prompt], rows)
-        offsets.append(search.problem.predictor(prompt).verbalizer.offsets)
+        offsets.append(search.selection.reading.predictor(prompt).verbalizer.offsets)
     assert offsets[0] and offsets[0] == pytest.approx(offsets[1])
 
 

@@ -12,7 +12,7 @@ REASONING_TOKENS = 4096
 RENAME_LIMIT = "The server wants max_completion_tokens in place of max_tokens, so requests now use that name."
 ALLOW_REASONING = (
     f"The model reasons before it answers, so each request now allows {REASONING_TOKENS:,} more output tokens. "
-    "To spend less, limit its reasoning with task_lm.extra, as docs/endpoints.md shows."
+    "To spend less, limit its reasoning with task_lm.extra, as docs/how-to/endpoints.md shows."
 )
 # The fields that a run can do without. Of two that a refusal names together, the earlier one goes.
 OPTIONAL = ("seed", "temperature", "top_p")

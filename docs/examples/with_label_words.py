@@ -1,36 +1,5 @@
-# Using a classifier without promptopt
+"""The label words of any exported prompt.json, for a masked or causal model, with transformers alone."""
 
-There are three ways to take a classifier out of promptopt.
-
-| Command | You get | It needs |
-|---|---|---|
-| `promptopt export RUN --format onnx --output onnx` | A folder with the model and its tokenizer | ONNX Runtime and `tokenizers` |
-| `promptopt export RUN --format json > prompt.json` | [One file](runs.md#the-export) with the prompt and how to read its answers | transformers |
-| `promptopt export RUN --format messages` | [An instruction](instructions.md#pasting-the-result) as chat messages | Any chat client |
-
-## With ONNX Runtime
-
-Writing the folder needs the `onnx` extra: `pip install ".[onnx]"`. [with_onnx.py](examples/with_onnx.py) classifies
-with it, and does not import torch.
-
-`model.onnx` goes from token ids to the labels' probabilities, and its metadata lists the `labels`. `tokenizer.json`
-takes a bare text, cuts it to fit and adds the prompt. If the head has an embedder, that is in the same graph, with
-inputs and a tokenizer whose names begin with `embedder_`. Strip the spaces from the ends of your texts, because they
-would not merge with the template's. promptopt checks the file against `predict` before it keeps it.
-
-This works for a masked or causal task LM of under 2 GB with one text in its template, read with a head or with label
-words of one token. It does not work for several labels a row.
-
-## With transformers
-
-[without_promptopt.py](examples/without_promptopt.py) computes both the head and the plain prompt of a default run from
-`prompt.json`.
-
-The longer code below reads label words in every case. For an export without a head, it gives the same probabilities as
-`predict`, even for a text that is too long for the model. It works for a masked or causal model, but not for a chat
-model, and for any template with one `{text}`.
-
-```python
 import json
 from pathlib import Path
 
@@ -90,4 +59,3 @@ def classify(text):
 
 
 print(classify("I was charged twice this month"))
-```
