@@ -1,4 +1,4 @@
-"""A learner and a classification reward to try in place of the built-in ones. docs/how-to/extending.md explains them."""
+"""A learner and a classification reward to try in place of the built-in ones."""
 
 import numpy as np
 

@@ -18,6 +18,8 @@ from promptopt.errors import UserError
 Line = tuple[int, str]
 _FIX = "Set data.encoding to the file's encoding, such as cp1252, cp1250 or shift_jis, or save it as UTF-8."
 _ENCODINGS = [*(each.name for each in get_candidates(chardet.EncodingEra.MODERN_WEB)), "mac-roman"]
+# Text in Cyrillic, Greek, Hebrew, Arabic or Thai has whole words beyond ASCII.
+_WITHOUT_OTHER_ALPHABETS = [each for each in _ENCODINGS if not re.fullmatch(r"cp125[1356]|cp874|koi8.*|tis.*", each)]
 # A curly quote or a dash, or an accented letter within a word, as UTF-8 spells them.
 _UTF8_LATIN = re.compile(rb"\xe2\x80[\x93-\xa6]|[a-z]\xc3[\xa0-\xbf]")
 
@@ -27,7 +29,7 @@ def identify(content: bytes) -> chardet.DetectionDict:
     ranked = chardet.detect_all(
         content.removesuffix(b"\x1a"),
         ignore_threshold=True,
-        include_encodings=_ENCODINGS,
+        include_encodings=_ENCODINGS if re.search(rb"[\x80-\xff]{3}", content) else _WITHOUT_OTHER_ALPHABETS,
         max_bytes=MAX_FILE_BYTES,
         compat_names=False,
     )

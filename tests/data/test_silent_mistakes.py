@@ -37,7 +37,7 @@ def test_a_repeated_column_and_a_row_for_each_label_lose_none():
     wanted = dict(zip(TEXTS, TAGS, strict=True))
     wide = write_csv(Path("a.csv"), [(x, *own, "")[:3] for x, own in wanted.items()], ["text", "Labels", "Labels"])
     long = write_csv(Path("b.csv"), [(x, label) for x, own in wanted.items() for label in own])
-    assert rows_of(wide) == rows_of(long, task="multilabel") == wanted
+    assert rows_of(wide, **{"data.label": "Labels"}) == rows_of(long, task="multilabel") == wanted
 
 
 def test_a_comma_inside_a_name_does_not_cut_it():

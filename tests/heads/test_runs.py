@@ -106,7 +106,7 @@ def test_given_words_stay_the_plain_prompts_words(cli, train, fitted):
 
 
 def test_an_edit_that_the_head_cannot_follow_is_refused(cli, train, fitted):
-    _, _, export = train(*fitted, "budget.steps=1")
+    _, _, export = train(*fitted, "budget.steps=0")
     narrow = export.head.model_copy(update={"weights": [row[:3] for row in export.head.weights]})
     edits = [
         export.with_prompt("Other"),
@@ -197,7 +197,9 @@ def test_the_documented_code_gives_both_scores_from_the_export_alone(cli, train,
     code = {}
     exec((ROOT / "docs" / "examples" / "without_promptopt.py").read_text(), code)
     Path("plain.json").write_text(json.dumps(json.loads(Path("prompt.json").read_text()) | {"head": None}))
-    for name, function in (("prompt.json", code["with_head"]), ("plain.json", code["with_words"])):
+    smaller = export.head.model_copy(update={"full": None, "parts": ["embedder"]})
+    Path("smaller.json").write_text(export.model_copy(update={"head": smaller}).model_dump_json())
+    for name, function in (("smaller.json", code["with_head"]), ("plain.json", code["with_words"])):
         wanted = promptopt.load(name).predict_proba(TEXTS)
         assert [function(text) for text in TEXTS] == [pytest.approx(row, abs=2e-3) for row in wanted]
 

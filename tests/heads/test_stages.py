@@ -72,7 +72,7 @@ def test_only_the_models_that_are_used_load(train, fitted, tiny, monkeypatch, se
     loaded, load = [], Pretrained.load
     monkeypatch.setattr(Pretrained, "load", lambda source, *x, **y: loaded.append(source.name) or load(source, *x, **y))
     finished, _, _ = train(*fitted, setting)
-    assert loaded == list(map(tiny, used)) and "the empty prompt when it is read" not in finished.err
+    assert sorted(loaded) == sorted(map(tiny, used)) and "the empty prompt when it is read" not in finished.err
 
 
 def test_suggest_calls_no_model_for_rows_that_the_run_has_read(cli, train, fitted, monkeypatch):

@@ -20,7 +20,7 @@ def test_names_and_texts_are_enough_and_the_run_says_it_has_no_score(cli, models
     assert "Set data.test" in cli("eval", "run", code=2).err
     assert json.loads(cli("eval", "run", f"data.test={opinions}", "--json").out)["examples"] == 60
     assert "--explain" in cli("predict", "run", opinions, "--explain", code=2).err
-    cli("resume", "run", "budget.steps=3")
+    cli("resume", "run", "budget.steps=3", "budget.queries=2000")
     assert RUN.result().steps == 3
 
 
