@@ -72,7 +72,7 @@ class Training:
                 self.context.pool.save(self.folder.pool_file)
             if predictor:
                 self.keeper.offer(stage.title, predictor)
-            if predictor and not had_one:
+            if predictor and not (had_one or self.context.parent):
                 waited = duration(time.monotonic() - self._started)
                 log.info("The first classifier is ready after %s, and is saved. The run goes on to improve it.", waited)
         # An endpoint's tokens count towards the budget from here on.

@@ -28,7 +28,7 @@ class Figures:
 
 
 def fingerprint(overrides: list[str]) -> str:
-    settings = compose(from_arguments(overrides)).model_dump_json(exclude_defaults=True)
+    settings = compose(from_arguments(overrides)).model_dump_json(exclude_defaults=True, exclude={"recipe"})
     return hashlib.sha256(settings.encode()).hexdigest()[:12]
 
 

@@ -1,4 +1,4 @@
-"""The runs behind docs/accuracy.md, most telling first."""
+"""The runs on the paper's data, most telling first."""
 
 from dataclasses import dataclass
 

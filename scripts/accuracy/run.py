@@ -1,9 +1,9 @@
-"""Make the runs of docs/accuracy.md that are still missing, and write the page again.
+"""Make the runs on the paper's data that are still missing, and print their tables.
 
     python scripts/accuracy/run.py DATA_ROOT [--only REGEX]
 
 A full pass takes hours. Each run's figures are saved as it ends, so it can be stopped at any time. A run is made
-again when its settings change; after a change to the search's code, delete runs.jsonl. It needs the `bench` extra.
+again when its settings change; after a change to the search's code, delete runs.jsonl.
 """
 
 import argparse
@@ -77,7 +77,7 @@ def main() -> None:
             run = measure(row, list(key), arguments.root)
             figures.add(run)
             print(" ".join(key), f"{run.test:.1%}", repr(run.prompt), flush=True)
-    page.write(figures.current())
+    print(page.tables(figures.current()))
 
 
 if __name__ == "__main__":

@@ -66,6 +66,13 @@ def test_bart_is_read_after_its_forced_first_token(tiny, file):
     assert_matches_generate(*load(folder), forced=1)
 
 
+def test_t5_skips_its_own_decoder_for_the_first_token(tiny):
+    lm, tokenizer = load(tiny("t5"))
+    assert_matches_generate(lm, tokenizer)
+    lm.model.get_decoder().register_forward_pre_hook(lambda *_: pytest.fail("the whole decoder ran"))
+    assert lm.score(INPUTS, [" the"]).shape == (3, 1) and lm.wide_states(INPUTS).shape == (3, 32)
+
+
 def test_a_model_that_padding_changes_reads_one_input_at_a_time(tiny, caplog):
     lm, tokenizer = load(tiny("fnet"))
     rows = [tokenizer(f"{text} It was[MASK]").input_ids for text in TEXTS]

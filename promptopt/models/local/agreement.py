@@ -14,7 +14,7 @@ from promptopt.models.fast.architectures import describe
 from promptopt.models.fast.packed import PackedRows
 from promptopt.models.fast.prefixes import PrefixTries
 from promptopt.models.interface import Input, Kind, Segment
-from promptopt.models.local.readers import FastReader, PlainReader, Reader, UncachedStepper
+from promptopt.models.local.readers import FastReader, PlainReader, Reader, T5Reader, UncachedStepper
 from promptopt.models.local.steppers import Stepper
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,10 @@ def choose_reader(model: Any, kind: Kind, max_length: int, cache_bytes: int, pro
         raise UserError(f"This {name} model cannot run on text alone ({error}). Choose another task_lm.") from error
     if kind != "seq2seq" and (fast := _fast_reader(model, kind, max_length, cache_bytes, probes, wanted)):
         return fast
+    if name in ("t5", "mt5"):
+        short = T5Reader(model, narrow=True)
+        if not _mismatch(lambda: _logits(short, probes) - wanted, FAST_TOLERANCE):
+            return short
     # A label word of several tokens is read in one pass, which is right only if later tokens change no logit.
     longer = [replace(probes[0], ids=probes[0].ids + probes[0].ids[-2:])]
     if kind == "causal" and (_logits(alone, longer) - wanted[0]).abs().max() > _tolerance(model):

@@ -15,6 +15,7 @@ from promptopt.models.fast.forward import by_length
 from promptopt.models.fast.packed import PackedRows
 from promptopt.models.fast.prefixes import PrefixTries
 from promptopt.models.fast.shared_text import SharedText
+from promptopt.models.fast.t5 import first_state
 from promptopt.models.local.steppers import PlainStepper, SharedStepper, Stepper, encode_sources, padded
 
 # Whole-vocabulary logits are large, so they are made for this many positions at a time.
@@ -108,6 +109,29 @@ class PlainReader:
         ids, mask = padded([row.ids for row in rows], self.model.device)
         ids = ids.masked_fill(mask == 0, getattr(self.model.config, "pad_token_id", None) or 0)
         return {"input_ids": ids, "attention_mask": mask}
+
+
+class T5Reader(PlainReader):
+    """The model's own encoder, and a shorter way through the decoder where only its first token is read."""
+
+    def read(self, rows: Sequence[Row], tokens: Tensor | slice, normalize: bool, batch_tokens: int) -> Tensor:
+        if any(len(row.ids) > row.shared + 1 for row in rows):
+            return super().read(rows, tokens, normalize, batch_tokens)
+        states, weight = self.states(rows, batch_tokens), self.model.get_output_embeddings().weight
+        with torch.autocast(states.device.type, enabled=False):
+            if not normalize:
+                return functional.linear(states, weight[tokens])
+            chunks = (onednn.linear(chunk, weight, None) for chunk in states.split(LOGIT_ROWS))
+            return torch.cat([logits.log_softmax(-1)[:, tokens] for logits in chunks])
+
+    def states(self, rows: Sequence[Row], batch_tokens: int) -> Tensor:
+        def forward(batch: dict[str, Any], reads: list[list[int]]) -> Sequence[Tensor]:
+            encoded, mask = batch["encoder_outputs"].last_hidden_state, batch["attention_mask"]
+            return first_state(self.model, batch["decoder_input_ids"][:, 0], encoded, mask).split(1)
+
+        if any(len(row.ids) > row.shared + 1 for row in rows):
+            return super().states(rows, batch_tokens)
+        return self._gather(rows, batch_tokens, forward, Tensor.float)
 
 
 def _at(outputs: Tensor, reads: list[list[int]]) -> list[Tensor]:
