@@ -1,4 +1,4 @@
-"""Two rewards for `task=custom`. Each gets lists with one entry a (prompt, example) pair, and returns a number each."""
+"""Rewards for `task=custom`. Each gets lists with one entry a (prompt, example) pair, and returns a number each."""
 
 
 def alliteration(prompts: list[str], examples: list[dict[str, str]]) -> list[float]:
@@ -13,3 +13,8 @@ def short_title(prompts: list[str], examples: list[dict[str, str]], outputs: lis
         words, known = set(output.lower().split()), set(example["text"].lower().split())
         rewards.append(100 * len(words & known) / max(len(words), 1) - 10 * abs(len(output.split()) - 4))
     return rewards
+
+
+def letters(prompts: list[str], examples: list[dict[str, str]]) -> list[float]:
+    """How many letters of the alphabet the prompt uses. No word is good by itself, so a learner must combine them."""
+    return [len(set(filter(str.isalpha, prompt.lower()))) for prompt in prompts]

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from promptopt.data.examples import Example
 from promptopt.data.inputs import Inputs
 from promptopt.data.limits import MAX_FILE_BYTES, MAX_ROWS
-from promptopt.data.remarks import Remarks, counted
+from promptopt.data.remarks import Remarks, counted, quoted
 from promptopt.data.splitting import TextKey, text_key
 from promptopt.settings import DataSettings
 
@@ -21,7 +21,7 @@ def sample_rows(
     `suggest` writes an apostrophe before a text that looks like a formula. The rows that such `labelled` texts came
     from are returned too, so that the apostrophe can be taken off again.
     """
-    draw, quoted = random.Random(data.seed), {text[1:] for row in labelled for text in _texts(row) if text[:1] == "'"}
+    draw, guarded = random.Random(data.seed), {text[1:] for row in labelled for text in _texts(row) if text[:1] == "'"}
     kept: list[Example] = []
     originals: dict[TextKey, Example] = {}
     read = usable = characters = 0
@@ -33,13 +33,19 @@ def sample_rows(
         example, read, characters = Example(row.fields, ""), read + 1, characters + sum(map(len, row.fields.values()))
         if not any(key := text_key(example)) or key in held_out:
             continue
-        if not quoted.isdisjoint(_texts(example)):
+        if not guarded.isdisjoint(_texts(example)):
             originals[key] = example
         elif (usable := usable + 1) <= KEPT_ROWS:
             kept.append(example)
         elif (place := draw.randrange(usable)) < KEPT_ROWS:
             kept[place] = example
     remarks.notes.append(f"Read {counted(read, 'unlabelled row')} of {data.unlabelled}, and kept {len(kept):,}")
+    if kept:
+        remarks.notes.append(f"One of them: {' '.join(quoted(text, 80) for text in _texts(kept[0]))}")
+    elif not originals:
+        remarks.warnings.append(
+            f"data.unlabelled has no effect: {data.unlabelled} has no text beside dev's and test's."
+        )
     remarks.warnings.extend(inputs.warnings)
     return [*kept, *originals.values()]
 

@@ -75,6 +75,8 @@ def test_every_run_shows_its_labels_and_one_row_and_counts_its_unlabelled_rows(c
     pool = write_csv(Path("pool.csv"), [(f"text {number}",) for number in range(2500)], ["text"])
     err = cli("train", *quick, f"data.unlabelled={pool}", "--dry-run").err
     assert "Labels: 'negative' " in err and "First row: " in err and "Read 2,500 unlabelled rows" in err
+    write_csv(pool, [], ["text"])
+    assert "data.unlabelled has no effect" in cli("train", *quick, f"data.unlabelled={pool}", "--dry-run").err
 
 
 @pytest.mark.parametrize("text", ["Il caffè è già freddo, però il tè è buono", "ÉTÉ À PARIS, TRÈS CHÈRE CRÈME BRÛLÉE"])

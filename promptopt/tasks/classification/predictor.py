@@ -91,26 +91,32 @@ class LabelPredictor(Predictor):
 
 
 @dataclass(frozen=True, eq=False)
-class WordClassifier(LabelPredictor):
-    """It fills in the prompt, and compares the label words at the answer."""
+class WordPredictor(LabelPredictor):
+    """A predictor that compares the label words at the answer."""
 
-    lm: TaskLM
     verbalizer: Verbalizer
-
-    @staticmethod
-    def of(prompt: PromptSource, lm: TaskLM, verbalizer: Verbalizer) -> "WordClassifier":
-        return WordClassifier(prompt, list(verbalizer.words), lm, verbalizer)
 
     @property
     def reading(self) -> str:
         return "label words" if self.verbalizer.offsets is None else "calibrated label words"
 
-    def scores(self, rows: Sequence[Example]) -> np.ndarray:
-        return self.verbalizer.adjust(LabelScores(self.lm, self.verbalizer.words)(paired(self.prompt, rows)))
-
     def exported(self) -> dict[str, Any]:
         verbalizer = self.verbalizer
         return {"labels": list(self.labels), "words": listed_words(verbalizer.words), "offsets": verbalizer.offsets}
+
+
+@dataclass(frozen=True, eq=False)
+class WordClassifier(WordPredictor):
+    """It asks a loaded task LM for the words' scores."""
+
+    lm: TaskLM
+
+    @staticmethod
+    def of(prompt: PromptSource, lm: TaskLM, verbalizer: Verbalizer) -> "WordClassifier":
+        return WordClassifier(prompt, list(verbalizer.words), verbalizer, lm)
+
+    def scores(self, rows: Sequence[Example]) -> np.ndarray:
+        return self.verbalizer.adjust(LabelScores(self.lm, self.verbalizer.words)(paired(self.prompt, rows)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,27 +12,22 @@ from promptopt.heads.head import Head
 from promptopt.heads.readers import StateReader
 from promptopt.predictor import Advance, Evaluation, ignore
 from promptopt.prompts.prompt import Prompt, paired
-from promptopt.prompts.verbalizer import Verbalizer, listed_words
-from promptopt.tasks.classification.predictor import LabelPredictor
+from promptopt.prompts.verbalizer import Verbalizer
+from promptopt.tasks.classification.predictor import LabelPredictor, WordPredictor
 from promptopt.tasks.classification.question import LabelScores
 from promptopt.tasks.classification.rewards import softmax
 
 
 @dataclass(frozen=True, eq=False)
-class TextPrompt(LabelPredictor):
+class TextPrompt(WordPredictor):
     """Like `WordClassifier`. Where it can, it computes the words' scores from the states that the store has."""
 
     prompt: Prompt
     lm: FrozenLM
-    verbalizer: Verbalizer
 
     @staticmethod
     def of(prompt: Prompt, lm: FrozenLM, verbalizer: Verbalizer) -> "TextPrompt":
-        return TextPrompt(prompt, list(verbalizer.words), lm, verbalizer)
-
-    @property
-    def reading(self) -> str:
-        return "label words" if self.verbalizer.offsets is None else "calibrated label words"
+        return TextPrompt(prompt, list(verbalizer.words), verbalizer, lm)
 
     def scores(self, rows: Sequence[Example]) -> np.ndarray:
         words, plan, reader = self.verbalizer.words, self.lm.plan, StateReader(self.lm, self.prompt)
@@ -41,10 +36,6 @@ class TextPrompt(LabelPredictor):
         states = np.pad(reader.features(rows), ((0, 0), (0, 1)), constant_values=1)
         found = [np.logaddexp.reduce(states @ reader.output_rows(own).T, 1) for own in words.values()]
         return self.verbalizer.adjust(np.stack(found, 1))
-
-    def exported(self) -> dict[str, Any]:
-        verbalizer = self.verbalizer
-        return {"labels": list(self.labels), "words": listed_words(verbalizer.words), "offsets": verbalizer.offsets}
 
 
 @dataclass(frozen=True, eq=False)
