@@ -18,5 +18,7 @@ def test_an_estimate_is_exact_in_one_layer_and_for_a_lone_prompt(tiny, family, t
         words = [word for word in lm.whole_words() if len(word) > 3]
         prompts = [Prompt(f"so{word}", Template.parse(template)) for word in words[:count]]
         inputs = [prompt.render(Example({"text": text}, "")) for prompt in prompts for text, _ in SHORT_ROWS[:3]]
-        estimated, exact = (way(inputs, words[-3:], "fp32") for way in (lm.estimate, lm.score))
+        estimated, exact = (
+            way(inputs, [*words[-3:], "".join(words[:layers])], "fp32") for way in (lm.estimate, lm.score)
+        )
         assert np.diff(estimated) == pytest.approx(np.diff(exact), abs=1e-3)

@@ -20,6 +20,7 @@ from promptopt.models.local.steppers import PlainStepper, SharedStepper, Stepper
 
 # Whole-vocabulary logits are large, so they are made for this many positions at a time.
 LOGIT_ROWS = 256
+LIKELY_WORDS = 4000
 
 
 class Reader(Protocol):
@@ -154,6 +155,8 @@ class FastReader:
             if not normalize:
                 bias = None if self.bias is None else self.bias[tokens]
                 return functional.linear(features, self.weight[tokens], bias)[places]
+            if isinstance(self.engine, SharedText):
+                return self._roughly_normalised(features, tokens)[places]
             chunks = (onednn.linear(chunk, self.weight, self.bias) for chunk in features.split(LOGIT_ROWS))
             return torch.cat([logits.log_softmax(-1)[:, tokens] for logits in chunks])[places]
 
@@ -161,6 +164,16 @@ class FastReader:
         states, places = self.engine.states(rows, batch_tokens)
         with torch.autocast(states.device.type, enabled=False):
             return self.engine.network.head(states.float())[places]
+
+    def _roughly_normalised(self, features: Tensor, tokens: Tensor | slice) -> Tensor:
+        """An estimate needs no more than the words that are likeliest over the whole batch."""
+        typical = functional.linear(features.mean(0), self.weight, self.bias)
+        typical[tokens] = torch.inf
+        own, likely = (
+            functional.linear(features, self.weight[each], None if self.bias is None else self.bias[each])
+            for each in (tokens, typical.topk(min(LIKELY_WORDS, len(typical))).indices)
+        )
+        return own - likely.logsumexp(1, keepdim=True)
 
     def stepper(self) -> Stepper:
         assert isinstance(self.engine, PrefixTries)
