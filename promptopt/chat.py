@@ -1,11 +1,13 @@
 """A chat template as the text before and after one user's message, up to where the answer itself starts."""
 
+import json
 import re
 from datetime import datetime
 from typing import Any
 
 # Some templates print today's date, which would change a model's answers every day.
 DATE = datetime(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _OPEN_THOUGHT = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>\s*$")
 _MESSAGE = "\ufdd3"
 
@@ -16,7 +18,7 @@ def around_a_message(tokenizer: Any) -> tuple[str, str]:
         [{"role": "user", "content": _MESSAGE}],
         tokenize=False,
         add_generation_prompt=True,
-        strftime_now=DATE.strftime,
+        chat_template=_TODAY.sub(lambda call: json.dumps(DATE.strftime(call[2])), tokenizer.get_chat_template()),
         # Templates differ in what they call this switch.
         enable_thinking=False,
         thinking=False,

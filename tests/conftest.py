@@ -1,3 +1,4 @@
+import gc
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,12 +9,16 @@ from promptopt.cli.main import main
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("quick")
+# torch and transformers hold millions of objects, which every full collection would go through.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("PROMPTOPT_CACHE", str(tmp_path / "score-cache"))
     monkeypatch.chdir(tmp_path)
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,9 @@ from promptopt.models.interface import LMPlan
 
 log = logging.getLogger(__name__)
 
+# A collection takes half a second, which only a model with this many weights repays.
+WORTH_COLLECTING = 1e6
+
 
 class Frozen:
     """A model that loads when it is first called for, and again after `close`."""
@@ -53,7 +56,7 @@ class Frozen:
     def close(self) -> None:
         was_loaded, self._model = self._model is not None, None
         self._stack.close()
-        if was_loaded:
+        if was_loaded and self.size > WORTH_COLLECTING:
             gc.collect()  # a model's hooks hold it in a cycle
 
     def _check_stored_fingerprint(self) -> None:

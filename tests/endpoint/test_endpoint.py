@@ -19,7 +19,7 @@ KEY = "sk-made-up-0123456789"
 
 
 def outcome(name):
-    return RunFolder(Path(name)).result().model_dump(exclude={"seconds"})
+    return RunFolder(Path(name)).result().model_dump(exclude={"seconds", "waited_seconds"})
 
 
 def scored(cli, remote, *more):

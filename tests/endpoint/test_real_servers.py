@@ -21,6 +21,7 @@ from tests.tiny import ROWS, write_csv
 pytestmark = pytest.mark.real_models
 
 
+@pytest.mark.slow
 def test_transformers_serve(cli, tiny, tmp_path):
     rows = [("France", "Paris"), ("Italy", "Rome"), ("Japan", "Tokyo")]
     write_csv(Path("capitals.csv"), rows)

@@ -63,7 +63,7 @@ def test_rows_on_both_sides_of_a_sliding_window_get_the_models_own_states(tiny, 
     np.testing.assert_allclose(np.concatenate([lm.states([each]) for each in INPUTS]), wanted, atol=1e-3)
 
 
-@pytest.mark.parametrize("family", ["albert", "neox", "t5"])
+@pytest.mark.parametrize("family", ["albert", "neox", "t5gemma"])
 def test_without_a_fast_path_the_output_layer_runs_only_at_the_answers(tiny, family):
     lm, sizes = load(tiny(family)), []
     lm.model.get_output_embeddings().register_forward_hook(

@@ -72,6 +72,7 @@ def processes(lm, *words):
     return set(map(int, scores[:, 1]))
 
 
+@pytest.mark.slow
 def test_a_private_ray_serves_the_whole_interface_and_ends_at_a_signal(caplog):
     import ray
 
@@ -126,6 +127,7 @@ def cluster():
         nodes.shutdown()
 
 
+@pytest.mark.slow
 def test_a_two_node_cluster(cluster, cli, quick, tiny):
     assert cluster.address.startswith("127.0.0.1:")
     train = ["train", *quick, f"task_lm.name={tiny('gpt2')}", "budget.queries=400", "cache.enabled=false"]
