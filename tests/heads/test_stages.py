@@ -6,7 +6,6 @@ import pytest
 
 import promptopt
 from promptopt.heads.stages import HeadStages
-from promptopt.learners.fitted_q import FittedQ
 from promptopt.models.embedder import Embedder
 from promptopt.models.local.lm import LocalLM
 from promptopt.pretrained import Pretrained
@@ -22,7 +21,7 @@ STAGES = [
     (HeadStages, "_other"),
     (HeadStages, "_unlabelled"),
     (WordProblem, "propose"),
-    (FittedQ, "update"),
+    (LocalLM, "estimate"),
     (Selection, "_halve"),
     (training, "final_evaluation"),
 ]
