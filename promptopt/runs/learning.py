@@ -16,7 +16,7 @@ from promptopt.runs.intervals import interval
 from promptopt.runs.pooling import Outcome, Setting, by_setting
 from promptopt.runs.records import Interval, StepLog
 
-POINTS = 40
+POINTS = 16
 SERIES = ("reward", "best_reward")
 CSV_COLUMNS = ("queries", "runs", *(f"{name}_{part}" for name in SERIES for part in ("mean", "low", "high")))
 
