@@ -43,6 +43,7 @@ def run_case(name: str) -> str:
             peers.texts(plan.template, tokenizer, prompts, splits),
         ),
         *(partial(replace(question, precision=precision), pairs) for precision in PRECISIONS),
+        partial(replace(question, precision="bf16", estimate=True), pairs),
     ]
     # Each way ends by copying its scores to the host, so the clock waits for the GPU. The first call warms up.
     times = [statistics.median(timeit.repeat(way, number=1, repeat=REPEATS + 1)[1:]) for way in ways]
@@ -53,7 +54,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", metavar="MODEL")
     names = parser.parse_args().models
-    columns = [torch.cuda.get_device_name(), "Plain, fp32 (ms)", *(f"{each} (ms)" for each in PRECISIONS), "At best"]
+    columns = [torch.cuda.get_device_name(), "Plain, fp32 (ms)", *(f"{each} (ms)" for each in PRECISIONS)]
+    columns += ["Estimated, bf16 (ms)", "At best"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for name in names:
         print(run_case(name), flush=True)

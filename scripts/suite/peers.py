@@ -10,6 +10,7 @@ import torch
 from methods import Case, columns
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
+from unpadded import unpad
 
 from promptopt.heads.frozen import FrozenEmbedder
 from promptopt.heads.readers import EmbeddingReader
@@ -40,16 +41,16 @@ def setfit(case: Case) -> dict[str, Any]:
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
 
-    # This hands the products to oneDNN, which promptopt uses too. It halves SetFit's time on an AMD CPU with bf16.
-    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
     (texts, labels), (tested, truth) = columns(case.labelled), columns(case.test)
     model, rows = SetFitModel.from_pretrained(EMBEDDER), Dataset.from_dict({"text": texts, "label": labels})
+    unpad(model.model_body[0].auto_model.encoder)
+    # The products are in bf16, as promptopt's are.
+    model.model_body.forward = torch.autocast("cpu", torch.bfloat16)(model.model_body.forward)
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(folder, num_iterations=20, save_strategy="no", report_to="none")
         started = time.process_time()
         Trainer(model, arguments, train_dataset=rows).train()
     cost = {"cpu_seconds": round(time.process_time() - started)}
-    torch.backends.mkldnn.matmul.fp32_precision = "ieee"
     return {"accuracy": sum(map(str.__eq__, map(str, model.predict(tested)), truth)) / len(truth)} | cost
 
 
@@ -57,7 +58,8 @@ def nli(case: Case) -> dict[str, Any]:
     """On a sample of the test rows, since it runs a large model once for each row and label."""
     from transformers import pipeline
 
-    classify, labels = pipeline("zero-shot-classification", NLI_MODEL), [name.replace("_", " ") for name in case.names]
+    classify = pipeline("zero-shot-classification", NLI_MODEL, dtype=torch.bfloat16)
+    labels = [name.replace("_", " ") for name in case.names]
     rows = random.Random(0).sample(list(zip(*columns(case.test), strict=True)), NLI_ROWS)
-    right = [classify(text, labels, batch_size=8)["labels"][0] == label.replace("_", " ") for text, label in rows]
+    right = [classify(text, labels, batch_size=40)["labels"][0] == label.replace("_", " ") for text, label in rows]
     return {"accuracy": float(np.mean(right))}

@@ -45,9 +45,10 @@ def host_syncs(work):
 def test_scores_are_the_cpus_in_every_precision(tiny, family, words):
     cpu, gpu = on_both(tiny(family))
     assert isinstance(gpu.reader, readers.FastReader if family in MASKED + CAUSAL else readers.PlainReader)
-    expected = cpu.score(INPUTS, words)
-    for precision, tolerance in (("bf16", 0.3), ("tf32", 0.03), ("fp32", 1e-3)):
-        np.testing.assert_allclose(gpu.score(INPUTS, words, precision), expected, atol=tolerance, rtol=0)
+    for on_cpu, on_gpu in ((cpu.score, gpu.score), (cpu.estimate, gpu.estimate)):
+        expected = on_cpu(INPUTS, words)
+        for precision, tolerance in (("bf16", 0.3), ("tf32", 0.03), ("fp32", 1e-3)):
+            np.testing.assert_allclose(on_gpu(INPUTS, words, precision), expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "neox", "t5"])
