@@ -8,7 +8,7 @@ from promptopt.data.cells import is_categorical, mean_words, tally
 from promptopt.data.limits import MAX_CLASSES
 from promptopt.data.remarks import Remarks, listed
 from promptopt.data.table import Table
-from promptopt.errors import UserError
+from promptopt.errors import ColumnError
 from promptopt.settings import DataSettings
 
 _SAMPLE_ROWS = 1000
@@ -148,8 +148,8 @@ def _guess_texts(table: Table, free: Sequence[str]) -> list[str]:
     return [column for column in others if words[column] >= min(longest / 1.5, 3)]
 
 
-def _mistake(table: Table, problem: str, fix: str) -> UserError:
+def _mistake(table: Table, problem: str, fix: str) -> ColumnError:
     columns = f"columns are {listed(table.columns, 30)}"
     if not table.has_header and table.rows:
         columns += f", as it was read without a header (see data.header), and start with {listed(table.rows[0], 4)}"
-    return UserError(f"{table.source} {problem}. Its {columns}. {fix}")
+    return ColumnError(f"{table.source} {problem}. Its {columns}. {fix}")

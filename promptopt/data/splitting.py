@@ -49,7 +49,11 @@ def arrange(given: Given, labels: Sequence[str], data: DataSettings, remarks: Re
 
 def text_key(example: Example) -> TextKey:
     """Texts that differ only in case or spacing would leak between splits just as copies do."""
-    return tuple(" ".join(unicodedata.normalize("NFC", text).casefold().split()) for text in example.fields.values())
+    return tuple(map(folded, example.fields.values()))
+
+
+def folded(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 def _by_share(examples: Sequence[Example], seed: int, with_test: bool) -> Parts:

@@ -11,6 +11,8 @@ from promptopt.data.splitting import TextKey, text_key
 from promptopt.settings import DataSettings
 
 KEPT_ROWS = 2000
+# With fewer rows a label than this, guessed labels add too little to matter.
+FEWEST_A_LABEL = 4
 
 
 def sample_rows(

@@ -63,12 +63,12 @@ class HeadBuilder:
         return not (self._missing or self.taught)
 
     def add(self, *readers: Reader, optional: bool = False) -> bool:
-        """The optional readers that do not pay for their time are left out, the dearest first."""
+        """The optional readers that clearly do not pay for their time are left out, the dearest first."""
         tried, self._optional = [*self.tried, *readers], self._optional | set(readers if optional else ())
         kept = list(tried)
         for reader in reversed(tried) if self.can_compare else ():
             rest = [each for each in kept if each != reader]
-            if reader in self._optional and rest and self._error(kept) > (1 - self._price(reader)) * self._error(rest):
+            if reader in self._optional and rest and self._costs_more_than_it_gains(reader, kept, rest):
                 kept = rest
         changed = kept != self.readers
         if changed:
@@ -161,8 +161,10 @@ class HeadBuilder:
     def _fitter(self, rows: Sequence[Example]) -> Fitter:
         return Fitter(self.panel.names, rows, self.task.metric, self.several)
 
-    def _error(self, readers: Sequence[Reader]) -> float:
-        return float(self.fitter.errors(readers, self.excerpt).mean())
+    def _costs_more_than_it_gains(self, reader: Reader, kept: Sequence[Reader], rest: Sequence[Reader]) -> bool:
+        """By a standard error, since a few rows often understate a good reader."""
+        now, then = (self.fitter.errors(each, self.excerpt) for each in (kept, rest))
+        return leads(now - (1 - self._price(reader)) * then, 1.0)
 
     def _price(self, reader: Reader) -> float:
         if self.task.effort == "accurate":

@@ -20,9 +20,8 @@ SURER, FOLDS = 0.5, 8
 
 def targets_of(rows: Sequence[Example], labels: Sequence[str]) -> np.ndarray:
     """[rows, labels], of 0 and 1."""
-    return np.array([[label in own for label in labels] for own in (row.labels for row in rows)], float).reshape(
-        len(rows), len(labels)
-    )
+    found = [[label in own for label in labels] for own in (row.labels for row in rows)]
+    return np.array(found, float).reshape(len(rows), len(labels))
 
 
 class Fitter:
@@ -37,22 +36,20 @@ class Fitter:
 
     def errors(self, readers: Sequence[Reader], excerpt: Excerpt) -> np.ndarray:
         """Each row's squared error in a fit without it."""
-        _, held_out = _stacked(readers, [self._fit(each, excerpt) for each in readers], self.targets, excerpt)
-        return np.asarray(np.square(held_out - self.targets).sum(1))
+        return np.asarray(np.square(self._plain(readers, excerpt)[1] - self.targets).sum(1))
 
     def accuracy(self, readers: Sequence[Reader], excerpt: Excerpt) -> float:
         """By leave-one-out: how often a row has its likeliest label."""
-        _, held_out = _stacked(readers, [self._fit(each, excerpt) for each in readers], self.targets, excerpt)
-        return float(np.take_along_axis(self.targets, held_out.argmax(1)[:, None], 1).mean())
+        return float(np.take_along_axis(self.targets, self._plain(readers, excerpt)[1].argmax(1)[:, None], 1).mean())
 
     def fit(self, readers: Sequence[Reader], excerpt: Excerpt) -> Head:
-        return self._calibrated(*_stacked(readers, [self._fit(x, excerpt) for x in readers], self.targets, excerpt))
+        return self._calibrated(*self._plain(readers, excerpt))
 
     def student(self, readers: Sequence[Reader], excerpt: Excerpt, pool: Pool) -> Head:
         """A head that imitates the pool's probabilities, and is as sure as they are."""
         rows, targets = excerpts([*self.rows, *pool.rows], excerpt), np.vstack([self.targets, pool.probabilities])
         fits = [ridge.regress(each.features(rows), each.prior(self.names), targets) for each in readers]
-        head, held_out = _stacked(readers, fits, targets, excerpt)
+        head, held_out = _stacked(readers, fits, targets, excerpt, self._shares(readers, fits, targets))
         head = replace(head, held_out=self._by_text(held_out), guessed_rows=len(pool.rows))
         return head.rescaled(calibration.sharpness(held_out[len(self.rows) :], pool.probabilities), 0.0)
 
@@ -62,7 +59,7 @@ class Fitter:
         Each fold guesses anew, so that no row's label reaches its own score through a guess.
         """
         fits = [self._fit(each, excerpt) for each in readers]
-        shares, rows = ridge.stacking_weights(fits, self.targets), excerpts([*self.rows, *unlabelled], excerpt)
+        shares, rows = self._shares(readers, fits, self.targets), excerpts([*self.rows, *unlabelled], excerpt)
         features, count = [each.features(rows) for each in readers], len(self.rows)
 
         def refit(places: np.ndarray, targets: np.ndarray) -> tuple[Head, np.ndarray]:
@@ -90,6 +87,15 @@ class Fitter:
         )
         return self._calibrated(both(np.arange(count))[2], held_out[1]) if after.sum() < before.sum() else None
 
+    def _plain(self, readers: Sequence[Reader], excerpt: Excerpt) -> tuple[Head, np.ndarray]:
+        fits = [self._fit(each, excerpt) for each in readers]
+        return _stacked(readers, fits, self.targets, excerpt, self._shares(readers, fits, self.targets))
+
+    def _shares(self, readers: Sequence[Reader], fits: Sequence[ridge.Fit], targets: np.ndarray) -> np.ndarray:
+        """A reader that was asked a real question is expected to count for more than the others."""
+        trust = np.maximum([reader.trust(self.names) for reader in readers], 1.0)
+        return ridge.stacking_weights(fits, targets, trust / trust.sum())
+
     def _fit(self, reader: Reader, excerpt: Excerpt) -> ridge.Fit:
         if (reader, excerpt) not in self._fits:
             features = reader.features(excerpts(self.rows, excerpt))
@@ -105,14 +111,9 @@ class Fitter:
 
 
 def _stacked(
-    readers: Sequence[Reader],
-    fits: Sequence[ridge.Fit],
-    targets: np.ndarray,
-    excerpt: Excerpt,
-    shares: np.ndarray | None = None,
+    readers: Sequence[Reader], fits: Sequence[ridge.Fit], targets: np.ndarray, excerpt: Excerpt, shares: np.ndarray
 ) -> tuple[Head, np.ndarray]:
     """The weighted sum of the readers' fits, and its held-out estimates."""
-    shares = ridge.stacking_weights(fits, targets) if shares is None else shares
     rest = (1 - shares.sum()) * targets.mean(0)
     weights = [share * fit.weights for share, fit in zip(shares, fits, strict=True)]
     bias, held_out = shares @ [fit.bias for fit in fits], np.tensordot(shares, [fit.held_out for fit in fits], 1)

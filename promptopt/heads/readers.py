@@ -42,7 +42,7 @@ class Reader(ABC):
         return self.model.size if self.model else 0
 
     def trust(self, names: Names) -> float:
-        """The weight of its prior in a head without labelled rows."""
+        """Its weight in a head, where labelled rows say nothing else."""
         return 1.0
 
     def exported(self) -> dict[str, Any]:
@@ -115,7 +115,7 @@ class EncoderDecoderReader(StateReader):
 
     def features(self, rows: Sequence[Example]) -> np.ndarray:
         halves = np.split(super().features(rows), [self.model.plan.width], 1)
-        return np.hstack([each / (np.linalg.norm(each, axis=1, keepdims=True) + 1e-9) for each in halves])
+        return np.hstack([unit_rows(each) for each in halves])
 
     def prior(self, names: Names) -> np.ndarray:
         at_answer = super().prior(names)
@@ -192,6 +192,10 @@ def reader_of(model: FrozenLM, prompt: Prompt, names: Names, embedder: Embedding
     if model.plan.can.entails:
         return EntailmentReader.of(model, prompt, names, embedder)
     return (EncoderDecoderReader if model.plan.can.encodes else StateReader)(model, prompt)
+
+
+def unit_rows(vectors: np.ndarray) -> np.ndarray:
+    return np.asarray(vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-9))
 
 
 def _prompted(model: FrozenLM, prompt: Prompt) -> dict[str, Any]:

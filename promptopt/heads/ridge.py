@@ -14,8 +14,8 @@ from scipy import optimize
 PENALTIES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
 # A constant feature of this size gives the head a bias that the penalty hardly touches.
 BIAS_FEATURE = 10.0
-# How strongly the readers' weights are drawn towards equal ones.
-EVENNESS = 4.0
+# How strongly the readers' weights are drawn towards the expected ones.
+PULL = 4.0
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,15 @@ def regress(
     return Fit(weights, BIAS_FEATURE**2 * dual.sum(0) - weights @ mean, targets - residuals, penalty)
 
 
-def stacking_weights(fits: Sequence[Fit], targets: np.ndarray) -> np.ndarray:
-    """For the fits' deviations from the mean target. None is negative."""
+def stacking_weights(fits: Sequence[Fit], targets: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """For the fits' deviations from the mean target. None is negative, and few rows leave them near `expected`."""
     if len(fits) == 1:
         return np.ones(1)
-    mean, pull = targets.mean(0), EVENNESS**0.5 * np.eye(len(fits))
+    mean, pull = targets.mean(0), PULL**0.5 * np.eye(len(fits))
     columns = np.stack([(each.held_out - mean).ravel() for each in fits], 1)
-    wanted = np.concatenate([(targets - mean).ravel(), pull.diagonal() / len(fits)])
+    wanted = np.concatenate([(targets - mean).ravel(), pull @ expected])
     weights, _ = optimize.nnls(np.vstack([columns, pull]), wanted)
-    return np.asarray(weights if weights.any() else weights + 1 / len(fits))
+    return np.asarray(weights if weights.any() else expected)
 
 
 def _spectrum(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,6 +9,7 @@ from scipy import special
 from promptopt.data.examples import Example
 from promptopt.data.splitting import text_key
 from promptopt.heads.head import Head
+from promptopt.heads.readers import unit_rows
 from promptopt.runs.export import ScopeExport
 from promptopt.search.sampling import balanced
 
@@ -27,9 +28,9 @@ def fit_scope(head: Head, labelled: Sequence[Example], several: bool) -> ScopeEx
     # Sentence embeddings are compared as they are. A language model's states share one large direction.
     has_embedder = any(reader.kind == "embedding" for reader in head.readers)
     centre = np.zeros(vectors.shape[1]) if has_embedder else vectors.mean(0).round(5)
-    unit = _unit(vectors - centre)
+    unit = unit_rows(vectors - centre)
     points = (127 * unit / (np.abs(unit).max(1, keepdims=True) + 1e-9)).round().astype(np.int8)
-    nearest = (unit @ _unit(points).T - 2 * np.eye(len(rows))).max(1)
+    nearest = (unit @ unit_rows(points).T - 2 * np.eye(len(rows))).max(1)
     sure = special.softmax([head.held_out[text_key(row)] for row in rows], 1).max(1)
     # With several labels a row, a text may rightly have none, so confidence says nothing.
     weight = 0.0 if several else float(CONFIDENCE * nearest.std() / max(sure.std(), 0.1))
@@ -43,9 +44,5 @@ def fit_scope(head: Head, labelled: Sequence[Example], several: bool) -> ScopeEx
 
 def in_scope(scope: ScopeExport, vectors: np.ndarray, confidence: np.ndarray) -> np.ndarray:
     points = np.frombuffer(base64.b64decode(scope.points), np.int8).reshape(-1, len(scope.centre))
-    nearest = (_unit(vectors - scope.centre) @ _unit(points).T).max(1)
+    nearest = (unit_rows(vectors - scope.centre) @ unit_rows(points).T).max(1)
     return np.asarray(nearest + scope.confidence_weight * confidence >= scope.threshold)
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return np.asarray(vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-9))

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from promptopt.data.unlabelled import FEWEST_A_LABEL
 from promptopt.errors import UserError
 from promptopt.heads.building import HeadBuilder
 from promptopt.heads.exporting import inherited_readers
@@ -15,7 +16,6 @@ from promptopt.heads.readers import NgramReader, Reader
 from promptopt.predictor import Predictor
 from promptopt.runs.formatting import percent
 from promptopt.search.context import Context
-from promptopt.search.pool import FEWEST_A_LABEL
 from promptopt.search.stages import Stage
 
 log = logging.getLogger(__name__)

@@ -26,7 +26,8 @@ def zero_shot_head(
     """`shares` are the labels' own, if the user knows them."""
     weights, scores, leaning = [], [], np.zeros(len(names.labels))
     for reader in readers:
-        prior = reader.prior(names) - reader.prior(names).mean(0)
+        prior = reader.prior(names)
+        prior = prior - prior.mean(0)
         own = reader.features(excerpts(rows, excerpt)) @ prior.T
         scale = reader.trust(names) / ((own - own.mean(0)).std() + 1e-12)
         weights.append(scale * prior)

@@ -10,9 +10,6 @@ from promptopt.data.examples import Example
 from promptopt.runs.records import StoredPool
 from promptopt.runs.storage import read_record, write_atomically
 
-# With fewer rows a label than this, guessed labels add too little to matter.
-FEWEST_A_LABEL = 4
-
 
 @dataclass(frozen=True, eq=False)
 class Pool:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from promptopt.data.loading import Loaded
     from promptopt.data.table import Table
     from promptopt.heads.frozen import FrozenLM
+    from promptopt.heads.plan import HeadPlan
     from promptopt.models.interface import LMPlan
     from promptopt.predictor import Predictor
     from promptopt.prompts.prompt import Prompt, PromptSource
@@ -70,24 +71,27 @@ class Plan(ABC):
     template: Template
     # The most tokens that an input may have.
     max_length: int
+    # The run's classifier or, where it has another kind, what labels its unlabelled rows.
+    head: HeadPlan | None = field(default=None, kw_only=True)
 
     @property
     def revisions(self) -> dict[str, str]:
         """Those of the models that the task uses, by their keys."""
-        return {"task_lm": self.lm.revision} if self.lm else {}
+        return ({"task_lm": self.lm.revision} if self.lm else {}) | (self.head.revisions if self.head else {})
 
     def needs(self, splits: Splits) -> list[Need]:
         return []
 
     def doubts(self, splits: Splits) -> list[str]:
-        """Warnings that the task LM may not suit the texts."""
+        """Warnings that a model is missing, or may not suit the texts."""
+        found = list(self.head.warnings) if self.head else []
         rows = [*splits.train[:SAMPLED_ROWS], *splits.unlabelled[:SAMPLED_ROWS]]
         if self.lm and is_shredded([text for row in rows for text in row.fields.values()], self.lm.token_count):
-            return [
+            found.append(
                 "The task LM's tokenizer cuts these texts into far smaller pieces than English, so it may not know "
                 "their language. To classify them, try task_lm=multilingual."
-            ]
-        return []
+            )
+        return found
 
     def sized(self, settings: Settings, splits: Splits) -> BudgetSettings:
         """The budget, with `auto` decided where that depends on the task LM."""

@@ -5,15 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from promptopt.data.examples import Example, Splits
+from promptopt.heads.readers import unit_rows
 from promptopt.predictor import Neighbour, Predictor
 from promptopt.search.sampling import capped
 
 NEIGHBOURS, SEARCHED_ROWS = 3, 2000
-
-
-def points(vectors: np.ndarray, centre: np.ndarray) -> np.ndarray:
-    """Each of length 1."""
-    return np.asarray((vectors - centre) / (np.linalg.norm(vectors - centre, axis=1, keepdims=True) + 1e-9))
 
 
 def labelled_rows(splits: Splits) -> list[Example]:
@@ -29,10 +25,10 @@ class Neighbours:
         self._predictor, self._rows = predictor, capped(rows, SEARCHED_ROWS, 0)
         vectors = predictor.vectors(self._rows)
         self._centre = vectors.mean(0)
-        self._points = points(vectors, self._centre)
+        self._points = unit_rows(vectors - self._centre)
 
     def __call__(self, rows: Sequence[Example]) -> list[tuple[Neighbour, ...]]:
-        likeness = points(self._predictor.vectors(rows), self._centre) @ self._points.T
+        likeness = unit_rows(self._predictor.vectors(rows) - self._centre) @ self._points.T
         nearest = (map(self._rows.__getitem__, each) for each in np.argsort(-likeness, 1, "stable")[:, :NEIGHBOURS])
         return [
             tuple(Neighbour(" ".join(row.fields.values()), row.label or row.reference) for row in own)

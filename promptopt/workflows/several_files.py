@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from promptopt.data.columns import find_column, label_column, slot_columns
-from promptopt.data.examples import Example
 from promptopt.data.labels import label_key, tidy
 from promptopt.data.limits import check_rows
 from promptopt.data.loading import class_names_in
@@ -13,10 +12,9 @@ from promptopt.data.nested import merge_flags
 from promptopt.data.records import reading_for
 from promptopt.data.remarks import Remarks, counted, listed
 from promptopt.data.sources import Tables, read_source
-from promptopt.data.splitting import TextKey, text_key
 from promptopt.data.table import Table
 from promptopt.errors import UserError
-from promptopt.runs.formatting import spreadsheet_text
+from promptopt.runs.formatting import spreadsheet_key
 from promptopt.settings import DataSettings, TaskSettings
 from promptopt.tasks import task_of
 
@@ -65,14 +63,11 @@ def _reduced(table: Table, own: Mapping[str, str], names: Mapping[str, str], mea
 
 def _without_corrected(earlier: Table, later: Table, remarks: Remarks) -> Table:
     """A text that a later file labels in another way loses its earlier label. Each row ends with its label."""
-
-    def key(row: Sequence[str]) -> TextKey:
-        return text_key(Example(dict(zip(later.columns, map(spreadsheet_text, row[:-1]), strict=False)), ""))
-
     now = defaultdict(set)
     for row in (row for row in later.rows if row[-1].strip()):
-        now[key(row)].add(label_key(row[-1]))
-    kept = [at for at, row in enumerate(earlier.rows) if label_key(row[-1]) in now.get(key(row), [label_key(row[-1])])]
+        now[spreadsheet_key(row[:-1])].add(label_key(row[-1]))
+    labels = [(label_key(row[-1]), now.get(spreadsheet_key(row[:-1]))) for row in earlier.rows]
+    kept = [at for at, (own, new) in enumerate(labels) if not new or own in new]
     if count := len(earlier.rows) - len(kept):
         remarks.notes.append(f"{later.source} replaces the label of {counted(count, 'row')} of {earlier.source}")
     return replace(earlier, rows=[earlier.rows[at] for at in kept], numbers=[earlier.numbers[at] for at in kept])

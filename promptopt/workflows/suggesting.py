@@ -16,17 +16,16 @@ from promptopt.data.cells import cell_text
 from promptopt.data.examples import Example
 from promptopt.data.inputs import InputRow, open_inputs
 from promptopt.data.limits import check_rows
-from promptopt.data.splitting import text_key
 from promptopt.errors import UserError
+from promptopt.heads.readers import unit_rows
 from promptopt.predictor import Predictor
 from promptopt.progress import RowProgress
 from promptopt.prompts.template import Template
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.formatting import counted, spreadsheet_text
+from promptopt.runs.formatting import counted, spreadsheet_key, spreadsheet_text
 from promptopt.search.sampling import seeded
 from promptopt.workflows.exports import read_export
 from promptopt.workflows.inference import Cache, SavedPredictor
-from promptopt.workflows.neighbours import points
 from promptopt.workflows.predicting import settings_for
 from promptopt.workflows.stored_rows import stored_splits
 
@@ -45,10 +44,11 @@ def suggest(path: Path, file: str, count: int, overrides: Overrides, output: Tex
         raise UserError(f"--count is {count:,}, and the limit is {MOST_ROWS:,}.")
     settings, splits = settings_for("suggest", export, overrides), stored_splits(folder)
     inputs = open_inputs(file, Template.unchecked(export.source_template).slots, export.columns, settings.data)
-    done, rows = set(map(_key, [*splits.train, *splits.dev, *splits.test])), dict[tuple[str, ...], InputRow]()
+    done = {spreadsheet_key(row.fields.values()) for row in [*splits.train, *splits.dev, *splits.test]}
+    rows: dict[tuple[str, ...], InputRow] = {}
     for number, row in enumerate(inputs.rows, 1):
         check_rows(file, number)
-        if any(key := _key(row)) and key not in done:
+        if any(key := spreadsheet_key(row.fields.values())) and key not in done:
             rows.setdefault(key, row)
     if count > len(rows):
         raise UserError(
@@ -59,7 +59,8 @@ def suggest(path: Path, file: str, count: int, overrides: Overrides, output: Tex
     if len(rows) > most:
         log.info(f"Picking from a sample of {most:,} of the {len(rows):,} texts.")
     # The rows that the run has read come first, since the store has all that the models make of them.
-    read = [key for key in dict.fromkeys(map(_key, splits.unlabelled)) if key in rows][:most]
+    pool = dict.fromkeys(spreadsheet_key(row.fields.values()) for row in splits.unlabelled)
+    read = [key for key in pool if key in rows][:most]
     others = list(rows.keys() - read) if len(rows) > most else []
     keys = [*read, *seeded(len(done), "suggest").sample(sorted(others), most - len(read))] if others else rows
     candidates = [rows[key] for key in keys]
@@ -92,12 +93,7 @@ def _most_helpful(predictor: Predictor, rows: Sequence[Example], count: int) -> 
             progress.advance(len(batch))
     vectors = np.concatenate(parts)
     with warnings.catch_warnings(action="ignore"):  # texts with equal vectors leave clusters empty
-        clusters = KMeans(count, n_init=1, random_state=0).fit_predict(points(vectors, vectors.mean(0)))
+        clusters = KMeans(count, n_init=1, random_state=0).fit_predict(unit_rows(vectors - vectors.mean(0)))
     unsure = np.argsort(predictor.margin(np.array(shares)), kind="stable")
     firsts = unsure[np.sort(np.unique(clusters[unsure], return_index=True)[1])]
     return list(dict.fromkeys([*firsts, *unsure]))[:count]
-
-
-def _key(row: Example | InputRow) -> tuple[str, ...]:
-    """A text that came back from a spreadsheet may still have the apostrophe that kept it from being a formula."""
-    return text_key(Example({slot: spreadsheet_text(text) for slot, text in row.fields.items()}, ""))

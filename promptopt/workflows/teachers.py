@@ -9,7 +9,7 @@ from promptopt.data.inputs import open_inputs
 from promptopt.data.loading import Loaded
 from promptopt.data.remarks import Remarks, counted, listed
 from promptopt.data.splitting import text_key
-from promptopt.data.unlabelled import sample_rows
+from promptopt.data.unlabelled import FEWEST_A_LABEL, sample_rows
 from promptopt.errors import UserError
 from promptopt.prompts.template import Template
 from promptopt.runs.export import Export
@@ -19,9 +19,6 @@ from promptopt.settings import Settings
 from promptopt.tasks import task_of
 from promptopt.workflows.exports import read_export
 from promptopt.workflows.stored_rows import stored_splits
-
-# With fewer unlabelled rows a label than this, a teacher has nothing to teach with.
-FEWEST_A_LABEL = 4
 
 
 def teacher_of(settings: Settings, splits: Splits) -> tuple[Path, Export]:

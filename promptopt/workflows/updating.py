@@ -11,10 +11,9 @@ from promptopt.config.overrides import DATA_SOURCES, Overrides
 from promptopt.data.examples import Example, Splits
 from promptopt.data.loading import Loaded
 from promptopt.data.remarks import counted
-from promptopt.data.splitting import TextKey, text_key
-from promptopt.errors import UserError
+from promptopt.errors import ColumnError, UserError
 from promptopt.runs.folder import RunFolder, check_unused
-from promptopt.runs.formatting import spreadsheet_text
+from promptopt.runs.formatting import spreadsheet_key
 from promptopt.settings import Settings
 from promptopt.tasks import task_of
 from promptopt.workflows.exports import read_export
@@ -68,7 +67,7 @@ def _read(settings: Settings, file: str, labels: list[str], columns: dict[str, s
     like = {"text": data.text or columns.get("text"), "label": data.label or label}
     try:
         loaded = task_of(task.kind).read(data.model_copy(update=like), task, None, True)
-    except UserError:
+    except ColumnError:
         # The file may name its columns in another way than the run's own did.
         loaded = task_of(task.kind).read(data, task, None, True)
     return replace(loaded, warnings=[each for each in loaded.warnings if "duplicate row" not in each])
@@ -76,25 +75,22 @@ def _read(settings: Settings, file: str, labels: list[str], columns: dict[str, s
 
 def _joined(splits: Splits, rows: list[Example]) -> tuple[Splits, str]:
     """A text that the run has keeps its split, and gets the file's last label for it. Any other joins train."""
-    later = {_key(row): row for row in rows}
-    known = {_key(row): row for row in [*splits.train, *splits.dev, *splits.test]}
+    later, known, unlabelled = (
+        {spreadsheet_key(row.fields.values()): row for row in part}
+        for part in (rows, [*splits.train, *splits.dev, *splits.test], splits.unlabelled)
+    )
     corrected = sum(key in known and known[key].labels != row.labels for key, row in later.items())
     # A text that `suggest` wrote with an apostrophe loses that again.
-    unlabelled = {_key(row): row for row in splits.unlabelled}
     added = [replace(row, fields=unlabelled.get(key, row).fields) for key, row in later.items() if key not in known]
     train, dev, test = (
-        [replace(later.get(_key(row), row), fields=row.fields) for row in part]
+        [replace(later.get(spreadsheet_key(row.fields.values()), row), fields=row.fields) for row in part]
         for part in (splits.train, splits.dev, splits.test)
     )
     # A run from names alone has no dev. Each of its rows is scored by a fit without that row.
     train, dev = [*train, *added], dev or [*train, *added]
-    rest = [row for row in splits.unlabelled if _key(row) not in later]
+    rest = [row for row in splits.unlabelled if spreadsheet_key(row.fields.values()) not in later]
     note = f"Added {counted(len(added), 'row')}, and corrected {counted(corrected, 'label')}"
     joined = replace(splits, train=train, dev=dev, test=test, unlabelled=rest)
     if train[0].label and not rest and (lost := set(splits.labels) - {row.label for row in [*train, *dev]}):
         raise UserError(f"These corrections would leave no example of {min(lost)!r}. Train again without it.")
     return joined, note
-
-
-def _key(row: Example) -> TextKey:
-    return text_key(replace(row, fields={slot: spreadsheet_text(text) for slot, text in row.fields.items()}))

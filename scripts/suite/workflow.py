@@ -24,7 +24,6 @@ from promptopt.workflows.suggesting import suggest
 ROUNDS, ROWS_A_CLASS = 4, 4
 # The rounds and the flipped labels take many runs, so they leave out the slow readers.
 FAST = NO_SEARCH | {"task.readers": [], "task.words": "names", "cache.max_mb": 4000}
-STUDENT = {"task.effort": "fast", "task.embedder": "sentence-transformers/all-MiniLM-L6-v2"}
 # Each of the other tasks gives this many unrelated rows.
 UNRELATED_ROWS = 100
 
@@ -85,12 +84,12 @@ def scope(case: Case) -> dict[str, Any]:
 
 
 def student(case: Case) -> dict[str, Any]:
-    """MiniLM alone, taught by the default classifier on the unlabelled rows that this has read."""
+    """`experiment=student`, taught by the default classifier on the unlabelled rows that this has read."""
     with tempfile.TemporaryDirectory() as scratch:
         teacher = train(case.settings | NO_SEARCH, Path(scratch, "teacher"))
         texts = [["text"], *([row.fields["text"]] for row in Pool.load(teacher.pool_file).rows)]
         given = {"data.teacher": teacher.path, "data.unlabelled": write_rows(Path(scratch, "texts.csv"), texts)}
-        result = train(given | STUDENT, Path(scratch, "student")).result()
+        result = train(given | {"experiment": "student"}, Path(scratch, "student")).result()
     theirs = result.baselines["teacher"]
     assert result.student and theirs
     scores = {"accuracy": result.metrics["test"].scores["accuracy"], "teacher": theirs["test"].scores["accuracy"]}

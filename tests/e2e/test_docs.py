@@ -43,6 +43,7 @@ def tiny_defaults(tiny, tmp_path, monkeypatch):
         text = re.sub(r"google/flan-t5-\w+|HuggingFaceTB/SmolLM2-360M-Instruct", tiny("long_instruct"), text)
         text = text.replace("length: 48", "length: 4")
         text = text.replace("embedder: auto", f"embedder: {tiny('bert')}")
+        text = re.sub(r"sentence-transformers/all-MiniLM-L6-v2", tiny("bert", 1), text)
         text = re.sub(r"max_test: \d+", "max_test: 16", text).replace("prompts: 16", "prompts: 4")
         path.write_text(re.sub(r"queries: (auto|\d+)", "queries: 200", text))
     monkeypatch.setattr(config, "CONFIGS", configs)
@@ -56,11 +57,11 @@ def posted(words):
         return client.post(address, content=words[words.index("-d") + 1], headers=headers).text
 
 
-def run_commands(page, cli, monkeypatch, embedder=""):
+def run_commands(page, cli, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as free:
         outputs, port = [], str(free.getsockname()[1])
     for line in "".join(blocks(page, "console")).splitlines():
-        line = re.sub(r"sentence-transformers/\S+", embedder, re.sub(r"queries=\d+", "queries=200", line))
+        line = re.sub(r"queries=\d+", "queries=200", line)
         words = shlex.split(line.replace("8080", port), comments=True)
         if words[-1] == "&":
             server = signalled.start(words[1:-1])
@@ -118,9 +119,9 @@ def test_the_generation_page(cli, tiny_defaults, monkeypatch):
     assert any(word.lower().startswith("s") for word in alliteration.split('"')[1].split())
 
 
-def test_the_guide(cli, tiny, tiny_defaults, monkeypatch):
+def test_the_guide(cli, tiny_defaults, monkeypatch):
     shutil.copytree(ROOT / "docs" / "examples", ".", dirs_exist_ok=True)
-    outputs = run_commands(GUIDE, cli, monkeypatch, tiny("bert", 1))
+    outputs = run_commands(GUIDE, cli, monkeypatch)
     assert len(Path("labelled.csv").read_text(encoding="utf-8").splitlines()) == 301
     assert json.loads(Path("prompt.json").read_text())["head"]["labelled_rows"] == 96
     assert "paired 95% interval" in Path("runs/first/comparison.html").read_text() and "p_Billing" in outputs[-2]

@@ -165,3 +165,13 @@ def test_a_description_stands_in_for_a_code_and_joins_a_name():
     assert names.words == {"CAT_7": [" so terrible"], "good": [" good"]}
     assert names.claims() == ["so terrible", "good: It was great"]
     assert names.question() == "Which fits best: so terrible or good (It was great)?"
+
+
+def test_of_two_readers_that_the_rows_cannot_tell_apart_the_trusted_one_counts_more():
+    class Trusted(Table):
+        def trust(self, names):
+            return 3.0
+
+    plain = clusters(TRUTH)
+    head = Fitter(NAMES, examples(TRUTH), "accuracy", False).fit([plain, Trusted(plain.table, plain.weights)], None)
+    assert np.linalg.norm(head.weights[1]) > 2 * np.linalg.norm(head.weights[0])

@@ -15,12 +15,11 @@ from promptopt.errors import RunError
 from promptopt.models.encoding import Encoder, Row, Tokens
 from promptopt.models.fast import int8
 from promptopt.models.fast.forward import by_tokens
-from promptopt.models.fast.shared_text import SharedText
 from promptopt.models.fingerprints import rounded
 from promptopt.models.interface import Decoding, Input, Precision, Request
 from promptopt.models.local.agreement import PROBES, can_step, choose_reader
 from promptopt.models.local.precisions import computing_in
-from promptopt.models.local.readers import FastReader, PlainReader, Reader, UncachedStepper
+from promptopt.models.local.readers import EstimatingReader, FastReader, PlainReader, Reader, UncachedStepper
 from promptopt.models.local.sampling import Job, sample
 from promptopt.models.local.steppers import Stepper
 from promptopt.models.outputs import MAX_NEW_TOKENS, source_text, token_limit
@@ -72,8 +71,7 @@ class LocalLM:
             return self.score(inputs, words, precision)
         groups = [hash(tuple(each for each in segments if each.role != "prompt")) for segments in inputs]
         rows = [replace(row, group=group) for row, group in zip(self._encode(inputs), groups, strict=True)]
-        reader = FastReader(SharedText(self.reader.engine.network), self.reader.output_embedding)
-        return self._score(rows, words, precision, reader)
+        return self._score(rows, words, precision, EstimatingReader(self.reader))
 
     def fill(self, inputs: Sequence[Input], words: Sequence[str]) -> np.ndarray:
         rows = self._encode(inputs)

@@ -1,4 +1,4 @@
-"""Two ways to get a model's predictions at chosen positions: its own forward, and the fast path."""
+"""The ways to get a model's predictions at chosen positions: its own forward, and the fast path."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -118,12 +118,7 @@ class T5Reader(PlainReader):
     def read(self, rows: Sequence[Row], tokens: Tensor | slice, normalize: bool, batch_tokens: int) -> Tensor:
         if any(len(row.ids) > row.shared + 1 for row in rows):
             return super().read(rows, tokens, normalize, batch_tokens)
-        states, weight = self.states(rows, batch_tokens), self.model.get_output_embeddings().weight
-        with torch.autocast(states.device.type, enabled=False):
-            if not normalize:
-                return functional.linear(states, weight[tokens])
-            chunks = (onednn.linear(chunk, weight, None) for chunk in states.split(LOGIT_ROWS))
-            return torch.cat([logits.log_softmax(-1)[:, tokens] for logits in chunks])
+        return _output(self.model.get_output_embeddings(), self.states(rows, batch_tokens), tokens, normalize)
 
     def states(self, rows: Sequence[Row], batch_tokens: int) -> Tensor:
         def forward(batch: dict[str, Any], reads: list[list[int]]) -> Sequence[Tensor]:
@@ -145,35 +140,19 @@ class FastReader:
     def __init__(self, engine: PackedRows | PrefixTries | SharedText, output_embedding: Any) -> None:
         self.engine, self.longest = engine, engine.network.longest
         self.output_embedding = output_embedding
-        self.weight, self.bias = output_embedding.weight, output_embedding.bias
 
     def read(self, rows: Sequence[Row], tokens: Tensor | slice, normalize: bool, batch_tokens: int) -> Tensor:
-        states, places = self.engine.states(rows, batch_tokens)
-        # GPT-2's logits lie near -100, where bf16 cannot tell label words apart.
-        with torch.autocast(states.device.type, enabled=False):
-            features = self.engine.network.head(states.float())
-            if not normalize:
-                bias = None if self.bias is None else self.bias[tokens]
-                return functional.linear(features, self.weight[tokens], bias)[places]
-            if isinstance(self.engine, SharedText):
-                return self._roughly_normalised(features, tokens)[places]
-            chunks = (onednn.linear(chunk, self.weight, self.bias) for chunk in features.split(LOGIT_ROWS))
-            return torch.cat([logits.log_softmax(-1)[:, tokens] for logits in chunks])[places]
+        features, places = self._features(rows, batch_tokens)
+        return _output(self.output_embedding, features, tokens, normalize)[places]
 
     def states(self, rows: Sequence[Row], batch_tokens: int) -> Tensor:
+        features, places = self._features(rows, batch_tokens)
+        return features[places]
+
+    def _features(self, rows: Sequence[Row], batch_tokens: int) -> tuple[Tensor, list[int]]:
         states, places = self.engine.states(rows, batch_tokens)
         with torch.autocast(states.device.type, enabled=False):
-            return self.engine.network.head(states.float())[places]
-
-    def _roughly_normalised(self, features: Tensor, tokens: Tensor | slice) -> Tensor:
-        """An estimate needs no more than the words that are likeliest over the whole batch."""
-        typical = functional.linear(features.mean(0), self.weight, self.bias)
-        typical[tokens] = torch.inf
-        own, likely = (
-            functional.linear(features, self.weight[each], None if self.bias is None else self.bias[each])
-            for each in (tokens, typical.topk(min(LIKELY_WORDS, len(typical))).indices)
-        )
-        return own - likely.logsumexp(1, keepdim=True)
+            return self.engine.network.head(states.float()), places
 
     def stepper(self) -> Stepper:
         assert isinstance(self.engine, PrefixTries)
@@ -181,6 +160,33 @@ class FastReader:
 
     def release(self) -> None:
         self.engine.release()
+
+
+class EstimatingReader(FastReader):
+    """The fast path for a masked model's cheap steps, whose prompts share each text."""
+
+    def __init__(self, exact: FastReader) -> None:
+        super().__init__(SharedText(exact.engine.network), exact.output_embedding)
+
+    def read(self, rows: Sequence[Row], tokens: Tensor | slice, normalize: bool, batch_tokens: int) -> Tensor:
+        """Log-probabilities are over only the words that are likeliest in the whole batch."""
+        layer, (features, places) = self.output_embedding, self._features(rows, batch_tokens)
+        logits = _output(layer, features, tokens)
+        if normalize:
+            typical = _output(layer, features.mean(0), slice(None))
+            typical[tokens] = torch.inf
+            likely = typical.topk(min(LIKELY_WORDS, len(typical))).indices
+            logits = logits - _output(layer, features, likely).logsumexp(1, keepdim=True)
+        return logits[places]
+
+
+def _output(layer: Any, features: Tensor, tokens: Tensor | slice, normalize: bool = False) -> Tensor:
+    """The output layer, always in fp32: GPT-2's logits lie near -100, where bf16 cannot tell label words apart."""
+    with torch.autocast(features.device.type, enabled=False):
+        if not normalize:
+            return functional.linear(features, layer.weight[tokens], None if layer.bias is None else layer.bias[tokens])
+        chunks = (onednn.linear(chunk, layer.weight, layer.bias) for chunk in features.split(LOGIT_ROWS))
+        return torch.cat([logits.log_softmax(-1)[:, tokens] for logits in chunks])
 
 
 class UncachedStepper:

@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -97,7 +98,10 @@ def _save(graph: ClassifierGraph, tokenizers: Mapping[str, Tokenizer], labels: S
 def _quantise(file: Path) -> None:
     """The weights of the products become 8-bit integers, with a scale for each block of them."""
     import onnx
-    from onnxruntime.quantization.matmul_nbits_quantizer import DefaultWeightOnlyQuantConfig, MatMulNBitsQuantizer
+
+    # This import would set up the root logger, which then prints each of our messages a second time.
+    with mock.patch("logging.basicConfig"):
+        from onnxruntime.quantization.matmul_nbits_quantizer import DefaultWeightOnlyQuantConfig, MatMulNBitsQuantizer
 
     logging.getLogger("onnxruntime.quantization.matmul_nbits_quantizer").setLevel(logging.ERROR)
     config = DefaultWeightOnlyQuantConfig(block_size=128, is_symmetric=True, accuracy_level=4, bits=8)

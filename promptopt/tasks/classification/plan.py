@@ -12,7 +12,7 @@ from promptopt.errors import UserError
 from promptopt.heads.building import UNLABELLED_ROWS, HeadBuilder
 from promptopt.heads.names import Names
 from promptopt.heads.panel import Panel, open_panel
-from promptopt.heads.plan import DEFAULT_TASK_LM, HeadPlan, plan_head
+from promptopt.heads.plan import DEFAULT_TASK_LM, plan_head
 from promptopt.heads.readers import JUDGED_LABELS
 from promptopt.heads.stages import HeadStages, teaching_stages
 from promptopt.models.interface import LMPlan, TaskLM
@@ -56,19 +56,10 @@ class ClassificationPlan(Plan):
     settings: Settings
     options: VerbalizerOptions
     reward: RewardFunction
-    # The run's classifier or, with label words, what labels the unlabelled rows.
-    head: HeadPlan | None
 
     @property
     def fits_head(self) -> bool:
         return self.settings.task.verbalizer == "fitted"
-
-    @property
-    def revisions(self) -> dict[str, str]:
-        return super().revisions | (self.head.revisions if self.head else {})
-
-    def doubts(self, splits: Splits) -> list[str]:
-        return [*(self.head.warnings if self.head else ()), *super().doubts(splits)]
 
     def sized(self, settings: Settings, splits: Splits) -> BudgetSettings:
         budget, search, classes = settings.budget, settings.search, len(splits.labels)
@@ -188,7 +179,7 @@ def plan_classification(
     head = None
     if task.verbalizer == "fitted" or (teaches and has_head(settings)):
         head = plan_head(settings, Names(given, options.descriptions), lm, template, revisions or {})
-    return ClassificationPlan(lm, template, lm.input_limit(longest), settings, options, reward, head)
+    return ClassificationPlan(lm, template, lm.input_limit(longest), settings, options, reward, head=head)
 
 
 def planned_template(task: TaskSettings, lm: LMPlan) -> Template:

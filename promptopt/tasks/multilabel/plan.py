@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from promptopt.data.examples import Splits
 from promptopt.errors import UserError
 from promptopt.heads.building import HeadBuilder
 from promptopt.heads.names import Names
 from promptopt.heads.panel import Panel, open_panel
-from promptopt.heads.plan import DEFAULT_TASK_LM, HeadPlan, plan_head
+from promptopt.heads.plan import DEFAULT_TASK_LM, plan_head
 from promptopt.heads.stages import HeadStages
 from promptopt.models.interface import LMPlan
 from promptopt.models.plans import plan_lm
@@ -36,14 +35,6 @@ class MultiLabelPlan(Plan):
 
     lm: LMPlan
     settings: Settings
-    head: HeadPlan
-
-    @property
-    def revisions(self) -> dict[str, str]:
-        return super().revisions | self.head.revisions
-
-    def doubts(self, splits: Splits) -> list[str]:
-        return [*self.head.warnings, *super().doubts(splits)]
 
     @contextmanager
     def load(self, context: Context, journal: Path | None = None) -> Iterator[Course]:
@@ -54,6 +45,7 @@ class MultiLabelPlan(Plan):
 
     @contextmanager
     def panel(self, show_progress: bool) -> Iterator[Panel]:
+        assert self.head is not None
         with open_panel(self.head, self.lm, self.max_length, self.settings, None, show_progress) as panel:
             if not (panel.lm.name.endswith(DEFAULT_TASK_LM) or panel.lm().has_states()):
                 raise UserError("This task LM does not show the input of its output layer. Choose another task_lm.")
@@ -63,9 +55,8 @@ class MultiLabelPlan(Plan):
 def plan_multilabel(settings: Settings, labels: Sequence[str], revisions: Mapping[str, str]) -> MultiLabelPlan:
     task, lm = settings.task, plan_lm(settings.task_lm, settings.device, settings.cache, settings.workers)
     names, template = Names(given_words(task, labels), descriptions(task, labels)), planned_template(task, lm)
-    return MultiLabelPlan(
-        lm, template, lm.input_limit(1), settings, plan_head(settings, names, lm, template, revisions)
-    )
+    head = plan_head(settings, names, lm, template, revisions)
+    return MultiLabelPlan(lm, template, lm.input_limit(1), settings, head=head)
 
 
 def predictors(request: EvalRequest) -> Iterator[ToScore]:

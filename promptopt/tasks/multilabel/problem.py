@@ -22,6 +22,7 @@ from promptopt.search.evaluator import Objective
 from promptopt.search.problem import SCREENED_ON, Problem
 from promptopt.search.reporting import Reporting
 from promptopt.search.state import Setup
+from promptopt.tasks.classification.reporting import HeadReporting
 from promptopt.tasks.multilabel.predictor import Tagger
 
 HALF = float(np.finfo(np.float16).max)
@@ -30,9 +31,7 @@ HALF = float(np.finfo(np.float16).max)
 class TagReporting(Reporting):
     """A head hardly depends on its prompt, so it need only match itself under another."""
 
-    subject = "the classifier"
-    equals = ("empty", "manual", "init")
-    advice = "Try more labelled rows, task.descriptions or task.effort=accurate."
+    subject, advice, equals = HeadReporting.subject, HeadReporting.advice, ("empty", "manual", "init")
 
 
 class TagReading(HeadReading):

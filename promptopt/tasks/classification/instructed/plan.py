@@ -11,7 +11,7 @@ from promptopt.data.examples import Splits
 from promptopt.errors import UserError
 from promptopt.heads.names import Names
 from promptopt.heads.panel import open_panel
-from promptopt.heads.plan import HeadPlan, plan_head
+from promptopt.heads.plan import plan_head
 from promptopt.heads.stages import teaching_stages
 from promptopt.models.interface import LMPlan, TaskLM
 from promptopt.models.plans import plan_lm
@@ -50,15 +50,6 @@ class InstructedPlan(Plan):
     settings: Settings
     words: LabelWords
     max_new_tokens: int
-    # What labels the unlabelled rows.
-    head: HeadPlan | None
-
-    @property
-    def revisions(self) -> dict[str, str]:
-        return super().revisions | (self.head.revisions if self.head else {})
-
-    def doubts(self, splits: Splits) -> list[str]:
-        return [*(self.head.warnings if self.head else ()), *super().doubts(splits)]
 
     def needs(self, splits: Splits) -> list[Need]:
         dev = Reporting.rows_of(splits, self.settings.data)["dev"]
@@ -120,7 +111,7 @@ def plan_instructed(
     head = None
     if revisions is not None and has_head(settings):
         head = plan_head(settings, Names(words, descriptions(task, labels)), lm, template, revisions)
-    return InstructedPlan(lm, template, lm.input_limit(longest), settings, words, longest, head)
+    return InstructedPlan(lm, template, lm.input_limit(longest), settings, words, longest, head=head)
 
 
 def reply_classifiers(request: EvalRequest) -> Iterator[Predictor]:
