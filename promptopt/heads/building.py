@@ -28,6 +28,8 @@ EXCERPT, LONG_SHARE = (450, 150), 0.1
 # Fewer rows than the second number cannot show so small a gain, and the price falls with them.
 PRICE, PRICED_ROWS = 0.003, 64
 EMBEDDER_SIZE = 85e6
+# Both are in standard errors.
+DOUBT, CLEARLY_WEAKER = 1.0, 3.0
 # Self-training needs this many unlabelled rows a label, and gains nothing beyond this many labelled rows.
 SELF_TRAINING_ROWS, MOST_SELF_TRAINED = 10, 400
 # A label without examples gets at least this many unlabelled rows in their place.
@@ -63,7 +65,7 @@ class HeadBuilder:
         return not (self._missing or self.taught)
 
     def add(self, *readers: Reader, optional: bool = False) -> bool:
-        """The optional readers that clearly do not pay for their time are left out, the dearest first."""
+        """The optional readers that do not pay for their time are left out, the dearest first."""
         tried, self._optional = [*self.tried, *readers], self._optional | set(readers if optional else ())
         kept = list(tried)
         for reader in reversed(tried) if self.can_compare else ():
@@ -162,9 +164,10 @@ class HeadBuilder:
         return Fitter(self.panel.names, rows, self.task.metric, self.several)
 
     def _costs_more_than_it_gains(self, reader: Reader, kept: Sequence[Reader], rest: Sequence[Reader]) -> bool:
-        """By a standard error, since a few rows often understate a good reader."""
-        now, then = (self.fitter.errors(each, self.excerpt) for each in (kept, rest))
-        return leads(now - (1 - self._price(reader)) * then, 1.0)
+        """A few rows often understate a reader, so it gets the benefit of the doubt unless it is weak alone."""
+        alone, now, without = (self.fitter.errors(each, self.excerpt) for each in ([reader], kept, rest))
+        doubt = 0.0 if leads(alone - without, CLEARLY_WEAKER) else DOUBT
+        return leads(now - (1 - self._price(reader)) * without, doubt)
 
     def _price(self, reader: Reader) -> float:
         if self.task.effort == "accurate":

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from cpu_training import draw_dropout_with_numpy, unpad
 from methods import Case, columns
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
-from unpadded import unpad
 
 from promptopt.heads.frozen import FrozenEmbedder
 from promptopt.heads.readers import EmbeddingReader
@@ -44,6 +44,7 @@ def setfit(case: Case) -> dict[str, Any]:
     (texts, labels), (tested, truth) = columns(case.labelled), columns(case.test)
     model, rows = SetFitModel.from_pretrained(EMBEDDER), Dataset.from_dict({"text": texts, "label": labels})
     unpad(model.model_body[0].auto_model.encoder)
+    draw_dropout_with_numpy(model.model_body)
     # The products are in bf16, as promptopt's are.
     model.model_body.forward = torch.autocast("cpu", torch.bfloat16)(model.model_body.forward)
     with tempfile.TemporaryDirectory() as folder:

@@ -1,7 +1,9 @@
-"""Trains MPNet without its padding, which halves SetFit's time on a CPU and leaves its results as they are."""
+"""Faster ways to compute the same training steps of MPNet. Without them, SetFit takes twice as long on a CPU."""
 
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -36,3 +38,18 @@ def unpad(encoder: torch.nn.Module) -> None:
         return output
 
     encoder.forward = forward
+
+
+def draw_dropout_with_numpy(model: torch.nn.Module) -> None:
+    """torch's own masks take a fifth of a step."""
+    random = np.random.default_rng(0)
+
+    def dropout(layer: torch.nn.Dropout, x: torch.Tensor) -> torch.Tensor:
+        if not layer.training:
+            return x
+        kept = random.integers(2**16, size=x.shape, dtype=np.uint16) >= int(layer.p * 2**16)
+        return x * torch.from_numpy(kept) / (1 - layer.p)
+
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Dropout):
+            layer.forward = partial(dropout, layer)
