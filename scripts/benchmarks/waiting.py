@@ -1,8 +1,10 @@
 """Time what a user waits for: whole commands, with start-up and an empty cache.
 
     python scripts/benchmarks/waiting.py first SUITE/TASK     # the first classifier, against embeddings
-    python scripts/benchmarks/waiting.py tickets [CHECKOUT]   # budget.steps=0, then `suggest` and `update`
+    python scripts/benchmarks/waiting.py tickets [CHECKOUT]   # budget.steps=0, and task.effort=fast
+    python scripts/benchmarks/waiting.py update               # the default run on the tickets, and its update
     python scripts/benchmarks/waiting.py rows                 # 20,000 labelled rows against 2,000
+    python scripts/benchmarks/waiting.py long SUITE/TASK      # texts that end in a log, against the texts alone
 
 CHECKOUT holds another release, which then runs the same command. The times are seconds of CPU.
 """
@@ -57,8 +59,8 @@ def write(name: str, rows: list[list[str]]) -> str:
     return name
 
 
-def tickets() -> list[list[str]]:
-    with TICKETS.open(encoding="utf-8", newline="") as file:
+def read(path: Path) -> list[list[str]]:
+    with path.open(encoding="utf-8", newline="") as file:
         return list(csv.reader(file))
 
 
@@ -75,20 +77,43 @@ def first(folder: str) -> None:
 
 
 def without_steps(checkout: str | None = None) -> None:
-    given, program = [f"data.train={TICKETS}", "budget.steps=0"], TRAIN[:-1]
+    given = [f"data.train={TICKETS}", "budget.steps=0"]
     timed("budget.steps=0", [*TRAIN, *given, "run.dir=run"])
     print(json.loads(Path("run/result.json").read_text(encoding="utf-8"))["metrics"]["test"])
     timed("task.effort=fast", [*TRAIN, *given, "task.effort=fast", "run.dir=fast", "cache.dir=fast-cache"])
-    header, *rows = tickets()
-    more = write("more.csv", [header, *([f"Hello. {text}", label] for text, label in rows[:20])])
-    timed("update with 20 rows", [*program, "update", "run", more, "run.dir=updated"])
     if checkout:
         timed("The other release", [*TRAIN, *given, "run.dir=other", "cache.dir=other-cache"], checkout)
 
 
+def update() -> None:
+    timed("The default run", [*TRAIN, f"data.train={TICKETS}", "run.dir=run"])
+    header, *rows = read(TICKETS)
+    more = write("more.csv", [header, *([f"Hello. {text}", label] for text, label in rows[:20])])
+    timed("update with 20 rows", [*TRAIN[:-1], "update", "run", more, "run.dir=updated"])
+
+
+def long_texts(folder: str) -> None:
+    """Each log is made up, has about 4,000 characters, and says nothing about the label."""
+    draw, words = random.Random(0), ["core", "render", "config", "loader", "session", "parser", "client", "cache"]
+
+    def line() -> str:
+        return '\n  File "{}/{}.py", line {}, in get_{}'.format(
+            *draw.sample(words, 2), draw.randrange(900), draw.choice(words)
+        )
+
+    for name, lines in (("short", 0), ("long", 80)):
+        given = ["budget.steps=0", "data.shots=12", "data.max_test=60", f"run.dir={name}", f"cache.dir={name}-cache"]
+        for split, file in (("train", "labelled-100.csv"), ("test", "test.csv")):
+            header, *rows = read(Path(folder, file))
+            made = [[text + "".join(line() for _ in range(lines)), label] for text, label in rows]
+            given.append(f"data.{split}={write(f'{name}-{split}.csv', [header, *made])}")
+        timed(f"The {name} texts", [*TRAIN, *given])
+        print(json.loads(Path(name, "result.json").read_bytes())["metrics"]["test"])
+
+
 def many_rows() -> None:
     """The texts are made up from the tickets' words, and a small embedder reads them."""
-    (header, *rows), draw = tickets(), random.Random(0)
+    (header, *rows), draw = read(TICKETS), random.Random(0)
     made = [
         [" ".join(draw.choices(text.split(), k=6)) + f" {number}", label]
         for number, (text, label) in enumerate(draw.choices(rows, k=20_000))
@@ -105,4 +130,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         os.environ["PROMPTOPT_CACHE"] = f"{scratch}/cache"
-        {"first": first, "tickets": without_steps, "rows": many_rows}[case](*paths)
+        cases = {"first": first, "tickets": without_steps, "update": update, "rows": many_rows, "long": long_texts}
+        cases[case](*paths)

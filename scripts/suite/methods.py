@@ -91,10 +91,10 @@ def ours(case: Case, more: dict[str, Any]) -> dict[str, Any]:
         return found | {"cached_seconds": round(time.process_time() - started)}
 
 
-def cold(case: Case, checkout: Path | None = None) -> dict[str, Any]:
-    """The default command in a process of its own, with an empty cache."""
+def cold(case: Case, more: dict[str, Any], checkout: Path | None = None) -> dict[str, Any]:
+    """The command in a process of its own, with an empty cache."""
     with tempfile.TemporaryDirectory() as folder:
-        given = from_mapping(case.settings | {"run.dir": f"{folder}/run", "cache.dir": folder})
+        given = from_mapping(case.settings | more | {"run.dir": f"{folder}/run", "cache.dir": folder})
         command = [sys.executable, "-m", "promptopt", "train", *(f"{key}={value}" for key, value in given.items())]
         environment = os.environ | ({"PYTHONPATH": str(checkout)} if checkout else {})
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=sys.stderr)
@@ -105,10 +105,16 @@ def cold(case: Case, checkout: Path | None = None) -> dict[str, Any]:
         return figures(RunFolder(Path(folder, "run"))) | cost
 
 
+def training_time(case: Case) -> dict[str, Any]:
+    """For a comparison with SetFit's training, which reads neither unlabelled rows nor test rows."""
+    found = cold(case, NO_SEARCH | {"data.unlabelled": None, "data.max_test": 8})
+    return {key: found[key] for key in ("readers", "cpu_seconds", "peak_gb")}
+
+
 def release(case: Case) -> dict[str, Any]:
     if case.release is None:
         raise SystemExit("Name a checkout of e2b27d9 with --release.")
-    return cold(case, case.release)
+    return cold(case, {}, case.release)
 
 
 def few_labels(case: Case) -> dict[str, Any]:

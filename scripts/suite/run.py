@@ -34,7 +34,7 @@ METHODS: dict[str, Callable[[Case], dict[str, Any]]] = {
     "fast": lambda case: ours(case, {"task.effort": "fast"}),
     "few_labels": methods.few_labels,
     "no_labels": methods.no_labels,
-    "default": methods.cold,
+    "training_time": methods.training_time,
     "release": methods.release,
     "embeddings": peers.embeddings,
     "setfit": peers.setfit,
