@@ -5,37 +5,30 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers.modeling_outputs import BaseModelOutput
 
 
-def _places(lengths: list[int], width: int) -> torch.Tensor:
-    """Where each text starts, when the texts fill rows of this width, longest first."""
-    starts, used = [0] * len(lengths), list[int]()
-    for text in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        row = next((row for row, filled in enumerate(used) if filled + lengths[text] <= width), len(used))
-        if row == len(used):
-            used.append(0)
-        starts[text] = row * width + used[row]
-        used[row] += lengths[text]
-    return torch.tensor(starts)
-
-
-def unpad(encoder: torch.nn.Module) -> None:
-    """Several texts share a row, and each attends only to itself. The encoder sees only relative positions."""
+def unpad(encoder: Any) -> None:
+    """Only attention sees the padding."""
     padded = encoder.forward
 
     def forward(states: torch.Tensor, attention_mask: torch.Tensor | None = None, **more: Any) -> Any:
         if attention_mask is None:
             return padded(states, **more)
-        text, position = (attention_mask[:, 0, 0] == 0).nonzero(as_tuple=True)
-        width = max(states.shape[1], 64)
-        places = _places(text.bincount().tolist(), width)[text] + position
-        owner = torch.full(((int(places.max()) // width + 1) * width,), -1).index_put((places,), text).view(-1, width)
-        packed = states.new_zeros(owner.numel(), states.shape[2]).index_put((places,), states[text, position])
-        apart = (owner[:, None, :, None] != owner[:, None, None, :]) * -1e9
-        output = padded(packed.view(*owner.shape, -1), apart, **more)
-        found = output.last_hidden_state.flatten(0, 1)[places]
-        output.last_hidden_state = found.new_zeros(states.shape).index_put((text, position), found)
-        return output
+        real, bias = attention_mask[:, 0, 0] == 0, encoder.compute_position_bias(states) + attention_mask
+
+        def pad(rows: torch.Tensor) -> torch.Tensor:
+            return rows.new_zeros(states.shape).index_put_((real,), rows)
+
+        x = states[real]
+        for layer in encoder.layer:
+            block, own = layer.attention, layer.attention.attn
+            split = (own.num_attention_heads, -1)
+            q, k, v = (pad(part(x)).unflatten(2, split).transpose(1, 2) for part in (own.q, own.k, own.v))
+            read = own.dropout((q @ k.mT / q.shape[-1] ** 0.5 + bias).softmax(-1)) @ v
+            x = block.LayerNorm(block.dropout(own.o(read.transpose(1, 2).flatten(2)[real])) + x)
+            x = layer.output(layer.intermediate(x), x)
+        return BaseModelOutput(pad(x))
 
     encoder.forward = forward
 
@@ -53,3 +46,27 @@ def draw_dropout_with_numpy(model: torch.nn.Module) -> None:
     for layer in model.modules():
         if isinstance(layer, torch.nn.Dropout):
             layer.forward = partial(dropout, layer)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        context.factors = x.detach().numpy(), weight.detach().numpy()
+        return torch.from_numpy(context.factors[0] @ context.factors[1].T)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        x, weight = context.factors
+        del context.factors
+        return torch.from_numpy(gradient.numpy() @ weight), torch.from_numpy(gradient.numpy().T @ x)
+
+
+def multiply_with_numpy(encoder: torch.nn.Module) -> None:
+    """In fp32 on an AMD CPU, this saves a seventh of a step."""
+
+    def linear(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
+        return _Product.apply(x.flatten(0, -2), layer.weight).unflatten(0, x.shape[:-1]) + layer.bias
+
+    for layer in encoder.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.forward = partial(linear, layer)

@@ -86,9 +86,7 @@ def figures(folder: RunFolder) -> dict[str, Any]:
 
 def ours(case: Case, more: dict[str, Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        started = time.process_time()
-        found = figures(train(case.settings | {"seed": case.seed} | more, folder))
-        return found | {"cached_seconds": round(time.process_time() - started)}
+        return figures(train(case.settings | {"seed": case.seed} | more, folder))
 
 
 def cold(case: Case, more: dict[str, Any], checkout: Path | None = None) -> dict[str, Any]:
@@ -131,7 +129,9 @@ def no_labels(case: Case) -> dict[str, Any]:
 
 
 def taught(case: Case, learner: str = "sql") -> dict[str, Any]:
-    return ours(case, TAUGHT | {"task.manual": MANUAL[case.task], "learner": learner})
+    started = time.process_time()
+    found = ours(case, TAUGHT | {"task.manual": MANUAL[case.task], "learner": learner})
+    return found | {"cached_seconds": round(time.process_time() - started)}
 
 
 def taught_briefly(case: Case) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from cpu_training import draw_dropout_with_numpy, unpad
+from cpu_training import draw_dropout_with_numpy, multiply_with_numpy, unpad
 from methods import Case, columns
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
@@ -17,10 +17,13 @@ from promptopt.heads.readers import EmbeddingReader
 from promptopt.heads.store import Store
 from promptopt.models.cache import open_store
 from promptopt.models.embedder import plan_embedder
+from promptopt.models.local.precisions import has_bf16
 from promptopt.settings import CacheSettings
 
 EMBEDDER = "sentence-transformers/all-mpnet-base-v2"
 NLI_MODEL, NLI_ROWS = "facebook/bart-large-mnli", 100
+# The peers compute in bf16 where promptopt does.
+BF16 = has_bf16(torch.device("cpu"))
 
 
 def embed(texts: list[str]) -> np.ndarray:
@@ -45,8 +48,10 @@ def setfit(case: Case) -> dict[str, Any]:
     model, rows = SetFitModel.from_pretrained(EMBEDDER), Dataset.from_dict({"text": texts, "label": labels})
     unpad(model.model_body[0].auto_model.encoder)
     draw_dropout_with_numpy(model.model_body)
-    # The products are in bf16, as promptopt's are.
-    model.model_body.forward = torch.autocast("cpu", torch.bfloat16)(model.model_body.forward)
+    if BF16:
+        model.model_body.forward = torch.autocast("cpu", torch.bfloat16)(model.model_body.forward)
+    else:
+        multiply_with_numpy(model.model_body[0].auto_model.encoder)
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(folder, num_iterations=20, save_strategy="no", report_to="none")
         started = time.process_time()
@@ -59,7 +64,7 @@ def nli(case: Case) -> dict[str, Any]:
     """On a sample of the test rows, since it runs a large model once for each row and label."""
     from transformers import pipeline
 
-    classify = pipeline("zero-shot-classification", NLI_MODEL, dtype=torch.bfloat16)
+    classify = pipeline("zero-shot-classification", NLI_MODEL, dtype=torch.bfloat16 if BF16 else torch.float32)
     labels = [name.replace("_", " ") for name in case.names]
     rows = random.Random(0).sample(list(zip(*columns(case.test), strict=True)), NLI_ROWS)
     right = [classify(text, labels, batch_size=40)["labels"][0] == label.replace("_", " ") for text, label in rows]
