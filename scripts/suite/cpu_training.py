@@ -1,10 +1,12 @@
-"""Faster ways to compute the same training steps of MPNet. Without them, SetFit takes twice as long on a CPU."""
+"""Faster ways to compute the training steps of MPNet. Without them, SetFit takes over twice as long on a CPU."""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
 
@@ -70,3 +72,18 @@ def multiply_with_numpy(encoder: torch.nn.Module) -> None:
     for layer in encoder.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.forward = partial(linear, layer)
+
+
+class PairLoss(torch.nn.Module):
+    """SetFit's loss, with one pass for both sides of the pairs, and for each text that is in several of them."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, sides: list[dict[str, Any]], labels: torch.Tensor) -> torch.Tensor:
+        pad = self.model.tokenizer.pad_token_id
+        rows = pad_sequence([row for side in sides for row in side["input_ids"]], batch_first=True, padding_value=pad)
+        ids, places = rows.unique(dim=0, return_inverse=True)
+        vectors = self.model({"input_ids": ids, "attention_mask": (ids != pad).long()})["sentence_embedding"]
+        return functional.mse_loss(functional.cosine_similarity(*vectors[places].chunk(2)), labels.float().view(-1))

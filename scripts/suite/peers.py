@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from cpu_training import draw_dropout_with_numpy, multiply_with_numpy, unpad
+from cpu_training import PairLoss, draw_dropout_with_numpy, multiply_with_numpy, unpad
 from methods import Case, columns
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
@@ -53,7 +53,7 @@ def setfit(case: Case) -> dict[str, Any]:
     else:
         multiply_with_numpy(model.model_body[0].auto_model.encoder)
     with tempfile.TemporaryDirectory() as folder:
-        arguments = TrainingArguments(folder, num_iterations=20, save_strategy="no", report_to="none")
+        arguments = TrainingArguments(folder, num_iterations=20, loss=PairLoss, save_strategy="no", report_to="none")
         started = time.process_time()
         Trainer(model, arguments, train_dataset=rows).train()
     cost = {"cpu_seconds": round(time.process_time() - started)}
