@@ -41,7 +41,7 @@ def _byte_level(specials):
 
 def _tokenizer(family):
     family = {"modernbert": "roberta", "fnet": "bert", "bart": "roberta", "t5gemma": "t5"}.get(family, family)
-    if family in ("bert", "distilbert", "albert", "judge", "nli"):
+    if family in ("bert", "distilbert", "albert", "judge", "nli", "deberta"):
         words = Counter(word for text in CORPUS for word in text.lower().split() if word.isalpha())
         letters = [chr(code) for code in range(33, 127) if not chr(code).isupper()]
         pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
@@ -124,6 +124,11 @@ def _model(family, vocabulary, layers):
         case "nli":
             labels = {"id2label": dict(enumerate(["contradiction", "neutral", "ENTAILMENT"]))}
             return hf.BertForSequenceClassification(hf.BertConfig(**sizes, **labels))
+        case "deberta":
+            labels = {"id2label": dict(enumerate(["contradiction", "neutral", "entailment"]))}
+            relative = {"relative_attention": True, "position_buckets": 64, "pos_att_type": "p2c|c2p"}
+            config = hf.DebertaV2Config(**sizes, **labels, **relative, share_att_key=True, pooler_hidden_size=16)
+            return hf.DebertaV2ForSequenceClassification(config)
         case "neox":
             return hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**sizes, rotary_pct=0.5))
         case "mamba":

@@ -17,6 +17,7 @@ from promptopt import onednn
 from promptopt.errors import UserError
 from promptopt.models.cache import CachedLM, open_store
 from promptopt.models.encoding import Encoder
+from promptopt.models.fast.deberta import shorten_positions
 from promptopt.models.fingerprints import PROBE, rounded
 from promptopt.models.interface import Abilities, Input, Precision, Usage
 from promptopt.models.local.text_model import in_batches, run_padded
@@ -58,6 +59,7 @@ class EntailmentLM(nn.Module):
     def __init__(self, plan: "EntailmentPlan", max_length: int) -> None:
         super().__init__()
         self.model = plan.source.load(AutoModelForSequenceClassification, plan.device)
+        shorten_positions(self.model)
         self.encoder, self.max_length, self._index = plan.encoder, max_length, entailment_index(plan.source)
         self._has_types = getattr(plan.source.config, "type_vocab_size", 0) > 1
 

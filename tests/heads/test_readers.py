@@ -15,6 +15,7 @@ import promptopt
 from promptopt.heads.readers import EncoderDecoderReader, EntailmentReader
 from promptopt.models.embedder import Embedder, plan_embedder
 from promptopt.models.entailment import EntailmentLM
+from promptopt.models.fast.deberta import shorten_positions
 from tests.tiny import MARKED, ROWS, save_model, write_csv
 
 TEXTS = [text for text, _ in MARKED[200:210]]
@@ -35,6 +36,18 @@ def test_an_entailment_model_scores_the_prompt_as_a_hypothesis(train, fitted, ti
     logits = model(**{key: torch.tensor(value) for key, value in given.items()}).logits
     wanted = (logits[:, 2] - logits[:, :2].logsumexp(1)).softmax(0).tolist()
     assert list(promptopt.load("run").predict_proba(TEXTS[:1])[0].values()) == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.parametrize(("tokens", "distances"), [(1, 2), (9, 18), (31, 62), (32, 128), (70, 128)])
+def test_deberta_gives_the_same_from_only_the_distances_that_occur(tiny, tokens, distances):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tiny("deberta"))
+    ids, projected = torch.randint(5, 90, (3, tokens), generator=torch.Generator().manual_seed(0)), []
+    wanted = model(ids).logits
+    shorten_positions(model)
+    keys = model.deberta.encoder.layer[0].attention.self.key_proj
+    keys.register_forward_pre_hook(lambda _, given: projected.append(given[0].shape[1]))
+    torch.testing.assert_close(model(ids).logits, wanted)
+    assert projected == [tokens, distances]
 
 
 def test_with_many_labels_only_a_shortlist_is_judged(train, fitted, tiny, monkeypatch):
