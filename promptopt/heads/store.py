@@ -23,6 +23,12 @@ class Store:
         """A classifier in use meets rows without end, so its store forgets all once it holds `most` vectors."""
         self.disk, self.most, self.show_progress = disk, most, show_progress
         self._known: dict[bytes, np.ndarray] = {}
+        self._rows: object = None
+
+    def keep_for(self, rows: object) -> None:
+        """Forget what other rows left. A vector's last digits depend on its batch, and earlier calls must not show."""
+        if rows != self._rows:
+            self._known, self._rows = {}, rows
 
     def get(
         self, identity: str | None, what: str, items: Sequence[Item], compute: Callable[[list[Item]], np.ndarray]

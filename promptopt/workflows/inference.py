@@ -72,6 +72,7 @@ class SavedPredictor:
         asking.check(self._path, self.export)
         with self._lock:
             size = self.predictor.batch_rows
+            self._store.keep_for(list(rows))
             # Rows of like length need less padding.
             order = sorted(range(len(rows)), key=lambda index: sum(map(len, rows[index].fields.values())))
             found: dict[int, Answer] = {}
@@ -99,9 +100,9 @@ class SavedPredictor:
         weakref.finalize(self, stack.close)
         if plan := self.plan:
             if disk := stack.enter_context(open_store(self._cache.settings if self._cache else None)):
-                disk.read_only = not (self._cache and self._cache.writes)
+                disk.read_only, self._store.disk = not (self._cache and self._cache.writes), disk
             longest = max((plan.token_count(word) for each in export.words.values() for word in each), default=1)
-            frozen = FrozenLM(plan, plan.input_limit(longest), Store(disk, KEPT_VECTORS))
+            frozen = FrozenLM(plan, plan.input_limit(longest), self._store)
             lm = stack.enter_context(closing(frozen.expecting(export.fingerprint)))
         return task_of(export.task_kind).open(export, self._prompt, lm, self._device)
 
@@ -122,6 +123,10 @@ class SavedPredictor:
     @cached_property
     def _device(self) -> torch.device:
         return pick_device(self._device_name)
+
+    @cached_property
+    def _store(self) -> Store:
+        return Store(most=KEPT_VECTORS)
 
     @cached_property
     def _prompt(self) -> PromptSource:
