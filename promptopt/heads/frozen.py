@@ -28,11 +28,15 @@ class Frozen:
         self.name, self.revision, self.identity, self.size, self.store = name, revision, identity, size, store
         # The fingerprint that an export holds. A model that gives another is refused as it loads.
         self.expected: Sequence[float] | None = None
+        # The models that are closed to make room for this one.
+        self.takes_turns_with: Sequence[Frozen] = ()
         self._stack = ExitStack()
         self._model: Any = None
 
     def __call__(self) -> Any:
         if self._model is None:
+            for other in self.takes_turns_with:
+                other.close()
             model = self._stack.enter_context(self._load())
             if self.expected:
                 check_fingerprint(self.name, self.expected, model.fingerprint())

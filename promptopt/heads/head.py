@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -69,14 +70,12 @@ class Head:
     def scores(self, rows: Sequence[Example]) -> np.ndarray:
         rows, total = excerpts(rows, self.excerpt), self.bias
         for reader, weights in zip(self.readers, self.weights, strict=True):
-            if (features := reader.features(rows)).shape[1] != weights.shape[1]:
-                raise UserError("The export's `head` was fitted for another model. Remove it to use the label words.")
-            total = total + features @ weights.T
+            total = total + _scores_of(reader, weights, rows)
         return total
 
     def honest_scores(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> np.ndarray:
         """A head all but memorises the rows of its fit, so in train and dev those get their held-out scores."""
-        found, unseen = np.empty((len(rows), len(self.bias))), []
+        found, unseen = np.full((len(rows), len(self.bias)), self.bias, float), []
         for index, row in enumerate(rows):
             if split != "test" and (known := self.held_out.get(text_key(row))) is not None:
                 found[index] = known
@@ -84,9 +83,13 @@ class Head:
                 unseen.append(index)
         advance(len(rows) - len(unseen))
         unseen.sort(key=lambda index: sum(map(len, rows[index].fields.values())))
-        for window in (unseen[start : start + WINDOW] for start in range(0, len(unseen), WINDOW)):
-            found[window] = self.scores([rows[index] for index in window])
-            advance(len(window))
+        windows = [unseen[start : start + WINDOW] for start in range(0, len(unseen), WINDOW)]
+        # A reader takes all the windows before the next begins, since a run keeps only one large model loaded.
+        costs = np.cumsum([0, *(reader.cost + 1 for reader in self.readers)])
+        for reader, weights, (start, end) in zip(self.readers, self.weights, pairwise(costs / costs[-1]), strict=True):
+            for window in windows:
+                found[window] += _scores_of(reader, weights, excerpts([rows[index] for index in window], self.excerpt))
+                advance(round(end * len(window)) - round(start * len(window)))
         return found
 
     def vectors(self, rows: Sequence[Example]) -> np.ndarray:
@@ -99,3 +102,9 @@ class Head:
         held_out = {key: slopes * scores + shift for key, scores in self.held_out.items()}
         weights = [np.reshape(slopes, (-1, 1)) * each for each in self.weights]
         return replace(self, weights=weights, bias=slopes * self.bias + shift, held_out=held_out)
+
+
+def _scores_of(reader: Reader, weights: np.ndarray, rows: Sequence[Example]) -> np.ndarray:
+    if (features := reader.features(rows)).shape[1] != weights.shape[1]:
+        raise UserError("The export's `head` was fitted for another model. Remove it to use the label words.")
+    return np.asarray(features @ weights.T)

@@ -18,7 +18,7 @@ from promptopt.settings import Settings
 
 
 class Panel:
-    """The embedder, the task LM under any prompt, and the other readers, cheapest first."""
+    """The embedder, the task LM under any prompt, and the other readers, cheapest first, of which one is loaded."""
 
     def __init__(self, plan: HeadPlan, lm: FrozenLM, device: torch.device) -> None:
         self.plan, self.names, self.lm, self.device = plan, plan.names, lm, device
@@ -26,6 +26,8 @@ class Panel:
         if plan.embedder:
             self.embedder = EmbeddingReader(FrozenEmbedder(plan.embedder, device, lm.store), self.slots)
         self._others = [(FrozenLM(own, own.input_limit(1), lm.store), prompt) for own, prompt in plan.others.values()]
+        for model, _ in self._others:
+            model.takes_turns_with = [other for other, _ in self._others if other is not model]
 
     def task_lm(self, prompt: Prompt) -> Reader:
         return reader_of(self.lm, prompt, self.names, self.embedder)

@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ import transformers
 from safetensors.torch import save_file
 
 import promptopt
+from promptopt.heads.building import HeadBuilder
+from promptopt.heads.frozen import FrozenLM
 from promptopt.heads.readers import EncoderDecoderReader, EntailmentReader
 from promptopt.models.embedder import Embedder, plan_embedder
 from promptopt.models.entailment import EntailmentLM
@@ -69,6 +72,26 @@ def test_a_reader_joins_only_if_it_helps_and_the_older_fields_stay_filled(train,
     assert export.head.full.kinds == ["embedding", "state", "entailment"] and "Left out" in finished.out
     assert np.any(export.head.weights) and export.head.embedder and result.metrics["test"].scores["accuracy"] == 1
     assert promptopt.load("run").predict(TEXTS) == [label for _, label in MARKED[200:210]]
+
+
+def test_large_readers_take_turns_in_memory_without_a_load_for_each_window(train, fitted, tiny, monkeypatch):
+    loaded, most, load = [], [], FrozenLM._load
+
+    @contextmanager
+    def counted(model):
+        with load(model) as lm:
+            loaded.append(model.name)
+            most.append(len(set(loaded) & set(large)))
+            yield lm
+            loaded.remove(model.name)
+
+    large = [str(tiny("t5")), str(tiny("nli"))]
+    monkeypatch.setattr(FrozenLM, "_load", counted)
+    monkeypatch.setattr(HeadBuilder, "_costs_more_than_it_gains", lambda *_: False)
+    monkeypatch.setattr("promptopt.heads.head.WINDOW", 2)
+    test = write_csv(Path("test.csv"), MARKED[200:240])
+    _, _, export = train(*fitted, f"task.readers=[{','.join(large)}]", f"data.test={test}", "budget.steps=0")
+    assert len(export.head.full.kinds) == 4 and max(most) == 1 and len(most) < 10
 
 
 @pytest.mark.parametrize(
