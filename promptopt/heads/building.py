@@ -12,7 +12,7 @@ from scipy import special
 from promptopt.data.examples import Example, Splits
 from promptopt.data.splitting import text_key
 from promptopt.heads.fitting import Fitter
-from promptopt.heads.head import Excerpt, Head
+from promptopt.heads.head import Excerpt, Head, excerpts
 from promptopt.heads.panel import Panel
 from promptopt.heads.readers import Reader
 from promptopt.heads.shares import with_shares
@@ -24,6 +24,8 @@ from promptopt.settings import TaskSettings
 UNLABELLED_ROWS = 400
 # Texts are long if this share of them is longer than the excerpt.
 EXCERPT, LONG_SHARE = (450, 150), 0.1
+# Logs and code have twice the tokens of prose. Where the usual excerpt has more than this many, it is halved.
+DENSE_TOKENS, DENSE_EXCERPT = 200, (225, 75)
 # For each embedder's worth of time that it adds to a prediction, a reader must lower the held-out error by this share.
 # Fewer rows than the second number cannot show so small a gain, and the price falls with them.
 PRICE, PRICED_ROWS = 0.003, 64
@@ -48,9 +50,7 @@ class HeadBuilder:
         # `eval` may be given test rows that the run had among its unlabelled ones.
         tested = set(map(text_key, splits.test))
         self.unlabelled = [row for row in splits.unlabelled if text_key(row) not in tested][:UNLABELLED_ROWS]
-        lengths = [max(map(len, row.fields.values())) for row in [*self.fitter.rows, *self.unlabelled]]
-        self.are_long = bool(lengths) and np.mean(np.array(lengths) > sum(EXCERPT)) > LONG_SHARE
-        self.excerpt: Excerpt = EXCERPT if self.are_long and task.effort != "accurate" else None
+        self.excerpt = None if task.effort == "accurate" else self._excerpt([*self.fitter.rows, *self.unlabelled])
         self.tried: list[Reader] = []
         self.readers: list[Reader] = []
         self._optional: set[Reader] = set()
@@ -159,6 +159,16 @@ class HeadBuilder:
         if self.several:
             return head
         return with_shares(head, fitter, shares, unlabelled if self.task.shares == "auto" else ())
+
+    def _excerpt(self, rows: Sequence[Example]) -> Excerpt:
+        long = [row for row in rows if max(map(len, row.fields.values())) > sum(EXCERPT)]
+        if len(long) <= LONG_SHARE * len(rows):
+            return None
+        if not (embedder := self.panel.plan.embedder):
+            return EXCERPT
+        texts = (max(row.fields.values(), key=len) for row in excerpts(long[:UNLABELLED_ROWS], EXCERPT))
+        tokens = median_low(embedder.encoder.count(text, 2 * DENSE_TOKENS) for text in texts)
+        return DENSE_EXCERPT if tokens > DENSE_TOKENS else EXCERPT
 
     def _fitter(self, rows: Sequence[Example]) -> Fitter:
         return Fitter(self.panel.names, rows, self.task.metric, self.several)

@@ -144,6 +144,12 @@ def test_the_end_of_a_long_text_is_read(train, fitted, tiny):
     assert export.head.full.excerpt and "Of a long text" in finished.out and first == second != other
 
 
+@pytest.mark.parametrize(("filler", "excerpt"), [("terrible ", (450, 150)), ("a/b.", (225, 75))])
+def test_less_is_read_of_texts_that_are_dense_in_tokens(train, fitted, filler, excerpt):
+    write_csv(Path("rows.csv"), [(f"{filler * 200} {text}", label) for text, label in MARKED[:60]])
+    assert train(*fitted, "task.effort=fast")[2].head.full.excerpt == excerpt
+
+
 def test_threads_may_share_a_classifier(train, fitted):
     train(*fitted, "budget.steps=0")
     texts, classifier = (
