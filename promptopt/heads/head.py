@@ -84,11 +84,12 @@ class Head:
         advance(len(rows) - len(unseen))
         unseen.sort(key=lambda index: sum(map(len, rows[index].fields.values())))
         windows = [unseen[start : start + WINDOW] for start in range(0, len(unseen), WINDOW)]
+        shown = [excerpts([rows[index] for index in window], self.excerpt) for window in windows]
         # A reader takes all the windows before the next begins, since a run keeps only one large model loaded.
         costs = np.cumsum([0, *(reader.cost + 1 for reader in self.readers)])
         for reader, weights, (start, end) in zip(self.readers, self.weights, pairwise(costs / costs[-1]), strict=True):
-            for window in windows:
-                found[window] += _scores_of(reader, weights, excerpts([rows[index] for index in window], self.excerpt))
+            for window, some in zip(windows, shown, strict=True):
+                found[window] += _scores_of(reader, weights, some)
                 advance(round(end * len(window)) - round(start * len(window)))
         return found
 
