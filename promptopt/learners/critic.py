@@ -1,7 +1,8 @@
 """Q-values for every word at every position, fitted by ridge regression to all the samples of a run.
 
 A prompt's value is the sum of its words'. A word's is one number of its own, plus a linear function of its embedding,
-so that each sample also says something about the words that are like its own.
+so that each sample also says something about the words that are like its own. A part of a word's value at one position
+carries over to the others.
 """
 
 from collections.abc import Mapping
@@ -11,8 +12,10 @@ from torch import Tensor
 
 COMPONENTS = 32
 # A step's samples count this much less with each later step, since the words that they met have changed.
-DECAY, KEPT_STEPS = 0.985, 256
-PENALTY = 10.0
+DECAY, KEPT_STEPS = 0.995, 256
+# A step's prompts share a few rows, and so share their luck. That calls for far more shrinkage than their number does.
+PENALTY = 120.0
+CARRY_OVER = 0.15
 ITERATIONS = 12
 
 
@@ -54,7 +57,7 @@ class Critic:
         self._weights, self._actions, self._scores = tensors["weights"], tensors["actions"], tensors["scores"]
 
     def _values(self, weights: Tensor) -> Tensor:
-        own, shared = weights.split(list(self._features.shape), 1)
+        own, shared = _across_positions(weights).split(list(self._features.shape), 1)
         return own + shared @ self._features.T
 
     def _predict(self, weights: Tensor) -> Tensor:
@@ -70,4 +73,9 @@ class Critic:
         by_word = torch.zeros(len(places), len(self._features)).scatter_add(
             1, places, weighted.flatten().expand_as(places)
         )
-        return torch.cat([by_word, by_word @ self._features], 1)
+        return _across_positions(torch.cat([by_word, by_word @ self._features], 1))
+
+
+def _across_positions(weights: Tensor) -> Tensor:
+    """This map is its own transpose."""
+    return weights + CARRY_OVER * weights.sum(0)
