@@ -106,6 +106,8 @@ class Abilities:
     count_tokens: bool = False
     # Faster precisions than fp32 that its device has, the fastest first.
     lower_precisions: tuple[Precision, ...] = ()
+    # The same for estimates, which can do with coarser ones.
+    rough_precisions: tuple[Precision, ...] = ()
 
 
 class TaskLM(Protocol):

@@ -23,7 +23,7 @@ from promptopt.models.endpoint.replies import PLACES
 from promptopt.models.entailment import EntailmentPlan, is_classifier
 from promptopt.models.interface import Abilities, Input, LMPlan, TaskLM, Usage
 from promptopt.models.local.loading import ModelPlan, planned
-from promptopt.models.local.precisions import check_precision, lower_precisions
+from promptopt.models.local.precisions import check_precision, lower_precisions, rough_precisions
 from promptopt.models.local.truncation import CutCounter, TruncationCounter
 from promptopt.models.workers.lm import check_workers, ray_lm
 from promptopt.pretrained import find, pick_device
@@ -84,6 +84,7 @@ class LocalPlan:
             encodes=kind == "seq2seq",
             chat=chat,
             lower_precisions=lower_precisions(self.device, width),
+            rough_precisions=rough_precisions(self.device, width),
         )
 
     @property

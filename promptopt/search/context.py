@@ -10,7 +10,7 @@ from promptopt.runs.export import Export
 from promptopt.search.budget import Budget
 from promptopt.search.demonstrations import set_aside
 from promptopt.search.evaluator import Evaluator
-from promptopt.search.pool import Pool
+from promptopt.search.pool import Pool, shares_in_use
 from promptopt.search.proposal import Proposer
 from promptopt.search.sampling import Minibatches, balanced
 from promptopt.settings import Settings
@@ -52,6 +52,10 @@ class Context:
         self.minibatches = Minibatches(self.searched, search.examples, seed, search.estimate)
         # The classes take turns in these two, so any number of their first rows is balanced.
         self.train, self.dev = balanced(self.searched, seed), balanced(dev, seed)
+
+    @property
+    def shares(self) -> dict[str, float] | None:
+        return shares_in_use(self.pool, self.settings.task)
 
     def width(self, automatic: int = SCREENED_WORDS) -> int:
         """The words that a proposal keeps for each position."""

@@ -5,10 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from scipy import stats
 
 from promptopt.data.examples import Example
 from promptopt.runs.records import StoredPool
 from promptopt.runs.storage import read_record, write_atomically
+from promptopt.settings import TaskSettings
+
+# The chance of finding uneven shares where the labels are equally common.
+FALSE_ALARM = 0.001
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,3 +67,13 @@ class Pool:
         stored = read_record(file, StoredPool)
         rows = [Example(fields, "") for fields in stored.rows]
         return Pool(rows, stored.labels, np.array(stored.probabilities), stored.source, stored.from_teacher)
+
+
+def shares_in_use(pool: Pool | None, task: TaskSettings) -> dict[str, float] | None:
+    """How common each label is in the pool, for calibration. None unless they clearly differ."""
+    if pool is None or task.shares == "labelled":
+        return None
+    counts = pool.probabilities.sum(0) + 1
+    if stats.chisquare(counts).pvalue >= FALSE_ALARM:
+        return None
+    return dict(zip(pool.labels, (counts / counts.sum()).tolist(), strict=True))

@@ -18,6 +18,8 @@ class Setup(BaseModel):
     words: dict[str, list[str]] = {}
     calibrate: bool = False
     precision: Precision = "fp32"
+    # That of the steps' estimates, where it is lower.
+    estimate_precision: Precision | None = None
     # The vocabulary, which replay refers to by position. None stands for every token that the settings allow.
     pieces: list[str] | None = None
     # Prompts that have a place in successive halving, however the search goes.

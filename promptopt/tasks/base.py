@@ -137,6 +137,8 @@ class EvalRequest:
     # The run's export from before those rows joined its fit, and the rows that its teacher labelled.
     held_out: Export | None = None
     taught: Pool | None = None
+    # The labels' shares that the run's calibration allowed for, so that other prompts are read as its own is.
+    shares: Mapping[str, float] | None = None
 
     @property
     def split(self) -> str:

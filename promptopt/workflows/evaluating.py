@@ -17,7 +17,7 @@ from promptopt.progress import RowProgress
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder, fresh_path
 from promptopt.runs.storage import read_record, writing
-from promptopt.search.pool import Pool
+from promptopt.search.pool import Pool, shares_in_use
 from promptopt.settings import Settings, TaskSettings
 from promptopt.tasks import task_of
 from promptopt.tasks.base import EvalRequest
@@ -87,8 +87,10 @@ def evaluate_run(
     revisions = {key: each for key, each in manifest.revisions.items() if key.removeprefix("task.") not in changed}
     held_out = read_record(folder.held_out_export_file, Export) if folder.held_out_export_file.is_file() else None
     pool = Pool.load(folder.pool_file) if folder.pool_file.is_file() else None
-    taught = pool if pool and pool.from_teacher and list(pool.labels) == list(splits.labels) and not new_slots else None
+    pool = pool if pool and list(pool.labels) == list(splits.labels) else None
+    taught = pool if pool and pool.from_teacher and not new_slots else None
     request = EvalRequest(settings, splits, prompts, outputs, trained, exports, revisions, kept.test, held_out, taught)
+    request = replace(request, shares=shares_in_use(pool, settings.task))
     if settings.task_lm != trained.task_lm and not outputs:
         request = replace(request, settings=probed(settings))
     return _evaluate(request, save)

@@ -35,7 +35,7 @@ def measure(model: str, labelled: Path, steps: int) -> str:
         problem, _ = course.search(None)
         policy, precisions = (
             context.proposer.policy(problem.propose()),
-            ["fp32", *plan.task.lm.can.lower_precisions[:1]],
+            ["fp32", *plan.task.lm.can.rough_precisions[:1]],
         )
         for step in range(-1, steps):
             texts, rows = policy.sample(settings.search.prompts, generator(0, step))[0], context.minibatches[step + 1]

@@ -41,6 +41,12 @@ def test_a_cpu_offers_only_the_precisions_that_it_has(monkeypatch):
         assert precisions.lower_precisions(CPU, 768) == wanted and precisions.lower_precisions(CPU, 16) == ()
 
 
+def test_estimates_may_use_int8_with_only_avx2(monkeypatch):
+    for flags, wanted in (({}, ()), ({"avx2": True}, ("int8",)), ({"avx2": True, "amx_bf16": True}, ("bf16",))):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", flags.copy)
+        assert precisions.rough_precisions(CPU, 768) == wanted and precisions.rough_precisions(CPU, 16) == ()
+
+
 def test_a_bf16_checkpoint_stays_narrow_where_that_is_native_and_scores_exactly(tiny, tmp_path, monkeypatch):
     transformers.AutoModelForCausalLM.from_pretrained(tiny("qwen3"), dtype=torch.bfloat16).save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(tiny("qwen3")).save_pretrained(tmp_path)

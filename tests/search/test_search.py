@@ -47,6 +47,8 @@ class Planted:
             rows.append([lean if word == " yes" else 0.0 for word in words])
         return np.array(rows)
 
+    estimate = score
+
 
 @pytest.mark.parametrize("family", ["roberta", "gpt2"])
 @pytest.mark.parametrize("mode", [[], ["experiment=paper"], ["prompt.length=1", "search.words=3"]])
@@ -200,6 +202,12 @@ def test_minibatches_are_balanced_and_reach_every_example():
 def test_lower_precision_must_keep_the_ranking(rough, expected):
     question, lower = LabelScores(Planted(rough=rough), WORDS), ["bf16", "tf32"]
     assert first_faithful(evaluator(), question, GAP, lower, prompts(range(32)), examples(8)) == expected
+
+
+@pytest.mark.parametrize(("estimate", "rough", "expected"), [(0, 0.12, "fp32"), (1, 0.12, "int8"), (1, 1, "fp32")])
+def test_estimates_need_a_less_faithful_precision(estimate, rough, expected):
+    question = LabelScores(Planted(rough={"int8": rough}), WORDS, estimate=estimate)
+    assert first_faithful(evaluator(), question, GAP, ["int8"], prompts(range(32)), examples(8)) == expected
 
 
 def test_dev_macro_f1_chooses_the_words_and_calibration():

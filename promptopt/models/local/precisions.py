@@ -31,6 +31,13 @@ def lower_precisions(device: torch.device, width: int) -> tuple[Precision, ...]:
     return tuple(name for name in native if native[name] and device.type == "cpu" and width >= NARROWEST)
 
 
+def rough_precisions(device: torch.device, width: int) -> tuple[Precision, ...]:
+    """With only AVX2, int8 is still about 1.6 times as fast as fp32, but its weights have 7 bits."""
+    lower = lower_precisions(device, width)
+    has_int8 = device.type == "cpu" and torch.cpu.get_capabilities().get("avx2") and int8.is_available()
+    return lower or (("int8",) if has_int8 and width >= NARROWEST else ())
+
+
 def widen_all_but_linear_layers(model: Any) -> None:
     """Those hold nearly all the weights. The model then computes in fp32, exactly as if it had been loaded so."""
     layers = [each for each in model.modules() if type(each) is nn.Linear and each is not model.get_output_embeddings()]

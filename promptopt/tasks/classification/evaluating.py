@@ -73,7 +73,8 @@ def _with_words(request: EvalRequest) -> Iterator[ToScore]:
                     check_fingerprint(export.task_lm, export.fingerprint, lm.fingerprint())
                 yield ToScore(exported_words(export, prompt, lm))
             elif calibrate:
-                yield ToScore(calibrated_classifier(prompt, lm, plan.options.given, train), refitted=True)
+                refitted = calibrated_classifier(prompt, lm, plan.options.given, train, request.shares)
+                yield ToScore(refitted, refitted=True)
             else:
                 yield ToScore(WordClassifier.of(prompt, lm, Verbalizer(plan.options.given)))
     plan.lm.usage.report(log.warning)

@@ -150,7 +150,7 @@ class ClassificationPlan(Plan):
         if setup is None or not setup.by_words:
             found = {"words": listed_words(reading.search_words()), "calibrate": any(self.options.calibrate)}
             setup = (setup or Setup(seeded=[start] if start else [])).model_copy(update=found | {"by_words": True})
-            setup.precision = task.choose_precision(setup)
+            setup = task.with_precisions(setup)
         reading.problem = WordProblem(task, setup)
         return reading.problem, reading
 

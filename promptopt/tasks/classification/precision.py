@@ -14,7 +14,8 @@ from promptopt.search.evaluator import Evaluator, Reward
 from promptopt.tasks.classification.question import LabelScores
 
 PROBE_PROMPTS, FEWEST_PROMPTS = 32, 16
-MIN_RANK_CORRELATION = 0.98
+# Estimates themselves have a rank correlation of about 0.9 with exact scores, so they need less.
+MIN_RANK_CORRELATION, MIN_FOR_ESTIMATES = 0.98, 0.9
 
 
 def first_faithful(
@@ -32,10 +33,10 @@ def first_faithful(
         scores = evaluator.ask_once(replace(question, precision=precision), pairs, paid)
         return [reward(each, rows) for each in np.split(scores, len(prompts))]
 
-    exact = rewards("fp32", 0)
+    exact, least = rewards("fp32", 0), MIN_FOR_ESTIMATES if question.estimate else MIN_RANK_CORRELATION
     for precision in precisions if len(prompts) >= FEWEST_PROMPTS else []:
         try:
-            if stats.spearmanr(exact, rewards(precision, len(pairs))).statistic >= MIN_RANK_CORRELATION:
+            if stats.spearmanr(exact, rewards(precision, len(pairs))).statistic >= least:
                 return precision
         except RunError:  # It overflowed.
             continue

@@ -44,7 +44,8 @@ class WordProblem(Problem):
         exact = Objective(question := LabelScores(task.lm, setup.words, setup.precision), self.reward)
         super().__init__(task.context, setup, self.task.template, exact)
         if task.context.settings.search.estimate and task.can.fill_masks:
-            self.objective = Objective(replace(question, estimate=True), self.reward, is_estimate=True)
+            estimates = replace(question, estimate=True, precision=setup.estimate_precision or setup.precision)
+            self.objective = Objective(estimates, self.reward, is_estimate=True)
 
     def propose(self) -> Vocabulary:
         return self.task.propose(self.setup.words, self.selection_objective.question, self.setup.calibrate)
@@ -68,4 +69,5 @@ class WordProblem(Problem):
         rows, scores = self.context.evaluator.known(self.selection_objective.question, prompt)
         searched = set(map(id, self.context.searched))
         kept = [index for index, row in enumerate(rows) if id(row) in searched]
-        return calibrated(self.setup.words, scores[kept], [rows[index] for index in kept]) if kept else None
+        met = [rows[index] for index in kept]
+        return calibrated(self.setup.words, scores[kept], met, self.context.shares) if kept else None

@@ -33,7 +33,8 @@ class WordReading(Reading):
     def predictor(self, prompt: PromptSource) -> Predictor:
         verbalizer = self.problem.known_verbalizer(prompt)
         if verbalizer is None and self.problem.objective.is_estimate:
-            return calibrated_classifier(prompt, self.task.lm, self.setup.words, self.context.train[:CALIBRATED_ON])
+            rows = self.context.train[:CALIBRATED_ON]
+            return calibrated_classifier(prompt, self.task.lm, self.setup.words, rows, self.context.shares)
         return self._with(prompt, verbalizer or Verbalizer(self.setup.words))
 
     @property

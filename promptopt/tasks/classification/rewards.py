@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+from scipy import optimize, special
 
 from promptopt import user_code
 from promptopt.data.examples import Example
@@ -18,6 +18,8 @@ SHARPNESS = 1.5
 SCATTER = 0.5
 # A class counts as at most this far behind the best, so that one wild score cannot outweigh all others.
 LARGEST_DEFICIT = 20.0
+# The limits of the factor that turns calibrated scores into log-odds.
+SLOPES = (0.25, 8.0)
 RewardFunction = Callable[[np.ndarray, np.ndarray], float]
 
 
@@ -109,3 +111,13 @@ def calibration_offsets(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """What to add to each class's score so that, on balanced data, none is favoured on average."""
     mean = class_weights(truth) @ scores
     return mean.mean() - mean
+
+
+def share_offsets(scores: np.ndarray, truth: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """What to add to calibrated scores where the classes have these shares. Weaker scores get more."""
+    weights, prior = class_weights(truth) * shares[truth], np.log(shares) - np.log(shares).mean()
+
+    def loss(slope: float) -> float:
+        return float(-weights @ special.log_softmax(slope * scores + prior, 1)[np.arange(len(truth)), truth])
+
+    return np.asarray(prior / optimize.minimize_scalar(loss, bounds=SLOPES).x)

@@ -1,6 +1,7 @@
 """The choices that precede a classification run's first step: its layout, label words, precision and vocabulary."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -62,17 +63,15 @@ class Classification:
             min(affordable, CHOSEN_ON_BESIDE_ESTIMATES if context.settings.search.estimate else CHOSEN_ON),
         )
         train, dev = context.train[:size], context.dev[: (size + 1) // 2]
-        return VerbalizerChooser(context.evaluator, self.lm, self.options, train, dev)
+        return VerbalizerChooser(context.evaluator, self.lm, self.options, train, dev, context.shares)
 
     def set_up(self) -> Setup:
         """Every choice but the vocabulary. Ties between layouts go to the user's own."""
         if not self.context.settings.search.layouts:
-            setup = self._choose_words()
-            return setup.model_copy(update={"precision": self.choose_precision(setup)})
+            return self.with_precisions(self._choose_words())
         laid_out = [replace(self, template=each) for each in layouts(self.template, not self.can.fill_masks)]
         best = max(laid_out, key=Classification._layout_score)
-        setup = best._choose_words()
-        return setup.model_copy(update={"precision": best.choose_precision(setup), "template": best.template.text()})
+        return best.with_precisions(best._choose_words()).model_copy(update={"template": best.template.text()})
 
     def propose(self, words: LabelWords, question: Question, calibrate: bool) -> Vocabulary:
         context = self.context
@@ -143,17 +142,23 @@ class Classification:
             words=listed_words(best.words), calibrate=best.offsets is not None, seeded=[probe] if probe else []
         )
 
-    def choose_precision(self, setup: Setup) -> Precision:
-        """By trying some prompts on the rows of one step, if the budget can pay for that."""
-        context, lower, rows = self.context, self.can.lower_precisions, self.context.minibatches[0]
-        if (asked := context.settings.task_lm.precision) != "auto":
-            return asked
+    def with_precisions(self, setup: Setup) -> Setup:
+        """They are chosen by trying some prompts on the rows of one step, if the budget can pay for that."""
+        settings = self.context.settings
+        if settings.task_lm.precision != "auto":
+            return setup.model_copy(update={"precision": settings.task_lm.precision})
+        exact, rough = self._faithful(setup, self.can.lower_precisions, estimate=False), None
+        if exact != "fp32":
+            log.info("Searching in %s, which ranks prompts as fp32 does. Reported scores are in fp32.", exact)
+        elif settings.search.estimate and self.can.fill_masks:
+            rough = self._faithful(setup, self.can.rough_precisions, estimate=True)
+        return setup.model_copy(update={"precision": exact, "estimate_precision": rough})
+
+    def _faithful(self, setup: Setup, lower: Sequence[Precision], estimate: bool) -> Precision:
+        context, rows = self.context, self.context.minibatches[0]
         affordable = PROBE_PROMPTS * len(rows) <= float(SHARES["precision"]) * context.budget.max_queries
         if not (lower and affordable) or context.settings.budget.steps == 0:
             return "fp32"
         prompts = list(dict.fromkeys(self._sampled(context.proposer.vocabulary(), PROBE_PROMPTS, "precision")))
-        question, reward = LabelScores(self.lm, setup.words), self.reward(setup.calibrate)
-        found = first_faithful(context.evaluator, question, reward, lower, prompts, rows)
-        if found != "fp32":
-            log.info("Searching in %s, which ranks prompts as fp32 does. Reported scores are in fp32.", found)
-        return found
+        question, reward = LabelScores(self.lm, setup.words, estimate=estimate), self.reward(setup.calibrate)
+        return first_faithful(context.evaluator, question, reward, lower, prompts, rows)

@@ -15,7 +15,10 @@ from promptopt.search.evaluator import Evaluator
 from promptopt.tasks.classification.label_words import automatic_words
 from promptopt.tasks.classification.predictor import WordClassifier, measure
 from promptopt.tasks.classification.question import label_scores
-from promptopt.tasks.classification.rewards import calibration_offsets, truth_of
+from promptopt.tasks.classification.rewards import calibration_offsets, share_offsets, truth_of
+
+# How common each label is in use. None stands for equally common.
+Shares = Mapping[str, float] | None
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class VerbalizerChooser:
     options: VerbalizerOptions
     train: Sequence[Example]
     dev: Sequence[Example]
+    shares: Shares = None
 
     @property
     def cost(self) -> int:
@@ -75,19 +79,24 @@ class VerbalizerChooser:
             for calibrate in self.options.calibrate:
                 verbalizer = calibrated(words, scores[:count], self.train) if calibrate else Verbalizer(words)
                 metrics = measure(verbalizer.adjust(scores[count:]), truth_of(self.dev, labels))
+                # The shares come after the comparison, since dev need not have them.
+                verbalizer = calibrated(words, scores[:count], self.train, self.shares) if calibrate else verbalizer
                 tried.append((verbalizer, metrics.scores["macro_f1"]))
         return max(tried, key=lambda pair: pair[1])
 
 
 def calibrated_classifier(
-    prompt: PromptSource, lm: TaskLM, words: LabelWords, rows: Sequence[Example]
+    prompt: PromptSource, lm: TaskLM, words: LabelWords, rows: Sequence[Example], shares: Shares = None
 ) -> WordClassifier:
     """The prompt with these words, and with offsets from its scores on these rows."""
     (scores,) = label_scores(lm, [words], paired(prompt, rows))
-    return WordClassifier.of(prompt, lm, calibrated(words, scores, rows))
+    return WordClassifier.of(prompt, lm, calibrated(words, scores, rows, shares))
 
 
-def calibrated(words: LabelWords, scores: np.ndarray, rows: Sequence[Example]) -> Verbalizer:
-    """The verbalizer whose offsets take out the bias of these label scores."""
-    offsets = calibration_offsets(scores, truth_of(rows, words))
+def calibrated(words: LabelWords, scores: np.ndarray, rows: Sequence[Example], shares: Shares = None) -> Verbalizer:
+    """The verbalizer whose offsets take out the bias of these label scores, and then favour the commoner labels."""
+    truth = truth_of(rows, words)
+    offsets = calibration_offsets(scores, truth)
+    if shares:
+        offsets = offsets + share_offsets(scores + offsets, truth, np.array([shares[label] for label in words]))
     return Verbalizer(words, dict(zip(words, offsets.tolist(), strict=True)))

@@ -101,7 +101,7 @@ class FittedReading(HeadReading):
             return plain
         guessed = self.context.pool.surer(1.0) if self.context.pool else []
         rows = [*balanced(self.builder.fitter.rows, 0), *guessed][:CALIBRATED_ON]
-        return TextPrompt.of(prompt, self.lm, calibrated(self._given, plain.scores(rows), rows))
+        return TextPrompt.of(prompt, self.lm, calibrated(self._given, plain.scores(rows), rows, self.context.shares))
 
     def _distilled(self, prompt: Prompt, most: int) -> Verbalizer:
         (words, rows), labels, pool = self._vocabulary, self.panel.names.labels, self.context.pool
