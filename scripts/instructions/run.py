@@ -3,7 +3,8 @@
     python scripts/instructions/run.py DATA [--methods promptopt gepa] [--models smollm2] [--tasks trec]
 
 DATA holds suite/ and style/yelp/. Each result is added to results.jsonl as it ends, and is not made again.
-The `gepa` method needs the `bench` extra.
+The `gepa` method needs the `bench` extra. `question` gives a head's reader the best instruction that the `promptopt`
+method wrote, in place of the question that is made from the labels' names.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,12 @@ PLAIN = {
     "emotion": "Classify the tweet as anger, joy, optimism or sadness.",
     "yelp": "Rewrite the review to be positive.",
 }
-TEST_ROWS, REWRITES, QUERIES = 200, 128, 500
+TEST_ROWS, REWRITES, QUERIES, POOL_ROWS = 200, 128, 500, 400
 
 
 def settings(data: Path, model: str, task: str, scratch: Path) -> dict[str, Any]:
     common = {"task_lm.name": MODELS[model], "prompt.init": PLAIN[task], "data.max_test": TEST_ROWS}
-    common["budget.queries"] = QUERIES
+    common |= {"budget.queries": QUERIES, "cache.max_mb": 4000}
     if task != "yelp":
         folder = data / "suite" / task
         return common | {"data.train": folder / "labelled-100.csv", "data.test": folder / "test.csv"}
@@ -42,9 +43,18 @@ def settings(data: Path, model: str, task: str, scratch: Path) -> dict[str, Any]
     )
     pairs = list(zip(texts, rewrites, strict=True))
     for split, rows in (("train", pairs[:REWRITES]), ("test", pairs[-TEST_ROWS // 2 :])):
-        with (scratch / f"{split}.csv").open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows([("text", "reference"), *rows])
-    return common | {"task": "generate", "data.train": scratch / "train.csv", "data.test": scratch / "test.csv"}
+        common[f"data.{split}"] = write_rows(scratch / f"{split}.csv", "reference", rows)
+    return common | {"task": "generate"}
+
+
+def write_rows(path: Path, answer: str, rows: list[tuple[str, str]]) -> Path:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("text", answer), *rows])
+    return path
+
+
+def read_result(run: Path) -> Any:
+    return json.loads((run / "result.json").read_text(encoding="utf-8"))
 
 
 def points(metrics: dict[str, float]) -> float:
@@ -58,10 +68,12 @@ def promptopt(given: dict[str, Any], scratch: Path) -> dict[str, Any]:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"This failed: {' '.join(command)}")
-    result = json.loads((scratch / "run" / "result.json").read_text(encoding="utf-8"))
+    result = read_result(scratch / "run")
     scores = {"score": points(result["metrics"]["test"]), "plain": points(result["baselines"]["init"]["test"])}
     cost = {"cpu_seconds": round(usage.ru_utime + usage.ru_stime), "peak_gb": round(usage.ru_maxrss / 2**20, 2)}
-    return scores | cost | {key: result[key] for key in ("prompt", "queries", "steps")}
+    written = (each["prompt"] for each in result["candidates"] if not each["prompt"].startswith(given["prompt.init"]))
+    found = {key: result[key] for key in ("prompt", "queries", "steps")}
+    return scores | cost | found | {"best_written": next(written, None)}
 
 
 def gepa(given: dict[str, Any], scratch: Path) -> dict[str, Any]:
@@ -71,6 +83,21 @@ def gepa(given: dict[str, Any], scratch: Path) -> dict[str, Any]:
     prompt, metrics, queries = optimize(given)
     cost = {"queries": queries, "cpu_seconds": round(time.process_time() - started)}
     return {"score": points(metrics), "prompt": prompt, **cost}
+
+
+def question(data: Path, task: str, written: str, scratch: Path) -> dict[str, Any]:
+    """Both heads are scored on rows of the pool, since the result decides a default."""
+    from promptopt import optimize
+
+    folder, scores = data / "suite" / task, {}
+    with (folder / "pool.csv").open(encoding="utf-8", newline="") as file:
+        rows = [(row["text"], row["label"]) for row in islice(csv.DictReader(file), POOL_ROWS)]
+    given = {"data.train": folder / "labelled-100.csv", "data.test": write_rows(scratch / "pool.csv", "label", rows)}
+    for name, asked in (("plain", None), ("score", written)):
+        own = {"budget.steps": 0, "cache.max_mb": 4000, "task.question": asked, "run.dir": scratch / name}
+        optimize(None, settings=given | own, progress=False)
+        scores[name] = points(read_result(scratch / name)["metrics"]["test"])
+    return scores | {"prompt": written}
 
 
 METHODS = {
@@ -92,21 +119,32 @@ def table() -> str:
         scores = [ours.get("plain"), *(each.get("score", "") for each in (ours, *others)), ours.get("cpu_seconds")]
         if ours:
             lines.append(f"| {model} | {task} | {' | '.join(map(str, scores))} | {ours.get('prompt')} |")
+    for (method, _, task), row in saved().items():
+        if method == "question":
+            lines.append(f"A head on {task}: {row['plain']} as it is, and {row['score']} with {row['prompt']!r}")
     return "\n".join(lines)
+
+
+def measure(data: Path, method: str, model: str, task: str, scratch: Path) -> dict[str, Any] | None:
+    if method != "question":
+        return METHODS[method](settings(data, model, task, scratch), scratch)
+    written = saved().get(("promptopt", model, task), {}).get("best_written")
+    return question(data, task, written, scratch) if written and model == "flan-t5" and task != "yelp" else None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=lambda text: Path(text).absolute())
-    for flag, choices in (("--methods", METHODS), ("--models", MODELS), ("--tasks", PLAIN)):
+    for flag, choices in (("--methods", [*METHODS, "question"]), ("--models", MODELS), ("--tasks", PLAIN)):
         parser.add_argument(flag, nargs="*", choices=choices, default=list(choices))
     arguments = parser.parse_args()
     for method, model, task in product(arguments.methods, arguments.models, arguments.tasks):
         if (method, model, task) not in saved():
             with tempfile.TemporaryDirectory() as scratch:
-                found = METHODS[method](settings(arguments.data, model, task, Path(scratch)), Path(scratch))
-            with RESULTS.open("a", encoding="utf-8") as file:
-                print(json.dumps({"method": method, "model": model, "task": task} | found), file=file)
+                found = measure(arguments.data, method, model, task, Path(scratch))
+            if found:
+                with RESULTS.open("a", encoding="utf-8") as file:
+                    print(json.dumps({"method": method, "model": model, "task": task} | found), file=file)
     print(table())
 
 
