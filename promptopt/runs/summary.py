@@ -70,9 +70,10 @@ def baselines(result: Result) -> list[Contender]:
     prompts = {"manual": result.manual_prompt, "init": result.init_prompt}
     # A head may keep the user's own prompt while the run exports another.
     hidden = [key for key in result.duplicates if prompts.get(key) in (None, result.prompt)]
+    names = _BASELINES if result.steps else _BASELINES | {"plain": "prompt alone"}
     return [
         Contender(name, prompts.get(key), scores, key)
-        for key, name in _BASELINES.items()
+        for key, name in names.items()
         if (scores := result.baselines.get(key)) and key not in hidden
     ]
 
