@@ -1,8 +1,8 @@
 """How many queries the learner needs to reach random sampling's final score, on a reward that needs no task LM.
 
-    python scripts/benchmarks/custom_reward.py [--seeds 3] [SETTING ...]
+    python scripts/benchmarks/custom_reward.py [--seeds 3]
 
-Random sampling gets the default budget, and the learner whole runs with a part of it. The settings are the learner's.
+Random sampling gets the default budget, and the learner whole runs with a part of it.
 """
 
 import argparse
@@ -26,12 +26,10 @@ def score(settings: dict[str, object]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("settings", nargs="*")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     for learner, divisor in RUNS:
         given = {"learner": learner, "budget.queries": TWO_CLASS_QUERIES // divisor}
-        given |= {} if learner == "random" else dict(each.split("=", 1) for each in arguments.settings)
         scores = [score(given | {"seed": seed}) for seed in range(arguments.seeds)]
         print(f"learner={learner}, {given['budget.queries']:,} queries: {scores}", flush=True)
 

@@ -32,7 +32,7 @@ def lower_precisions(device: torch.device, width: int) -> tuple[Precision, ...]:
 
 
 def rough_precisions(device: torch.device, width: int) -> tuple[Precision, ...]:
-    """With only AVX2, int8 is still about 1.6 times as fast as fp32, but its weights have 7 bits."""
+    """With only AVX2, int8 is still about 1.5 times as fast as fp32, but its weights have 7 bits."""
     lower = lower_precisions(device, width)
     has_int8 = device.type == "cpu" and torch.cpu.get_capabilities().get("avx2") and int8.is_available()
     return lower or (("int8",) if has_int8 and width >= NARROWEST else ())

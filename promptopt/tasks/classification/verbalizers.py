@@ -79,10 +79,12 @@ class VerbalizerChooser:
             for calibrate in self.options.calibrate:
                 verbalizer = calibrated(words, scores[:count], self.train) if calibrate else Verbalizer(words)
                 metrics = measure(verbalizer.adjust(scores[count:]), truth_of(self.dev, labels))
-                # The shares come after the comparison, since dev need not have them.
-                verbalizer = calibrated(words, scores[:count], self.train, self.shares) if calibrate else verbalizer
-                tried.append((verbalizer, metrics.scores["macro_f1"]))
-        return max(tried, key=lambda pair: pair[1])
+                tried.append((metrics.scores["macro_f1"], verbalizer, scores[:count]))
+        score, best, on_train = max(tried, key=lambda each: each[0])
+        # The shares come after the comparison, since dev need not have them.
+        if self.shares and best.offsets is not None:
+            best = calibrated(best.words, on_train, self.train, self.shares)
+        return best, score
 
 
 def calibrated_classifier(
