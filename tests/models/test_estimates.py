@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from promptopt.data.examples import Example
+from promptopt.models.fast import shared_text
 from promptopt.models.local.loading import plan_model
 from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template
@@ -13,12 +14,22 @@ from tests.tiny import MASKED, SHORT_ROWS
 @pytest.mark.parametrize("template", ["{text} {prompt} {mask} .", "{prompt} {mask} : {text}"])
 def test_an_estimate_is_exact_in_one_layer_and_for_a_lone_prompt(tiny, family, template):
     """In one layer, the text's keys and values do not depend on the prompt."""
-    for layers, count in ((1, 6), (2, 1)):
+    for layers, count in ((1, 6), (1, 70), (2, 1)):
         lm = plan_model(tiny(family, layers), None).load(torch.device("cpu"), 64, None, 1)
         words = [word for word in lm.whole_words() if len(word) > 3]
         prompts = [Prompt(f"so{word}", Template.parse(template)) for word in words[:count]]
         inputs = [prompt.render(Example({"text": text}, "")) for prompt in prompts for text, _ in SHORT_ROWS[:3]]
-        estimated, exact = (
-            way(inputs, [*words[-3:], "".join(words[:layers])], "fp32") for way in (lm.estimate, lm.score)
-        )
+        longer = ["".join(words[:length]) for length in (3, 2)] if layers == 1 else []
+        estimated, exact = (way(inputs, [*words[-3:], *longer], "fp32") for way in (lm.estimate, lm.score))
         assert np.diff(estimated) == pytest.approx(np.diff(exact), abs=1e-3)
+
+
+def test_a_longer_label_word_costs_only_its_own_masks_for_each_further_prompt(tiny, monkeypatch):
+    lm = plan_model(tiny("roberta", 2), None).load(torch.device("cpu"), 64, None, 1)
+    words, counts, run = [word for word in lm.whole_words() if len(word) > 3], [], shared_text.run
+    monkeypatch.setattr(shared_text, "run", lambda net, ids, *rest: counts.append(len(ids)) or run(net, ids, *rest))
+    template, example = Template.parse("{text} {prompt} {mask} ."), Example({"text": SHORT_ROWS[0][0]}, "")
+    for count in (4, 5):
+        inputs = [Prompt(f"so{word}{word}", template).render(example) for word in words[:count]]
+        lm.estimate(inputs, [words[0], "".join(words[:2]), "".join(words[:3])], "fp32")
+    assert counts[1] - counts[0] == 2 + (1 + 2 + 3)
