@@ -19,7 +19,7 @@ TO_BEAT = {
     "empty": "the empty prompt",
     "random": "random prompts",
     "majority": "the majority class",
-    "plain": "the learned prompt alone",
+    "plain": "its prompt alone",
 }
 WHY_LOST = "The rows that it was fitted on may be too few, wrongly labelled, or unlike these."
 
