@@ -6,8 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from promptopt.data.examples import Example
-from promptopt.data.labels import label_key
-from promptopt.data.remarks import listed
 from promptopt.errors import UserError
 from promptopt.heads.names import HYPOTHESIS, Names
 from promptopt.models.embedder import EmbedderPlan, plan_embedder
@@ -16,6 +14,7 @@ from promptopt.models.plans import plan_lm
 from promptopt.pretrained import hub_revision
 from promptopt.prompts.prompt import Prompt
 from promptopt.prompts.template import Template
+from promptopt.search.pool import stated_shares
 from promptopt.settings import Settings, TaskLMSettings, TaskSettings
 
 DEFAULT_TASK_LM = "distilbert/distilroberta-base"
@@ -78,7 +77,7 @@ def plan_head(
     lm.check_room(start.render(blank), lm.input_limit(1))
     for plan, prompt in others.values():
         plan.check_room(prompt.render(blank), plan.input_limit(1))
-    return HeadPlan(names, start, embedder, others, task.readers == "auto", _shares(task, names.labels), warnings)
+    return HeadPlan(names, start, embedder, others, task.readers == "auto", stated_shares(task, names.labels), warnings)
 
 
 def plan_reader(
@@ -115,14 +114,3 @@ def _template_for(plan: LMPlan, slots: Sequence[str]) -> Template:
 
 def _pinned(revisions: Mapping[str, str], key: str) -> str | None:
     return hub_revision(revisions[key]) if key in revisions else None
-
-
-def _shares(task: TaskSettings, labels: Sequence[str]) -> np.ndarray | None:
-    if isinstance(given := task.shares, str):
-        return None
-    if isinstance(given, dict):
-        by_key = {label_key(label): share for label, share in given.items()}
-        given = [by_key[key] for key in map(label_key, labels) if key in by_key] if len(given) == len(labels) else []
-    if len(given) != len(labels):
-        raise UserError(f"task.shares needs one number for each of the labels {listed(labels, 20)}.")
-    return np.array(given) / sum(given)

@@ -55,7 +55,7 @@ class Context:
 
     @property
     def shares(self) -> dict[str, float] | None:
-        return shares_in_use(self.pool, self.settings.task)
+        return shares_in_use(self.pool, self.settings.task, self.splits.labels)
 
     def width(self, automatic: int = SCREENED_WORDS) -> int:
         """The words that a proposal keeps for each position."""

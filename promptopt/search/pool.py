@@ -8,6 +8,9 @@ import numpy as np
 from scipy import stats
 
 from promptopt.data.examples import Example
+from promptopt.data.labels import label_key
+from promptopt.data.remarks import listed
+from promptopt.errors import UserError
 from promptopt.runs.records import StoredPool
 from promptopt.runs.storage import read_record, write_atomically
 from promptopt.settings import TaskSettings
@@ -69,8 +72,21 @@ class Pool:
         return Pool(rows, stored.labels, np.array(stored.probabilities), stored.source, stored.from_teacher)
 
 
-def shares_in_use(pool: Pool | None, task: TaskSettings) -> dict[str, float] | None:
-    """How common each label is in the pool, for calibration. None unless they clearly differ."""
+def stated_shares(task: TaskSettings, labels: Sequence[str]) -> np.ndarray | None:
+    if isinstance(given := task.shares, str):
+        return None
+    if isinstance(given, dict):
+        by_key = {label_key(label): share for label, share in given.items()}
+        given = [by_key[key] for key in map(label_key, labels) if key in by_key] if len(given) == len(labels) else []
+    if len(given) != len(labels):
+        raise UserError(f"task.shares needs one number for each of the labels {listed(labels, 20)}.")
+    return np.array(given) / sum(given)
+
+
+def shares_in_use(pool: Pool | None, task: TaskSettings, labels: Sequence[str]) -> dict[str, float] | None:
+    """How common each label is, for calibration: as the user states, or as in the pool if they clearly differ there."""
+    if (stated := stated_shares(task, labels)) is not None:
+        return dict(zip(labels, stated.tolist(), strict=True))
     if pool is None or task.shares == "labelled":
         return None
     counts = pool.probabilities.sum(0) + 1

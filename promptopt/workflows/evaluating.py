@@ -90,7 +90,7 @@ def evaluate_run(
     pool = pool if pool and list(pool.labels) == list(splits.labels) else None
     taught = pool if pool and pool.from_teacher and not new_slots else None
     request = EvalRequest(settings, splits, prompts, outputs, trained, exports, revisions, kept.test, held_out, taught)
-    request = replace(request, shares=shares_in_use(pool, settings.task))
+    request = replace(request, shares=shares_in_use(pool, settings.task, splits.labels))
     if settings.task_lm != trained.task_lm and not outputs:
         request = replace(request, settings=probed(settings))
     return _evaluate(request, save)

@@ -33,8 +33,14 @@ def test_the_boundary_is_that_of_bayes_rule_whatever_the_scale_of_the_scores(sca
 )
 def test_only_clearly_uneven_shares_count(rows, share, setting, found):
     pool = Pool([], ["a", "b"], np.tile([share, 1 - share], (rows, 1)))
-    shares = shares_in_use(pool, compose({"task": "sst2"}).task.model_copy(update={"shares": setting}))
+    shares = shares_in_use(pool, compose({"task": "sst2"}).task.model_copy(update={"shares": setting}), pool.labels)
     assert shares == (pytest.approx({"a": share, "b": 1 - share}, abs=0.01) if found else None)
+
+
+def test_stated_shares_come_before_the_pools():
+    task = compose({"task": "sst2"}).task.model_copy(update={"shares": {"B": 3, "a": 1}})
+    for pool in (None, Pool([], ["a", "b"], np.tile([0.8, 0.2], (200, 1)))):
+        assert shares_in_use(pool, task, ["a", "b"]) == {"a": 0.25, "b": 0.75}
 
 
 def test_a_run_and_its_eval_read_every_prompt_with_the_pools_shares(cli, quick, tiny, monkeypatch):
