@@ -3,8 +3,9 @@
     python scripts/instructions/run.py DATA [--methods promptopt gepa] [--models smollm2] [--tasks trec]
 
 DATA holds suite/ and style/yelp/. Each result is added to results.jsonl as it ends, and is not made again.
-The `gepa` method needs the `bench` extra. `question` gives a head's reader the best instruction that the `promptopt`
-method wrote, in place of the question that is made from the labels' names.
+The `gepa` method needs the `bench` extra. `pool` is promptopt with its default budget and the suite's unlabelled
+texts. `question` gives a head's reader the best instruction that the `promptopt` method wrote, in place of the
+question that is made from the labels' names.
 """
 
 import argparse
@@ -43,13 +44,13 @@ def settings(data: Path, model: str, task: str, scratch: Path) -> dict[str, Any]
     )
     pairs = list(zip(texts, rewrites, strict=True))
     for split, rows in (("train", pairs[:REWRITES]), ("test", pairs[-TEST_ROWS // 2 :])):
-        common[f"data.{split}"] = write_rows(scratch / f"{split}.csv", "reference", rows)
+        common[f"data.{split}"] = write_rows(scratch / f"{split}.csv", [("text", "reference"), *rows])
     return common | {"task": "generate"}
 
 
-def write_rows(path: Path, answer: str, rows: list[tuple[str, str]]) -> Path:
+def write_rows(path: Path, rows: list[Any]) -> Path:
     with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([("text", answer), *rows])
+        csv.writer(file).writerows(rows)
     return path
 
 
@@ -92,7 +93,8 @@ def question(data: Path, task: str, written: str, scratch: Path) -> dict[str, An
     folder, scores = data / "suite" / task, {}
     with (folder / "pool.csv").open(encoding="utf-8", newline="") as file:
         rows = [(row["text"], row["label"]) for row in islice(csv.DictReader(file), POOL_ROWS)]
-    given = {"data.train": folder / "labelled-100.csv", "data.test": write_rows(scratch / "pool.csv", "label", rows)}
+    test = write_rows(scratch / "pool.csv", [("text", "label"), *rows])
+    given = {"data.train": folder / "labelled-100.csv", "data.test": test}
     for name, asked in (("plain", None), ("score", written)):
         own = {"budget.steps": 0, "cache.max_mb": 4000, "task.question": asked, "run.dir": scratch / name}
         optimize(None, settings=given | own, progress=False)
@@ -119,13 +121,25 @@ def table() -> str:
         scores = [ours.get("plain"), *(each.get("score", "") for each in (ours, *others)), ours.get("cpu_seconds")]
         if ours:
             lines.append(f"| {model} | {task} | {' | '.join(map(str, scores))} | {ours.get('prompt')} |")
-    for (method, _, task), row in saved().items():
+    for (method, model, task), row in saved().items():
         if method == "question":
             lines.append(f"A head on {task}: {row['plain']} as it is, and {row['score']} with {row['prompt']!r}")
+        elif method == "pool":
+            lines.append(f"{model} on {task} with a pool: from {row['plain']} to {row['score']}, {row['prompt']!r}")
     return "\n".join(lines)
 
 
+def with_pool(data: Path, task: str, given: dict[str, Any], scratch: Path) -> dict[str, Any]:
+    with (data / "suite" / task / "pool.csv").open(encoding="utf-8", newline="") as file:
+        texts = [(row["text"],) for row in csv.DictReader(file)]
+    unlabelled = write_rows(scratch / "unlabelled.csv", [("text",), *texts])
+    own = {key: value for key, value in given.items() if key != "budget.queries"}
+    return promptopt(own | {"data.unlabelled": unlabelled}, scratch)
+
+
 def measure(data: Path, method: str, model: str, task: str, scratch: Path) -> dict[str, Any] | None:
+    if method == "pool":
+        return None if task == "yelp" else with_pool(data, task, settings(data, model, task, scratch), scratch)
     if method != "question":
         return METHODS[method](settings(data, model, task, scratch), scratch)
     written = saved().get(("promptopt", model, task), {}).get("best_written")
@@ -135,7 +149,7 @@ def measure(data: Path, method: str, model: str, task: str, scratch: Path) -> di
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=lambda text: Path(text).absolute())
-    for flag, choices in (("--methods", [*METHODS, "question"]), ("--models", MODELS), ("--tasks", PLAIN)):
+    for flag, choices in (("--methods", [*METHODS, "pool", "question"]), ("--models", MODELS), ("--tasks", PLAIN)):
         parser.add_argument(flag, nargs="*", choices=choices, default=list(choices))
     arguments = parser.parse_args()
     for method, model, task in product(arguments.methods, arguments.models, arguments.tasks):
