@@ -58,3 +58,23 @@ def test_a_run_and_its_eval_read_every_prompt_with_the_pools_shares(cli, quick, 
     cli("eval", "run", "--prompt", "so")
     cli("eval", "run", "--prompt", "so", "task.shares=labelled")
     assert len(seen) == 1 and seen[0][0] > 0.9
+
+
+@pytest.mark.parametrize("common", ["negative", "positive"])
+def test_label_words_without_a_pool_are_read_with_stated_shares(cli, quick, common):
+    given = [each for each in quick if "calibrate" not in each]
+    shares = ",".join(f"{label}:{999 if label == common else 1}" for label in ("negative", "positive"))
+    cli("train", *given, "task.calibrate=true", f"task.shares={{{shares}}}", "budget.steps=2", "run.dir=run")
+    assert {each.prediction for each in RunFolder(Path("run")).predictions()} == {common}
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("task.calibrate=true task.shares=[1,2,3]", "one number for each"),
+        ("task.calibrate=false task.shares=[1,2]", "this run has neither"),
+    ],
+)
+def test_shares_that_label_words_cannot_use_are_refused_before_any_weights_load(cli, quick, more, message):
+    finished = cli("train", *(each for each in quick if "calibrate" not in each), *more.split(), code=2)
+    assert message in finished.err and "Loading" not in finished.err

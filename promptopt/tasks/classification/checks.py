@@ -26,17 +26,18 @@ def check_head_settings(settings: Settings) -> None:
     task = settings.task
     if settings.data.teacher and not (task.kind == "classify" and uses_pool(settings)):
         raise UserError("data.teacher is for one label a row, without experiment=paper, task.reward or search.layouts.")
-    given = {
-        "readers": task.readers not in ("auto", None, []),
-        "question": task.question,
-        "shares": task.shares != "auto",
-    }
+    given = {"readers": task.readers not in ("auto", None, []), "question": task.question}
     if not has_head(settings) and (key := next(filter(given.get, given), None)):
         raise UserError(
             f"task.{key} is for a head, and this run has none. Set task.verbalizer=fitted, or leave it out."
         )
-    if task.kind == "multilabel" and given["shares"]:
+    if task.kind == "multilabel" and task.shares != "auto":
         raise UserError("task.shares is for one label a row.")
+    if task.shares != "auto" and not has_head(settings) and (task.calibrate is False or settings.prompt.is_instruction):
+        raise UserError(
+            "task.shares is for a head or calibrated label words, and this run has neither. "
+            "Set task.verbalizer=fitted or task.calibrate=true, or leave it out."
+        )
     if task.effort == "fast" and given["readers"]:
         raise UserError("task.effort=fast reads with one model. Leave out task.readers, or set task.effort=balanced.")
 

@@ -20,6 +20,7 @@ from promptopt.models.plans import plan_lm
 from promptopt.prompts.template import Template
 from promptopt.prompts.verbalizer import LabelWords, listed_words
 from promptopt.search.context import Context
+from promptopt.search.pool import stated_shares
 from promptopt.search.problem import Problem
 from promptopt.search.reading import Reading
 from promptopt.search.sampling import automatic_size
@@ -170,6 +171,7 @@ def plan_classification(
     reward = own_reward(task.reward) if task.reward else balanced_reward(settings.search.objective)
     if task.descriptions and not has_head(settings):
         log.warning("task.descriptions have no effect on label words. They are for a head or an instruction.")
+    stated_shares(task, labels)  # A wrong list is refused here, before any weights load.
     typed = words or given_words(task, labels)
     lm = plan_lm(settings.task_lm, settings.device, settings.cache, settings.workers, only_scores=True)
     template = planned_template(task, lm)
