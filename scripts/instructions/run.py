@@ -9,16 +9,17 @@ question that is made from the labels' names.
 """
 
 import argparse
-import csv
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from itertools import islice, product
+from itertools import product
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 RESULTS = Path(__file__).with_name("results.jsonl")
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-360M-Instruct", "flan-t5": "google/flan-t5-base"}
@@ -42,16 +43,18 @@ def settings(data: Path, model: str, task: str, scratch: Path) -> dict[str, Any]
         (data / "style" / "yelp" / name).read_text(encoding="utf-8").splitlines()
         for name in ("negative.test.txt", "negative.test.reference.txt")
     )
-    pairs = list(zip(texts, rewrites, strict=True))
+    pairs = pd.DataFrame({"text": texts, "reference": rewrites})
     for split, rows in (("train", pairs[:REWRITES]), ("test", pairs[-TEST_ROWS // 2 :])):
-        common[f"data.{split}"] = write_rows(scratch / f"{split}.csv", [("text", "reference"), *rows])
+        common[f"data.{split}"] = scratch / f"{split}.csv"
+        rows.to_csv(common[f"data.{split}"], index=False)
     return common | {"task": "generate"}
 
 
-def write_rows(path: Path, rows: list[Any]) -> Path:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows(rows)
-    return path
+def pool_file(data: Path, task: str, scratch: Path, columns: list[str], rows: int | None = None) -> Path:
+    """A copy of these columns of the task's pool."""
+    pool = pd.read_csv(data / "suite" / task / "pool.csv", usecols=columns, nrows=rows, dtype=str, na_filter=False)
+    pool.to_csv(scratch / "pool.csv", index=False)
+    return scratch / "pool.csv"
 
 
 def read_result(run: Path) -> Any:
@@ -90,11 +93,8 @@ def question(data: Path, task: str, written: str, scratch: Path) -> dict[str, An
     """Both heads are scored on rows of the pool, since the result decides a default."""
     from promptopt import optimize
 
-    folder, scores = data / "suite" / task, {}
-    with (folder / "pool.csv").open(encoding="utf-8", newline="") as file:
-        rows = [(row["text"], row["label"]) for row in islice(csv.DictReader(file), POOL_ROWS)]
-    test = write_rows(scratch / "pool.csv", [("text", "label"), *rows])
-    given = {"data.train": folder / "labelled-100.csv", "data.test": test}
+    test, scores = pool_file(data, task, scratch, ["text", "label"], POOL_ROWS), {}
+    given = {"data.train": data / "suite" / task / "labelled-100.csv", "data.test": test}
     for name, asked in (("plain", None), ("score", written)):
         own = {"budget.steps": 0, "cache.max_mb": 4000, "task.question": asked, "run.dir": scratch / name}
         optimize(None, settings=given | own, progress=False)
@@ -130,11 +130,8 @@ def table() -> str:
 
 
 def with_pool(data: Path, task: str, given: dict[str, Any], scratch: Path) -> dict[str, Any]:
-    with (data / "suite" / task / "pool.csv").open(encoding="utf-8", newline="") as file:
-        texts = [(row["text"],) for row in csv.DictReader(file)]
-    unlabelled = write_rows(scratch / "unlabelled.csv", [("text",), *texts])
     own = {key: value for key, value in given.items() if key != "budget.queries"}
-    return promptopt(own | {"data.unlabelled": unlabelled}, scratch)
+    return promptopt(own | {"data.unlabelled": pool_file(data, task, scratch, ["text"])}, scratch)
 
 
 def measure(data: Path, method: str, model: str, task: str, scratch: Path) -> dict[str, Any] | None:
