@@ -134,6 +134,12 @@ def taught(case: Case, learner: str = "sql") -> dict[str, Any]:
     return found | {"cached_seconds": round(time.process_time() - started)}
 
 
+def taught_time(case: Case) -> dict[str, Any]:
+    """A whole run, from an empty cache, and a default run of e2b27d9 on the same machine."""
+    before, now = release(case), cold(case, TAUGHT)
+    return {"release_seconds": before["cpu_seconds"], **{key: now[key] for key in ("cpu_seconds", "peak_gb", "steps")}}
+
+
 def taught_briefly(case: Case) -> dict[str, Any]:
     """With a quarter of the queries that `taught` has."""
     from promptopt.config.compose import compose

@@ -42,6 +42,7 @@ METHODS: dict[str, Callable[[Case], dict[str, Any]]] = {
     "taught": methods.taught,
     "random": lambda case: methods.taught(case, "random"),
     "taught_briefly": methods.taught_briefly,
+    "taught_time": methods.taught_time,
     "student": workflow.student,
     "scope": workflow.scope,
     "rounds": workflow.rounds,
