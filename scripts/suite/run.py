@@ -43,6 +43,7 @@ METHODS: dict[str, Callable[[Case], dict[str, Any]]] = {
     "random": lambda case: methods.taught(case, "random"),
     "taught_briefly": methods.taught_briefly,
     "taught_time": methods.taught_time,
+    "taught_cheaply": lambda case: methods.cold(case, methods.TAUGHT | {"task.readers": []}),
     "student": workflow.student,
     "scope": workflow.scope,
     "rounds": workflow.rounds,
@@ -62,6 +63,7 @@ ROWS = {
     ("taught", "accuracy"): "**Learned prompt**",
     ("random", "accuracy"): "`learner=random`",
     ("taught_briefly", "accuracy"): "Learned, in a quarter of the queries",
+    ("taught_cheaply", "accuracy"): "Learned, with `task.readers=[]`",
     ("taught", "manual"): "Manual prompt",
     ("taught", "empty_tuned"): "Empty prompt",
     ("student", "teacher"): "Teacher",
@@ -78,6 +80,7 @@ LEADS = [
     (("no_labels", "accuracy"), ("nli", "accuracy")),
     *((("taught", "accuracy"), other) for other in (("random", "accuracy"), ("taught", "manual"))),
     (("taught_briefly", "accuracy"), ("random", "accuracy")),
+    (("taught_cheaply", "accuracy"), ("taught", "accuracy")),
     (("student", "accuracy"), ("student", "teacher")),
 ]
 
