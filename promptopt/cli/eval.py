@@ -50,7 +50,11 @@ def run(arguments: Namespace) -> int:
         from promptopt.runs.intervals import interval
         from promptopt.workflows.evaluating import evaluate_prompts, evaluate_run
     files, top, lines = (arguments.outputs, arguments.save), arguments.top or 1, []
-    scored = evaluate_run(path, given, prompts, top, *files) if path else evaluate_prompts(given, prompts, *files)
+    if path:
+        # Programs count on the lines of `--json`, so only the table has the manual prompt.
+        scored = evaluate_run(path, given, prompts, top, *files, with_manual=not arguments.json)
+    else:
+        scored = evaluate_prompts(given, prompts, *files)
     for each, task_lm, refitted in scored:
         spread = interval(each.row_scores) if each.row_scores is not None and len(each.row_scores) > 2 else None
         if arguments.json:

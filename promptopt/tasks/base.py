@@ -139,6 +139,8 @@ class EvalRequest:
     taught: Pool | None = None
     # The labels' shares that the run's calibration allowed for, so that other prompts are read as its own is.
     shares: Mapping[str, float] | None = None
+    # Whether another model also scores the manual prompt.
+    with_manual: bool = False
 
     @property
     def split(self) -> str:

@@ -60,6 +60,7 @@ def evaluate_run(
     top: int,
     outputs: Path | None = None,
     save: Path | None = None,
+    with_manual: bool = False,
 ) -> Iterator[Scored]:
     if "experiment" in overrides:
         raise UserError("experiment= is a recipe for training. To score a run on another model, set task_lm=.")
@@ -90,7 +91,7 @@ def evaluate_run(
     pool = pool if pool and list(pool.labels) == list(splits.labels) else None
     taught = pool if pool and pool.from_teacher and not new_slots else None
     request = EvalRequest(settings, splits, prompts, outputs, trained, exports, revisions, kept.test, held_out, taught)
-    request = replace(request, shares=shares_in_use(pool, settings.task, splits.labels))
+    request = replace(request, shares=shares_in_use(pool, settings.task, splits.labels), with_manual=with_manual)
     if settings.task_lm != trained.task_lm and not outputs:
         request = replace(request, settings=probed(settings))
     return _evaluate(request, save)

@@ -154,6 +154,19 @@ def test_eval_on_new_data_and_on_another_model(cli, quick, tiny):
     assert other == direct != json_lines(cli("eval", "run", *prompts, "--json").out)
 
 
+def test_the_transfer_table_has_the_baselines_on_both_models(cli, quick, tiny):
+    cli("train", *quick, "task.manual=It was", "task.calibrate=true", "run.dir=run")
+    command = ["eval", "run", f"task_lm.name={tiny('gpt2')}"]
+    header, *lines = cli(*command).out.splitlines()
+    own, other = lines[:-3], lines[-3:]
+    assert "95% interval" in header and header.endswith("refitted")
+    assert any('manual prompt "It was"' in line for line in own) and all(line.endswith("no") for line in own)
+    prompt = read("run/result.json")["prompt"]
+    for line, text in zip(other, [prompt, "It was", ""], strict=True):
+        assert line.startswith(str(tiny("gpt2"))) and f'"{text}"' in line and line.endswith("yes")
+    assert [line["prompt"] for line in json_lines(cli(*command, "--json").out)] == [prompt, ""]
+
+
 @pytest.mark.parametrize("family", ["roberta", "gpt2"])
 def test_only_the_file_named(cli, quick, tiny, family):
     names = ["Shipping & delivery", "Account access", "Account deletion"]

@@ -90,9 +90,10 @@ def _chose_words(request: EvalRequest) -> bool:
 
 
 def _texts(request: EvalRequest) -> Sequence[str]:
-    """On another model, the empty prompt is scored beside the run's own."""
-    own = [export.prompt for export in request.exports]
-    return request.prompts or list(dict.fromkeys([*own, ""] if request.has_new_model else own))
+    """On another model, the baselines are scored beside the run's own prompts."""
+    own, manual = [export.prompt for export in request.exports], request.settings.task.manual
+    baselines = [manual, ""] if manual and request.with_manual else [""]
+    return request.prompts or list(dict.fromkeys(own + baselines if request.has_new_model else own))
 
 
 def _prompts(request: EvalRequest, plan: ClassificationPlan) -> list[Prompt]:
