@@ -4,9 +4,14 @@
 
 The prompts are drawn from the vocabulary that a run would propose. A rank correlation compares the prompts' rewards
 with the exact ones in fp32. The times are this process's own, so that a busy machine matters less.
+`--release DIR` also times the same queries in a checkout of e2b27d9, and checks that it gives the same exact scores.
 """
 
 import argparse
+import json
+import os
+import subprocess
+import sys
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -18,17 +23,32 @@ import numpy as np
 from scipy import stats
 
 from promptopt.config.compose import compose
+from promptopt.prompts.prompt import Pair
 from promptopt.search.sampling import generator
 from promptopt.workflows.planning import plan_new_run
 from promptopt.workflows.splits import read_splits
 from promptopt.workflows.training import open_context
 
-SETTINGS = {"experiment": "taught", "task.words": "names", "task.calibrate": "true", "cache.enabled": "false"}
+SETTINGS = {"experiment": "taught", "task.words": "names", "task.calibrate": "true"}
 TASKS = ["sst-2", "sst-5", "subj", "trec", "agnews", "emotion", "fomc", "issue-titles"]
 
 
-def measure(model: str, labelled: Path, steps: int) -> str:
-    settings = compose(SETTINGS | {"task_lm": model, "task_lm.precision": "fp32", "data.train": str(labelled)})
+def release_seconds(release: Path, given: dict[str, str], scored: list[tuple[list[Pair], np.ndarray]]) -> float:
+    """The time that the release takes for these steps, without the first."""
+    steps = [[(prompt.text, dict(row.fields)) for prompt, row in pairs] for pairs, _ in scored]
+    output = subprocess.check_output(
+        [sys.executable, Path(__file__).with_name("release_scoring.py")],
+        input=json.dumps({"settings": given, "steps": steps}).encode(),
+        env=os.environ | {"PYTHONPATH": str(release)},
+    )
+    seconds, replies = zip(*json.loads(output), strict=True)
+    np.testing.assert_allclose(np.concatenate(replies), np.concatenate([exact for _, exact in scored]), atol=1e-3)
+    return sum(seconds[1:])
+
+
+def measure(model: str, labelled: Path, steps: int, release: Path | None) -> str:
+    given = {"task_lm": model, "task_lm.precision": "fp32", "data.train": str(labelled), "cache.enabled": "false"}
+    settings, scored = compose(SETTINGS | given), []
     plan = plan_new_run(settings, read_splits(settings).splits)
     seconds, rewards, queries = defaultdict(float), defaultdict(list), 0
     with open_context(plan) as context, plan.task.load(context) as course:
@@ -50,6 +70,8 @@ def measure(model: str, labelled: Path, steps: int) -> str:
                 if step >= 0:
                     seconds[way] += time.process_time() - started
                     rewards[way].append([problem.reward(each, rows) for each in np.split(replies, len(texts))])
+                if way == ("fp32", False):
+                    scored.append((pairs, replies))
             queries += len(pairs) if step >= 0 else 0
     cells = []
     for each in precisions:
@@ -60,6 +82,9 @@ def measure(model: str, labelled: Path, steps: int) -> str:
         cells.append(
             f"{each}: {exact:.0f} -> {estimated:.0f} a second, {estimated / exact:.1f}x, Spearman {agreement:.2f}"
         )
+    if release:
+        before = release_seconds(release, given, scored)
+        cells.append(f"e2b27d9: {queries / before:.0f} a second, {before / seconds['fp32', True]:.1f}x in fp32")
     return f"{model}, {labelled.parent.name}. {'; '.join(cells)}"
 
 
@@ -69,9 +94,11 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=["distilroberta"])
     parser.add_argument("--tasks", nargs="+", default=TASKS)
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--release", type=Path, help="a checkout of e2b27d9")
     arguments = parser.parse_args()
     for model, task in product(arguments.models, arguments.tasks):
-        print(measure(model, arguments.suite / task / "labelled-100.csv", arguments.steps), flush=True)
+        labelled = arguments.suite / task / "labelled-100.csv"
+        print(measure(model, labelled, arguments.steps, arguments.release), flush=True)
 
 
 if __name__ == "__main__":
