@@ -1,7 +1,7 @@
 """Settings that are each valid, but do not go together."""
 
 from promptopt.config.recipes import Asked
-from promptopt.data.limits import MAX_CLASSES
+from promptopt.data.table import MAX_CLASSES
 from promptopt.errors import UserError
 from promptopt.models.checks import check_proposer, check_task_lm
 from promptopt.prompts.wording import Wording

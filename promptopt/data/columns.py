@@ -5,9 +5,8 @@ import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 
 from promptopt.data.cells import is_categorical, mean_words, tally
-from promptopt.data.limits import MAX_CLASSES
 from promptopt.data.remarks import Remarks, listed
-from promptopt.data.table import Table
+from promptopt.data.table import MAX_CLASSES, Table
 from promptopt.errors import ColumnError
 from promptopt.settings import DataSettings
 

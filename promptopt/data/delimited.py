@@ -11,10 +11,8 @@ from statistics import median_high, mode
 from promptopt.data.cells import is_categorical, is_number, tally
 from promptopt.data.columns import known_names, name_key
 from promptopt.data.grid import Row, looks_like_header, named_header, read_grid
-from promptopt.data.limits import MAX_FILE_BYTES, MAX_ROW_CHARS
-from promptopt.data.lines import Line
-from promptopt.data.records import Reading, Records, peek
 from promptopt.data.remarks import quoted
+from promptopt.data.table import MAX_FILE_BYTES, MAX_ROW_CHARS, Line, ReadOptions, Records, peek
 from promptopt.errors import UserError
 
 _SEPARATORS = "\t;|,"  # a tie goes to the earliest, which is the rarest in prose
@@ -35,9 +33,9 @@ class _Dialect:
     labels: Collection[tuple[int, str]] = ()  # the position and the value of cells that look like labels
 
 
-def read_delimited(lines: Iterator[Line], source: str, suffix: str, reading: Reading) -> Records:
-    sample, lines = peek(lines, reading.sample_rows)
-    given = {"tab": "\t", "\\t": "\t", "space": " "}.get(str(reading.separator), reading.separator)
+def read_delimited(lines: Iterator[Line], source: str, suffix: str, options: ReadOptions) -> Records:
+    sample, lines = peek(lines, options.sample_rows)
+    given = {"tab": "\t", "\\t": "\t", "space": " "}.get(str(options.separator), options.separator)
     if sample and (excel_hint := re.fullmatch(r'(?i)"?sep=([^" ])"?[,;\t]*\n', sample[0][1])):
         given, sample, lines, suffix = given or excel_hint[1], sample[1:], islice(lines, 1, None), ".csv"
     texts = [text.strip() for _, text in sample if text.strip()]
@@ -45,30 +43,30 @@ def read_delimited(lines: Iterator[Line], source: str, suffix: str, reading: Rea
         tagged = ((n, {"text": _FASTTEXT.sub("", text).strip(), "label": _FASTTEXT.findall(text)}) for n, text in lines)
         return Records(source, ["text", "label"], (row for row in tagged if any(row[1].values())), "line")
     if given and given not in _SEPARATORS and (rows := _split_at_label(texts, lines, given)):
-        return read_grid(rows, source, reading)
-    tried = [dialect for separator in given or _SEPARATORS if (dialect := _try(sample, separator, reading))]
-    best = max(tried, key=lambda dialect: _rank(dialect, suffix, reading), default=_Dialect(_NO_SEPARATOR))
-    if reading.labelled and not given and best.header is None and (best.regular < 0.9 or best.spaced):
+        return read_grid(rows, source, options)
+    tried = [dialect for separator in given or _SEPARATORS if (dialect := _try(sample, separator, options))]
+    best = max(tried, key=lambda dialect: _rank(dialect, suffix, options), default=_Dialect(_NO_SEPARATOR))
+    if options.labelled and not given and best.header is None and (best.regular < 0.9 or best.spaced):
         _check_unusual_separator(texts, source)
-    is_table_file = reading.labelled or suffix in (".csv", ".tsv", ".tab")
-    names = known_names(reading.names) if is_table_file else {"text", *map(name_key, reading.names)}
-    starts_with_name = reading.header is not False and bool(texts) and name_key(texts[0]) in names
-    if (given and best.regular > 0.5) or _is_table(best, is_table_file, starts_with_name, reading):
-        return read_grid(_split_rows(lines, best), source, reading)
-    if is_table_file or starts_with_name or reading.header:
-        return read_grid(_split_rows(lines, _Dialect(_NO_SEPARATOR)), source, reading)
+    is_table_file = options.labelled or suffix in (".csv", ".tsv", ".tab")
+    names = known_names(options.names) if is_table_file else {"text", *map(name_key, options.names)}
+    starts_with_name = options.header is not False and bool(texts) and name_key(texts[0]) in names
+    if (given and best.regular > 0.5) or _is_table(best, is_table_file, starts_with_name, options):
+        return read_grid(_split_rows(lines, best), source, options)
+    if is_table_file or starts_with_name or options.header:
+        return read_grid(_split_rows(lines, _Dialect(_NO_SEPARATOR)), source, options)
     return Records(source, ["text"], ((n, {"text": text[:-1]}) for n, text in lines if text.strip()), "line", False)
 
 
-def read_single_quoted(lines: Iterator[Line], source: str, suffix: str, reading: Reading) -> Records:
+def read_single_quoted(lines: Iterator[Line], source: str, suffix: str, options: ReadOptions) -> Records:
     """The two kinds of quote change places while the cells are split."""
     swap = str.maketrans("'\"", "\"'")
-    found = read_delimited(((number, text.translate(swap)) for number, text in lines), source, suffix, reading)
+    found = read_delimited(((number, text.translate(swap)) for number, text in lines), source, suffix, options)
     rows = ((n, {key.translate(swap): str(cell).translate(swap) for key, cell in row.items()}) for n, row in found.rows)
     return replace(found, columns=[name.translate(swap) for name in found.columns], rows=rows)
 
 
-def _try(sample: Sequence[Line], separator: str, reading: Reading) -> _Dialect | None:
+def _try(sample: Sequence[Line], separator: str, options: ReadOptions) -> _Dialect | None:
     rows = [row for row in _split_rows(iter(sample), _Dialect(separator)) if row.filled]
     if not (width := mode([len(row.cells) for row in rows if len(row.cells) > 1] or [0])):
         return None
@@ -76,7 +74,7 @@ def _try(sample: Sequence[Line], separator: str, reading: Reading) -> _Dialect |
     if spaced := {cell[0] for cell in later if cell[0] == " " or not {separator, '"'} & set(cell)} == {" "}:
         rows = [row for row in _split_rows(iter(sample), _Dialect(separator, spaced)) if row.filled]
         width = mode([len(row.cells) for row in rows if len(row.cells) > 1] or [width])
-    header = None if reading.header is False else named_header(rows, reading)
+    header = None if options.header is False else named_header(rows, options)
     header = header if header is not None and len(rows[header].cells) > 1 else None
     whole = [row for row in rows if len(row.cells) == width]
     columns = enumerate(zip(*(row.cells for row in whole), strict=True))
@@ -85,37 +83,37 @@ def _try(sample: Sequence[Line], separator: str, reading: Reading) -> _Dialect |
     return _Dialect(separator, spaced, rows, header, width, min(regular, 1), labels)
 
 
-def _rank(dialect: _Dialect, suffix: str, reading: Reading) -> tuple[bool, bool, bool, bool, float]:
+def _rank(dialect: _Dialect, suffix: str, options: ReadOptions) -> tuple[bool, bool, bool, bool, float]:
     """Two familiar column names settle the separator. One may be chance, as in the title `Reviews, March`."""
     header = [] if dialect.header is None else dialect.rows[dialect.header].cells
-    familiar = len(known_names(reading.names).intersection(map(name_key, header)))
+    familiar = len(known_names(options.names).intersection(map(name_key, header)))
     fits_suffix = suffix in (".tsv", ".tab") and dialect.separator == "\t" and dialect.regular > 0.5
     return familiar > 1, dialect.regular > 0.5, familiar > 0, fits_suffix, dialect.regular
 
 
-def _is_table(dialect: _Dialect, is_table_file: bool, starts_with_name: bool, reading: Reading) -> bool:
+def _is_table(dialect: _Dialect, is_table_file: bool, starts_with_name: bool, options: ReadOptions) -> bool:
     """Prose has commas too, so where plain lines are possible a table needs more than a separator."""
     if dialect.header is not None:
         names = dialect.rows[dialect.header].cells
         has_prose_commas = any(name.startswith(" ") for name in names[1:])
         is_tight = not (has_prose_commas or dialect.spaced)
-        is_asked_for = not {"text", *map(name_key, reading.names)}.isdisjoint(map(name_key, names))
-        if reading.labelled or (is_asked_for and is_tight):
+        is_asked_for = not {"text", *map(name_key, options.names)}.isdisjoint(map(name_key, names))
+        if options.labelled or (is_asked_for and is_tight):
             return True
         if dialect.regular > 0.5 and (is_asked_for or is_tight or (is_table_file and dialect.header == 0)):
             return dialect.header == 0 or not has_prose_commas
-    if reading.labelled or dialect.regular <= 0.5:
+    if options.labelled or dialect.regular <= 0.5:
         return dialect.regular > 0.5
     whole, has_tabs = [row for row in dialect.rows if len(row.cells) == dialect.width], dialect.separator == "\t"
-    has_header = reading.header is None and not dialect.spaced and looks_like_header(whole[0], whole[1:]) is True
+    has_header = options.header is None and not dialect.spaced and looks_like_header(whole[0], whole[1:]) is True
     if starts_with_name:
         return has_header
     if not is_table_file:
-        return bool(reading.header) or (has_tabs and dialect.regular == 1) or (has_header and dialect.regular >= 0.8)
+        return bool(options.header) or (has_tabs and dialect.regular == 1) or (has_header and dialect.regular >= 0.8)
     has_numbers = any(all(is_number(row.cells[end]) for row in whole[1:] or whole) for end in (0, -1))
     is_tight = not dialect.spaced and all(not row.cells[-1].startswith(" ") for row in whole)
     has_labels = bool(dialect.labels) and dialect.regular == 1 and len(whole) >= 8
-    return any((reading.header, has_tabs, has_header, has_numbers, is_tight, has_labels))
+    return any((options.header, has_tabs, has_header, has_numbers, is_tight, has_labels))
 
 
 def _split_rows(lines: Iterator[Line], dialect: _Dialect) -> Iterator[Row]:

@@ -1,21 +1,25 @@
 """Rows of cells, from a delimited file or a sheet: finding their header, and naming their columns by it."""
 
 import re
+import warnings
+import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from statistics import median_high, mode, multimode
+from typing import Any, BinaryIO
 
-from promptopt.data.cells import is_categorical, is_number, mean_words, tally
+from promptopt.data.cells import cell_text, is_categorical, is_number, mean_words, tally
 from promptopt.data.columns import known_names, name_key
-from promptopt.data.records import Reading, Record, Records, column_names, peek
-from promptopt.data.remarks import counted, listed, quoted
+from promptopt.data.remarks import counted, explained, listed, quoted
+from promptopt.data.table import ReadOptions, Record, Records, check_size, column_names, peek
 from promptopt.errors import UserError
 
 _SEARCHED_ROWS = 30
 _EXTRA_HEADERS = 3
 _FIX = 'Put quotes (") around a text that holds the separator or a line break, and name every column in the header.'
 _SINGLE_QUOTES = f"If the file puts ' around its cells, set data.quote=single. Otherwise: {_FIX}"
+_ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")  # Excel stores a control character, such as CR, as `_x000D_`
 
 
 @dataclass(frozen=True)
@@ -31,19 +35,19 @@ class Row:
         return sum(1 for cell in self.cells if cell.strip())
 
 
-def read_grid(rows: Iterable[Row], source: str, reading: Reading, *, delimited: bool = True) -> Records:
+def read_grid(rows: Iterable[Row], source: str, options: ReadOptions, *, delimited: bool = True) -> Records:
     """In a `delimited` grid a cell too many shifts the rest. In a sheet it is a note in the margin."""
-    sample, rows = peek((row for row in rows if row.filled), reading.sample_rows)
-    index = _find_header(sample, source, reading) if sample and reading.header is not False else None
+    sample, rows = peek((row for row in rows if row.filled), options.sample_rows)
+    index = _find_header(sample, source, options) if sample and options.header is not False else None
     top, start = ([], 0) if index is None else (sample[index].cells, index + 1)
     if index:
         above = listed([" ".join(row.cells).strip() for row in sample[:index]], 3)
-        reading.remarks.warnings.append(f"{source}: skipped {counted(index, 'row')} above the header: {above}")
+        options.remarks.warnings.append(f"{source}: skipped {counted(index, 'row')} above the header: {above}")
     if top and sample[start:] and re.fullmatch(r"[-:+ ]{6,}", "".join(sample[start].cells)):
         start += 1  # Markdown and database shells draw a line under the header
     if extra := _extra_headers(top, sample[start:]):
         more = f"{counted(extra, 'more header row')}, such as {listed(sample[start].cells, 3)}"
-        reading.remarks.notes.append(f"{source}: skipped {more}")
+        options.remarks.notes.append(f"{source}: skipped {more}")
         start += extra
     header, body = _trimmed(top), sample[start:]
     width = max(len(header), (median_high if delimited else max)([len(_trimmed(row.cells)) for row in body] or [0]))
@@ -58,7 +62,7 @@ def read_grid(rows: Iterable[Row], source: str, reading: Reading, *, delimited: 
     def is_broken(row: Row, cells: list[str]) -> bool:
         """Whether an unquoted separator or line break has put cells into the wrong columns."""
         if len(cells) <= width:
-            return len(row.cells) > max(usual_length, width) > 2 or (reading.labelled and len(row.cells) == 1 < width)
+            return len(row.cells) > max(usual_length, width) > 2 or (options.labelled and len(row.cells) == 1 < width)
         label, spilled = (last_column[cell.strip().casefold()] for cell in (cells[width - 1], cells[-1]))
         return len(cells) > (len(top) or usual_length) or (spilled > 0 and label == 0)
 
@@ -73,20 +77,20 @@ def read_grid(rows: Iterable[Row], source: str, reading: Reading, *, delimited: 
             for oddity, applies in (
                 ('kept a stray quote (") as text', row.stray_quote),
                 ("did not read the cells in unnamed columns", len(cells) > width),
-                ("read missing cells as empty ones", delimited and reading.labelled and len(row.cells) < width),
+                ("read missing cells as empty ones", delimited and options.labelled and len(row.cells) < width),
             ):
                 if applies:
                     oddities.setdefault(oddity, []).append(row.number)
             if width == 1 or cells != header:  # files that were joined repeat their header
                 yield row.number, dict(zip(columns, row.cells, strict=False))
-        reading.remarks.warnings.extend(f"{source}: {each} (row {listed(oddities[each])})" for each in oddities)
+        options.remarks.warnings.extend(f"{source}: {each} (row {listed(oddities[each])})" for each in oddities)
 
     return Records(source, columns, records(), has_header=bool(top))
 
 
-def named_header(rows: Sequence[Row], reading: Reading) -> int | None:
+def named_header(rows: Sequence[Row], options: ReadOptions) -> int | None:
     """The row with the most familiar names, unless taking it would pass over rows of data."""
-    known, narrowest = known_names(reading.names), min(max(multimode(row.filled for row in rows)), 2)
+    known, narrowest = known_names(options.names), min(max(multimode(row.filled for row in rows)), 2)
     best, best_score = None, 0
     for index, row in enumerate(rows[:_SEARCHED_ROWS]):
         # A label may be a familiar name too, such as `question`, but then it comes again.
@@ -125,15 +129,15 @@ def looks_like_header(row: Row, below: Sequence[Row]) -> bool | None:
     return True if foreign > 1 else None if foreign or short else False
 
 
-def _find_header(rows: Sequence[Row], source: str, reading: Reading) -> int | None:
-    if (index := named_header(rows, reading)) is not None:
+def _find_header(rows: Sequence[Row], source: str, options: ReadOptions) -> int | None:
+    if (index := named_header(rows, options)) is not None:
         return index
     if all(row.filled == 1 for row in rows):
         # One column gives little to go on. Reading its name as a text does less harm than losing a text.
-        if reading.header or re.fullmatch(r"\w+_\w+", name := "".join(rows[0].cells).strip()):
+        if options.header or re.fullmatch(r"\w+_\w+", name := "".join(rows[0].cells).strip()):
             return 0
         if looks_like_header(rows[0], rows[1:]):
-            reading.remarks.warnings.append(f"{source}: took {quoted(name)} for data. If not, set data.header=true.")
+            options.remarks.warnings.append(f"{source}: took {quoted(name)} for data. If not, set data.header=true.")
         return None
     narrowest = max(max(multimode(row.filled for row in rows)) - 1, 2)  # pandas gives its index column no name
     first, *later = [index for index, row in enumerate(rows[:_SEARCHED_ROWS]) if row.filled >= narrowest] or [0]
@@ -141,7 +145,7 @@ def _find_header(rows: Sequence[Row], source: str, reading: Reading) -> int | No
         return index
     if _extra_headers(rows[first].cells, rows[first + 1 :]) and _are_names(rows[first]):
         return first
-    if (verdict := reading.header or looks_like_header(rows[first], rows[first + 1 :])) is None:
+    if (verdict := options.header or looks_like_header(rows[first], rows[first + 1 :])) is None:
         problem = f"cannot tell whether row {rows[first].number} ({listed(rows[first].cells, 4)}) holds column names"
         raise UserError(f"{source}: {problem} or data. Set data.header=true or data.header=false.")
     return first if verdict else None
@@ -193,3 +197,32 @@ def _are_names(row: Row) -> bool:
 
 def _trimmed(cells: Sequence[str]) -> list[str]:
     return list(cells[: max((end for end, cell in enumerate(cells, 1) if cell.strip()), default=0)])
+
+
+def read_workbook(stream: BinaryIO, source: str, options: ReadOptions) -> Records:
+    """Reads the first visible sheet that has a familiar header, or else the first that holds a table."""
+    import openpyxl
+
+    failure = f"{source} cannot be read as xlsx", "If it is a zip archive, unpack it. Otherwise save it again."
+
+    def rows(sheet: Any) -> Iterator[Row]:
+        sheet.reset_dimensions()  # some writers state too small a range, and the rows past it would be lost
+        with explained(*failure):
+            for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+                cells = (_ESCAPE.sub(lambda match: chr(int(match[1], 16)), cell_text(value)) for value in values)
+                if (row := Row(number, list(map(cell_text, cells)))).filled:
+                    yield row
+
+    # openpyxl warns about styles and extensions, which don't matter here.
+    with explained(*failure), warnings.catch_warnings(action="ignore"), zipfile.ZipFile(stream) as archive:
+        check_size(source, sum(member.file_size for member in archive.infolist()), unpacked=True)
+        book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
+    merits = {
+        sheet.title: (named_header(start, options) is not None, sum(row.filled > 1 for row in start) > 2)
+        for sheet in book.worksheets
+        if sheet.sheet_state == "visible" and (start := list(islice(rows(sheet), 100)))
+    }
+    title = max(merits, key=merits.__getitem__, default=None)
+    if others := [other for other in merits if other != title]:
+        options.remarks.warnings.append(f"{source}: read the sheet {title!r}, and not {listed(others)}")
+    return read_grid(rows(book[title]) if title else (), source, options, delimited=False)

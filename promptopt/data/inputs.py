@@ -6,12 +6,10 @@ from dataclasses import dataclass, replace
 from promptopt.data.cells import cell_text, is_nested
 from promptopt.data.columns import slot_columns
 from promptopt.data.files import open_records
-from promptopt.data.limits import check_length
 from promptopt.data.nested import inner_cells
-from promptopt.data.records import peek, reading_for
 from promptopt.data.remarks import listed
 from promptopt.data.sources import expand
-from promptopt.data.table import collect
+from promptopt.data.table import check_length, collect, peek, read_options
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings
 
@@ -37,13 +35,13 @@ class Inputs:
 
 def open_inputs(path: str, slots: Sequence[str], preferred: Mapping[str, str], data: DataSettings) -> Inputs:
     """`path` may be `-`. `preferred` holds the column that filled each slot in training."""
-    reading = reading_for(data, [*preferred.values(), *slots], labelled=False)
-    records, warnings = open_records(None if path == "-" else expand(path), reading), reading.remarks.warnings
-    sample, everything = peek(records.rows, reading.sample_rows)
+    options = read_options(data, [*preferred.values(), *slots], labelled=False)
+    records, warnings = open_records(None if path == "-" else expand(path), options), options.remarks.warnings
+    sample, everything = peek(records.rows, options.sample_rows)
     if not sample:
         return Inputs(list(records.columns) or list(slots), records.is_json, iter(()), warnings, {})
     columns = list(dict.fromkeys([*records.columns, *(column for _, cells in sample for column in cells)]))
-    start = collect(replace(records, rows=((n, cells | inner_cells(cells, reading.names)) for n, cells in sample)))
+    start = collect(replace(records, rows=((n, cells | inner_cells(cells, options.names)) for n, cells in sample)))
     # A list far down a column is that row's mistake, and no reason to pass over the column.
     start = replace(start, nested={each: number for each, number in start.nested.items() if number == sample[0][0]})
     chosen = slot_columns(start, slots, data, preferred)
@@ -52,7 +50,7 @@ def open_inputs(path: str, slots: Sequence[str], preferred: Mapping[str, str], d
     def rows() -> Iterator[InputRow]:
         warned, names = False, listed(list(chosen.values()))
         for number, cells in everything:
-            place, flat = f"{records.source}, {records.unit} {number}", cells | inner_cells(cells, reading.names)
+            place, flat = f"{records.source}, {records.unit} {number}", cells | inner_cells(cells, options.names)
             if any(is_nested(flat.get(column)) for column in chosen.values()):
                 raise UserError(f"{place}: {names} holds a list or an object. Correct the row, or set data.text.")
             fields = {slot: cell_text(flat.get(column)) for slot, column in chosen.items()}

@@ -1,27 +1,28 @@
-"""From settings to the splits that a classification run works on, with an account of every row that is left out."""
+"""The loader of rows: from settings to splits, with an account of every row that is left out."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 from promptopt.data.columns import find_column, label_column, names_a_label, note_unused_prose, slot_columns
 from promptopt.data.examples import Example, Splits
 from promptopt.data.inputs import open_inputs
 from promptopt.data.labels import label_key, named_positions, natural_order, row_labels, spellings, tidy
-from promptopt.data.limits import MAX_CLASSES
 from promptopt.data.nested import merge_flags
-from promptopt.data.records import reading_for
 from promptopt.data.remarks import Remarks, counted, listed, quoted
-from promptopt.data.sanity import as_read, check_texts
 from promptopt.data.sources import Tables, read_source
 from promptopt.data.splitting import Given, arrange, text_key
-from promptopt.data.table import Table
+from promptopt.data.table import MAX_CLASSES, Table, read_options
 from promptopt.data.unlabelled import sample_rows
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
 
 PRESET_SHOTS = 16
 Chosen = dict[str, "Selection"]
+SHOWN_LABELS = 20
+# Fewer rows than this show no pattern.
+FEWEST_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ def load_splits(
     data: DataSettings, task: TaskSettings, slots: Sequence[str], tables: Tables | None = None, for_eval: bool = False
 ) -> Loaded:
     """`tables`, by split, replaces any source that the settings name. `for_eval` makes train optional."""
-    reading = reading_for(data, slots)
-    remarks, (tables, is_hub) = reading.remarks, read_source(data, task, reading, tables)
+    options = read_options(data, slots)
+    remarks, (tables, is_hub) = options.remarks, read_source(data, task, options, tables)
     if "train" not in tables:
         tables = {"test": tables["test"]} if for_eval and "test" in tables else {}
     chosen = _select_all(tables, is_hub, data, task, slots, remarks) if tables else {}
@@ -204,3 +205,47 @@ def _unlabelled(chosen: Chosen, splits: Splits, data: DataSettings, remarks: Rem
         inputs = open_inputs(data.unlabelled, list(train.columns), train.columns, settings)
         found += sample_rows(inputs, data, held_out, [*splits.train, *splits.dev, *splits.test], remarks)
     return found
+
+
+def as_read(rows: Sequence[Example], labels: Sequence[str], given: Sequence[Sequence[str]]) -> str:
+    """The labels with their counts, and the first row. `given` holds each row's labels."""
+    counts = Counter(label for own in given for label in own)
+    shown = ", ".join(f"{quoted(label)} {counts[label]:,}" for label in labels[:SHOWN_LABELS])
+    if rest := labels[SHOWN_LABELS:]:
+        shown += f", and {len(rest):,} more with {min(counts[x] for x in rest):,} to {max(counts[x] for x in rest):,}"
+    texts = " ".join(quoted(text, 80) for text in rows[0].fields.values())
+    return f"Labels: {shown}\nFirst row: {texts} -> {listed(given[0]) or 'no label'}"
+
+
+def check_texts(
+    rows: Sequence[Example], labels: Sequence[str], source: str, columns: Mapping[str, str], data: DataSettings
+) -> None:
+    """A column with hardly any different values holds no texts, unless it was asked for and they tell the labels."""
+    texts = set(map(text_key, rows))
+    if len(rows) < max(FEWEST_ROWS, 4 * len(texts)) or len(texts) > max(len(labels), 3):
+        return
+    is_meant = data.text or all(slot == column for slot, column in columns.items())
+    if len(texts) == 1 or not is_meant or len({(text_key(row), row.label, row.reference) for row in rows}) > len(texts):
+        found = "the same text" if len(texts) == 1 else f"only {len(texts)} different texts"
+        raise UserError(
+            f"{source}: all {len(rows):,} rows have {found} in {listed(list(columns.values()))}, such as "
+            f"{quoted(' '.join(rows[0].fields.values()))}. Set data.text to the column of texts, or add other texts."
+        )
+
+
+def check_label_sets(given: Sequence[Sequence[str]], where: str, are_named: bool, remarks: Remarks) -> None:
+    """With several labels a row. Labels that task.labels names are taken as meant."""
+    if are_named or len(given) < FEWEST_ROWS:
+        return
+    counts = Counter(label for own in given for label in own)
+    if always := [label for label, count in counts.items() if count == len(given)]:
+        raise UserError(
+            f"{where} gives every row the label {quoted(always[0])}, so there is nothing to learn about it. "
+            "Set data.label to the right column or, if this is meant, list the labels in task.labels."
+        )
+    pairs = Counter(pair for own in given for pair in combinations(own, 2))
+    if twins := [pair for pair, count in pairs.items() if 2 < count == counts[pair[0]] == counts[pair[1]]]:
+        remarks.warnings.append(
+            f"{where} never has {quoted(twins[0][0])} without {quoted(twins[0][1])}, or the reverse. "
+            "If they are parts of one name, list the labels in task.labels."
+        )

@@ -1,14 +1,108 @@
-"""A whole table of text in memory, from a file or from a Python object."""
+"""Rows under column names, as a stream of records or as a whole table, and the limits on their size."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, count, islice
 from typing import Any
 
 from promptopt.data.cells import cell_text, is_nested
-from promptopt.data.limits import check_rows
-from promptopt.data.records import Records, column_names
-from promptopt.data.remarks import explained
+from promptopt.data.remarks import Remarks, explained
 from promptopt.errors import UserError
+from promptopt.settings import DataSettings
+
+MAX_FILE_BYTES = 250_000_000
+MAX_ROWS = 1_000_000
+MAX_ROW_CHARS = 1_000_000
+MAX_CLASSES = 200
+MAX_UNPACKED_BYTES = 1_000_000_000  # an xlsx or Parquet file of a legal size can unpack to many times that
+_FIX = "Save a sample of its rows: a few thousand are plenty to learn a prompt."
+Line = tuple[int, str]  # a line of text with its number
+Record = tuple[int | str, dict[str, Any]]  # a row's number (or its file's name), and its cells by column
+
+
+def check_size(source: str, size: int, *, unpacked: bool = False) -> None:
+    limit, verb = (MAX_UNPACKED_BYTES, "unpacks to") if unpacked else (MAX_FILE_BYTES, "is")
+    if size > limit:
+        raise UserError(f"{source} {verb} {size / 1e6:,.0f} MB, over the limit of {limit / 1e6:,.0f} MB. {_FIX}")
+
+
+def check_rows(source: str, count: int) -> None:
+    if count > MAX_ROWS:
+        raise UserError(f"{source} has more rows than the limit of {MAX_ROWS:,}. {_FIX}")
+
+
+def check_lines(source: str, content: bytes) -> None:
+    """Refuse a text file with too many rows at once, where parsing them all would take half a minute."""
+    if content.count(b"\n") >= MAX_ROWS and not content.lstrip().startswith((b"[", b"{\n", b"{\r")):
+        is_json = content.lstrip().startswith(b"{")
+        unquoted = content if is_json else re.sub(rb'"[^"]*"', b"x", content)
+        filled = sum(1 for line in unquoted.split(b"\n") if line.strip(b" ,;\t\r\0"))
+        check_rows(source, filled if is_json else filled - 1)
+
+
+def check_length(place: str, length: int) -> None:
+    if length > MAX_ROW_CHARS:
+        raise UserError(f"{place} is longer than the limit of {MAX_ROW_CHARS:,} characters. Shorten or remove it.")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the caller knows about a file before it is opened."""
+
+    header: bool | None = None
+    encoding: str | None = None
+    names: Sequence[str] = ()  # the columns and paths that the user or the template asks for
+    labelled: bool = True  # input that needs no label may be plain lines, and of any size
+    sample_rows: int = 1000  # how many rows decide the separator and the header
+    remarks: Remarks = field(default_factory=Remarks)
+    separator: str | None = None
+    single_quotes: bool = False
+
+
+@dataclass(frozen=True)
+class Records:
+    """The rows of one source, read as they are asked for. Later JSON records may have more than `columns`."""
+
+    source: str
+    columns: Sequence[str]
+    rows: Iterator[Record]
+    unit: str = "row"
+    has_header: bool = True
+    is_json: bool = False
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+
+def read_options(data: DataSettings, names: Iterable[str | None], *, labelled: bool = True) -> ReadOptions:
+    wanted = [name for name in (data.text, data.label, *names) if name]
+    layout = (data.separator, data.quote == "single")
+    return ReadOptions(data.header, data.encoding, wanted, labelled, 1000 if labelled else 100, Remarks(), *layout)
+
+
+def peek(items: Iterator[Any], most: int) -> tuple[list[Any], Iterator[Any]]:
+    """The first few items, and an iterator over all. A mistake among them is raised only when it is reached."""
+    sample, length = [], 0
+    try:
+        for item in islice(items, most):
+            sample.append(item)
+            if (length := length + len(str(item))) > 4 * MAX_ROW_CHARS:
+                break
+    except UserError as error:
+        items = map(_throw, [error]) if sample else _throw(error)
+    return sample, chain(sample, items)
+
+
+def _throw(error: UserError) -> Any:
+    raise error
+
+
+def column_names(header: Iterable[str]) -> list[str]:
+    """Distinct names, so that no column hides another: `column3` for a blank, `text (2)` for a repeat."""
+    names: dict[str, None] = {}
+    for position, cell in enumerate(header, 1):
+        base = cell.strip() or f"column{position}"
+        names[next(name for name in chain([base], (f"{base} ({n})" for n in count(2))) if name not in names)] = None
+    return list(names)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Container, Sequence
 
 from promptopt.data.examples import Example
 from promptopt.data.inputs import Inputs
-from promptopt.data.limits import MAX_FILE_BYTES, MAX_ROWS
 from promptopt.data.remarks import Remarks, counted, quoted
 from promptopt.data.splitting import TextKey, text_key
+from promptopt.data.table import MAX_FILE_BYTES, MAX_ROWS
 from promptopt.settings import DataSettings
 
 KEPT_ROWS = 2000

@@ -6,13 +6,11 @@ from dataclasses import replace
 
 from promptopt.data.columns import find_column, label_column, slot_columns
 from promptopt.data.labels import label_key, tidy
-from promptopt.data.limits import check_rows
 from promptopt.data.loading import class_names_in
 from promptopt.data.nested import merge_flags
-from promptopt.data.records import reading_for
 from promptopt.data.remarks import Remarks, counted, listed
 from promptopt.data.sources import Tables, read_source
-from promptopt.data.table import Table
+from promptopt.data.table import Table, check_rows, read_options
 from promptopt.errors import UserError
 from promptopt.runs.formatting import spreadsheet_key
 from promptopt.settings import DataSettings, TaskSettings
@@ -24,9 +22,9 @@ def joined_files(data: DataSettings, task: TaskSettings, remarks: Remarks) -> Ta
     assert isinstance(data.train, list)
     kind, tables, like = task_of(task.kind), dict[str, Table](), dict[str, str]()
     slots, alone = kind.slots(task), dict.fromkeys(["dir", "root", "dev", "test"])
-    reading, meaning = replace(reading_for(data, slots), remarks=remarks), dict[str, str]()
+    options, meaning = replace(read_options(data, slots), remarks=remarks), dict[str, str]()
     for name in data.train:
-        found = read_source(data.model_copy(update={"train": name} | (alone if tables else {})), task, reading, None)[0]
+        found = read_source(data.model_copy(update={"train": name} | (alone if tables else {})), task, options, None)[0]
         for split, table in (found if kind.generates or data.label else merge_flags(found, remarks)).items():
             if not table.rows:
                 raise UserError(f"{table.source} is empty. Remove it from the settings.")

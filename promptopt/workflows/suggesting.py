@@ -15,7 +15,7 @@ from promptopt.config.overrides import Overrides
 from promptopt.data.cells import cell_text
 from promptopt.data.examples import Example
 from promptopt.data.inputs import InputRow, open_inputs
-from promptopt.data.limits import check_rows
+from promptopt.data.table import check_rows
 from promptopt.errors import UserError
 from promptopt.heads.readers import unit_rows
 from promptopt.predictor import Predictor

@@ -5,7 +5,7 @@ import datasets
 import pytest
 from huggingface_hub import constants
 
-from promptopt.data import hub
+from promptopt.data import sources
 from promptopt.data.table import table_from
 from promptopt.errors import UserError
 
@@ -55,7 +55,7 @@ def test_a_users_set_keeps_its_splits_and_class_names(load, tmp_path):
 
 
 def test_a_preset_maps_raw_values_and_draws_16_shots_from_train(load, tmp_path, monkeypatch):
-    monkeypatch.setattr(hub, "_POOL_ROWS", 90)
+    monkeypatch.setattr(sources, "_POOL_ROWS", 90)
     folder = hub_folder(tmp_path / "set")
     splits = load(task=PRESET | {"hub": PRESET["hub"] | {"id": str(folder)}}).splits
     assert origins(splits.train) == origins(splits.dev) == {"train": 32}

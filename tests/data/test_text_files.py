@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from promptopt.data import limits
+from promptopt.data import table
 from promptopt.errors import UserError
 
 ROWS = [
@@ -226,17 +226,17 @@ def test_rows_without_a_text_or_a_label_are_named(read):
 def test_limits(read, load, write, monkeypatch):
     assert len(read(saved([("word, " * 50_000, "a")]))[0][0][0]) == 300_000
     with pytest.raises(UserError, match="row 2 is longer than the limit"):
-        read(saved([("x" * limits.MAX_ROW_CHARS, "a")]))
+        read(saved([("x" * table.MAX_ROW_CHARS, "a")]))
     with pytest.raises(UserError, match=r"201 different labels.*data\.label"):
         read(saved([(f"text {n}", n) for n in range(201)]))
     path = write(CLEAN)
     with path.open("r+b") as file:
-        file.truncate(limits.MAX_FILE_BYTES + 1)
+        file.truncate(table.MAX_FILE_BYTES + 1)
     with pytest.raises(UserError, match="over the limit of 250 MB"):
         load(train=path)
-    monkeypatch.setattr(limits, "MAX_ROWS", len(ROWS))
+    monkeypatch.setattr(table, "MAX_ROWS", len(ROWS))
     assert read(CLEAN + ",\n" * 20)[0] == ROWS
-    monkeypatch.setattr(limits, "MAX_ROWS", 5)
+    monkeypatch.setattr(table, "MAX_ROWS", 5)
     with pytest.raises(UserError, match="more rows than the limit"):
         read(CLEAN)
 

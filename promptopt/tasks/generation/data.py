@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from promptopt.data.columns import asked_for, by_name, find_column, note_unused_prose, slot_columns, the_only
 from promptopt.data.examples import Example
 from promptopt.data.loading import Loaded, usable_rows
-from promptopt.data.records import Reading, reading_for
 from promptopt.data.remarks import counted
 from promptopt.data.sources import read_source
 from promptopt.data.splitting import Given, arrange
-from promptopt.data.table import Table
+from promptopt.data.table import ReadOptions, Table, read_options
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
 
@@ -33,32 +32,32 @@ def load(
     tables: Mapping[str, Table] | None = None,
     test_is_enough: bool = False,
 ) -> Loaded:
-    reading = start_reading(data, slots, needs_table=True)
+    options = start_reading(data, slots, needs_table=True)
 
     def extract(table: Table, like: Columns) -> tuple[list[Example], Columns]:
         reference = _reference_column(table, data, slots)
         table.check_flat(reference, "data.reference")
         columns = slot_columns(table, slots, data.model_copy(update={"label": reference}), like)
         references = table.cells(reference)
-        rows = usable_rows(table, columns, ("reference", reference), references, reading.remarks)
+        rows = usable_rows(table, columns, ("reference", reference), references, options.remarks)
         examples = [Example(table.fields(row, columns), "", references[row].strip()) for row in rows]
         return examples, columns | {"reference": reference}
 
-    given, columns = read_examples(read_source(data, task, reading, tables)[0], extract, reading)
-    return split_examples(given, columns, slots, data, reading, test_is_enough)
+    given, columns = read_examples(read_source(data, task, options, tables)[0], extract, options)
+    return split_examples(given, columns, slots, data, options, test_is_enough)
 
 
-def start_reading(data: DataSettings, slots: Sequence[str], *, needs_table: bool) -> Reading:
+def start_reading(data: DataSettings, slots: Sequence[str], *, needs_table: bool) -> ReadOptions:
     """A file may be plain lines, unless the task or a setting asks for a second column."""
     is_table = needs_table or bool(data.label or data.reference)
     usual = ["reference", "answer"] if is_table else []
-    reading = reading_for(data, [data.reference, *slots, *usual], labelled=is_table)
+    options = read_options(data, [data.reference, *slots, *usual], labelled=is_table)
     if data.unlabelled:
-        reading.remarks.warnings.append("data.unlabelled has no effect, because only classification uses it")
-    return reading
+        options.remarks.warnings.append("data.unlabelled has no effect, because only classification uses it")
+    return options
 
 
-def read_examples(tables: Mapping[str, Table], extract: Extractor, reading: Reading) -> tuple[Given, Columns]:
+def read_examples(tables: Mapping[str, Table], extract: Extractor, options: ReadOptions) -> tuple[Given, Columns]:
     """The examples of each table, and the columns of the first."""
     given: Given = {}
     columns: Columns = {}
@@ -68,17 +67,17 @@ def read_examples(tables: Mapping[str, Table], extract: Extractor, reading: Read
         given[split], found = extract(table, columns)
         if not columns:
             columns, roles = found, ", ".join(f"{role} from {column!r}" for role, column in found.items())
-            reading.remarks.notes.append(f"Read {counted(len(table.rows), 'row')} of {table.source}: {roles}")
-            note_unused_prose(table, columns.values(), reading.remarks)
+            options.remarks.notes.append(f"Read {counted(len(table.rows), 'row')} of {table.source}: {roles}")
+            note_unused_prose(table, columns.values(), options.remarks)
     return given, columns
 
 
 def split_examples(
-    given: Given, columns: Columns, slots: Sequence[str], data: DataSettings, reading: Reading, test_is_enough: bool
+    given: Given, columns: Columns, slots: Sequence[str], data: DataSettings, options: ReadOptions, test_is_enough: bool
 ) -> Loaded:
-    splits = arrange(given, [], data, reading.remarks, test_is_enough)
+    splits = arrange(given, [], data, options.remarks, test_is_enough)
     filled = {slot: column for slot, column in columns.items() if slot in slots}
-    return Loaded(splits, filled, reading.remarks.notes, reading.remarks.warnings)
+    return Loaded(splits, filled, options.remarks.notes, options.remarks.warnings)
 
 
 def free_columns(table: Table, data: DataSettings, slots: Sequence[str]) -> list[str]:

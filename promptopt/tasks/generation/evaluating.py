@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from promptopt.data.examples import Example
-from promptopt.data.lines import matching_lines
-from promptopt.data.records import Reading
+from promptopt.data.files import matching_lines
+from promptopt.data.table import ReadOptions
 from promptopt.predictor import Advance, Evaluation, Predictor, ignore
 from promptopt.prompts.prompt import Pair, Prompt, PromptSource
 from promptopt.search.per_input import exported_prompt
@@ -34,9 +34,9 @@ class ReadyMade(TextGenerator):
 def predictors(task: GeneratingTask, request: EvalRequest) -> Iterator[Predictor]:
     settings, written = request.settings, None
     if request.outputs:
-        reading = Reading(encoding=settings.data.encoding)
-        written = matching_lines(request.outputs, len(request.rows), f"{request.split} rows", reading)
-        for warning in reading.remarks.warnings:
+        options = ReadOptions(encoding=settings.data.encoding)
+        written = matching_lines(request.outputs, len(request.rows), f"{request.split} rows", options)
+        for warning in options.remarks.warnings:
             log.warning(warning)
     plan = plan_generation(task, settings, request.splits, request.revisions, writes=written is None)
     texts = [""] if written is not None else request.prompts or [export.prompt for export in request.exports]

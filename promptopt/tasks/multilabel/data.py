@@ -8,15 +8,12 @@ from promptopt.data.cells import parsed
 from promptopt.data.columns import label_column, note_unused_prose, slot_columns
 from promptopt.data.examples import JOINER, Example
 from promptopt.data.labels import label_key, named_positions, names_in, natural_order, spellings, split_names, tidy
-from promptopt.data.limits import MAX_CLASSES
-from promptopt.data.loading import Loaded, usable_rows
+from promptopt.data.loading import Loaded, as_read, check_label_sets, check_texts, usable_rows
 from promptopt.data.nested import is_annotated, merge_flags
-from promptopt.data.records import reading_for
 from promptopt.data.remarks import Remarks, counted, listed, quoted
-from promptopt.data.sanity import as_read, check_label_sets, check_texts
 from promptopt.data.sources import read_source
 from promptopt.data.splitting import arrange, text_key
-from promptopt.data.table import Table
+from promptopt.data.table import MAX_CLASSES, Table, read_options
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
 from promptopt.tasks.classification.data import descriptions
@@ -35,8 +32,8 @@ def load(
     test_is_enough: bool,
     marks: Sequence[str] = MARKS,
 ) -> Loaded:
-    reading = reading_for(data, slots)
-    remarks, (tables, _) = reading.remarks, read_source(data, task, reading, given)
+    options = read_options(data, slots)
+    remarks, (tables, _) = options.remarks, read_source(data, task, options, given)
     if data.unlabelled:
         remarks.warnings.append("data.unlabelled has no effect, because task=multilabel does not use it")
     found: dict[str, list[tuple[str, dict[str, str], list[str]]]] = {}

@@ -7,14 +7,13 @@ from pathlib import Path
 
 from promptopt.data.columns import asked_for, label_column, name_key, names_a_label, slot_columns
 from promptopt.data.examples import SPLIT_NAMES, Example, Splits
+from promptopt.data.files import matching_lines, read_lines
 from promptopt.data.labels import label_key, natural_order, row_labels, tidy
-from promptopt.data.lines import matching_lines, read_lines
 from promptopt.data.loading import Loaded, usable_rows
-from promptopt.data.records import Reading
 from promptopt.data.remarks import Remarks, listed
 from promptopt.data.sources import expand, read_source
 from promptopt.data.splitting import Given
-from promptopt.data.table import Table
+from promptopt.data.table import ReadOptions, Table
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
 from promptopt.tasks.generation.data import Columns, free_columns, read_examples, split_examples, start_reading
@@ -31,30 +30,30 @@ def load(
     test_is_enough: bool = False,
 ) -> Loaded:
     """Without `task.judge` a judge has to be fitted, so each row needs its style."""
-    reading = start_reading(data, slots, needs_table=not task.judge)
-    given = _read_style_files(expand(data.dir), reading) if tables is None and data.dir else {}
-    tables, _ = read_source(data.model_copy(update={"dir": None}) if given else data, task, reading, tables)
+    options = start_reading(data, slots, needs_table=not task.judge)
+    given = _read_style_files(expand(data.dir), options) if tables is None and data.dir else {}
+    tables, _ = read_source(data.model_copy(update={"dir": None}) if given else data, task, options, tables)
 
     def extract(table: Table, like: Columns) -> tuple[list[Example], Columns]:
-        return _examples(table, like, data, task, slots, reading.remarks)
+        return _examples(table, like, data, task, slots, options.remarks)
 
-    from_tables, columns = read_examples(tables, extract, reading)
-    loaded = split_examples(given | from_tables, columns, slots, data, reading, test_is_enough)
-    return replace(loaded, splits=_by_style(loaded.splits, task, data.seed, reading.remarks))
+    from_tables, columns = read_examples(tables, extract, options)
+    loaded = split_examples(given | from_tables, columns, slots, data, options, test_is_enough)
+    return replace(loaded, splits=_by_style(loaded.splits, task, data.seed, options.remarks))
 
 
-def _read_style_files(folder: Path, reading: Reading) -> Given:
+def _read_style_files(folder: Path, options: ReadOptions) -> Given:
     """The files named STYLE.SPLIT.txt, with any rewrites from STYLE.SPLIT.reference.txt."""
     given: Given = {}
     for split, names in SPLIT_NAMES.items():
         paths = sorted(path for name in names for path in folder.glob(f"[!.]*.{name}.txt"))
         for style, path in {path.name.rsplit(".", 2)[0]: path for path in paths}.items():
-            texts, beside = read_lines(path, reading), path.with_suffix(".reference.txt")
+            texts, beside = read_lines(path, options), path.with_suffix(".reference.txt")
             while texts and not texts[-1]:
                 texts.pop()
             rewrites = [""] * len(texts)
             if beside.is_file():
-                rewrites = matching_lines(beside, len(texts), f"lines of {path.name}", reading)
+                rewrites = matching_lines(beside, len(texts), f"lines of {path.name}", options)
             pairs = zip(texts, rewrites, strict=True)
             given.setdefault(split, []).extend(Example({"text": text}, style, each) for text, each in pairs if text)
     return given
