@@ -14,7 +14,7 @@ from promptopt.data.table import Table, table_from
 from promptopt.errors import UserError
 from promptopt.learners import Learner
 from promptopt.predictor import Answer
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Template
 from promptopt.runs.export import Export, Outcome
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import aligned, score_name, score_text

@@ -14,8 +14,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from promptopt.api import Classifier, load, optimize
-from promptopt.config import values
-from promptopt.config.overrides import from_mapping
+from promptopt.config.overrides import from_mapping, parse, split, unquote
 from promptopt.data.cells import cell_text, is_nested
 from promptopt.data.labels import label_key
 from promptopt.errors import UserError
@@ -59,10 +58,8 @@ class PromptClassifier(ClassifierMixin, BaseEstimator):
         """
         given, texts = dict(self.settings or {}), _column(X, "X")
         typed = from_mapping(given)
-        listed = values.parse(typed["task.labels"]) if typed.get("task.labels", "null") != "null" else []
-        wanted = (
-            [each.strip() for each in values.split(listed, ",")] if isinstance(listed, str) else [*map(str, listed)]
-        )
+        listed = parse(typed["task.labels"]) if typed.get("task.labels", "null") != "null" else []
+        wanted = [each.strip() for each in split(listed, ",")] if isinstance(listed, str) else [*map(str, listed)]
         rows, classes, self._form = _rows_of(y, wanted)
         names = _names(
             classes, [*map(str, getattr(y, "columns", ()))] if self._form == "matrix" and not wanted else wanted
@@ -72,7 +69,7 @@ class PromptClassifier(ClassifierMixin, BaseEstimator):
         own |= {} if self._form == "one" else {"task": "multilabel"}
         with tempfile.TemporaryDirectory() as scratch:
             keeps = typed.get("run.dir", "null") != "null"
-            own["run.dir"] = _free(Path(values.unquote(typed["run.dir"])).expanduser()) if keeps else scratch
+            own["run.dir"] = _free(Path(unquote(typed["run.dir"])).expanduser()) if keeps else scratch
             labels = ["".join(each) for each in cells] if self._form == "one" else cells
             learned = optimize(texts, labels, settings=given | own, progress=self.progress)
             if not keeps:

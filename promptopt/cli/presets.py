@@ -8,8 +8,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    from promptopt.config import presets
     from promptopt.config.overrides import GROUPS
-    from promptopt.config.presets import presets
     from promptopt.runs.formatting import aligned
 
     tables = [[[f"{group}={name}", about] for name, about in presets(group).items()] for group in GROUPS]

@@ -17,8 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
-from promptopt.config import values
-from promptopt.config.checks import check_together
+from promptopt.config import CONFIGS, presets
 from promptopt.config.overrides import (
     CONFIG,
     DATA_PATHS,
@@ -29,12 +28,16 @@ from promptopt.config.overrides import (
     TEXT_KEYS,
     WORD_RULES,
     Overrides,
+    Value,
     is_extra,
     listed_files,
+    parse,
+    split,
+    typed,
+    unquote,
     with_config,
 )
-from promptopt.config.presets import CONFIGS, presets
-from promptopt.config.recipes import Asked, choose_recipe
+from promptopt.config.recipes import Asked, check_together, choose_recipe
 from promptopt.data.sources import SAMPLE
 from promptopt.errors import UserError
 from promptopt.settings import Settings
@@ -73,7 +76,7 @@ def for_several_labels(settings: Settings) -> Settings:
 def choices(key: str, value: str) -> list[str]:
     """The values that an override stands for in a sweep."""
     if key in TEXT_KEYS | LIST_KEYS | NAME_KEYS | {CONFIG} or is_extra(key):
-        return values.split(value, ",")
+        return split(value, ",")
     if key in GROUPS and not value.startswith(("glob(", "choice(")):
         return value.split(",")
     with _hydra():
@@ -85,7 +88,7 @@ def choices(key: str, value: str) -> list[str]:
 def resolve_path(value: str) -> Path:
     """A folder's name, in which Hydra's `${now:...}` and `${oc.env:...}` work."""
     with _hydra():
-        return Path(OmegaConf.create({"path": values.unquote(value)}).path).expanduser()
+        return Path(OmegaConf.create({"path": unquote(value)}).path).expanduser()
 
 
 def known_keys(section: type[BaseModel] = Settings, prefix: str = "") -> list[str]:
@@ -118,7 +121,7 @@ def _by_recipe(overrides: Overrides) -> dict[str, Any]:
 
 
 def _compose(overrides: Overrides) -> dict[str, Any]:
-    arguments, texts = [], dict[str, values.Value | None]()
+    arguments, texts = [], dict[str, Value | None]()
     for key, value in overrides.items():
         _check(key, value)
         if key in TEXT_KEYS | LIST_KEYS:
@@ -126,7 +129,7 @@ def _compose(overrides: Overrides) -> dict[str, Any]:
         elif files := listed_files(key, value):
             texts[key] = list(files)
         elif key in NAME_KEYS and value != "null":
-            arguments.append(f"{key}={QuotedString(values.unquote(value), Quote.single).with_quotes()}")
+            arguments.append(f"{key}={QuotedString(unquote(value), Quote.single).with_quotes()}")
         elif (key, value) != ("experiment", "null") and not is_extra(key):
             arguments.append(f"{key}={value}")
     content = _resolved(arguments)
@@ -164,16 +167,16 @@ def _presets_composed(folder: Path, chosen: tuple[str, ...]) -> DictConfig:
 def _set_extra(content: Any, key: str, text: str) -> None:
     *sections, name = key.split(".")
     with suppress(UserError, AttributeError, TypeError):  # those messages would quote the text, which may hold a key
-        value = values.typed(text)
+        value = typed(text)
         _section(content, sections)[name] = {**(value or {})} if key in EXTRAS else value
         return
     raise UserError(f"Could not read {key}. Write it as in task_lm.extra='{{reasoning_effort:low,top_k:20}}'.")
 
 
-def _text_value(key: str, value: str) -> values.Value:
+def _text_value(key: str, value: str) -> Value:
     if key in TEXT_KEYS:
-        return values.unquote(value)
-    parsed = values.parse(f"[{value}]" if len(values.split(value, ",")) > 1 else value)
+        return unquote(value)
+    parsed = parse(f"[{value}]" if len(split(value, ",")) > 1 else value)
     if (key in WORD_RULES or (key == "task.readers" and parsed != "auto")) and isinstance(parsed, str):
         return [parsed] if parsed else []
     return parsed
@@ -187,7 +190,7 @@ def _check(key: str, value: str) -> None:
         close = difflib.get_close_matches(key, known, 1) or [k for k in known if k.endswith(f".{key}")]
         hint = f"Did you mean {close[0]}?" if close else "docs/reference/settings.md lists the keys."
         raise UserError(f"There is no setting {key}. {hint}")
-    if key not in TEXT_KEYS | LIST_KEYS and len(parts := values.split(value, ",")) > 1 and not Path(value).exists():
+    if key not in TEXT_KEYS | LIST_KEYS and len(parts := split(value, ",")) > 1 and not Path(value).exists():
         raise UserError(f"{key} has {len(parts)} values. To sweep over them, add -m to `promptopt train`.")
     if key in GROUPS and value not in presets(key) and (key, value) != ("experiment", "null"):
         hints = {"task_lm": " For any other model, set task_lm.name.", "learner": " Name your own as file.py:Class."}

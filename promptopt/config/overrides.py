@@ -1,14 +1,19 @@
-"""KEY=VALUE overrides: from the command line, a user's YAML file or a Python mapping."""
+"""KEY=VALUE overrides come from the command line, a user's YAML file or a Python mapping.
+
+Values that hold users' text are read here, so that Hydra never reinterprets them. Such a value may be in quotes,
+as for Hydra, but need not be. `007`, `no` and `${x}` keep their spelling.
+"""
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from promptopt.config import values
 from promptopt.errors import UserError
 
 # Key -> the value as it would be typed.
@@ -87,7 +92,7 @@ def from_mapping(mapping: Mapping[str, object], prefix: str = "") -> Overrides:
         elif key in WORD_RULES and isinstance(value, str):
             overrides[key] = value  # commas part the words, as on the command line
         elif key in TEXT_KEYS | LIST_KEYS | NAME_KEYS or isinstance(value, list | tuple):
-            overrides[key] = values.render(value)
+            overrides[key] = render(value)
         else:
             overrides[key] = str(value)
     return overrides
@@ -128,9 +133,9 @@ def from_file(path: Path) -> Overrides:
         overrides |= {key: value for key, value in typed.items() if is_extra(key)}
     for key in (key for key in DATA_PATHS if overrides.get(key, "null") != "null"):
         listed = listed_files(key, overrides[key])
-        names = listed or [values.unquote(overrides[key])]
+        names = listed or [unquote(overrides[key])]
         found = [beside if (beside := path.parent / name).exists() else name for name in names]
-        overrides[key] = values.render(found if listed else found[0])
+        overrides[key] = render(found if listed else found[0])
     return overrides
 
 
@@ -138,7 +143,7 @@ def listed_files(key: str, value: str) -> list[str] | None:
     """The files of `data.train=[a.csv,b.csv]`. None for any other key, and for one file."""
     if key != "data.train" or value[:1] + value[-1:] != "[]" or os.path.exists(value):  # noqa: PTH110 (long names)
         return None
-    return list(map(str, values.parse(value)))
+    return list(map(str, parse(value)))
 
 
 def with_config(overrides: Overrides) -> Overrides:
@@ -146,4 +151,66 @@ def with_config(overrides: Overrides) -> Overrides:
     if CONFIG not in overrides:
         return overrides
     rest = {key: value for key, value in overrides.items() if key != CONFIG}
-    return from_file(Path(values.unquote(overrides[CONFIG])).expanduser()) | rest
+    return from_file(Path(unquote(overrides[CONFIG])).expanduser()) | rest
+
+
+Value = str | list["Value"] | dict[str, "Value"]
+
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
+
+
+def unquote(text: str) -> str:
+    return re.sub(rf"\\([\\{text[0]}])", r"\1", text[1:-1]) if _QUOTED.fullmatch(text) else text
+
+
+def split(text: str, separator: str) -> list[str]:
+    """Split where the separator is outside brackets and quotes. A quote counts only at the start of an item."""
+    items, start, depth, at, fresh = [], 0, 0, 0, True
+    while at < len(text):
+        char = text[at]
+        if fresh and (quoted := _QUOTED.match(text, at)):
+            at, fresh = quoted.end(), False
+            continue
+        depth += (char in "[{") - (char in "]}")
+        if char == separator and depth <= 0:
+            items.append(text[start:at])
+            start = at + 1
+        fresh = char in "[{,:" or (fresh and char == " ")
+        at += 1
+    return [*items, text[start:]]
+
+
+def parse(text: str) -> Value:
+    """Text, or nested `[a, b]` lists and `{a: b}` maps of it."""
+    text = text.strip()
+    if not text.startswith(("[", "{")):
+        return unquote(text)
+    if text[0] + text[-1] not in ("[]", "{}"):
+        raise UserError(f"The brackets in {text} do not match. Write a list as [a,b] and a map as {{a:x,b:y}}.")
+    items = split(text[1:-1], ",") if text[1:-1].strip() else []
+    if text[0] == "[":
+        return [parse(item) for item in items]
+    entries = [split(item, ":") for item in items]
+    if any(len(entry) < 2 for entry in entries):
+        raise UserError(f"Each entry of {text} needs a colon, as in {{negative:bad,positive:good}}.")
+    return {unquote(key.strip()): parse(":".join(rest)) for key, *rest in entries}
+
+
+def typed(value: Value) -> Any:
+    """The value, with each text that is valid JSON, such as `0.5` or `false`, read as JSON."""
+    if isinstance(value, dict):
+        return {key: typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(typed, value))
+    with suppress(ValueError):
+        return json.loads(value)
+    return typed(parse(value)) if value.startswith(("[", "{")) else unquote(value)
+
+
+def render(value: object) -> str:
+    """The text that `parse` reads back as this value, with its numbers as text."""
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{render(key)}:{render(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(render, value)) + "]"
+    return "'" + re.sub(r"([\\'])", r"\\\1", str(value)) + "'"

@@ -20,8 +20,7 @@ from promptopt.heads.readers import (
 )
 from promptopt.models.embedder import EmbedderPlan, plan_embedder
 from promptopt.pretrained import find
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Prompt, Template
 from promptopt.runs.export import EmbedderExport, Export, FullHeadExport, HeadExport, ReaderExport
 from promptopt.settings import TaskLMSettings
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from promptopt.prompts.instructions import either
-from promptopt.prompts.verbalizer import LabelWords
+from promptopt.prompts.prompt import LabelWords
 
 # A name such as `0`, `B` or `CAT_7` says nothing, so the start of its description takes its place.
 _CODE = re.compile(r"\W*(\w|[^\W\d]*[\s_.-]?\d+)\W*", re.ASCII)

@@ -12,8 +12,7 @@ from promptopt.models.embedder import EmbedderPlan, plan_embedder
 from promptopt.models.interface import LMPlan
 from promptopt.models.plans import plan_lm
 from promptopt.pretrained import hub_revision
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Prompt, Template
 from promptopt.search.pool import stated_shares
 from promptopt.settings import Settings, TaskLMSettings, TaskSettings
 

@@ -13,8 +13,7 @@ from promptopt.heads.frozen import Frozen, FrozenEmbedder, FrozenLM
 from promptopt.heads.names import OPEN_QUESTION, Names
 from promptopt.models.entailment import statement
 from promptopt.models.ngrams import ngram_vectors
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.verbalizer import LabelWords
+from promptopt.prompts.prompt import LabelWords, Prompt
 
 # With more labels than the first number, an entailment model judges only the second number of them for each row.
 JUDGED_LABELS, SHORTLIST = 6, 4

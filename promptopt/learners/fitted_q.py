@@ -1,15 +1,13 @@
-"""Soft Q-learning with a critic: the adaptor is trained towards the soft policy of Q-values that use every sample."""
+"""Fitted Q-values: the adaptor is trained towards the soft policy of a critic that uses every sample of the run."""
 
+import math
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from promptopt.learners.base import Learner
-from promptopt.learners.critic import Critic
-from promptopt.learners.losses import entropy, soft_policy, standardised
-from promptopt.policy.interface import Policy, Rollout
-from promptopt.policy.word_policy import WordPolicy
+from promptopt.learners import Learner, standardised
+from promptopt.policy.policy import Policy, Rollout, WordPolicy
 from promptopt.settings import LearnerSettings
 from promptopt.tensors import under, with_prefix
 
@@ -49,3 +47,90 @@ class FittedQ(Learner):
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         super().restore(tensors)
         self.critic.restore(under("critic", tensors))
+
+
+def entropy(logits: Tensor) -> float:
+    """In nats, as the mean over all but the last dimension."""
+    log_probs = logits.log_softmax(-1)
+    return -(log_probs.exp() * log_probs).sum(-1).mean().item()
+
+
+def soft_policy(prior: Tensor, values: Tensor, wanted_entropy: float) -> Tensor:
+    """The log of prior * exp(beta * Q), normalised, with the inverse temperature beta that gives this entropy."""
+    low, high = -5.0, 8.0  # of log(beta)
+    for _ in range(16):
+        middle = (low + high) / 2
+        logits = prior + math.exp(middle) * values
+        low, high = (middle, high) if entropy(logits) > wanted_entropy else (low, middle)
+    return logits.log_softmax(-1)
+
+
+COMPONENTS = 32
+# A step's samples count this much less with each later step, since the words that they met have changed.
+DECAY, KEPT_STEPS = 0.995, 256
+# A step's prompts share a few rows, and so share their luck. That calls for far more shrinkage than their number does.
+PENALTY = 120.0
+CARRY_OVER = 0.15
+ITERATIONS = 12
+
+
+class Critic:
+    """It remembers each step's prompts and their z-scores."""
+
+    def __init__(self, embeddings: Tensor, positions: int) -> None:
+        """`embeddings` is [words, width]."""
+        centred = (embeddings - embeddings.mean(0)).cpu().double()
+        directions = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -min(COMPONENTS, len(centred) - 1) :]
+        components = centred @ directions
+        components = components / (components.std(0) + 1e-9)
+        self._features = (components / components.shape[1] ** 0.5).float()
+        # [positions, words + components]
+        self._weights = torch.zeros(positions, sum(self._features.shape))
+        self._actions = torch.zeros(0, 0, positions, dtype=torch.long)  # [steps, prompts, positions]
+        self._scores = torch.zeros(0, 0)
+
+    def learn(self, actions: Tensor, scores: Tensor) -> Tensor:
+        """Add a step, and give the Q-values [positions, words]."""
+        self._actions = torch.stack([*self._actions, actions.cpu()])[-KEPT_STEPS:]
+        self._scores = torch.stack([*self._scores, scores.cpu()])[-KEPT_STEPS:]
+        # Conjugate gradients, from the last step's solution.
+        residual = self._gradient(self._scores - self._predict(self._weights)) - PENALTY * self._weights
+        direction = residual
+        for _ in range(ITERATIONS):
+            if (size := residual.square().sum()) < 1e-10:
+                break
+            curved = self._gradient(self._predict(direction)) + PENALTY * direction
+            step = size / (direction * curved).sum()
+            self._weights, residual = self._weights + step * direction, residual - step * curved
+            direction = residual + residual.square().sum() / size * direction
+        return self._values(self._weights)
+
+    def state(self) -> dict[str, Tensor]:
+        return {"weights": self._weights, "actions": self._actions, "scores": self._scores}
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        self._weights, self._actions, self._scores = tensors["weights"], tensors["actions"], tensors["scores"]
+
+    def _values(self, weights: Tensor) -> Tensor:
+        own, shared = _across_positions(weights).split(list(self._features.shape), 1)
+        return own + shared @ self._features.T
+
+    def _predict(self, weights: Tensor) -> Tensor:
+        """[steps, prompts]. Each step had rows of its own, so only the differences within one count."""
+        values = self._values(weights)
+        predicted = values[torch.arange(len(values)), self._actions].sum(-1)
+        return predicted - predicted.mean(1, keepdim=True)
+
+    def _gradient(self, errors: Tensor) -> Tensor:
+        """The transpose of `_predict`, for errors that sum to 0 in each step."""
+        weighted = errors * DECAY ** torch.arange(len(errors) - 1, -1, -1)[:, None]
+        places = self._actions.flatten(0, 1).T
+        by_word = torch.zeros(len(places), len(self._features)).scatter_add(
+            1, places, weighted.flatten().expand_as(places)
+        )
+        return _across_positions(torch.cat([by_word, by_word @ self._features], 1))
+
+
+def _across_positions(weights: Tensor) -> Tensor:
+    """This map is its own transpose."""
+    return weights + CARRY_OVER * weights.sum(0)

@@ -1,4 +1,8 @@
-"""Soft Q-learning, with a slowly moving target adaptor and replay of past steps."""
+"""Soft Q-learning, with a slowly moving target adaptor and replay of past steps.
+
+Shapes: logits [..., prompts, positions, choices], actions [..., prompts, positions], rewards [..., prompts].
+Prompts that share their leading indices were scored on the same examples, and form a group.
+"""
 
 import copy
 from collections import deque
@@ -7,9 +11,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from promptopt.learners.base import Learner
-from promptopt.learners.losses import soft_q_loss, standardised
-from promptopt.policy.interface import Policy, Rollout
+from promptopt.learners import Learner, standardised
+from promptopt.policy.policy import Policy, Rollout, taken
 from promptopt.settings import LearnerSettings
 from promptopt.tensors import numbered, under, with_prefix
 
@@ -59,3 +62,40 @@ class SoftQ(Learner):
             saved = {name: tensor.to(device) for name, tensor in group.items()}
             rewards = saved.pop("rewards")
             self.memory.append((Rollout.of(saved), rewards))
+
+
+def soft_q_loss(
+    logits: Tensor,
+    target_logits: Tensor,
+    actions: Tensor,
+    rewards: Tensor,
+    prior: Tensor | None = None,
+    centre: bool = False,
+) -> Tensor:
+    """Soft Q-learning (Guo et al. 2021): the mean of the one-step and multi-step losses.
+
+    The best policy is proportional to exp(reward). With `prior`, the log-probabilities that the logits
+    include, it is prior * exp(reward). `centre` gives each group an offset of its own, which replay needs:
+    z-scores from different steps do not share a zero.
+    """
+    advantages = taken(logits.log_softmax(-1), actions)
+    if prior is not None:
+        advantages = advantages - taken(prior.expand_as(logits), actions)
+    target_values = target_logits.detach().logsumexp(-1)
+    residuals = torch.stack(
+        [each(advantages, target_values, rewards) for each in (one_step_residuals, multi_step_residuals)]
+    )
+    if centre:
+        residuals = residuals - residuals.mean(-2, keepdim=True)
+    return residuals.square().sum(-1).mean()
+
+
+def one_step_residuals(advantages: Tensor, target_values: Tensor, rewards: Tensor) -> Tensor:
+    """A_t - (W_{t+1} - W_t), where the value after the last token is the reward."""
+    next_values = torch.cat([target_values[..., 1:], rewards[..., None]], dim=-1)
+    return advantages - (next_values - target_values)
+
+
+def multi_step_residuals(advantages: Tensor, target_values: Tensor, rewards: Tensor) -> Tensor:
+    """The sum of A_k over k >= t, less (R - W_t)."""
+    return advantages.flip(-1).cumsum(-1).flip(-1) - (rewards[..., None] - target_values)

@@ -6,9 +6,6 @@ from dataclasses import dataclass, replace
 from textwrap import shorten
 from typing import NamedTuple
 
-from promptopt.errors import UserError
-from promptopt.prompts.template import Part, Template
-
 # A brief shows at most this much of an example's text.
 SHOWN_CHARACTERS = 140
 # The policy's reply is made to begin in this way, so that it goes straight to the instruction.
@@ -94,15 +91,6 @@ class Parts:
             prompt = prompt.replace(f"\n\n{demonstration}", "")
         prompt = prompt.removesuffix(self.glossary)
         return (prompt.rpartition(" Answer with only ")[0] if self.labels else "") or prompt
-
-
-def demonstration(template: Template, fields: dict[str, str], answer: str) -> str:
-    """A row with its answer, laid out as the template lays out the row that is asked about."""
-    at = template.parts.index(Part(True, "prompt"))
-    if any(part.is_slot for part in template.parts[:at]):
-        raise UserError("With prompt.shots, task.template must have {prompt} before the text, as the default has.")
-    fills = {**fields, "mask": answer}
-    return "".join(fills[text] if is_slot else text for is_slot, text in template.parts[at + 1 :]).strip()
 
 
 def whole_sentences(text: str) -> str:

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue, NonNegativeInt, PositiveInt
 
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Template
 from promptopt.runs.records import BySplit, Record
 from promptopt.settings import PolicySettings, PromptSettings, TaskLMSettings
 

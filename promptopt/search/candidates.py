@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from promptopt.data.examples import Example
-from promptopt.policy.interface import Policy, Rollout
+from promptopt.policy.policy import Policy, Rollout
 from promptopt.prompts.prompt import PromptSource
 from promptopt.search.problem import Problem
 from promptopt.search.sampling import generator

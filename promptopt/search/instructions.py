@@ -6,12 +6,11 @@ from typing import Any
 import torch
 
 from promptopt.data.examples import Example
-from promptopt.policy.instruction_policy import BRIEF_TOKENS, LONGEST_READ, InstructionPolicy
-from promptopt.policy.interface import Rollout
-from promptopt.policy.writing import brief_tokens
+from promptopt.policy.instruction_policy import BRIEF_TOKENS, LONGEST_READ, InstructionPolicy, brief_tokens
+from promptopt.policy.policy import Rollout
 from promptopt.prompts.instructions import Brief, Shown, whole_sentences
 from promptopt.prompts.prompt import PromptSource
-from promptopt.prompts.wording import Wording
+from promptopt.prompts.words import Wording
 from promptopt.search.candidates import Candidates
 from promptopt.search.sampling import generator, seeded
 

@@ -7,8 +7,7 @@ import torch
 
 from promptopt.data.examples import Example
 from promptopt.interrupts import holding
-from promptopt.learners import Learner
-from promptopt.learners.schedules import learning_rate
+from promptopt.learners import Learner, learning_rate
 from promptopt.runs.records import StepLog
 from promptopt.search.candidates import Candidates
 from promptopt.search.evaluator import Query, grid

@@ -11,10 +11,8 @@ from torch import Tensor
 
 from promptopt.data.examples import Example
 from promptopt.policy.backbone import Backbone, find_backbone
-from promptopt.policy.interface import PerInputPolicy, Rollout
-from promptopt.policy.word_policy import WordPolicy
-from promptopt.prompts.prompt import Prompt, PromptSource
-from promptopt.prompts.template import Template
+from promptopt.policy.policy import PerInputPolicy, Rollout, WordPolicy
+from promptopt.prompts.prompt import Prompt, PromptSource, Template
 from promptopt.runs.export import Export
 from promptopt.runs.records import CANDIDATES
 from promptopt.search.candidates import Candidates

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from promptopt.data.examples import Example
-from promptopt.prompts.instructions import Parts, demonstration
-from promptopt.prompts.prompt import Prompt, PromptSource
-from promptopt.prompts.template import Template
-from promptopt.prompts.vocabulary import Vocabulary
+from promptopt.prompts.instructions import Parts
+from promptopt.prompts.prompt import Prompt, PromptSource, Template, demonstration
+from promptopt.prompts.words import Vocabulary
 from promptopt.search.context import Context
 from promptopt.search.evaluator import Objective
 from promptopt.search.screening import Screening

@@ -9,10 +9,9 @@ from torch import Tensor
 from promptopt.data.examples import Example
 from promptopt.errors import UserError
 from promptopt.policy.backbone import Backbone, prompt_tokens
-from promptopt.policy.interface import Policy
-from promptopt.policy.lora_word_policy import LoraWordPolicy
-from promptopt.policy.word_policy import WordPolicy
-from promptopt.prompts.vocabulary import OUT_OF_PLACE, Vocabulary
+from promptopt.policy.lora import LoraWordPolicy
+from promptopt.policy.policy import Policy, WordPolicy
+from promptopt.prompts.words import OUT_OF_PLACE, Vocabulary
 from promptopt.search.sampling import generator
 from promptopt.settings import PolicySettings, PromptSettings
 

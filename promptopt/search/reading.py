@@ -6,8 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from promptopt.predictor import Evaluation, Predictor
-from promptopt.prompts.prompt import Prompt, PromptSource
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Prompt, PromptSource, Template
 from promptopt.runs.intervals import leads
 from promptopt.search.context import Context
 from promptopt.search.reporting import Reporting

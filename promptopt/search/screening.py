@@ -7,10 +7,9 @@ import numpy as np
 import torch
 
 from promptopt.data.examples import Example
-from promptopt.learners.losses import z_scores
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.template import Template
-from promptopt.prompts.vocabulary import Vocabulary
+from promptopt.learners import z_scores
+from promptopt.prompts.prompt import Prompt, Template
+from promptopt.prompts.words import Vocabulary
 from promptopt.search.budget import SHARES
 from promptopt.search.evaluator import Evaluator, Question, Reward, grid
 from promptopt.search.proposal import Proposer, Suggestions, interleaved

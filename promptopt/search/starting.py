@@ -5,7 +5,7 @@ from contextlib import closing
 from promptopt.learners import Learner
 from promptopt.policy.instruction_policy import InstructionPolicy
 from promptopt.progress import Progress
-from promptopt.prompts.vocabulary import Vocabulary
+from promptopt.prompts.words import Vocabulary
 from promptopt.runs.checkpoints import Checkpoint
 from promptopt.search.candidates import Candidates
 from promptopt.search.context import Context

@@ -16,7 +16,7 @@ from promptopt.data.cells import cell_text
 from promptopt.data.examples import Example
 from promptopt.errors import RunError, UserError
 from promptopt.predictor import Answer
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Template
 from promptopt.serving.batching import Batcher
 from promptopt.serving.limits import MOST_INPUTS, TEXT_CHARACTERS, Limits, Refusal
 from promptopt.workflows.asking import Asking

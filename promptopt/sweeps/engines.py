@@ -12,8 +12,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 
-from promptopt.config import values
-from promptopt.config.overrides import Overrides
+from promptopt.config.overrides import Overrides, Value, parse, render, unquote
 from promptopt.errors import UserError
 from promptopt.extras import require
 from promptopt.models.checks import check_no_secret
@@ -28,8 +27,8 @@ PARAMS, SBATCH = "hydra.sweeper.params", "hydra.launcher.additional_parameters"
 Line = Annotated[str, Field(pattern=r"^[^\n\r]+$")]
 
 
-def _commands(text: str) -> values.Value:
-    return values.parse(text) if text.startswith("[") and text.endswith("]") else [text]
+def _commands(text: str) -> Value:
+    return parse(text) if text.startswith("[") and text.endswith("]") else [text]
 
 
 class Parallel(Section):
@@ -73,7 +72,7 @@ class OnSlurm(Submitted):
     signal_delay_s: PositiveInt = 120
     # Shell commands that run before the job, and any other options of `sbatch`.
     setup: Annotated[list[Line] | None, BeforeValidator(_commands)] = None
-    additional_parameters: Annotated[dict[Line, Line] | None, BeforeValidator(values.parse)] = None
+    additional_parameters: Annotated[dict[Line, Line] | None, BeforeValidator(parse)] = None
 
 
 class Tuning(Section):
@@ -119,11 +118,11 @@ def part(overrides: Overrides) -> tuple[Overrides, Overrides]:
 
 def _take_map(overrides: Overrides, name: str) -> tuple[Overrides, Overrides]:
     """The other overrides, and the entries of a map that is given as `name={a:b}` or as `name.a=b`."""
-    text = values.unquote(overrides.get(name, "null"))
-    whole = {} if text == "null" else values.parse(text)
+    text = unquote(overrides.get(name, "null"))
+    whole = {} if text == "null" else parse(text)
     if not isinstance(whole, dict):
         raise UserError(f"{name} must be a map. Write it as {name}.KEY=VALUE.")
-    entries = {key: value if isinstance(value, str) else values.render(value) for key, value in whole.items()}
+    entries = {key: value if isinstance(value, str) else render(value) for key, value in whole.items()}
     entries |= {key.removeprefix(f"{name}."): value for key, value in overrides.items() if key.startswith(f"{name}.")}
     others = {key: value for key, value in overrides.items() if not f"{key}.".startswith(f"{name}.")}
     return others, {key.lstrip("+"): value for key, value in entries.items()}
@@ -139,11 +138,11 @@ def changed(stored: Overrides, changes: Overrides) -> Overrides:
 
 
 def read_engines(keys: Overrides) -> Engines:
-    keys = {"hydra.sweeper.sampler" if key == SAMPLER else key: values.unquote(value) for key, value in keys.items()}
+    keys = {"hydra.sweeper.sampler" if key == SAMPLER else key: unquote(value) for key, value in keys.items()}
     for key, value in keys.items():
         check_no_secret(key, value)
     keys, sbatch = _take_map(keys, SBATCH)
-    keys |= {SBATCH: values.render(sbatch)} if sbatch else {}
+    keys |= {SBATCH: render(sbatch)} if sbatch else {}
     for key in keys:
         if key not in (LAUNCHER, SWEEPER) and not key.startswith(("hydra.launcher.", "hydra.sweeper.")):
             raise UserError(

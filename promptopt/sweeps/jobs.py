@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from promptopt.config import values
 from promptopt.config.compose import compose
-from promptopt.config.overrides import Overrides
+from promptopt.config.overrides import Overrides, render
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import catching_signals, holding
 from promptopt.runs.folder import RunFolder
@@ -73,9 +72,7 @@ def attempt(request: JobRequest, show_progress: bool = True) -> str | None:
             if folder.manifest_file.exists():
                 resuming.resume(folder, request.changes, show_progress)
             else:
-                settings = compose(
-                    request.overrides | {"run.dir": values.render(str(folder.path).replace("${", "\\${"))}
-                )
+                settings = compose(request.overrides | {"run.dir": render(str(folder.path).replace("${", "\\${"))})
                 training.start(settings, read_splits(settings), show_progress)
     except (UserError, RunError) as error:
         log.error("The job failed: %s", error)

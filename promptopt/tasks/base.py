@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from promptopt.errors import UserError
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Template
 from promptopt.prompts.words import is_shredded
 
 if TYPE_CHECKING:

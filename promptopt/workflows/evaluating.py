@@ -8,9 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from promptopt.config import values
 from promptopt.config.compose import amend, compose
-from promptopt.config.overrides import DATA_SOURCES, Overrides
+from promptopt.config.overrides import DATA_SOURCES, Overrides, render
 from promptopt.errors import UserError
 from promptopt.predictor import Evaluation
 from promptopt.progress import RowProgress
@@ -68,7 +67,7 @@ def evaluate_run(
     exports, manifest = top_exports(folder, top), folder.manifest()
     trained = pinned(manifest.settings, manifest.revisions)
     if trained.search.layouts:
-        trained = amend(trained, {"task.template": values.render(exports[0].source_template)})
+        trained = amend(trained, {"task.template": render(exports[0].source_template)})
         if "task.template" not in overrides:
             log.info("The search chose the layout %r. Set task.template for another.", exports[0].source_template)
     trained = trained.model_copy(update={"data": trained.data.model_copy(update={"teacher": None})})

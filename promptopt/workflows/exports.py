@@ -7,7 +7,7 @@ from pathlib import Path
 
 from promptopt.errors import UserError
 from promptopt.models.checks import check_url
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Template
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.storage import read_record

@@ -11,9 +11,9 @@ from promptopt.models import plans
 from promptopt.policy.backbone import find_backbone, prompt_tokens
 from promptopt.policy.instruction_policy import LONGEST_READ
 from promptopt.pretrained import Pretrained, hub_revision
-from promptopt.prompts.instructions import Brief, Parts, demonstration
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.wording import Wording
+from promptopt.prompts.instructions import Brief, Parts
+from promptopt.prompts.prompt import Prompt, demonstration
+from promptopt.prompts.words import Wording
 from promptopt.runs.trackers import check_tracker
 from promptopt.search.budget import Budget
 from promptopt.search.demonstrations import set_aside
@@ -53,7 +53,9 @@ def plan_run(settings: Settings, splits: Splits, revisions: Mapping[str, str]) -
     """`revisions` are those of a run that has begun."""
     prompt, wording = settings.prompt, Wording(settings.prompt)
     check_tracker(settings.tracker)
-    learner = learner_class(settings.learner.name, settings.learner.critic)
+    learner = learner_class(
+        "fitted_q" if settings.learner.critic and settings.learner.name == "sql" else settings.learner.name
+    )
     plan = task_of(settings.task.kind).plan(settings, splits, revisions)
     settings = settings.model_copy(update={"budget": plan.sized(settings, splits)})
     for slot in (f"{{{name}}}" for name in ("prompt", "mask", *plan.template.slots)):

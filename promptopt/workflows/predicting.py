@@ -9,15 +9,14 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from promptopt.config import values
 from promptopt.config.compose import compose
-from promptopt.config.overrides import Overrides
+from promptopt.config.overrides import Overrides, render
 from promptopt.data.cells import cell_text
 from promptopt.data.examples import Example
 from promptopt.data.inputs import open_inputs
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import holding
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Template
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import counted, spreadsheet_text
@@ -39,7 +38,7 @@ NEAREST = [f"nearest_{rank}{part}" for rank in (1, 2, 3) for part in ("", "_labe
 def settings_for(command: str, export: Export, overrides: Overrides) -> Settings:
     if others := [key for key in overrides if key not in KEYS]:
         raise UserError(f"{command} does not use {others[0]}. You may set: {', '.join(KEYS)}")
-    return compose(overrides | ({"task_lm.name": values.render(export.task_lm)} if "task_lm.url" in overrides else {}))
+    return compose(overrides | ({"task_lm.name": render(export.task_lm)} if "task_lm.url" in overrides else {}))
 
 
 def predict(source: Path, file: str, overrides: Overrides, asking: Asking, form: str | None, output: TextIO) -> None:

@@ -20,7 +20,7 @@ from promptopt.errors import UserError
 from promptopt.heads.readers import unit_rows
 from promptopt.predictor import Predictor
 from promptopt.progress import RowProgress
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Template
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import counted, spreadsheet_key, spreadsheet_text
 from promptopt.search.sampling import seeded

@@ -11,7 +11,7 @@ from promptopt.data.remarks import Remarks, counted, listed
 from promptopt.data.splitting import text_key
 from promptopt.data.unlabelled import FEWEST_A_LABEL, sample_rows
 from promptopt.errors import UserError
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Template
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.storage import read_record

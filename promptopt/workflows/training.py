@@ -21,7 +21,7 @@ from promptopt.models.endpoint.drafter import open_drafter
 from promptopt.models.interface import Usage
 from promptopt.policy.backbone import Backbone
 from promptopt.pretrained import pick_device
-from promptopt.prompts.wording import Wording
+from promptopt.prompts.words import Wording
 from promptopt.runs.checkpoints import Checkpoint
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder, check_unused, fresh_path, locked

@@ -5,9 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from promptopt.config import values
 from promptopt.config.compose import amend
-from promptopt.config.overrides import DATA_SOURCES, Overrides
+from promptopt.config.overrides import DATA_SOURCES, Overrides, render
 from promptopt.data.examples import Example, Splits
 from promptopt.data.loading import Loaded
 from promptopt.data.remarks import counted
@@ -43,7 +42,7 @@ def planned_update(path: Path, file: str, overrides: Overrides) -> Update:
     same = {"run.dir": "null", "data.teacher": "null", "budget.steps": "0", "budget.minutes": "null", "workers": "none"}
     same |= dict.fromkeys(["workers.count", "workers.threads", "workers.address"], "null")
     if not export.head:
-        same |= {"prompt.init": values.render(export.prompt), "task.template": values.render(export.source_template)}
+        same |= {"prompt.init": render(export.prompt), "task.template": render(export.source_template)}
         same |= {"search.layouts": "false", "data.unlabelled": "null", "task.readers": "auto", "task.shares": "auto"}
         same |= {"task.question": "null"}
     settings = amend(manifest.settings, same | overrides)

@@ -13,7 +13,7 @@ import torch
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_arguments
-from promptopt.learners import LEARNERS
+from promptopt.learners import learner_class
 from promptopt.policy.backbone import Backbone, find_backbone
 from promptopt.policy.instruction_policy import InstructionPolicy
 from promptopt.prompts.instructions import Brief, Parts, Shown
@@ -24,7 +24,7 @@ EXAMPLES = [Shown("The parcel came two weeks late, and nobody answered my emails
 settings = compose(from_arguments(["prompt.style=instruction", *sys.argv[1:]]))
 backbone, random = Backbone(find_backbone(settings.policy_lm.name, None), torch.device("cpu")), torch.Generator()
 policy = InstructionPolicy(backbone, Parts(LABELS), settings.policy_lm, settings.prompt, random)
-learner = LEARNERS[settings.learner.name](policy, settings.learner)
+learner = learner_class(settings.learner.name)(policy, settings.learner)
 
 started = time.process_time()
 _, rollout = policy.sample(settings.search.prompts, random, [Brief(None, "Judge it.", LABELS, EXAMPLES).text()])

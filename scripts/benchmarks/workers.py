@@ -18,7 +18,7 @@ from promptopt.config.compose import compose
 from promptopt.config.overrides import from_arguments
 from promptopt.models.workers.lm import RayLM, ray_lm
 from promptopt.policy.backbone import Backbone
-from promptopt.prompts.wording import Wording
+from promptopt.prompts.words import Wording
 from promptopt.search.context import Context
 from promptopt.search.loop import Search
 from promptopt.search.proposal import Proposer

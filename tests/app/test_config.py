@@ -6,10 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptopt.config import values
+from promptopt.config import presets
 from promptopt.config.compose import amend, choices, compose, known_keys
-from promptopt.config.overrides import GROUPS, from_arguments, from_file, updated
-from promptopt.config.presets import presets
+from promptopt.config.overrides import GROUPS, from_arguments, from_file, parse, render, updated
 from promptopt.errors import UserError
 from tests.tiny import ROOT
 
@@ -42,7 +41,7 @@ def test_the_papers_settings():
 @pytest.mark.parametrize("text", ["{text} {prompt}", "café", "it's", "${x}", "???", "a, b", "007", "x=y", " padded "])
 def test_text_stays_text(text):
     assert settings(f"task.manual={text}").task.manual == text
-    assert settings(f"task.manual={values.render(text)}").task.manual == text
+    assert settings(f"task.manual={render(text)}").task.manual == text
 
 
 @pytest.mark.parametrize("path", ["~/d.csv", "a(1).csv", "my file's.csv", "données.csv", "C:\\data\\new.csv", "2024"])
@@ -63,13 +62,13 @@ def test_paths_may_interpolate():
 
 @given(st.recursive(st.text(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=6))
 def test_any_value_survives_being_written_and_read(value):
-    assert values.parse(values.render(value)) == value
+    assert parse(render(value)) == value
 
 
 @given(st.text("[]{}:,'\"\\ a", max_size=12))
 def test_any_text_is_read_or_refused(text):
     try:
-        assert isinstance(values.parse(text), str | list | dict)
+        assert isinstance(parse(text), str | list | dict)
     except UserError as error:
         assert "bracket" in str(error) or "colon" in str(error)
 

@@ -13,8 +13,7 @@ from promptopt.data.examples import Example
 from promptopt.models.interface import Decoding, Request
 from promptopt.models.local import readers
 from promptopt.models.local.loading import plan_model
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Prompt, Template
 from tests.tiny import CAUSAL, MASKED, OTHERS, ROWS, SHORT_ROWS, write_csv
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

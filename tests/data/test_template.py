@@ -1,7 +1,7 @@
 import pytest
 
 from promptopt.errors import UserError
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Template
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ def test_the_wheel_works_from_another_folder(quick):
     # No data is named, so this needs the packaged configs, sample and report templates.
     script = f"""
 from promptopt.cli import main as cli
-from promptopt.config import presets
-print(presets.CONFIGS)
+from promptopt import config
+print(config.CONFIGS)
 assert cli.main(["train", *{quick[1:]}, "budget.queries=300", "run.dir=run"]) == cli.main(["report", "run"]) == 0
 """
     environment = os.environ | {"PYTHONPATH": str(Path("site").absolute())}

@@ -5,11 +5,10 @@ import pytest
 import torch
 
 from promptopt.data.examples import Example
-from promptopt.learners.losses import standardised
+from promptopt.learners import standardised
 from promptopt.models.local.text_model import TextModel
 from promptopt.pretrained import find
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Prompt, Template
 from promptopt.search.evaluator import mean_reward
 from promptopt.search.final_evaluation import interval
 from promptopt.tasks.generation import overlap

@@ -14,8 +14,7 @@ from promptopt.data.examples import Example
 from promptopt.heads import ridge
 from promptopt.models.local.lm import LocalLM
 from promptopt.models.local.loading import plan_model
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Prompt, Template
 from promptopt.runs.folder import RunFolder
 from promptopt.search.budget import Budget
 from promptopt.search.state import History

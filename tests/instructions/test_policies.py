@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from promptopt.config.compose import compose
-from promptopt.learners import LEARNERS
+from promptopt.learners import learner_class
 from promptopt.policy.backbone import Backbone, find_backbone
 from promptopt.policy.instruction_policy import InstructionPolicy
-from promptopt.policy.lora_word_policy import LoraWordPolicy
+from promptopt.policy.lora import LoraWordPolicy
 from promptopt.prompts.instructions import Brief, Parts, Shown, whole_sentences
-from promptopt.prompts.vocabulary import Vocabulary
+from promptopt.prompts.words import Vocabulary
 
 PARTS = Parts(["bad", "good", "so-so"], [f"Text: row {number}\nLabel: bad" for number in range(5)], 2)
 BRIEF = ["Judge the review."]
@@ -107,7 +107,7 @@ def test_checkpointing_gives_every_lora_tensor_the_same_gradient_and_keeps_less(
 @pytest.mark.parametrize("adaptor", ["mlp", "lora"])
 def test_each_learner_changes_every_tensor_and_learns_the_rewarded_order(tiny, name, adaptor):
     policy, _, settings = build(tiny("long_instruct", 1), adaptor, adaptor == "lora", value_head=name == "ppo")
-    learner = LEARNERS[name](policy, settings.learner.model_copy(update={"replay": 1, "updates": 1, "lr": 4e-4}))
+    learner = learner_class(name)(policy, settings.learner.model_copy(update={"replay": 1, "updates": 1, "lr": 4e-4}))
     before = copy.deepcopy(policy.adaptor.state_dict())
     for step in range(6):
         texts, rollout = policy.sample(6, random(step), BRIEF)

@@ -1,7 +1,6 @@
 import torch
 
-from promptopt.learners.critic import Critic
-from promptopt.learners.losses import entropy, soft_policy
+from promptopt.learners.fitted_q import Critic, entropy, soft_policy
 
 
 def test_the_critic_finds_each_words_value_though_every_step_has_its_own_zero():

@@ -4,8 +4,10 @@ import math
 import pytest
 import torch
 
-from promptopt.learners import LEARNERS, losses
-from promptopt.prompts.vocabulary import Vocabulary
+from promptopt.learners import learner_class, soft_q, z_scores
+from promptopt.learners.policy_gradient import reinforce_loss
+from promptopt.policy.policy import taken
+from promptopt.prompts.words import Vocabulary
 from promptopt.search.sampling import generator
 from tests.tiny import SHARED
 
@@ -17,11 +19,11 @@ def test_soft_q_matches_the_papers_implementation():
     logits, target, actions, rewards = (
         torch.tensor(case[k]) for k in ("logits", "target_logits", "actions", "rewards")
     )
-    parts = (losses.taken(logits.log_softmax(-1), actions), target.logsumexp(-1), rewards)
+    parts = (taken(logits.log_softmax(-1), actions), target.logsumexp(-1), rewards)
     found = {
-        "one_step": losses.one_step_residuals(*parts).square().sum(-1).mean().item(),
-        "multi_step": losses.multi_step_residuals(*parts).square().sum(-1).mean().item(),
-        "both": losses.soft_q_loss(logits, target, actions, rewards).item(),
+        "one_step": soft_q.one_step_residuals(*parts).square().sum(-1).mean().item(),
+        "multi_step": soft_q.multi_step_residuals(*parts).square().sum(-1).mean().item(),
+        "both": soft_q.soft_q_loss(logits, target, actions, rewards).item(),
     }
     assert found == pytest.approx(case["loss"], rel=1e-5)
 
@@ -29,27 +31,27 @@ def test_soft_q_matches_the_papers_implementation():
 def test_soft_q_worked_example():
     # Two even choices twice: A = -ln 2 and W = ln 2. With R = 1 the residuals are (-ln 2, -1) and (-ln 2 - 1, -1).
     logits, ln2 = torch.zeros(1, 2, 2), math.log(2)
-    loss = losses.soft_q_loss(logits, logits, torch.zeros(1, 2, dtype=torch.long), torch.ones(1))
+    loss = soft_q.soft_q_loss(logits, logits, torch.zeros(1, 2, dtype=torch.long), torch.ones(1))
     assert loss.item() == pytest.approx((ln2**2 + 1 + (ln2 + 1) ** 2 + 1) / 2)
 
 
 def test_soft_q_is_content_with_prior_times_exp_reward():
     prior, rewards = torch.tensor([0.9, 0.1]).log().expand(2, 1, 2), torch.tensor([0.0, 3.0])
     actions, best = torch.tensor([[0], [1]]), prior + rewards
-    assert losses.soft_q_loss(best, best, actions, rewards, prior) == pytest.approx(0, abs=1e-9)
-    assert losses.soft_q_loss(best, best, actions, rewards + 7, prior) == pytest.approx(49)
-    assert losses.soft_q_loss(best, best, actions, rewards + 7, prior, centre=True) == pytest.approx(0, abs=1e-9)
+    assert soft_q.soft_q_loss(best, best, actions, rewards, prior) == pytest.approx(0, abs=1e-9)
+    assert soft_q.soft_q_loss(best, best, actions, rewards + 7, prior) == pytest.approx(49)
+    assert soft_q.soft_q_loss(best, best, actions, rewards + 7, prior, centre=True) == pytest.approx(0, abs=1e-9)
 
 
 def test_reinforce_has_a_baseline_and_an_entropy_bonus():
     logits, actions = torch.tensor([0.8, 0.2]).log().expand(2, 1, 2), torch.tensor([[0], [1]])
     entropy = -(0.8 * math.log(0.8) + 0.2 * math.log(0.2))
-    loss = losses.reinforce_loss(logits, actions, torch.tensor([101.0, 99.0]), entropy_bonus=0.5)
+    loss = reinforce_loss(logits, actions, torch.tensor([101.0, 99.0]), entropy_bonus=0.5)
     assert loss.item() == pytest.approx(-(math.log(0.8) - math.log(0.2)) / 2 - 0.5 * entropy)
 
 
 def test_z_scores_use_the_population_deviation_and_survive_ties():
-    found = losses.z_scores(torch.tensor([[1.0, 3.0], [5.0, 5.0]]))
+    found = z_scores(torch.tensor([[1.0, 3.0], [5.0, 5.0]]))
     assert found.flatten().tolist() == pytest.approx([-1 / 1.0001, 1 / 1.0001, 0, 0])
 
 
@@ -58,7 +60,7 @@ def train_on_a_planted_prompt(problem, *overrides):
     built = problem("policy_lm.hidden=128", *overrides)
     settings, words = built.settings, list(built.backbone.words)[:20]
     policy = built.proposer.policy(Vocabulary(words))
-    learner = LEARNERS[settings.learner.name](policy, settings.learner)
+    learner = learner_class(settings.learner.name)(policy, settings.learner)
     planted = [words[i].strip() for i in (11, 3, 17, 6)]
     for step in range(200):
         texts, rollout = policy.sample(16, generator(0, step))

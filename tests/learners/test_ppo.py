@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from promptopt.learners import losses, ppo
+from promptopt.learners import policy_gradient
+from promptopt.learners.policy_gradient import clipped_loss, generalized_advantages
 from promptopt.search.sampling import generator
 
 
@@ -15,14 +16,14 @@ def warmed_up(problem, *overrides):
 def test_gae_worked_example():
     rewards, values = torch.tensor([[0.0, 1.0, 4.0]]), torch.tensor([[1.0, 2.0, 3.0]])
     # The one-step errors are 1, 2 and 1.
-    assert losses.generalized_advantages(rewards, values, 0).tolist() == [[1, 2, 1]]
-    assert losses.generalized_advantages(rewards, values, 0.5).tolist() == [[2.25, 2.5, 1]]
-    assert (losses.generalized_advantages(rewards, values, 1) + values).tolist() == [[5, 5, 4]]
+    assert generalized_advantages(rewards, values, 0).tolist() == [[1, 2, 1]]
+    assert generalized_advantages(rewards, values, 0.5).tolist() == [[2.25, 2.5, 1]]
+    assert (generalized_advantages(rewards, values, 1) + values).tolist() == [[5, 5, 4]]
 
 
 def test_the_clipped_objective_stops_pushing_past_the_range():
     ratios = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.1], requires_grad=True)
-    loss = losses.clipped_loss(ratios, torch.tensor([1.0, -1.0, 1.0, -1.0, 1.0]), 0.2)
+    loss = clipped_loss(ratios, torch.tensor([1.0, -1.0, 1.0, -1.0, 1.0]), 0.2)
     loss.backward()
     assert loss.item() == pytest.approx(-(1.2 - 1.5 + 0.5 - 0.8 + 1.1) / 5)
     assert ratios.grad.tolist() == pytest.approx([0, 0.2, -0.2, 0, -0.2])
@@ -44,7 +45,7 @@ def test_a_value_belongs_to_the_state_before_its_token(problem):
 def test_the_ratio_starts_at_one_and_the_loss_covers_the_prompt_alone(problem, monkeypatch, context, size, sizes):
     search = warmed_up(problem, f"learner.minibatch={size}", "learner.epochs=2", f"policy_lm.context={context}")
     seen = []
-    monkeypatch.setattr(ppo, "clipped_loss", lambda *given: seen.append(given) or losses.clipped_loss(*given))
+    monkeypatch.setattr(policy_gradient, "clipped_loss", lambda *given: seen.append(given) or clipped_loss(*given))
     _, rollout = search.learner.policy.sample(16, generator(0))
     search.learner.update(rollout, torch.arange(16.0), 0.5, generator(1))
     assert [tuple(ratios.shape) for ratios, *_ in seen] == [(count, 4) for count in sizes] * 2

@@ -2,7 +2,7 @@ import pytest
 
 from promptopt.config.compose import compose
 from promptopt.errors import UserError
-from promptopt.learners.schedules import learning_rate
+from promptopt.learners import learning_rate
 from promptopt.search.budget import Budget
 from promptopt.search.state import History
 

@@ -5,8 +5,7 @@ import torch
 from promptopt.data.examples import Example
 from promptopt.models.fast import shared_text
 from promptopt.models.local.loading import plan_model
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Prompt, Template
 from tests.tiny import MASKED, SHORT_ROWS
 
 

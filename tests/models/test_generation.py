@@ -12,8 +12,7 @@ from promptopt.models.interface import Decoding, Request
 from promptopt.models.local import steppers
 from promptopt.models.local.loading import plan_model
 from promptopt.models.outputs import cut, token_limit
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Prompt, Template
 from tests.tiny import POSITIONS, SHORT_ROWS
 
 TEXTS = [text for text, _ in SHORT_ROWS[:3]] + ["Hm."]

@@ -16,8 +16,7 @@ from promptopt.errors import RunError, UserError
 from promptopt.models.fast import architectures, forward, prefixes
 from promptopt.models.local import agreement, readers
 from promptopt.models.local.loading import plan_model
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Prompt, Template
 from tests.tiny import CAUSAL, MASKED, OTHERS, POSITIONS, ROWS
 
 TEXTS = [text for text, _ in ROWS[:6]] + ["Hm.", ROWS[0][0] + " Truly."]

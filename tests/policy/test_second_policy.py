@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from promptopt.learners import LEARNERS
-from promptopt.policy.interface import Rollout
+from promptopt.learners import learner_class
+from promptopt.policy.policy import Rollout
 from promptopt.search.candidates import Candidates
 from promptopt.search.loop import Search
 from promptopt.search.starting import checkpoint
@@ -48,7 +48,7 @@ class Table:
 def test_a_learner_moves_another_policy_to_the_best_phrase(problem, name):
     built = problem(f"learner={name}", "learner.lr=0.02", "search.examples=all", "search.propose=false")
     settings, own, policy = built.settings, built.search(), Table()
-    task, learner = own.problem, LEARNERS[name](policy, settings.learner)
+    task, learner = own.problem, learner_class(name)(policy, settings.learner)
     search = Search(Candidates(task, policy, History(), settings.search, 0), learner, own.selection.reading)
     rows = built.splits.train
     rewards = search.evaluator.rewards(task.objective, [task.prompt(text) for text in PHRASES], rows)

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from promptopt.pretrained import Pretrained
-from promptopt.prompts.verbalizer import Verbalizer
-from promptopt.prompts.wording import Wording
+from promptopt.prompts.prompt import Verbalizer
+from promptopt.prompts.words import Wording
 from promptopt.search.sampling import generator
 from promptopt.search.starting import checkpoint
 from promptopt.settings import PromptSettings

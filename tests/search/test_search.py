@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from promptopt.config.compose import compose
 from promptopt.data.examples import Example
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Prompt, Template
 from promptopt.search import budget as budget_module
 from promptopt.search.budget import Budget
 from promptopt.search.evaluator import Evaluator, Objective, grid

@@ -4,8 +4,7 @@ import pytest
 from promptopt.config.compose import compose
 from promptopt.data.examples import Example
 from promptopt.errors import UserError
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Prompt, Template
 from promptopt.tasks.classification import rewards as metrics
 from promptopt.tasks.classification.label_words import automatic_words, check_distinct, given_words
 from promptopt.tasks.classification.predictor import measure

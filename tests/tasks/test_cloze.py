@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from promptopt.config.compose import compose
 from promptopt.data.examples import Example
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Template
 from promptopt.search.budget import Budget
 from promptopt.search.evaluator import Evaluator
 from promptopt.tasks.classification import cloze

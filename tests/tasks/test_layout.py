@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 
 from promptopt.models.local.lm import LocalLM
-from promptopt.prompts.layouts import layouts
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Template, layouts
 from tests.tiny import SHORT_ROWS
 
 

@@ -11,8 +11,7 @@ import promptopt
 from promptopt.data.examples import Example, Splits
 from promptopt.data.loading import Loaded
 from promptopt.predictor import Answer, Evaluation, Predictor
-from promptopt.prompts.prompt import Prompt, paired
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Prompt, Template, paired
 from promptopt.runs.records import Metrics
 from promptopt.search.evaluator import Objective, mean_reward
 from promptopt.search.problem import Problem

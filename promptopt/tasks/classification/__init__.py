@@ -10,7 +10,7 @@ from promptopt.data.examples import Splits
 from promptopt.data.loading import Loaded
 from promptopt.data.table import Table
 from promptopt.errors import UserError
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Template
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
 from promptopt.settings import DataSettings, Settings, TaskSettings

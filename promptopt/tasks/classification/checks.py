@@ -4,7 +4,7 @@ import difflib
 from pathlib import Path
 
 from promptopt.errors import UserError
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Template
 from promptopt.runs.export import Export, HeadExport
 from promptopt.settings import Settings
 

@@ -14,10 +14,8 @@ from torch import Tensor
 from promptopt.data.examples import Example
 from promptopt.errors import UserError
 from promptopt.models.interface import Input, Segment, TaskLM
-from promptopt.prompts.prompt import segments
-from promptopt.prompts.template import Template
-from promptopt.prompts.verbalizer import LabelWords
-from promptopt.prompts.vocabulary import Vocabulary
+from promptopt.prompts.prompt import LabelWords, Template, segments
+from promptopt.prompts.words import Vocabulary
 from promptopt.search.evaluator import Evaluator
 from promptopt.search.sampling import by_class
 

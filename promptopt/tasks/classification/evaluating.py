@@ -6,8 +6,7 @@ from typing import Any
 
 from promptopt.errors import UserError
 from promptopt.models.fingerprints import check_fingerprint
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.verbalizer import Verbalizer
+from promptopt.prompts.prompt import Prompt, Verbalizer
 from promptopt.runs.export import Export
 from promptopt.search.sampling import balanced
 from promptopt.settings import Settings

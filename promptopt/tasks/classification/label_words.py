@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 
 from promptopt.errors import UserError
-from promptopt.prompts.verbalizer import LabelWords
+from promptopt.prompts.prompt import LabelWords
 from promptopt.settings import TaskSettings
 from promptopt.writing_systems import is_unspaced
 

@@ -17,8 +17,7 @@ from promptopt.heads.readers import JUDGED_LABELS
 from promptopt.heads.stages import HeadStages, teaching_stages
 from promptopt.models.interface import LMPlan, TaskLM
 from promptopt.models.plans import plan_lm
-from promptopt.prompts.template import Template
-from promptopt.prompts.verbalizer import LabelWords, listed_words
+from promptopt.prompts.prompt import LabelWords, Template, listed_words
 from promptopt.search.context import Context
 from promptopt.search.pool import stated_shares
 from promptopt.search.problem import Problem

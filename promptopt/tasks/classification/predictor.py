@@ -10,8 +10,7 @@ import numpy as np
 from promptopt.data.examples import Example
 from promptopt.models.interface import TaskLM
 from promptopt.predictor import Advance, Answer, Evaluation, Predictor, ignore
-from promptopt.prompts.prompt import PromptSource, paired
-from promptopt.prompts.verbalizer import Verbalizer, listed_words
+from promptopt.prompts.prompt import PromptSource, Verbalizer, listed_words, paired
 from promptopt.runs.export import Export
 from promptopt.runs.records import Metrics, Prediction
 from promptopt.tasks.classification.question import LabelScores

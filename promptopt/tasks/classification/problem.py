@@ -7,10 +7,8 @@ import numpy as np
 
 from promptopt.data.examples import Example
 from promptopt.heads.head import Excerpt, excerpts
-from promptopt.prompts.prompt import PromptSource
-from promptopt.prompts.template import Template
-from promptopt.prompts.verbalizer import Verbalizer
-from promptopt.prompts.vocabulary import Vocabulary
+from promptopt.prompts.prompt import PromptSource, Template, Verbalizer
+from promptopt.prompts.words import Vocabulary
 from promptopt.search.context import Context
 from promptopt.search.evaluator import Objective
 from promptopt.search.problem import Problem, StepRewards

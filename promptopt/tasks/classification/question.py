@@ -7,8 +7,7 @@ import numpy as np
 
 from promptopt.errors import RunError
 from promptopt.models.interface import Precision, TaskLM
-from promptopt.prompts.prompt import Pair
-from promptopt.prompts.verbalizer import LabelWords
+from promptopt.prompts.prompt import LabelWords, Pair
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from promptopt.predictor import Predictor
-from promptopt.prompts.prompt import Prompt, PromptSource, paired
-from promptopt.prompts.template import Template
-from promptopt.prompts.verbalizer import Verbalizer
+from promptopt.prompts.prompt import Prompt, PromptSource, Template, Verbalizer, paired
 from promptopt.runs.records import Metrics
 from promptopt.search.evaluator import grid
 from promptopt.search.reading import Baseline, Reading

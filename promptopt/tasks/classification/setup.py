@@ -7,13 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from promptopt.models.interface import Abilities, Precision, TaskLM
-from promptopt.prompts.layouts import layouts
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.template import Template
-from promptopt.prompts.verbalizer import LabelWords, listed_words
-from promptopt.prompts.vocabulary import Vocabulary
-from promptopt.prompts.wording import Wording
-from promptopt.prompts.words import is_plain_word
+from promptopt.prompts.prompt import LabelWords, Prompt, Template, layouts, listed_words
+from promptopt.prompts.words import Vocabulary, Wording, is_plain_word
 from promptopt.search.budget import SHARES
 from promptopt.search.context import Context
 from promptopt.search.evaluator import Objective, Question

@@ -8,8 +8,7 @@ import numpy as np
 
 from promptopt.data.examples import Example
 from promptopt.models.interface import TaskLM
-from promptopt.prompts.prompt import PromptSource, paired
-from promptopt.prompts.verbalizer import LabelWords, Verbalizer
+from promptopt.prompts.prompt import LabelWords, PromptSource, Verbalizer, paired
 from promptopt.prompts.words import is_plain_word
 from promptopt.search.evaluator import Evaluator
 from promptopt.tasks.classification.label_words import automatic_words

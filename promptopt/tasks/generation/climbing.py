@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from promptopt.data.examples import Example
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.template import Template
-from promptopt.prompts.vocabulary import OUT_OF_PLACE, Vocabulary
+from promptopt.prompts.prompt import Prompt, Template
+from promptopt.prompts.words import OUT_OF_PLACE, Vocabulary
 from promptopt.search.evaluator import Evaluator, Objective
 from promptopt.search.proposal import BROAD_WORDS, Proposer
 from promptopt.search.screening import SCREENING_SHARE

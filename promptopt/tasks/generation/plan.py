@@ -14,7 +14,7 @@ from promptopt.models.encoding import MAX_WORD_TOKENS
 from promptopt.models.interface import LMPlan
 from promptopt.models.plans import plan_lm
 from promptopt.pretrained import pick_device
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Template
 from promptopt.runs.export import GenerationExport
 from promptopt.search.context import Context
 from promptopt.search.problem import Problem

@@ -11,10 +11,8 @@ import torch
 from promptopt.data.examples import Example
 from promptopt.errors import ServerDown
 from promptopt.predictor import Predictor
-from promptopt.prompts.prompt import Prompt, PromptSource
-from promptopt.prompts.template import Template
-from promptopt.prompts.vocabulary import Vocabulary
-from promptopt.prompts.wording import Wording
+from promptopt.prompts.prompt import Prompt, PromptSource, Template
+from promptopt.prompts.words import Vocabulary, Wording
 from promptopt.search.budget import SHARES
 from promptopt.search.context import Context
 from promptopt.search.evaluator import Objective, mean_reward

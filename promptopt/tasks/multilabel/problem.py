@@ -16,7 +16,7 @@ from promptopt.heads.head import excerpts
 from promptopt.heads.reading import HeadReading
 from promptopt.predictor import Predictor
 from promptopt.prompts.prompt import Pair, Prompt, PromptSource
-from promptopt.prompts.vocabulary import Vocabulary
+from promptopt.prompts.words import Vocabulary
 from promptopt.search.context import Context
 from promptopt.search.evaluator import Objective
 from promptopt.search.problem import SCREENED_ON, Problem

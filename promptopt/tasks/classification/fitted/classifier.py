@@ -11,8 +11,7 @@ from promptopt.heads.frozen import FrozenLM
 from promptopt.heads.head import Head
 from promptopt.heads.readers import StateReader
 from promptopt.predictor import Advance, Evaluation, ignore
-from promptopt.prompts.prompt import Prompt, paired
-from promptopt.prompts.verbalizer import Verbalizer
+from promptopt.prompts.prompt import Prompt, Verbalizer, paired
 from promptopt.tasks.classification.predictor import LabelPredictor, WordPredictor
 from promptopt.tasks.classification.question import LabelScores
 from promptopt.tasks.classification.rewards import softmax

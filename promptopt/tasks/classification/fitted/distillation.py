@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from promptopt.predictor import Advance, ignore
-from promptopt.prompts.verbalizer import Verbalizer
+from promptopt.prompts.prompt import Verbalizer
 
 # Each label's words are picked from those that correlate best with it.
 SHORTLIST, MOST_WORDS = 100, 16

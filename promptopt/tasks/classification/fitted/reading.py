@@ -14,8 +14,7 @@ from promptopt.heads.readers import JUDGED_LABELS, StateReader
 from promptopt.heads.reading import HeadReading
 from promptopt.predictor import Predictor
 from promptopt.progress import RowProgress
-from promptopt.prompts.prompt import Prompt, PromptSource
-from promptopt.prompts.verbalizer import LabelWords, Verbalizer
+from promptopt.prompts.prompt import LabelWords, Prompt, PromptSource, Verbalizer
 from promptopt.prompts.words import is_plain_word
 from promptopt.search.context import Context
 from promptopt.search.reading import Baseline

@@ -16,9 +16,7 @@ from promptopt.heads.stages import teaching_stages
 from promptopt.models.interface import LMPlan, TaskLM
 from promptopt.models.plans import plan_lm
 from promptopt.predictor import Predictor
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.template import Template
-from promptopt.prompts.verbalizer import LabelWords
+from promptopt.prompts.prompt import LabelWords, Prompt, Template
 from promptopt.search.context import Context
 from promptopt.search.problem import Problem
 from promptopt.search.reading import Reading

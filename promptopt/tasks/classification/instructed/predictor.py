@@ -9,8 +9,7 @@ import numpy as np
 from promptopt.data.examples import Example
 from promptopt.models.interface import Decoding, Request, TaskLM
 from promptopt.models.outputs import first_said
-from promptopt.prompts.prompt import Pair, PromptSource, paired
-from promptopt.prompts.verbalizer import LabelWords, listed_words
+from promptopt.prompts.prompt import LabelWords, Pair, PromptSource, listed_words, paired
 from promptopt.runs.export import ReplyExport
 from promptopt.tasks.classification.predictor import NO_LABEL, LabelPredictor
 

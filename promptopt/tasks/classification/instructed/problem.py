@@ -9,8 +9,7 @@ import numpy as np
 from promptopt.data.examples import Example
 from promptopt.predictor import Evaluation, Predictor
 from promptopt.prompts.instructions import Parts
-from promptopt.prompts.prompt import Prompt, PromptSource
-from promptopt.prompts.template import Template
+from promptopt.prompts.prompt import Prompt, PromptSource, Template
 from promptopt.runs.intervals import leads
 from promptopt.search.context import Context
 from promptopt.search.evaluator import Objective

@@ -1,10 +1,11 @@
-"""The policy that writes a few words: an MLP between a frozen GPT-2 and its frozen head."""
+"""The policy samples prompts. The default one writes a few words, with an MLP between a frozen GPT-2 and its head."""
 
 import base64
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, Self
 
 import torch
 from safetensors import SafetensorError
@@ -13,12 +14,136 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from promptopt.errors import UserError
-from promptopt.policy.adaptor import Adaptor
 from promptopt.policy.backbone import Backbone
-from promptopt.policy.interface import Rollout, gumbel_noise
-from promptopt.prompts.vocabulary import Vocabulary
-from promptopt.prompts.wording import Wording
+from promptopt.prompts.words import Vocabulary, Wording
 from promptopt.settings import PolicySettings, PromptSettings
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A batch of sampled prompts, as the choices that made them. Each tensor starts with [prompts, positions].
+
+    Nothing here has a graph. An update asks the policy for the logits of these states again.
+    """
+
+    actions: Tensor  # indices into the logits
+    log_probs: Tensor
+    entropies: Tensor
+    values: Tensor  # of the state before each token
+    # Whatever the policy needs to compute its logits again.
+    states: Mapping[str, Tensor]
+
+    @staticmethod
+    def of(tensors: Mapping[str, Tensor]) -> "Rollout":
+        """The inverse of `tensors`."""
+        rest = dict(tensors)
+        return Rollout(rest.pop("actions"), rest.pop("log_probs"), rest.pop("entropies"), rest.pop("values"), rest)
+
+    @staticmethod
+    def sampled(logits: Tensor, actions: Tensor, values: Tensor, states: Mapping[str, Tensor]) -> "Rollout":
+        log_probs = logits.log_softmax(-1)
+        taken, entropies = log_probs.gather(-1, actions[..., None])[..., 0], -(log_probs.exp() * log_probs).sum(-1)
+        return Rollout(actions, taken, entropies, values, states)
+
+    def tensors(self) -> dict[str, Tensor]:
+        own = {"actions": self.actions, "log_probs": self.log_probs, "entropies": self.entropies, "values": self.values}
+        return {**self.states, **own}
+
+    def select(self, prompts: Tensor) -> "Rollout":
+        return Rollout.of({name: tensor[prompts] for name, tensor in self.tensors().items()})
+
+    @staticmethod
+    def stack(rollouts: Sequence["Rollout"], dim: int = 0) -> "Rollout":
+        tensors = [each.tensors() for each in rollouts]
+        return Rollout.of({name: torch.stack([each[name] for each in tensors], dim) for name in tensors[0]})
+
+
+def gumbel_noise(shape: Sequence[int], generator: torch.Generator | None) -> Tensor:
+    """Adding it to logits and taking the maximum samples their softmax. Without a generator it is 0, which is greedy.
+
+    It is drawn on the CPU, so a seed gives the same prompts on every device.
+    """
+    noise = torch.zeros(*shape)
+    return noise if generator is None else -noise.exponential_(generator=generator).clamp_(min=1e-20).log()
+
+
+class Policy(Protocol):
+    """A distribution over prompts, whose `adaptor` is the only thing that a run trains."""
+
+    @property
+    def adaptor(self) -> nn.Module: ...
+
+    def sample(
+        self, count: int, generator: torch.Generator | None, inputs: Sequence[str] = ()
+    ) -> tuple[list[str], Rollout]:
+        """The texts of `count` prompts, and how they came about. Without a generator, decoding is greedy.
+
+        With `inputs`, the policy reads each and writes `count` prompts for it, in the order [count, inputs].
+        """
+
+    def logits(self, rollout: Rollout, adaptor: nn.Module | None = None) -> Tensor:
+        """[..., positions, choices]: the logits in a rollout's states, under the adaptor or a copy of it."""
+
+    def prior(self, rollout: Rollout) -> Tensor | None:
+        """The fixed log-probabilities that the logits include, in a shape that broadcasts against them."""
+
+    def values(self, rollout: Rollout) -> Tensor:
+        """[..., positions]: the reward expected from each state on, with a graph."""
+
+    def constants(self) -> dict[str, Tensor]:
+        """What a checkpoint needs, beside the adaptor, to build this policy again."""
+
+
+class PerInputPolicy(Policy, Protocol):
+    """A policy that can be kept as it is now, and exported, so that it writes a prompt for each input in use."""
+
+    def weights(self) -> dict[str, Tensor]:
+        """A copy of all that `with_weights` needs to write as this policy does now."""
+
+    def with_weights(self, weights: Mapping[str, Tensor]) -> Self: ...
+
+    def exported(self) -> dict[str, Any]:
+        """The `policy` field of the export of a run that writes a prompt for each input."""
+
+
+def taken(values: Tensor, actions: Tensor) -> Tensor:
+    return values.gather(-1, actions[..., None])[..., 0]
+
+
+class Adaptor(nn.Module):
+    """Two linear layers, and a value head for the learners that need one."""
+
+    def __init__(
+        self,
+        inputs: int,
+        hidden: int,
+        outputs: int,
+        init: Literal["zero", "paper"],
+        generator: torch.Generator,
+        value_head: bool = False,
+    ) -> None:
+        """With `zero`, the output starts at exactly 0, so that the policy starts as its prior."""
+        super().__init__()
+        # skip_init leaves torch's global random state alone.
+        self.first = nn.utils.skip_init(nn.Linear, inputs, hidden)
+        self.last = nn.utils.skip_init(nn.Linear, hidden, outputs)
+        gains, bias = ((1e-4, 1e-4), -1e-4) if init == "paper" else ((1.0, 0.0), 0.0)
+        for layer, gain in zip((self.first, self.last), gains, strict=True):
+            nn.init.xavier_uniform_(layer.weight, gain, generator)
+            nn.init.constant_(layer.bias, bias)
+        self.value = nn.utils.skip_init(nn.Linear, hidden, 1) if value_head else None
+        for parameter in self.value.parameters() if self.value else ():
+            nn.init.zeros_(parameter)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.last(self.first(features).relu())
+
+    def values(self, features: Tensor) -> Tensor:
+        """The reward expected from each state on. Without a value head, it is 0."""
+        if self.value is None:
+            return features.new_zeros(features.shape[:-1])
+        return self.value(self.first(features).relu())[..., 0]
+
 
 FLUENT_CHOICES = 20
 # How strongly the adaptor is told which position it is at, beside inputs of deviation 1.

@@ -1,4 +1,8 @@
-"""Proximal policy optimisation, held near the starting policy by a KL penalty."""
+"""The policy-gradient learners, REINFORCE and PPO.
+
+Shapes: logits [..., prompts, positions, choices], actions [..., prompts, positions], rewards [..., prompts].
+Prompts that share their leading indices were scored on the same examples, and form a group.
+"""
 
 import copy
 from collections.abc import Mapping
@@ -7,9 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from promptopt.learners.base import Learner
-from promptopt.learners.losses import clipped_loss, generalized_advantages, standardised, taken, whitened
-from promptopt.policy.interface import Policy, Rollout
+from promptopt.learners import Learner, standardised, z_scores
+from promptopt.policy.policy import Policy, Rollout, taken
 from promptopt.settings import LearnerSettings
 
 # The adaptive KL weight (Ziegler et al. 2019) moves by at most this share a step, and this factor in all.
@@ -68,3 +71,38 @@ class PPO(Learner):
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         super().restore(tensors)
         self.kl_weight = tensors["kl_weight"]
+
+
+class Reinforce(Learner):
+    """The policy gradient, with the batch's mean reward as its baseline."""
+
+    def update(self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator) -> float:
+        logits = self.policy.logits(rollout)
+        shaped = self._scale(rollout, progress) * standardised(rewards.to(logits.device), len(logits))
+        return self.descend(reinforce_loss(logits, rollout.actions, shaped, self.settings.entropy_bonus))
+
+
+def reinforce_loss(logits: Tensor, actions: Tensor, rewards: Tensor, entropy_bonus: float) -> Tensor:
+    """REINFORCE (Williams 1992), with the group's mean reward as the baseline, and an entropy bonus."""
+    log_probs = logits.log_softmax(-1)
+    advantages = rewards - rewards.mean(-1, keepdim=True)
+    entropies = -(log_probs.exp() * log_probs).sum((-1, -2))
+    return -(advantages * taken(log_probs, actions).sum(-1) + entropy_bonus * entropies).mean()
+
+
+def generalized_advantages(rewards: Tensor, values: Tensor, decay: float) -> Tensor:
+    """GAE (Schulman et al. 2016), undiscounted. All are [..., positions], and a value precedes its token."""
+    next_values = torch.cat([values[..., 1:], torch.zeros_like(values[..., :1])], dim=-1)
+    advantages = rewards + next_values - values
+    for position in reversed(range(values.shape[-1] - 1)):
+        advantages[..., position] += decay * advantages[..., position + 1]
+    return advantages
+
+
+def whitened(advantages: Tensor) -> Tensor:
+    return z_scores(advantages.flatten()).view_as(advantages)
+
+
+def clipped_loss(ratios: Tensor, advantages: Tensor, clip_range: float) -> Tensor:
+    """PPO's objective (Schulman et al. 2017): no credit for moving a probability past the clip range."""
+    return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip_range, 1 + clip_range) * advantages).mean()
