@@ -75,7 +75,8 @@ class _Learned:
     def predict(self, texts: Texts, *, min_confidence: float | None = None, in_scope: bool = False) -> list[Any]:
         """A label, a list of labels or an output for each text. For several slots, pass a dict for each row.
 
-        A classifier gives None below `min_confidence` and, with `in_scope`, for a text that is unlike every class.
+        An empty text, a failed request and a reply that names no label give None. So does a probability below
+        `min_confidence` and, with `in_scope`, a text that is unlike every class.
         """
         return [each.prediction for each in self.answers(texts, min_confidence=min_confidence, in_scope=in_scope)]
 
@@ -87,7 +88,7 @@ class _Learned:
         if not self._export.predicts:
             raise UserError("This run had no task LM, so there is nothing to generate with. Use its prompt.")
         found = self._saved.answer(rows, Asking(min_confidence, in_scope, explain))
-        self._saved.warn()
+        self._saved.warn(quote=True)
         return found
 
     def _rows(self, texts: Texts) -> list[Example]:

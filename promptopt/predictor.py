@@ -1,5 +1,6 @@
 """The predictor: what a run returns, and the one thing that `load`, `eval`, `predict` and the final evaluation use."""
 
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,16 +9,24 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from promptopt.data.examples import Example
+from promptopt.models.interface import Input
 from promptopt.models.ngrams import ngram_vectors
-from promptopt.prompts.prompt import PromptSource
+from promptopt.prompts.prompt import PromptSource, paired
 from promptopt.runs.records import Metrics, Record
 
 # It is told how many more rows are done.
 Advance = Callable[[int], object]
+Unanswered = Literal["empty", "no_label", "failed", "confidence", "scope"]
 
 
 def ignore(rows: int) -> None:
     """The `Advance` of work that shows no progress."""
+
+
+def is_empty(row: Example) -> bool:
+    """A row is empty if its texts hold only white space and characters that do not show."""
+    categories = map(unicodedata.category, "".join(row.fields.values()))
+    return bool(row.fields) and all(category in ("Cc", "Cf", "Zs", "Zl", "Zp") for category in categories)
 
 
 class Neighbour(NamedTuple):
@@ -33,17 +42,20 @@ class Answer:
 
     Attributes:
         prediction: A label, a list of labels or a generated text. None if the row was left unanswered.
-        probabilities: Each label's. It is empty in generation.
+        probabilities: Each label's. They are all equal if there was nothing to judge by, and absent in generation.
         prompt: In generation, the prompt that this row was given.
-        unanswered: Why there is no prediction: `confidence` or `scope`.
+        unanswered: Why there is no prediction. The text was `empty`, the reply named `no_label`, the request
+            `failed`, or the row fell short of the `confidence` or the `scope` that was asked for.
         nearest: If an explanation was asked for, the most similar labelled rows.
+        cut: Whether the text was too long to be read whole.
     """
 
     prediction: str | list[str] | None
     probabilities: dict[str, float] = field(default_factory=dict)
     prompt: str | None = None
-    unanswered: Literal["confidence", "scope"] | None = None
+    unanswered: Unanswered | None = None
     nearest: tuple[Neighbour, ...] = ()
+    cut: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,6 +81,8 @@ class Predictor(ABC):
     """A prompt, together with the way that the task LM's answers to it are read."""
 
     prompt: PromptSource
+    # It tells whether the task LM reads only a part of an input. A saved run sets it from the model's plan.
+    is_cut: Callable[[Input], bool] | None = field(default=None, kw_only=True)
     # `promptopt predict` writes its output in batches of this many rows.
     batch_rows: ClassVar[int] = 256
 
@@ -77,6 +91,12 @@ class Predictor(ABC):
 
     @abstractmethod
     def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> Evaluation: ...
+
+    def cuts(self, rows: Sequence[Example]) -> list[bool]:
+        """Each row gets True if its text is too long to be read whole."""
+        if self.is_cut is None:
+            return [False] * len(rows)
+        return [self.is_cut(prompt.render(row)) for prompt, row in paired(self.prompt, rows)]
 
     def vectors(self, rows: Sequence[Example]) -> np.ndarray:
         """[rows, width], in which rows that are alike lie near each other."""

@@ -12,6 +12,7 @@ import numpy as np
 
 Kind = Literal["masked", "causal", "seq2seq", "entailment", "endpoint"]
 Precision = Literal["fp32", "tf32", "bf16", "int8"]
+QUOTED_CHARACTERS = 120
 
 
 class Segment(NamedTuple):
@@ -28,6 +29,10 @@ def before_answer(segments: Input) -> Input:
     """All that a model without masks sees. A last space is left out, since it belongs to the answer."""
     seen = list(takewhile(lambda segment: segment.role != "answer", segments))
     return (*seen[:-1], *(Segment(role, text.removesuffix(" ")) for role, text in seen[-1:]))
+
+
+def source_text(segments: Input) -> str:
+    return " ".join(text for role, text in segments if role == "text")
 
 
 class Request(NamedTuple):
@@ -58,32 +63,46 @@ class Usage:
     # The tokens that the whole run was charged for, in this process and in earlier ones.
     paid: int = 0
     inputs: int = 0
-    # Inputs whose reply had no label word.
+    # The inputs whose replies were searched for a label, those in which none was found, and one such reply.
+    searched: int = 0
     unanswered: int = 0
-    # Inputs that got no usable reply, by the cause.
+    unanswered_reply: str = ""
+    # Inputs that got no usable reply, by the cause, and the hashes of their texts.
     failed: Counter[str] = field(default_factory=Counter)
+    failed_texts: set[int] = field(default_factory=set)
     # The hashes of the texts that were cut to fit the model.
     cut: set[int] = field(default_factory=set)
 
-    def report(self, warn: Callable[[str], object] = str) -> None:
+    def note_unanswered(self, segments: Input, reply: str) -> None:
+        """Count a reply that names no label, unless it is the empty one of a request that failed."""
+        if reply or not self.has_failed(segments):
+            self.unanswered += 1
+            self.unanswered_reply = self.unanswered_reply or reply
+
+    def has_failed(self, segments: Input) -> bool:
+        return hash(source_text(segments)) in self.failed_texts
+
+    def report(self, warn: Callable[[str], object] = str, quote: bool = True) -> None:
         """Warn of unanswered inputs and cut texts, and start counting them again."""
         if self.unanswered:
+            example = f" One reply was {self.unanswered_reply[:QUOTED_CHARACTERS]!r}." if quote else ""
             warn(
-                f"For {self.unanswered:,} of {self.inputs:,} inputs, the server's reply had no label word. All labels "
-                "tie there, so the first is predicted. Name the labels in task.template, or change task.words."
+                f"For {self.unanswered:,} of {self.searched:,} inputs the reply named no label, so they have no "
+                f"prediction.{example} Name the labels in the prompt or in task.template, or change task.words."
             )
         for cause, count in sorted(self.failed.items()):
-            warn(
-                f"{count:,} of {self.inputs:,} inputs went unanswered, so they got the first label or an empty "
-                f"output. {cause}"
-            )
+            warn(f"{count:,} of {self.inputs:,} inputs went unanswered, so they have no prediction. {cause}")
         if self.cut:
             texts = "1 text was" if len(self.cut) == 1 else f"{len(self.cut):,} texts were"
             warn(
                 f"{texts} cut to fit the task LM, which read only the start. The limit is task_lm.max_length, "
                 "or the model's own if that is lower."
             )
-        self.inputs, self.unanswered, self.failed, self.cut = 0, 0, Counter(), set()
+        self.inputs = self.searched = self.unanswered = 0
+        self.unanswered_reply = ""
+        self.failed = Counter()
+        self.failed_texts = set()
+        self.cut = set()
 
 
 @dataclass(frozen=True)
@@ -119,6 +138,7 @@ class TaskLM(Protocol):
         """[inputs, words]: each word's mean log-probability at the answer, up to a constant for each input.
 
         For a single word, that constant is 0. Words are scored exactly as written, with any leading space.
+        An input to which an endpoint gave no label word has 0 for every word.
         """
 
     def estimate(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision) -> np.ndarray:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from promptopt.models.interface import Decoding, Input
+from promptopt.models.interface import Decoding
 from promptopt.writing_systems import WORD_CHARACTER
 
 MAX_NEW_TOKENS = 1024
@@ -13,10 +13,6 @@ _TITLES = "mr|mrs|ms|dr|prof|st|jr|sr|mt|vs|etc|inc|ltd|approx|e\\.g|i\\.e|a\\.m
 # A full stop ends no sentence in a number, in an ellipsis, or after a title or an initial.
 _MARK = re.compile(rf"(?P<false>\b(?i:{_TITLES})\.|\b[A-HJ-Z]\.|\.{{2,}})|[.!?]+['\")\u2019\u201d]*(?=\s)|\S(?=\s*\n)")
 _INNER_QUOTE = re.compile(r'(?<!\S)"(?:[^"\s][^"]*"?|$)')
-
-
-def source_text(segments: Input) -> str:
-    return " ".join(text for role, text in segments if role == "text")
 
 
 def token_limit(decoding: Decoding, text_tokens: int) -> int:

@@ -60,6 +60,17 @@ def probed(settings: TaskLMSettings, scores_words: bool) -> TaskLMSettings:
     return settings if settings.url is None else probe(settings, scores_words)
 
 
+def is_cut(plan: LMPlan, max_length: int, segments: Input) -> bool:
+    """The plan tells, without weights, whether the model reads only a part of this input."""
+    earlier = plan.usage.cut
+    plan.usage.cut = set()
+    try:
+        plan.note_cuts([segments], max_length)
+        return bool(plan.usage.cut)
+    finally:
+        plan.usage.cut = earlier
+
+
 @dataclass(frozen=True)
 class LocalPlan:
     """The plan of a model whose weights promptopt loads itself."""
@@ -158,7 +169,8 @@ class EndpointPlan:
     width: int = PLACES
 
     def note_cuts(self, inputs: Sequence[Input], max_length: int) -> None:
-        """Each request counts its own."""
+        for segments in inputs:
+            input_text(segments, max_length, self.usage)
 
     def identity(self, max_length: int) -> None:
         return None

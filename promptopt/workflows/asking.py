@@ -22,6 +22,12 @@ class Asking:
             raise UserError(
                 "--min-confidence is for one label a row, and takes a probability from 0 to 1, such as 0.8."
             )
+        if self.min_confidence is not None and not (export.head and export.head.labelled_rows > 0):
+            raise UserError(
+                f"--min-confidence needs calibrated probabilities, and those of {path} are not. Only a head that was "
+                "fitted on labelled rows has them. Train on labelled rows with task.verbalizer=fitted, or add some "
+                "to a run that has a head with `promptopt update`."
+            )
         if self.in_scope and not (export.head and export.head.scope):
             raise UserError(
                 "--in-scope needs a head that was fitted on 8 labelled rows or more by promptopt 0.2 or later. "

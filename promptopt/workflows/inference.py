@@ -3,10 +3,11 @@
 import logging
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,13 @@ from promptopt.heads.scope import in_scope
 from promptopt.heads.store import Store
 from promptopt.models.cache import open_store
 from promptopt.models.interface import LMPlan
-from promptopt.models.plans import plan_lm
-from promptopt.predictor import Answer, Predictor
+from promptopt.models.plans import is_cut, plan_lm
+from promptopt.predictor import Answer, Predictor, Unanswered, is_empty
 from promptopt.pretrained import pick_device
-from promptopt.prompts.prompt import PromptSource
+from promptopt.prompts.prompt import PromptSource, paired
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
+from promptopt.runs.formatting import counted
 from promptopt.search.per_input import exported_prompt
 from promptopt.settings import CacheSettings
 from promptopt.tasks import task_of
@@ -73,11 +75,14 @@ class SavedPredictor:
         with self._lock:
             size = self.predictor.batch_rows
             self._store.keep_for(list(rows))
+            found = {index: self._blank("empty") for index, row in enumerate(rows) if is_empty(row)}
             # Rows of like length need less padding.
             order = sorted(range(len(rows)), key=lambda index: sum(map(len, rows[index].fields.values())))
-            found: dict[int, Answer] = {}
+            order = [index for index in order if index not in found]
+            self._counts.update(rows=len(rows), empty=len(found))
             for batch in (order[start : start + size] for start in range(0, len(order), size)):
                 found |= zip(batch, self._answer([rows[index] for index in batch], asking), strict=True)
+            self._counts.update(cut=sum(each.cut for each in found.values()))
             return [found[index] for index in range(len(rows))]
 
     def prompts(self, rows: Sequence[Example]) -> list[str]:
@@ -88,15 +93,24 @@ class SavedPredictor:
         with self._lock:
             self.predictor.load()
 
-    def warn(self) -> None:
-        """Report what went wrong with the inputs since the last call."""
+    def warn(self, quote: bool = False) -> None:
+        """Report what went wrong with the inputs since the last call. A quoted reply may repeat a user's text."""
         with self._lock:
+            rows = counted(self._counts["rows"], "row")
+            if empty := self._counts["empty"]:
+                log.warning(f"{empty:,} of {rows} had an empty text, and got no prediction.")
+            if cut := self._counts["cut"]:
+                log.warning(f"{cut:,} of {rows} had a text that was cut to fit the model, and so was read in part.")
+            self._counts.clear()
             if self.plan:
-                self.plan.usage.report(log.warning)
+                self.plan.usage.cut.clear()
+                self.plan.usage.report(log.warning, quote)
 
     @cached_property
     def predictor(self) -> Predictor:
-        export, lm, stack = self.export, None, ExitStack()
+        export = self.export
+        lm = None
+        stack = ExitStack()
         weakref.finalize(self, stack.close)
         if plan := self.plan:
             if disk := stack.enter_context(open_store(self._cache.settings if self._cache else None)):
@@ -104,11 +118,15 @@ class SavedPredictor:
             longest = max((plan.token_count(word) for each in export.words.values() for word in each), default=1)
             frozen = FrozenLM(plan, plan.input_limit(longest), self._store)
             lm = stack.enter_context(closing(frozen.expecting(export.fingerprint)))
-        return task_of(export.task_kind).open(export, self._prompt, lm, self._device)
+        predictor = task_of(export.task_kind).open(export, self._prompt, lm, self._device)
+        return replace(predictor, is_cut=partial(is_cut, lm.plan, lm.max_length)) if lm else predictor
 
     def _answer(self, rows: Sequence[Example], asking: Asking) -> list[Answer]:
-        answers, head = self.predictor.predict(rows), self.export.head
-        # A reply that names no label has no confidence at all.
+        head = self.export.head
+        answers = [
+            replace(answer, cut=cut) for answer, cut in zip(self._predict(rows), self.predictor.cuts(rows), strict=True)
+        ]
+        # A row without a label has no confidence at all.
         sure = np.array(
             [max(each.probabilities.values()) if each.prediction and self.export.labels else 0 for each in answers]
         )
@@ -119,6 +137,27 @@ class SavedPredictor:
         if asking.explain:
             answers = [replace(each, nearest=own) for each, own in zip(answers, self._neighbours(rows), strict=True)]
         return answers
+
+    def _predict(self, rows: Sequence[Example]) -> list[Answer]:
+        """A row whose request failed gets no prediction, whatever the predictor made of the missing reply."""
+        if not (self.plan and self.export.endpoint):
+            return self.predictor.predict(rows)
+        usage = self.plan.usage
+        usage.failed_texts.clear()
+        answers = self.predictor.predict(rows)
+        return [
+            self._blank("failed") if usage.has_failed(prompt.render(row)) else answer
+            for answer, (prompt, row) in zip(answers, paired(self._prompt, rows), strict=True)
+        ]
+
+    def _blank(self, why: Unanswered) -> Answer:
+        labels = self.export.labels
+        probabilities = {label: 0.0 if self.export.thresholds else 1 / len(labels) for label in labels}
+        return Answer(None, probabilities, unanswered=why)
+
+    @cached_property
+    def _counts(self) -> Counter[str]:
+        return Counter()
 
     @cached_property
     def _device(self) -> torch.device:
@@ -144,5 +183,9 @@ class SavedPredictor:
         return plan_lm(self._settings, str(self._device), cache, key=None, probes_thought=bool(export.fingerprint))
 
 
-def _unanswered(answers: Sequence[Answer], which: np.ndarray, why: Any) -> list[Answer]:
-    return [replace(x, prediction=None, unanswered=why) if left else x for x, left in zip(answers, which, strict=True)]
+def _unanswered(answers: Sequence[Answer], which: np.ndarray, why: Unanswered) -> list[Answer]:
+    """A row that is unanswered already keeps its reason."""
+    return [
+        replace(answer, prediction=None, unanswered=answer.unanswered or why) if is_left else answer
+        for answer, is_left in zip(answers, which, strict=True)
+    ]

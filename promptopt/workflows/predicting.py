@@ -1,6 +1,5 @@
 """`promptopt predict`: rows in, the same rows out with a prediction."""
 
-import csv
 import json
 import logging
 from collections import Counter
@@ -17,9 +16,10 @@ from promptopt.data.inputs import open_inputs
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import holding
 from promptopt.prompts.prompt import Template
+from promptopt.runs.csv_lines import csv_line
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.formatting import counted, spreadsheet_text
+from promptopt.runs.formatting import counted
 from promptopt.settings import Settings
 from promptopt.workflows.asking import Asking
 from promptopt.workflows.exports import read_export
@@ -67,7 +67,7 @@ def predict(source: Path, file: str, overrides: Overrides, asking: Asking, form:
         partial = f"The output is partial: it has only the first {counted(written.total(), 'row')}."
         raise type(error)(f"{error} {partial}") from error
     finally:
-        saved.warn()
+        saved.warn(quote=True)
         all_rows = counted(written.total(), "row")
         if asking.min_confidence is not None:
             log.info(f"{written['confidence']:,} of {all_rows} were left unanswered, below {asking.min_confidence:g}.")
@@ -79,51 +79,62 @@ def predict(source: Path, file: str, overrides: Overrides, asking: Asking, form:
 
 def _added(export: Export, asking: Asking) -> list[str]:
     wanted = {"prediction": export.predicts, "prompt": export.policy} | {f"p_{label}": True for label in export.labels}
-    return [name for name, is_wanted in (wanted | dict.fromkeys(NEAREST, asking.explain)).items() if is_wanted]
+    wanted |= dict.fromkeys(NEAREST, asking.explain) | {"cut": True}
+    return [name for name, is_wanted in wanted.items() if is_wanted]
 
 
 def _cells(answer: "Answer") -> dict[str, Any]:
     nearest = dict.fromkeys(NEAREST, "") | dict(zip(NEAREST, chain(*answer.nearest), strict=False))
-    shares = {f"p_{label}": share for label, share in answer.probabilities.items()}
-    return {"prediction": answer.prediction, "prompt": answer.prompt, **shares, **nearest}
+    was_judged = answer.unanswered in (None, "confidence", "scope")
+    probabilities = {f"p_{label}": round(p, 6) if was_judged else None for label, p in answer.probabilities.items()}
+    return {"prediction": answer.prediction, "prompt": answer.prompt, "cut": answer.cut, **probabilities, **nearest}
 
 
 class _Output:
     """The input's rows with the added columns, as CSV or JSON Lines."""
 
     def __init__(self, output: TextIO, as_json: bool, columns: Sequence[str], added: Sequence[str]) -> None:
-        self._output, self._as_json, self._columns, self._added = output, as_json, columns, added
+        self._output = output
+        self._is_terminal = output.isatty()
+        self._as_json = as_json
+        self._columns = columns
+        self._added = added
         # An earlier prediction in the input is kept, under another name.
         self._renamed = {column: _free_name(column, [*columns, *added]) for column in added}
-        self._csv = csv.writer(output, lineterminator="\n")
         if not as_json:
             self._line([*(self._renamed.get(name, name) for name in columns), *added])
 
     def write(self, cells: Mapping[str, Any], found: Mapping[str, Any]) -> None:
-        added = {name: round(found[name], 6) if name.startswith("p_") else found[name] for name in self._added}
+        added = {name: found[name] for name in self._added}
         if self._as_json:
             kept = {self._renamed.get(name, name): cell for name, cell in cells.items()}
-            print(json.dumps(kept | added, ensure_ascii=False, default=str), file=self._output)
+            line = json.dumps(kept | added, ensure_ascii=False, default=str)
+            if self._is_terminal and not line.isprintable():
+                line = json.dumps(kept | added, default=str)
+            print(line, file=self._output)
         elif late := set(cells) - set(self._columns):
             raise UserError(f"The column {min(late)!r} first appears far into the file. Use --format jsonl.")
         else:
+            added["cut"] = json.dumps(added["cut"])
             self._line([*(cell_text(cells.get(name)) for name in self._columns), *added.values()])
 
     def _line(self, cells: Sequence[Any]) -> None:
         cells = ["; ".join(cell) if isinstance(cell, list) else cell for cell in cells]
-        self._csv.writerow([spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells])
+        self._output.write(csv_line(cells, escaped=self._is_terminal))
 
 
 def _batches(rows: Iterator[Any], size: int) -> Iterator[list[Any]]:
     """A bad row's error is raised only after the rows before it have been given out."""
-    batch, characters = [], 0
+    batch = []
+    characters = 0
     try:
         for row in rows:
             batch.append(row)
             characters += sum(map(len, row.fields.values()))
             if len(batch) == size or characters > BATCH_CHARACTERS:
                 yield batch
-                batch, characters = [], 0
+                batch = []
+                characters = 0
     except UserError:
         yield from filter(None, [batch])
         raise

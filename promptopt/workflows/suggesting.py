@@ -1,6 +1,5 @@
 """`promptopt suggest`: the rows whose labels would help a run most."""
 
-import csv
 import logging
 import warnings
 from collections.abc import Sequence
@@ -18,11 +17,11 @@ from promptopt.data.inputs import InputRow, open_inputs
 from promptopt.data.table import check_rows
 from promptopt.errors import UserError
 from promptopt.heads.readers import unit_rows
-from promptopt.predictor import Predictor
 from promptopt.progress import RowProgress
 from promptopt.prompts.prompt import Template
+from promptopt.runs.csv_lines import csv_line
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.formatting import counted, spreadsheet_key, spreadsheet_text
+from promptopt.runs.formatting import counted, spreadsheet_key
 from promptopt.search.sampling import seeded
 from promptopt.workflows.exports import read_export
 from promptopt.workflows.inference import Cache, SavedPredictor
@@ -65,8 +64,8 @@ def suggest(path: Path, file: str, count: int, overrides: Overrides, output: Tex
     keys = [*read, *seeded(len(done), "suggest").sample(sorted(others), most - len(read))] if others else rows
     candidates = [rows[key] for key in keys]
     saved = SavedPredictor(path, export, settings.device, settings.task_lm.url, Cache(manifest.settings.cache, True))
-    places = _most_helpful(saved.predictor, [Example(row.fields, "") for row in candidates], count)
-    saved.warn()
+    places = _most_helpful(saved, [Example(row.fields, "") for row in candidates], count)
+    saved.warn(quote=True)
     # With the names and the settings of the run's own file, so that data.train can take both.
     data, label = manifest.settings.data, manifest.label_column or "label"
     header = [*(export.columns.get(slot, slot) for slot in candidates[0].fields), label]
@@ -77,23 +76,24 @@ def suggest(path: Path, file: str, count: int, overrides: Overrides, output: Tex
     for row in map(candidates.__getitem__, places):
         lines.append([*row.fields.values(), "", *(cell_text(row.cells.get(name)) for name in kept)])
     separator = {"tab": "\t", "\\t": "\t"}.get(data.separator or ",", data.separator or ",")
-    writer = csv.writer(output, lineterminator="\n", delimiter=separator if len(separator) == 1 else ",")
-    writer.writerows([map(spreadsheet_text, line) for line in lines])
+    output.writelines(csv_line(line, separator if len(separator) == 1 else ",", output.isatty()) for line in lines)
     log.info(f"Fill in the column {label!r}, and then run: promptopt update {path} FILE")
 
 
-def _most_helpful(predictor: Predictor, rows: Sequence[Example], count: int) -> list[int]:
+def _most_helpful(saved: SavedPredictor, rows: Sequence[Example], count: int) -> list[int]:
     """The rows are clustered, and each cluster gives the row that the predictor is least sure of."""
-    shares, parts = [], []
+    predictor = saved.predictor
+    probabilities = []
+    parts = []
     with closing(RowProgress("Reading rows", True, len(rows))) as progress:
         for start in range(0, len(rows), predictor.batch_rows):
             batch = rows[start : start + predictor.batch_rows]
-            shares += [list(answer.probabilities.values()) for answer in predictor.predict(batch)]
+            probabilities += [list(answer.probabilities.values()) for answer in saved.answer(batch)]
             parts.append(predictor.vectors(batch))
             progress.advance(len(batch))
     vectors = np.concatenate(parts)
     with warnings.catch_warnings(action="ignore"):  # texts with equal vectors leave clusters empty
         clusters = KMeans(count, n_init=1, random_state=0).fit_predict(unit_rows(vectors - vectors.mean(0)))
-    unsure = np.argsort(predictor.margin(np.array(shares)), kind="stable")
+    unsure = np.argsort(predictor.margin(np.array(probabilities)), kind="stable")
     firsts = unsure[np.sort(np.unique(clusters[unsure], return_index=True)[1])]
     return list(dict.fromkeys([*firsts, *unsure]))[:count]

@@ -1,8 +1,11 @@
 """A classifier in scikit-learn, in a service and in a notebook."""
 
+import csv
+import io
 import json
 import pickle
 import shutil
+import sys
 from enum import Enum
 from pathlib import Path
 
@@ -105,7 +108,7 @@ def test_eager_loading_finds_a_missing_model_at_once(settings, tiny):
 
 
 def test_predict_leaves_unsure_rows_unanswered(cli, quick):
-    cli("train", *quick, "budget.steps=1", "task.calibrate=true", "run.dir=run")
+    cli("train", *quick, "budget.steps=0", "task.verbalizer=fitted", "run.dir=run")
     write_csv(Path("rows.csv"), SHORT_ROWS)
 
     def predicted(*more):
@@ -119,6 +122,44 @@ def test_predict_leaves_unsure_rows_unanswered(cli, quick):
         p < middle for p in sureness
     ]
     assert "from 0 to 1" in cli("predict", "run", "rows.csv", "--min-confidence", 80, code=2).err
+
+
+def test_min_confidence_needs_calibrated_probabilities(cli, quick):
+    cli("train", *quick, "budget.steps=0", "task.calibrate=true", "run.dir=run")
+    write_csv(Path("rows.csv"), SHORT_ROWS)
+    assert "task.verbalizer=fitted" in cli("predict", "run", "rows.csv", "--min-confidence", 0.5, code=2).err
+    with pytest.raises(promptopt.UserError, match="calibrated"):
+        promptopt.load("run").predict(["so bad"], min_confidence=0.5)
+
+
+def test_an_empty_text_gets_no_prediction_and_a_cut_one_is_marked(cli, quick):
+    cli("train", *quick, "budget.steps=0", "task_lm.max_length=40", "run.dir=run")
+    texts = ["so bad", "", " \u200b\t", "so great " * 50]
+    write_csv(Path("rows.csv"), list(enumerate(texts)), ["id", "text"])
+    finished = cli("predict", "run", "rows.csv")
+    rows = list(csv.DictReader(io.StringIO(finished.out)))
+    assert [bool(row["prediction"] or row["p_positive"]) for row in rows] == [True, False, False, True]
+    assert [row["cut"] for row in rows] == ["false", "false", "false", "true"]
+    assert "2 of 4 rows had an empty text" in finished.err and "1 of 4 rows had a text that was cut" in finished.err
+    answers = promptopt.load("run").answers(texts)
+    assert [each.prediction for each in answers] == [row["prediction"] or None for row in rows]
+    assert [each.unanswered for each in answers] == [None, "empty", "empty", None]
+    assert [each.cut for each in answers] == [False, False, False, True]
+
+
+@pytest.mark.parametrize("command", [["predict", "--format", "csv"], ["suggest", "--count", 1]])
+def test_a_row_stays_one_row_and_its_escapes_reach_no_terminal(cli, quick, monkeypatch, command):
+    cli("train", *quick, "budget.steps=0", "run.dir=run")
+    note = "b\r=3+3\x1b[2J\x9b"
+    Path("rows.jsonl").write_text(json.dumps({"text": "a\r=2+2", "note": note}))
+    arguments = [command[0], "run", "rows.jsonl", *command[1:]]
+    (row,) = csv.DictReader(io.StringIO(cli(*arguments).out, newline=""))
+    assert (row["text"], row["note"]) == ("a\r=2+2", note)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    shown = cli(*arguments).out
+    assert r"\x1b[2J" in shown and shown.replace("\n", "").isprintable()
+    line = cli("predict", "run", "rows.jsonl").out.strip()
+    assert line.isprintable() and json.loads(line)["note"] == note
 
 
 def test_every_config_file_counts(cli, quick):

@@ -38,7 +38,7 @@ def scored(cli, remote, *more):
 def test_the_probe_says_which_mode_is_in_use(cli, remote, server, model, route, mode):
     server.upstream = model
     finished = scored(cli, remote)
-    assert f"Using the {route} route" in finished.err and mode in finished.err and "no label word" not in finished.err
+    assert f"Using the {route} route" in finished.err and mode in finished.err and "no label" not in finished.err
     server.upstream = MadeUp()
     assert finished.out == scored(cli, remote).out
 
@@ -137,7 +137,7 @@ def test_replies_without_label_words_are_never_silent(cli, remote, server):
     server.upstream = MadeUp(words=("maybe", "perhaps"))
     assert "For 18 of 18 inputs" in scored(cli, remote).err
     cli("train", *remote, "run.dir=run")
-    assert any("no label word" in warning for warning in outcome("run")["warnings"])
+    assert any("named no label" in warning for warning in outcome("run")["warnings"])
 
 
 def test_generation(cli, remote, server):

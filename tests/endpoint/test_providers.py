@@ -143,7 +143,7 @@ def test_a_reasoning_model_works_in_every_command_with_the_users_fields(cli, rem
     assert "reasons before it answers" in cli("train", *remote, *short, "run.dir=run").err
     for command in (["resume", "run", "budget.steps=2"], ["eval", "run"]):
         err = cli(*command).err
-        assert "no label word" not in err and "unanswered" not in err
+        assert "no label" not in err and "unanswered" not in err
     predictions = RunFolder(Path("run")).predictions()
     found = promptopt.load("run/prompt.json").predict([each.fields["text"] for each in predictions])
     assert found == [each.prediction for each in predictions] and len(set(found)) == 2

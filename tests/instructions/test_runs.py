@@ -98,7 +98,7 @@ def test_a_reply_without_a_label_is_wrong_and_the_users_instruction_wins_the_tie
     with recording(lambda content: "I cannot say.") as proxy:
         own = "Judge it.\nBe brief."
         cli("train", *instructed, f"task_lm.url={proxy.url}", "task_lm.name=a", f"prompt.init={own}", "run.dir=run")
-        assert promptopt.load("run").predict(["Fine"]) == [""]
+        assert promptopt.load("run").predict(["Fine"]) == [None]
     result = RUN.result()
     assert result.prompt == own and result.metrics["test"].scores == {"accuracy": 0, "macro_f1": 0}
     assert any("named no label" in warning for warning in result.warnings)

@@ -93,7 +93,7 @@ def test_a_new_kind_of_task_trains_resumes_evaluates_predicts_and_reports(traine
     Path("export.json").write_text(cli("export", "run", "--format", "json").out)
     assert promptopt.load("export.json").predict(["short"]) == ["-15.0"]
     Path("texts.csv").write_text("text\nshort\n")
-    assert cli("predict", "export.json", "texts.csv").out == "text,prediction\nshort,-15.0\n"
+    assert cli("predict", "export.json", "texts.csv").out == "text,prediction,cut\nshort,-15.0,false\n"
     cli("report", "run")
     assert result["prompt"] in Path("run/report.html").read_text(encoding="utf-8")
 

@@ -19,12 +19,13 @@ def test_each_group_of_like_rows_gives_its_least_certain_one():
     shares = [0.5, 0.51, 0.52, 0.9, 0.7, 0.8, 0.99, 0.98, 0.95]
     predictor = SimpleNamespace(
         batch_rows=9,
-        predict=lambda batch: [Answer("a", {"a": share, "b": 1 - share}) for share in shares],
         vectors=lambda batch: np.eye(3).repeat(3, 0),
         margin=lambda found: Predictor.margin(None, found),
     )
-    assert _most_helpful(predictor, rows, 3) == [0, 4, 8]
-    assert len(set(_most_helpful(predictor, rows, 5))) == 5
+    answers = [Answer("a", {"a": share, "b": 1 - share}) for share in shares]
+    saved = SimpleNamespace(predictor=predictor, answer=lambda batch: answers)
+    assert _most_helpful(saved, rows, 3) == [0, 4, 8]
+    assert len(set(_most_helpful(saved, rows, 5))) == 5
 
 
 def test_the_filled_in_file_trains_with_the_first_and_is_not_suggested_again(cli, models, table, monkeypatch):

@@ -23,8 +23,8 @@ from promptopt.models.endpoint.replies import (
     scores_from_text,
     word_row,
 )
-from promptopt.models.interface import Decoding, Input, Kind, Precision, Request, Usage, before_answer
-from promptopt.models.outputs import cut, source_text, token_limit
+from promptopt.models.interface import Decoding, Input, Kind, Precision, Request, Usage, before_answer, source_text
+from promptopt.models.outputs import cut, token_limit
 
 log = logging.getLogger(__name__)
 
@@ -91,11 +91,9 @@ class EndpointLM:
 
         length = 1 if self._logprobs else ANSWER_TOKENS + max(map(len, words)) // CHARACTERS_A_TOKEN
         requests = [(self._request(each, length, self._logprobs), source_text(each)) for each in inputs]
-        found, usage = self._answers(requests, read, list(words)), self.usage
-        usage.unanswered += found.count(None)
-        if not self._warned and usage.inputs >= WARN_AFTER_INPUTS and 2 * usage.unanswered > usage.inputs:
-            self._warned = True
-            Usage(inputs=usage.inputs, unanswered=usage.unanswered).report(log.warning)
+        found = self._answers(requests, read, list(words))
+        self.usage.searched += len(found)
+        self.usage.unanswered += found.count(None)
         return np.array([row or [0.0] * len(words) for row in found], np.float32).reshape(len(inputs), len(words))
 
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
@@ -161,6 +159,7 @@ class EndpointLM:
             self._recent.append(hash(text or key) if reply.failure else None)
             if reply.failure:  # it stays out of the journal, so that a resumed run asks again
                 failures[key] = reply.failure
+                self.usage.failed_texts.add(hash(text))
                 self._check_failures(reply.failure)
             else:
                 self.journal.add(key, known[key])

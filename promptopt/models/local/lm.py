@@ -16,13 +16,13 @@ from promptopt.models.encoding import Encoder, Row, Tokens
 from promptopt.models.fast import int8
 from promptopt.models.fast.forward import by_tokens
 from promptopt.models.fingerprints import rounded
-from promptopt.models.interface import Decoding, Input, Precision, Request
+from promptopt.models.interface import Decoding, Input, Precision, Request, source_text
 from promptopt.models.local.agreement import PROBES, can_step, choose_reader
 from promptopt.models.local.precisions import computing_in
 from promptopt.models.local.readers import EstimatingReader, FastReader, PlainReader, Reader, UncachedStepper
 from promptopt.models.local.sampling import Job, sample
 from promptopt.models.local.steppers import Stepper
-from promptopt.models.outputs import MAX_NEW_TOKENS, source_text, token_limit
+from promptopt.models.outputs import MAX_NEW_TOKENS, token_limit
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from promptopt.data.examples import Example
 from promptopt.models.interface import TaskLM
-from promptopt.predictor import Advance, Answer, Evaluation, Predictor, ignore
+from promptopt.predictor import Advance, Answer, Evaluation, Predictor, ignore, is_empty
 from promptopt.prompts.prompt import PromptSource, Verbalizer, listed_words, paired
 from promptopt.runs.export import Export
 from promptopt.runs.records import Metrics, Prediction
@@ -22,7 +22,12 @@ NO_LABEL = -1
 
 def measure(scores: np.ndarray, truth: np.ndarray) -> Metrics:
     """From any scores [rows, labels] whose largest is the prediction."""
-    return measure_labels(scores.argmax(1), truth)
+    return measure_labels(best_labels(scores), truth)
+
+
+def best_labels(scores: np.ndarray) -> np.ndarray:
+    """Each row gets the index of its best label, or `NO_LABEL` if all labels tie."""
+    return np.where((scores == scores[:, :1]).all(1), NO_LABEL, scores.argmax(1))
 
 
 def measure_labels(predicted: np.ndarray, truth: np.ndarray) -> Metrics:
@@ -61,31 +66,36 @@ class LabelPredictor(Predictor):
         """The index of each row's label."""
         return np.asarray(probabilities.argmax(1))
 
-    def names(self, probabilities: np.ndarray) -> list[str]:
-        return ["" if index == NO_LABEL else self.labels[index] for index in self.decide(probabilities)]
-
     def predict(self, rows: Sequence[Example]) -> list[Answer]:
         found = self.probabilities(rows)
-        shares = (dict(zip(self.labels, each, strict=True)) for each in found.tolist())
-        return [Answer(*each) for each in zip(self.names(found), shares, strict=True)]
+        answers = []
+        for index, own in zip(self.decide(found), found.tolist(), strict=True):
+            probabilities = dict(zip(self.labels, own, strict=True))
+            if index == NO_LABEL:
+                answers.append(Answer(None, probabilities, unanswered="no_label"))
+            else:
+                answers.append(Answer(self.labels[index], probabilities))
+        return answers
 
     def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> Evaluation:
         return self.evaluation(rows, split, self.probabilities(rows, advance))
 
     def evaluation(self, rows: Sequence[Example], split: str, found: np.ndarray) -> Evaluation:
         """From the rows' probabilities."""
+        truth = truth_of(rows, self.labels)
+        predicted = np.where([is_empty(row) for row in rows], NO_LABEL, self.decide(found))
         records = [
             Prediction(
                 split=split,
                 fields=dict(row.fields),
                 label=row.label,
-                prediction=name,
+                prediction="" if index == NO_LABEL else self.labels[index],
                 probabilities=dict(zip(self.labels, shares.tolist(), strict=True)),
             )
-            for row, name, shares in zip(rows, self.names(found), found, strict=True)
+            for row, index, shares in zip(rows, predicted, found, strict=True)
         ]
-        truth, predicted = truth_of(rows, self.labels), self.decide(found)
-        metrics, right = measure_labels(predicted, truth), (predicted == truth).astype(float)
+        metrics = measure_labels(predicted, truth)
+        right = (predicted == truth).astype(float)
         return Evaluation(self.prompt.text, split, metrics, records, right, reading=self.reading)
 
 
@@ -115,7 +125,12 @@ class WordClassifier(WordPredictor):
         return WordClassifier(prompt, list(verbalizer.words), verbalizer, lm)
 
     def scores(self, rows: Sequence[Example]) -> np.ndarray:
-        return self.verbalizer.adjust(LabelScores(self.lm, self.verbalizer.words)(paired(self.prompt, rows)))
+        scores = LabelScores(self.lm, self.verbalizer.words)(paired(self.prompt, rows))
+        # The offsets alone must not pick a label for a row that got no answer.
+        return self.verbalizer.adjust(scores) * scores.any(1, keepdims=True)
+
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
+        return best_labels(probabilities)
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,7 +40,9 @@ def label_scores(
             "Check the model's weights, or set task_lm.precision=fp32."
         )
     column = {word: index for index, word in enumerate(words)}
+    # An input that got no label word keeps 0 for every label, however many synonyms each has.
+    answered = scores.any(1, keepdims=True)
     return [
-        np.stack([np.logaddexp.reduce(scores[:, [column[w] for w in each]], 1) for each in option.values()], 1)
+        answered * np.stack([np.logaddexp.reduce(scores[:, [column[w] for w in own]], 1) for own in option.values()], 1)
         for option in options
     ]

@@ -37,7 +37,7 @@ class LabelReporting(Reporting):
     def doubts(self, evaluation: Evaluation) -> list[str]:
         said = {dict(record)["prediction"] for record in evaluation.records}
         counts, split = Counter(row.label for row in self.rows[evaluation.split]), evaluation.split
-        if len(said) == 1 < len(counts):
+        if len(said) == 1 < len(counts) and "" not in said:
             return [f"{self.subject.capitalize()} predicts {said.pop()!r} for every {split} row. {self.advice}"]
         label, count = counts.most_common(1)[0]
         if (
