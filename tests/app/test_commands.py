@@ -214,7 +214,7 @@ def test_predict_keeps_rows_columns_and_order(cli, quick, monkeypatch):
     output = cli("predict", "run", "in.csv").out
     assert cli("predict", "export.json", "in.csv").out == output
     rows = list(csv.DictReader(io.StringIO(output)))
-    assert list(rows[0]) == ["id", "text", "input_prediction", "prediction", "p_negative", "p_positive"]
+    assert list(rows[0]) == ["id", "text", "input_prediction", "prediction", "p_negative", "p_positive", "cut"]
     assert [row["text"] for row in rows] == [text.replace("=", "'=") for text in texts] and rows[0]["id"] == "000"
     assert all(float(row[f"p_{row['prediction']}"]) >= 0.5 for row in rows)
 
