@@ -1,43 +1,52 @@
-"""Seeded, stratified splits that share no text, and checks on the splits that users bring."""
+"""Seeded, stratified splits that share no copies, and checks on the splits that users bring."""
 
 import random
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import combinations
+from dataclasses import replace
 
 from promptopt.data.examples import Example, Splits
 from promptopt.data.remarks import Remarks, counted, listed, quoted
+from promptopt.data.sameness import TextKey as TextKey
+from promptopt.data.sameness import copy_groups, unseen
+from promptopt.data.sameness import folded as folded
+from promptopt.data.sameness import text_key as text_key
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings
 
 Given = dict[str, list[Example]]
-TextKey = tuple[str, ...]
-Quota = Callable[[int], tuple[int, int]]  # of a class's distinct texts, how many go to train and how many to dev
+Quota = Callable[[int], tuple[int, int]]  # of a class's groups of copies, how many go to train and how many to dev
 Parts = tuple[list[Example], list[Example], list[Example]]
 
 
 def arrange(given: Given, labels: Sequence[str], data: DataSettings, remarks: Remarks, test_is_enough: bool) -> Splits:
-    """The given splits, and the missing ones drawn from train."""
-    pool, dev, test, shots = given.get("train", []), given.get("dev"), given.get("test", []), data.shots
+    """Returns the given splits, less the copies of an earlier split's rows, and draws the missing ones from train."""
+    pool = given.get("train", [])
+    test = given.get("test", [])
+    shots = data.shots
+    remarks.warnings.extend(_repeats(given))
     if not pool:
         if test and test_is_enough:
-            remarks.warnings.extend(_repeats({"test": test}))
             return Splits([], [], test, labels)
         key, what = ("data.test", "data to evaluate on") if test_is_enough else ("data.train", "training data")
         raise UserError(f"There is no {what}. Set {key} to a file, or data.dir to a folder with a file for each split.")
-    if dev is not None:
-        train, dev = (_by_shots(part, data.seed, shots, with_dev=False)[0] if shots else part for part in (pool, dev))
+    rest: list[Example] = []
+    if "dev" in given:
+        parts = (pool, given["dev"])
+        train, dev = (_by_shots(part, data.seed, shots, with_dev=False)[0] if shots else part for part in parts)
+        dev = _unseen_dev(dev, train, bool(test), remarks)
         how = f"Took {shots} a class from train and dev:" if shots else "Using"
     else:
         train, dev, rest = _by_shots(pool, data.seed, shots) if shots else _by_share(pool, data.seed, not test)
         how = f"Drew from {counted(len(pool), 'training row')}:" if test else f"Split {counted(len(pool), 'row')} into"
-        test = test or rest
+    # Outputs that `eval` is given match the test file line for line, so there a task without labels keeps every row.
+    if labels or not test_is_enough:
+        test = unseen_test(test, [*train, *dev], "train or dev", remarks)
+    test = test or rest
     remarks.notes.append(f"{how} {len(train):,} train, {len(dev):,} dev, {len(test):,} test")
-    remarks.warnings.extend(_repeats(given if len(given) == 1 else {"train": train, "dev": dev, "test": test}))
     if not dev:
         remarks.warnings.append("No class has a different text to spare, so dev is a copy of train. Add more.")
-    sizes = Counter(example.label for example in pool)
+    sizes = Counter(label for example in pool for label in example.labels)
     if shots and (few := [label for label in labels if sizes[label] < shots * (1 if "dev" in given else 2)]):
         remarks.warnings.append(f"Too few rows for data.shots={shots} of {listed(few)}: used what there is.")
     elif rare := [label for label in labels if sizes[label] < 3 and "dev" not in given]:
@@ -47,13 +56,56 @@ def arrange(given: Given, labels: Sequence[str], data: DataSettings, remarks: Re
     return Splits(train, dev or train, test, labels, test_was_drawn=bool(test) and not (shots or given.get("test")))
 
 
-def text_key(example: Example) -> TextKey:
-    """Texts that differ only in case or spacing would leak between splits just as copies do."""
-    return tuple(map(folded, example.fields.values()))
+def unseen_test(test: Sequence[Example], learned: Sequence[Example], where: str, remarks: Remarks) -> list[Example]:
+    """Returns the test rows that are no copy of a learned row. `where` tells the user where those rows are."""
+    kept = unseen(test, learned)
+    if test and not kept:
+        raise UserError(
+            f"Every test row is a copy of a row in {where}, so a score on them would mean nothing. "
+            "Set data.test to rows that were not learned from."
+        )
+    _report_left_out("test", test, kept, where, remarks)
+    return kept
 
 
-def folded(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+def with_test_limit(splits: Splits, limit: int | None, remarks: Remarks) -> Splits:
+    """Moves drawn test rows beyond the limit to train, since they would be neither scored nor learned from."""
+    if not splits.test_was_drawn or limit is None or len(splits.test) <= limit:
+        return splits
+    test: list[Example] = []
+    train = list(splits.train)
+    # Drawn rows are in a random order, so the first of them are a fair sample.
+    for group in _grouped(splits.test):
+        (test if len(test) + len(group) <= limit else train).extend(group)
+    remarks.notes.append(f"Kept {len(test):,} of the test rows (data.max_test), so train has {len(train):,}")
+    return replace(splits, train=train, test=test, test_was_drawn=bool(test))
+
+
+def _unseen_dev(dev: list[Example], train: list[Example], has_test: bool, remarks: Remarks) -> list[Example]:
+    """A dev split that only repeats train can still choose a prompt, if a test split gives the score."""
+    if kept := unseen(dev, train):
+        _report_left_out("dev", dev, kept, "train", remarks)
+        return kept
+    if not has_test:
+        raise UserError("The dev split is a copy of train, so no row could give a score. Leave it out, or add a test.")
+    remarks.warnings.append("The dev split is a copy of train, so its scores will be too hopeful.")
+    return dev
+
+
+def _report_left_out(split: str, rows: Sequence[Example], kept: list[Example], where: str, remarks: Remarks) -> None:
+    stayed = set(map(id, kept))
+    if texts := [" ".join(row.fields.values()) for row in rows if id(row) not in stayed]:
+        remarks.warnings.append(
+            f"Left out {len(texts):,} of {counted(len(rows), f'{split} row')} as copies of rows in {where}: "
+            f"{listed(texts, 2)}."
+        )
+
+
+def _grouped(rows: Sequence[Example]) -> list[list[Example]]:
+    groups = defaultdict(list)
+    for row, number in zip(rows, copy_groups(rows), strict=True):
+        groups[number].append(row)
+    return list(groups.values())
 
 
 def _by_share(examples: Sequence[Example], seed: int, with_test: bool) -> Parts:
@@ -89,17 +141,16 @@ def _near(wanted: float, share: float) -> int:
 
 
 def _deal(examples: Sequence[Example], seed: int, quota: Quota, *, copies_last: bool) -> Parts:
-    groups: dict[TextKey, list[Example]] = defaultdict(list)
-    for example in examples:
-        groups[text_key(example)].append(example)
-    keys = sorted(groups)  # so that the order of the rows plays no part
+    # The rows are sorted, so that their order in the file plays no part.
+    groups = _grouped(sorted(examples, key=lambda row: (text_key(row), row.labels, *row.fields.values())))
+    keys = list(range(len(groups)))
     random.Random(seed).shuffle(keys)
     sizes, by_label = Counter(example.label for example in examples), defaultdict(list)
     # Copies stay together, so drawing them last keeps the number of shots exact.
     for key in sorted(keys, key=lambda key: copies_last and len(groups[key]) > 1):
         rarest = min((sizes[example.label], example.label) for example in groups[key])[1]
         by_label[rarest].append(key)
-    part_of: dict[TextKey, int] = {}
+    part_of: dict[int, int] = {}
     for label in sorted(by_label):
         train, dev = quota(len(by_label[label]))
         part_of |= {key: 0 if at < train else 1 if at < train + dev else 2 for at, key in enumerate(by_label[label])}
@@ -109,12 +160,12 @@ def _deal(examples: Sequence[Example], seed: int, quota: Quota, *, copies_last: 
         part_of[min(holders, key=part_of.__getitem__)] = 0
     parts: Parts = ([], [], [])
     for key in keys:
-        parts[part_of[key]].extend(sorted(groups[key], key=lambda one: (one.label, *one.fields.values())))
+        parts[part_of[key]].extend(groups[key])
     return parts
 
 
 def _repeats(given: Given) -> Iterator[str]:
-    """Warnings about texts that repeat within a split, and texts that two splits share."""
+    """Warns of texts that repeat within a split."""
     keys = {split: Counter(map(text_key, examples)) for split, examples in given.items()}
     for split, counts in keys.items():
         if extra := counts.total() - len(counts):
@@ -125,8 +176,3 @@ def _repeats(given: Given) -> Iterator[str]:
                 message += f" The labels conflict for {counted(len(clashes), 'text')}: {listed(clashes, 2)}."
                 message += " If a text may have several labels, set task=multilabel."
             yield message
-    for first, second in combinations(given, 2):
-        if keys[first] and set(keys[first]) == set(keys[second]):
-            yield f"The {second} split is a copy of {first}, so its scores will be too hopeful."
-        elif shared := [" ".join(key) for key in keys[second].elements() if key in keys[first]]:
-            yield f"The {first} and {second} splits overlap in {counted(len(shared), 'row')}: {listed(shared, 2)}."

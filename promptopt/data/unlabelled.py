@@ -2,11 +2,12 @@
 
 import random
 from collections.abc import Container, Sequence
+from dataclasses import replace
 
 from promptopt.data.examples import Example
 from promptopt.data.inputs import Inputs
 from promptopt.data.remarks import Remarks, counted, quoted
-from promptopt.data.splitting import TextKey, text_key
+from promptopt.data.sameness import TextKey, text_key
 from promptopt.data.table import MAX_FILE_BYTES, MAX_ROWS
 from promptopt.settings import DataSettings
 
@@ -18,7 +19,7 @@ FEWEST_A_LABEL = 4
 def sample_rows(
     inputs: Inputs, data: DataSettings, held_out: Container[TextKey], labelled: Sequence[Example], remarks: Remarks
 ) -> list[Example]:
-    """A uniform sample of the rows that have a text which is not `held_out`.
+    """Returns a uniform sample of the different texts that are not `held_out`.
 
     `suggest` writes an apostrophe before a text that looks like a formula. The rows that such `labelled` texts came
     from are returned too, so that the apostrophe can be taken off again.
@@ -26,6 +27,7 @@ def sample_rows(
     draw, guarded = random.Random(data.seed), {text[1:] for row in labelled for text in _texts(row) if text[:1] == "'"}
     kept: list[Example] = []
     originals: dict[TextKey, Example] = {}
+    met: set[int] = set()  # hashes, so that a huge file is not held in memory
     read = usable = characters = 0
     for row in inputs.rows:
         if read == MAX_ROWS or characters > MAX_FILE_BYTES:
@@ -33,8 +35,9 @@ def sample_rows(
             remarks.warnings.append(f"data.unlabelled is over the limit of {limits}, so only its start was read.")
             break
         example, read, characters = Example(row.fields, ""), read + 1, characters + sum(map(len, row.fields.values()))
-        if not any(key := text_key(example)) or key in held_out:
+        if not any(key := text_key(example)) or key in held_out or hash(key) in met:
             continue
+        met.add(hash(key))
         if not guarded.isdisjoint(_texts(example)):
             originals[key] = example
         elif (usable := usable + 1) <= KEPT_ROWS:
@@ -50,6 +53,17 @@ def sample_rows(
         )
     remarks.warnings.extend(inputs.warnings)
     return [*kept, *originals.values()]
+
+
+def as_in_pool(rows: Sequence[Example], pool: Sequence[Example]) -> list[Example]:
+    """Returns the rows without the apostrophe that `suggest` wrote before a text of the pool."""
+    originals = {text_key(row): row.fields for row in pool}
+    return [
+        replace(row, fields=originals.get(text_key(row), row.fields))
+        if any(text.startswith("'") for text in _texts(row))
+        else row
+        for row in rows
+    ]
 
 
 def _texts(row: Example) -> list[str]:

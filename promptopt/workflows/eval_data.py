@@ -1,13 +1,18 @@
 """The rows that `eval` scores: a run's own, or new ones."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 from promptopt.config.overrides import DATA_SOURCES
-from promptopt.data.examples import Splits, fingerprint
+from promptopt.data.examples import Example, Splits, fingerprint
+from promptopt.data.remarks import Remarks
+from promptopt.data.sameness import unseen
+from promptopt.data.splitting import unseen_test
 from promptopt.errors import UserError
 from promptopt.runs.records import Manifest
 from promptopt.settings import Settings
+from promptopt.tasks import task_of
 from promptopt.workflows.splits import read_splits, template_slots
 
 log = logging.getLogger(__name__)
@@ -21,6 +26,8 @@ def own_splits(kept: Splits, manifest: Manifest, settings: Settings) -> Splits:
     if settings.task.hub is not None or any(getattr(settings.data, key[5:]) for key in DATA_SOURCES):
         try:
             test = read_splits(settings, test_is_enough=True).splits.test
+            if task_of(settings.task.kind).generates:
+                test = unseen(test, [*kept.train, *kept.dev])
             if fingerprint(test) == manifest.data_hashes["test"]:
                 return replace(kept, test=test)
             reason = "the data has changed since"
@@ -33,7 +40,8 @@ def own_splits(kept: Splits, manifest: Manifest, settings: Settings) -> Splits:
     return kept
 
 
-def new_splits(kept: Splits, settings: Settings) -> Splits:
+def new_splits(kept: Splits, settings: Settings, has_outputs: bool = False) -> Splits:
+    """Returns the rows that the settings name. Ready-made outputs need every test row, since they match by line."""
     # A judge that the run fitted stays its judge, so the new data need not hold examples for one.
     task = (
         settings.task.model_copy(update={"judge": "fitted"})
@@ -44,13 +52,25 @@ def new_splits(kept: Splits, settings: Settings) -> Splits:
     read = replace(read, styles=read.styles or kept.styles)
     slots = template_slots(settings.task)
     shared = [slot for slot in slots if slot in (kept.train or kept.unlabelled)[0].fields]
-    seen = {tuple(example.fields[slot] for slot in shared) for example in [*kept.train, *kept.dev]}
-    if shared and (count := sum(tuple(each.fields[slot] for slot in shared) in seen for each in read.test)):
-        log.warning(
-            f"{count:,} of these {len(read.test):,} test rows were in the run's train or dev, so scores are optimistic."
-        )
+    if shared and not has_outputs:
+        read = replace(read, test=_unseen_by_run(read.test, kept, shared))
     # The run's training rows serve for fitting a verbalizer, and for the length of a generated answer.
     usable = read.labels == kept.labels and shared == slots
     return (
         replace(read, train=kept.train, dev=kept.dev, unlabelled=kept.unlabelled) if usable and not read.train else read
     )
+
+
+def _unseen_by_run(test: Sequence[Example], kept: Splits, slots: Sequence[str]) -> list[Example]:
+    """Rows are compared in the slots that both have. The run's own test rows stay, since `eval` holds them out."""
+
+    def narrowed(rows: Sequence[Example]) -> list[Example]:
+        return [replace(row, fields={slot: row.fields[slot] for slot in slots}) for row in rows]
+
+    remarks = Remarks()
+    compared = narrowed(test)
+    learned = narrowed([*kept.train, *kept.dev, *kept.unlabelled])
+    stayed = set(map(id, unseen_test(compared, learned, "the run's train, dev or pool", remarks)))
+    for warning in remarks.warnings:
+        log.warning(warning)
+    return [row for row, narrow in zip(test, compared, strict=True) if id(narrow) in stayed]

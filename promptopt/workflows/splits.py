@@ -7,6 +7,7 @@ from dataclasses import replace
 from promptopt.config.compose import for_several_labels
 from promptopt.data.loading import Loaded
 from promptopt.data.remarks import Remarks
+from promptopt.data.splitting import with_test_limit
 from promptopt.data.table import Table
 from promptopt.settings import Settings, TaskSettings
 from promptopt.tasks import read_for, task_of
@@ -27,7 +28,9 @@ def read_splits(settings: Settings, tables: Mapping[str, Table] | None = None, t
         loaded = student_rows(settings, own)
     else:
         loaded = read_for(data, settings.task, tables, test_is_enough)
-    loaded = replace(loaded, notes=remarks.notes + loaded.notes, warnings=remarks.warnings + loaded.warnings)
+    remarks = Remarks(remarks.notes + loaded.notes, remarks.warnings + loaded.warnings)
+    splits = with_test_limit(loaded.splits, data.max_test, remarks)
+    loaded = replace(loaded, splits=splits, notes=remarks.notes, warnings=remarks.warnings)
     for note in loaded.notes:
         log.info(note)
     for warning in loaded.warnings:

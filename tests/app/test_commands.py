@@ -115,7 +115,8 @@ def test_reported_scores_are_exact_after_a_bf16_search(cli, quick):
 
 
 def test_a_capped_test_split_is_flagged_and_eval_takes_it_whole(cli, quick):
-    assert "sample of 5 of the 18" in cli("train", *quick, "data.max_test=5", "run.dir=run").err
+    tested = f"data.test={write_csv(Path('test.csv'), ROWS[100:118])}"
+    assert "sample of 5 of the 18" in cli("train", *quick, tested, "data.max_test=5", "run.dir=run").err
     assert read("run/result.json")["metrics"]["test"]["examples"] == 5
     assert json.loads(cli("eval", "run", "--json").out)["examples"] == 18
 
@@ -128,11 +129,14 @@ def test_without_a_test_split_dev_is_reported_as_dev(cli, quick):
 
 def test_eval_never_passes_training_rows_off_as_test(cli, quick):
     write_csv(Path("mine.csv"), ROWS[:40])
-    cli("train", *quick, "data.train=mine.csv", "data.max_test=5", "budget.queries=100", "run.dir=run")
-    write_csv(Path("mine.csv"), ROWS[:70])
+    tested = f"data.test={write_csv(Path('test.csv'), ROWS[100:118])}"
+    cli("train", *quick, "data.train=mine.csv", tested, "data.max_test=5", "budget.queries=100", "run.dir=run")
+    write_csv(Path("test.csv"), ROWS[:70])
     changed = cli("eval", "run", "--json")
     assert json.loads(changed.out)["examples"] == 5 and "the data has changed" in changed.err
-    assert "28 of these 70 test rows were in the run's train or dev" in cli("eval", "run", "data.test=mine.csv").err
+    mixed = cli("eval", "run", "data.test=test.csv", "--json")
+    assert json.loads(mixed.out)["examples"] == 30 and "Left out 40 of 70 test rows" in mixed.err
+    assert "Every test row is a copy" in cli("eval", "run", "data.test=mine.csv", code=2).err
 
 
 def test_eval_of_a_run_refuses_what_it_cannot_honour(cli, quick):

@@ -81,14 +81,15 @@ def test_dev_is_carved_from_train_when_only_test_is_given(load):
     assert [len(part) for part in (splits.train, splits.dev, splits.test)] == [50, 20, 3]
 
 
-def test_given_splits_are_kept_and_overlap_is_reported(load):
+def test_given_splits_are_kept_less_their_copies(load):
     pairs = rows(a=4, b=4)
-    loaded = load(tables={"train": table(pairs), "dev": table(pairs)})
+    loaded = load(tables={"train": table(pairs), "dev": table(pairs), "test": table([("new", "b")])})
     assert [example.fields["text"] for example in loaded.splits.train] == [text for text, _ in pairs]
-    assert loaded.splits.test == []
     assert "dev split is a copy of train" in loaded.warnings[0]
     loaded = load(tables={"train": table(pairs), "dev": table([pairs[0], ("new", "b")])})
-    assert "overlap in 1 row" in loaded.warnings[0]
+    assert [example.fields["text"] for example in loaded.splits.dev] == ["new"] and loaded.splits.test == []
+    with pytest.raises(UserError, match="no row could give a score"):
+        load(tables={"train": table(pairs), "dev": table(pairs)})
 
 
 @pytest.mark.parametrize(

@@ -4,16 +4,15 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from promptopt.data.examples import Example, Splits
+from promptopt.data.examples import Splits
 from promptopt.data.inputs import open_inputs
 from promptopt.data.labels import label_key
 from promptopt.data.loading import Loaded, load_splits
 from promptopt.data.remarks import Remarks, counted, listed
-from promptopt.data.splitting import text_key
+from promptopt.data.sameness import one_of_each, text_key
 from promptopt.data.table import Table
-from promptopt.data.unlabelled import KEPT_ROWS, sample_rows
+from promptopt.data.unlabelled import KEPT_ROWS, as_in_pool, sample_rows
 from promptopt.errors import UserError
-from promptopt.runs.formatting import spreadsheet_text
 from promptopt.settings import DataSettings, TaskSettings
 
 # A label without examples needs this many unlabelled rows to be learned from.
@@ -34,9 +33,9 @@ def load(
     if (missing := [label for label in splits.labels if label not in present]) and not for_eval:
         if task.verbalizer != "fitted":
             raise UserError(f"There is no example of {listed(missing)}. Add some, or set task.verbalizer=fitted.")
-        if len(set(map(text_key, rows))) < ROWS_A_LABEL * len(missing):
+        if len(rows) < ROWS_A_LABEL * len(missing):
             raise UserError(
-                f"There is no example of {listed(missing)}, and data.unlabelled has only {counted(len(rows), 'row')} "
+                f"There is no example of {listed(missing)}, and data.unlabelled has only {counted(len(rows), 'text')} "
                 f"to learn {'it' if len(missing) == 1 else 'them'} from. Add rows, or change task.labels."
             )
         if present:
@@ -59,19 +58,12 @@ def descriptions(task: TaskSettings, labels: Sequence[str]) -> dict[str, str]:
 
 
 def _apart_from_the_pool(splits: Splits) -> Splits:
-    """A labelled text leaves the unlabelled rows. If `suggest` wrote it with an apostrophe, it loses that again."""
-
-    def as_suggested(row: Example) -> tuple[str, ...]:
-        return tuple(map(spreadsheet_text, row.fields.values()))
-
-    originals = {as_suggested(row): row.fields for row in splits.unlabelled}
-    parts = [
-        [replace(row, fields=originals.get(as_suggested(row), row.fields)) for row in rows]
-        for rows in (splits.train, splits.dev, splits.test)
-    ]
-    labelled = {text_key(row) for rows in parts for row in rows} if originals else set()
-    pool = [row for row in splits.unlabelled if text_key(row) not in labelled]
-    return replace(splits, train=parts[0], dev=parts[1], test=parts[2], unlabelled=pool)
+    """The pool keeps one row of each group of copies, and no copy of a labelled row."""
+    if not splits.unlabelled:
+        return splits
+    train, dev, test = (as_in_pool(rows, splits.unlabelled) for rows in (splits.train, splits.dev, splits.test))
+    pool = one_of_each(splits.unlabelled, [*train, *dev, *test])
+    return replace(splits, train=train, dev=dev, test=test, unlabelled=pool)
 
 
 def _without_labels(
