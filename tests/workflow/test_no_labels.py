@@ -18,7 +18,9 @@ def test_names_and_texts_are_enough_and_the_run_says_it_has_no_score(cli, models
     cli("report", "run")
     assert "no measured score" in (page := Path("run/report.html").read_text()) and "interrupted" not in page
     assert "Set data.test" in cli("eval", "run", code=2).err
-    assert json.loads(cli("eval", "run", f"data.test={opinions}", "--json").out)["examples"] == 60
+    assert "Every test row is a copy" in cli("eval", "run", f"data.test={opinions}", code=2).err
+    test = write_csv(Path("test.csv"), [*SHORT_ROWS[:5], ("so great", "positive"), ("so bad", "negative")])
+    assert json.loads(cli("eval", "run", f"data.test={test}", "--json").out)["examples"] == 2
     assert "--explain" in cli("predict", "run", opinions, "--explain", code=2).err
     cli("resume", "run", "budget.steps=3", "budget.queries=2000")
     assert RUN.result().steps == 3

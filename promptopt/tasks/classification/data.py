@@ -35,7 +35,7 @@ def load(
             raise UserError(f"There is no example of {listed(missing)}. Add some, or set task.verbalizer=fitted.")
         if len(rows) < ROWS_A_LABEL * len(missing):
             raise UserError(
-                f"There is no example of {listed(missing)}, and data.unlabelled has only {counted(len(rows), 'text')} "
+                f"There is no example of {listed(missing)}, and data.unlabelled has only {counted(len(rows), 'row')} "
                 f"to learn {'it' if len(missing) == 1 else 'them'} from. Add rows, or change task.labels."
             )
         if present:
