@@ -19,14 +19,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine can reach")
     parser.add_argument("--port", type=int, default=8080, help="default: 8080; 0 takes any free one")
     add_asking(parser)
+    parser.add_argument("--explain", action="store_true", help="let requests ask for the nearest training texts")
 
 
 def run(arguments: Namespace) -> int:
     for package in ("fastapi", "uvicorn"):
         require(package, "promptopt serve", "serve")
     with holding():
-        from promptopt.serving.server import serve
+        from promptopt.serving import serve
         from promptopt.workflows.asking import Asking
-    asking = Asking(arguments.min_confidence, arguments.in_scope)
+    asking = Asking(arguments.min_confidence, arguments.in_scope, arguments.explain)
     serve(arguments.path, overrides_of(arguments), arguments.host, arguments.port, asking)
     return 0

@@ -1,4 +1,5 @@
 import json
+import math
 import signal
 import socket
 import threading
@@ -8,10 +9,12 @@ from pathlib import Path
 
 import httpx
 import pytest
+import uvicorn
+from huggingface_hub import InferenceClient
 from starlette.testclient import TestClient
 
 import promptopt
-from promptopt.serving import limits
+from promptopt.serving import limits, serve
 from promptopt.serving.app import make_app
 from promptopt.workflows.asking import Asking
 from promptopt.workflows.exports import read_export
@@ -27,8 +30,47 @@ def run(cli, models):
     cli("train", *models, "budget.steps=0", f"data.train={write_csv(Path('rows.csv'), MARKED[:50])}", "run.dir=run")
 
 
-def client():
-    return TestClient(make_app(SavedPredictor(Path("run"), read_export(Path("run")), "cpu", None), Asking()))
+def client(explain=False):
+    saved = SavedPredictor(Path("run"), read_export(Path("run")), "cpu", None)
+    return TestClient(make_app(saved, Asking(explain=explain), "run"))
+
+
+def until(condition):
+    for _ in range(3000):
+        if condition():
+            return
+        time.sleep(0.01)
+    raise AssertionError("It never happened.")
+
+
+@pytest.fixture
+def live(run, monkeypatch):
+    """`promptopt serve` in a thread, on a free port of loopback."""
+    servers = []
+    start = uvicorn.Server.run
+    monkeypatch.setattr(uvicorn.Server, "run", lambda self, sockets: servers.append(self) or start(self, sockets))
+    thread = threading.Thread(target=serve, args=(Path("run"), {}, "127.0.0.1", 0, Asking()), daemon=True)
+    thread.start()
+    until(lambda: servers and servers[0].started)
+    (server,) = servers
+    server.address = server.servers[0].sockets[0].getsockname()
+    server.url = f"http://127.0.0.1:{server.address[1]}"
+    yield server
+    server.should_exit = True
+    thread.join(30)
+    assert not thread.is_alive()
+
+
+def sent(server, content):
+    connection = socket.create_connection(server.address, timeout=30)
+    connection.sendall(content)
+    return connection
+
+
+def request(inputs):
+    body = json.dumps({"inputs": inputs})
+    head = f"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    return f"{head}\r\n\r\n{body}".encode()
 
 
 def test_http_python_and_the_command_line_agree(run, cli, table):
@@ -39,7 +81,7 @@ def test_http_python_and_the_command_line_agree(run, cli, table):
     write_csv(Path("new.csv"), enumerate(TEXTS), ["id", "text"])
     rows = table(cli("predict", "run", "new.csv", "--min-confidence", middle, "--in-scope").out)
     assert [row["prediction"] or None for row in rows] == [each.prediction for each in answers]
-    with client() as server:
+    with client(explain=True) as server:
         options = {"min_confidence": middle, "in_scope": True, "explain": True}
         replies = server.post("/predict", json={"inputs": [[text] for text in TEXTS], **options}).json()
         assert [each[0]["label"] if each else None for each in replies] == [each.prediction for each in answers]
@@ -54,12 +96,19 @@ def test_http_python_and_the_command_line_agree(run, cli, table):
 def test_a_bad_request_gets_an_error_and_the_server_goes_on(run):
     bodies = dict.fromkeys([b"{", b"\xff", b"[]", b"{}", b'{"inputs": []}', b'{"inputs": 3}', b'{"inputs": " "}'], 422)
     bodies |= {b'{"inputs": "a", "min_confidence": 80}': 422, b'{"inputs": [["a", "b"]]}': 422}
-    large = ["a" * (limits.TEXT_CHARACTERS + 1), ["a"] * (limits.MOST_INPUTS + 1), ["a" * 50_000] * 50]
+    large = ["a" * (limits.TEXT_CHARACTERS + 1), ["a"] * (limits.MAX_INPUTS + 1), ["a" * 50_000] * 50]
     bodies |= {json.dumps({"inputs": each}).encode(): 413 for each in large}
+    bodies |= {b'{"inputs": [%s1]}' % (b"1," * 900_000): 413, b'{"inputs": [[%s1]]}' % (b"1," * 900_000): 422}
+    bodies |= {b"[" * 900_000: 422, b'{"inputs": %s}' % (b"[" * 500 + b"]" * 500): 422, b"1" * 900_000: 422}
+    odd = [{"k" * 900_000: 1}, {"\ud83d": 1}, {"inputs": {"text": 1}}, {"parameters": {"top_k": 0}}]
+    odd += [dict.fromkeys(range(100_000)), {"parameters": dict.fromkeys(range(100_000))}]
+    bodies |= {json.dumps({"inputs": "a"} | each).encode(): 422 for each in odd}
+    bodies |= {b'{"inputs": "a", "explain": true}': 403}
     with client() as server:
         for body, status in bodies.items():
             reply = server.post("/predict", content=body, headers={"content-type": "application/json"})
             assert (reply.status_code, set(reply.json())) == (status, {"error", "error_type"}), body[:40]
+            assert len(reply.content) < 700
         assert (
             server.post(
                 "/predict", content=b'{"inputs": "\\ud83d a"}', headers={"content-type": "application/json"}
@@ -70,7 +119,7 @@ def test_a_bad_request_gets_an_error_and_the_server_goes_on(run):
 
 def test_requests_share_batches_and_too_many_are_refused(run, monkeypatch):
     wanted, sizes, answer, go = promptopt.load("run").predict(TEXTS), [], SavedPredictor.answer, threading.Event()
-    monkeypatch.setattr(limits, "MOST_REQUESTS", 8)
+    monkeypatch.setattr(limits, "MAX_REQUESTS", 8)
     monkeypatch.setattr(
         SavedPredictor,
         "answer",
@@ -115,5 +164,84 @@ def test_a_port_in_use_is_named_and_sigterm_finishes_the_request_in_hand(run, cl
     process = signalled.start(["serve", "run", "--port", str(port)], target, 1, signal.SIGTERM)
     with httpx.Client(base_url=f"http://127.0.0.1:{port}", transport=httpx.HTTPTransport(retries=8), timeout=60) as web:
         assert web.get("/health").status_code == 200
-        assert web.post("/predict", json={"inputs": TEXTS[0]}).json()[0]["label"] in ("negative", "positive")
+        with socket.create_connection(("127.0.0.1", port), timeout=limits.CLIENT_SECONDS / 2) as stalled:
+            stalled.sendall(request("a")[:-3])
+            assert web.post("/predict", json={"inputs": TEXTS[0]}).json()[0]["label"] in ("negative", "positive")
+            assert stalled.recv(1) == b""
     assert signalled.exit_code(process) in (0, 143, -signal.SIGTERM)
+
+
+def test_the_clients_of_the_hub_and_of_text_embeddings_inference_are_understood(live, monkeypatch):
+    # With telemetry, the client would also call the hub.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    hub = InferenceClient(live.url, token="unused", provider="hf-inference")
+    (wanted,) = promptopt.load("run").predict_proba(TEXTS[:1])
+    assert {each.label: each.score for each in hub.text_classification(TEXTS[0])} == pytest.approx(wanted, abs=1e-4)
+    (best,) = hub.text_classification(TEXTS[0], top_k=1, function_to_apply="none")
+    assert wanted[best.label] == max(wanted.values()) == pytest.approx(math.exp(best.score), abs=1e-4)
+    assert hub.get_endpoint_info()["model_type"]["classifier"]["id2label"] == {"0": "negative", "1": "positive"}
+    with httpx.Client(base_url=live.url) as web:
+        one, listed, batch = (web.post("/predict", json={"inputs": x}).json() for x in ("a", ["a"], [["a"]]))
+        assert one == listed and [one] == batch
+        assert len(web.post("/predict", json={"inputs": TEXTS}).json()) == 40
+        hosts = {"localhost:1": 200, "[::1]:1": 200, "rebound.example": 400, "localhost.example": 400}
+        assert {host: web.get("/health", headers={"host": host}).status_code for host in hosts} == hosts
+
+
+def test_a_text_that_is_cut_is_marked_or_on_request_refused(run):
+    inputs = [[TEXTS[0]], [" ".join(TEXTS * 400)[: limits.TEXT_CHARACTERS]]]
+    with client() as server:
+        assert [each[0].get("cut") for each in server.post("/predict", json={"inputs": inputs}).json()] == [None, True]
+        refused = server.post("/predict", json={"inputs": inputs, "truncate": False})
+        assert refused.status_code == 413 and "Input 1 is longer" in refused.json()["error"]
+        assert server.post("/predict", json={"inputs": inputs[:1], "truncate": False}).status_code == 200
+
+
+def test_a_pair_is_one_input_of_a_classifier_of_pairs(cli, models):
+    rows = write_csv(Path("rows.csv"), [(text, text[::-1], x) for text, x in MARKED[:30]], ["a", "b", "label"])
+    template = "task.template={a} {b} {prompt} {mask}"
+    cli("train", *models, "budget.steps=0", f"data.train={rows}", template, "run.dir=run")
+    with client() as server:
+        forms = (["x", "y"], {"a": "x", "b": "y"}, [["x", "y"]])
+        pair, named, batch = (server.post("/predict", json={"inputs": each}).json() for each in forms)
+        assert len(pair) == 2 and pair == named and [pair] == batch
+        assert server.post("/predict", json={"inputs": ["x"]}).status_code == 422
+
+
+def test_stalled_clients_are_dropped_and_connections_are_limited(live, monkeypatch):
+    live.config.limit_concurrency = 4
+    idle = [sent(live, b"") for _ in range(4)]
+    assert httpx.get(f"{live.url}/health").status_code == 503
+    for connection in idle:
+        connection.close()
+    until(lambda: not live.server_state.connections)
+    monkeypatch.setattr(limits, "CLIENT_SECONDS", 0.2)
+    for content in (b"", request("a")[:20], request("a")[:-3]):
+        with sent(live, content) as connection:
+            assert connection.recv(1) == b""
+
+
+def test_a_slow_model_keeps_its_client_and_a_client_that_has_left_gets_no_work(live, monkeypatch):
+    asked = []
+    go = threading.Event()
+    answer = SavedPredictor.answer
+
+    def held(saved, rows, asking):
+        asked.append(len(rows))
+        go.wait(30)
+        return answer(saved, rows, asking)
+
+    monkeypatch.setattr(SavedPredictor, "answer", held)
+    monkeypatch.setattr(limits, "CLIENT_SECONDS", 0.5)
+    with sent(live, request(TEXTS * 3)):
+        until(lambda: asked)
+        with sent(live, request(TEXTS[:5])):
+            patient = sent(live, request("a"))
+            until(lambda: len(live.server_state.tasks) == 3)
+    with sent(live, b"") as later:
+        assert later.recv(1) == b""
+    go.set()
+    with patient:
+        assert patient.recv(12) == b"HTTP/1.1 200"
+    assert asked == [limits.BATCH_ROWS, 1]
