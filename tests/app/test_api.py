@@ -3,8 +3,13 @@ import json
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pandas as pd
 import pytest
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.ensemble import VotingClassifier
+from sklearn.model_selection import cross_val_predict
+from sklearn.multiclass import OneVsRestClassifier
 
 import promptopt
 from tests.tiny import SHORT_ROWS
@@ -83,3 +88,48 @@ def test_mistakes_raise_user_error(settings):
         promptopt.optimize(TEXTS, LABELS[:-1], settings=settings)
     with pytest.raises(promptopt.UserError, match=r"Did you mean budget\.queries"):
         promptopt.optimize(TEXTS, LABELS, settings={"queries": 5})
+
+
+MOODS = np.array(["sad", "glad"] * 12)
+WRAPPERS = {
+    "one against the rest": lambda model, texts: OneVsRestClassifier(model).fit(texts, MOODS),
+    "voting": lambda model, texts: VotingClassifier([("own", model)]).fit(texts, MOODS),
+    "calibrated": lambda model, texts: CalibratedClassifierCV(model, cv=2, ensemble=False).fit(texts, MOODS),
+    "cross-validated": lambda model, texts: cross_val_predict(model, texts, MOODS, cv=2, method="predict_proba"),
+    "plain numbers": lambda model, texts: model.fit(texts, (MOODS == "sad").astype(int)),
+}
+
+
+@pytest.fixture
+def estimator(settings):
+    given = settings | {"task.embedder": None, "budget.steps": 0, "policy_lm.hidden": 8, "run.dir": "run"}
+    return lambda labels: promptopt.PromptClassifier(given | {"task.labels": labels})
+
+
+def stored_labels(folder):
+    splits = json.loads(Path(folder, "run-data.json").read_text())["splits"]
+    return {(fields["text"].split()[0], label) for rows in splits.values() for fields, label in rows}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_numbers_take_the_right_names_or_none_whoever_passes_them(estimator, wrapper):
+    texts = np.array([f"{mood} {text}" for mood, text in zip(MOODS, TEXTS, strict=False)])
+    with pytest.raises(ValueError, match="pass the names in y"):
+        WRAPPERS[wrapper](estimator(["sad", "glad"]), texts)
+    assert not Path("run").exists()
+    WRAPPERS[wrapper](estimator(["glad", "sad"]), texts)
+    assert stored_labels("run") == {("sad", "sad"), ("glad", "glad")}
+
+
+@pytest.mark.parametrize("labels", [["a", "b", "c"], [0, 1, 2]])
+def test_one_class_against_the_rest_is_not_named_after_two_others(estimator, labels):
+    with pytest.raises(promptopt.UserError, match="drop the wrapper"):
+        OneVsRestClassifier(estimator(labels)).fit(TEXTS[:24], labels * 8)
+
+
+def test_numbers_that_no_wrapper_makes_follow_the_listed_order(estimator):
+    texts = [f"{mood} {text}" for mood, text in zip(MOODS, TEXTS, strict=False)]
+    model = estimator(["sad", "glad"]).fit(texts, [1, 5] * 12)
+    assert stored_labels("run") == {("sad", "sad"), ("glad", "glad")}
+    found, none = model.predict(["sad", " "])
+    assert found in (1, 5) and none is None and model.score(["sad", " "], [found, 1]) == 0.5
