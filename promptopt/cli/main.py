@@ -7,16 +7,18 @@ have been accepted, and holds signals meanwhile, since that import swallows them
 import argparse
 import io
 import logging
-import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from importlib.metadata import version
+from typing import NoReturn
 
 from promptopt.cli import eval as evaluate
 from promptopt.cli import export, predict, presets, report, resume, serve, suggest, train, update
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import catching_signals
+from promptopt.terminal import OutputFailed, StandardOutput, escaped
 
 COMMANDS = {
     "train": train,
@@ -30,21 +32,11 @@ COMMANDS = {
     "report": report,
     "list": presets,
 }
+# These write the user's own rows, which a file or a pipe must get unchanged.
+WRITE_ROWS = (predict, suggest)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    parser.set_defaults(started=time.monotonic())
-    # Overrides may stand on both sides of a flag, which argparse alone refuses.
-    arguments, rest = parser.parse_known_args(argv)
-    if arguments.command is None and not rest:
-        parser.print_help()
-        return 0
-    if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if rest:
-        arguments.overrides += rest
-
     # Whatever the system's own encoding is, it may lack a letter of the user's text.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -53,18 +45,52 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        with catching_signals():
+        with _printing(exact=False):
+            arguments = _parse(argv)
+        if arguments.command is None:
+            return 0
+        with _printing(exact=arguments.command in WRITE_ROWS), catching_signals():
             return int(arguments.command.run(arguments))
-    except (UserError, RunError) as error:
-        log.error("%s", error)
+    except (UserError, RunError, OutputFailed) as error:
+        # A reader that closes its pipe, such as `head`, has all that it wants.
+        if not (isinstance(error, OutputFailed) and isinstance(error.__cause__, BrokenPipeError)):
+            log.error("%s", error)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt as interrupt:
         return getattr(interrupt, "exit_code", 130)
-    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
     finally:
         log.removeHandler(handler)
+
+
+@contextmanager
+def _printing(exact: bool) -> Iterator[None]:
+    # A process may be started with no standard output at all.
+    with redirect_stdout(StandardOutput(sys.stdout or io.StringIO(), exact)) as output:
+        try:
+            yield
+        finally:
+            output.flush()
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    parser.set_defaults(started=time.monotonic())
+    # Overrides may stand on both sides of a flag, which argparse alone refuses.
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        arguments.overrides += rest
+    if arguments.command is None:
+        parser.print_help()
+    return arguments
+
+
+class _Parser(argparse.ArgumentParser):
+    """A parser whose errors, which quote the arguments, hold no control characters."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(escaped(message))
 
 
 class _Messages(logging.Handler):
@@ -75,13 +101,13 @@ class _Messages(logging.Handler):
 
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
         try:
-            tqdm.write(prefix + self.format(record), file=sys.stderr)
+            tqdm.write(prefix + escaped(self.format(record)), file=sys.stderr)
         except OSError:
             self.handleError(record)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="promptopt",
         description="Learn a short text prompt for a frozen language model.",
         epilog="Start with `promptopt train`, which learns a prompt on a bundled sample.",
@@ -90,8 +116,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.set_defaults(command=None)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, command in COMMANDS.items():
-        about, formatter = command.__doc__, argparse.RawDescriptionHelpFormatter
-        each = commands.add_parser(name, help=about, description=about, formatter_class=formatter)
+        about = command.__doc__
+        each = commands.add_parser(
+            name, help=about, description=about, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
         each.set_defaults(command=command)
         command.add_arguments(each)
     return parser

@@ -78,6 +78,7 @@ def duration(seconds: float) -> str:
 
 def aligned(rows: Sequence[Sequence[str]], left: Container[int] = (0,)) -> str:
     """A table whose `left` columns are flush left and whose others are flush right."""
+    rows = [list(map(visible, row)) for row in rows]
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:
