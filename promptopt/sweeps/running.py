@@ -18,7 +18,7 @@ from promptopt.sweeps import tuning
 from promptopt.sweeps.engines import MAX_JOBS, Engines, OnRay, OnSlurm, changed, part, read_engines
 from promptopt.sweeps.jobs import LOGS, JobRequest, Queued
 from promptopt.sweeps.launchers import Launch, open_launcher, width
-from promptopt.workflows.splits import template_slots
+from promptopt.workflows.splits import read_splits, template_slots
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +64,8 @@ def _planned(overrides: Overrides) -> tuple[Path, Sweep, Engines]:
     else:
         jobs = _grid(swept)
     _check((common | job.overrides for job in jobs), engines)
+    if engines.tuning and not read_splits(compose(common | jobs[0].overrides)).splits.dev:
+        raise UserError(tuning.NO_DEV_SCORE.format(job_name(jobs[0])))
     return path, sweep.model_copy(update={"jobs": jobs}), engines
 
 

@@ -19,7 +19,12 @@ from promptopt.runs.sweep import job_name, read_sweep
 from promptopt.sweeps.engines import Tuning
 
 # A repeated trial would repeat its score. Optuna is asked again this often, and then at random this often.
-GUIDED_DRAWS, RANDOM_DRAWS = 10, 300
+GUIDED_DRAWS = 10
+RANDOM_DRAWS = 300
+NO_DEV_SCORE = (
+    "Optuna tunes the dev score, and job {} has no labelled dev rows to give one. "
+    "Set data.train to a file with labels, or list the values to try without hydra/sweeper=optuna."
+)
 
 
 def tuned_score(result: Result) -> str:
@@ -57,6 +62,9 @@ def next_trials(path: Path, space: Overrides, jobs: Sequence[Job], tuning: Tunin
     """Up to `count` more jobs: fewer once there are `n_trials`, or when nothing new is left to try."""
     import optuna
 
+    for each in (read_outcome(path, job) for job in jobs):
+        if each.result and each.finished and "dev" not in each.result.metrics:
+            raise UserError(NO_DEV_SCORE.format(job_name(each.job)))
     distributions = {key: _distribution(key, value) for key, value in space.items()}
     seed = (tuning.seed * 1_000_003 + len(jobs)) % 2**32
     at_random = optuna.samplers.RandomSampler(seed)
@@ -94,7 +102,9 @@ def best_trial(path: Path) -> str | None:
 
 def _finished(path: Path, jobs: Sequence[Job]) -> list[tuple[Job, Result]]:
     outcomes = [read_outcome(path, job) for job in jobs]
-    return [(each.job, each.result) for each in outcomes if each.result and each.split]
+    return [
+        (each.job, each.result) for each in outcomes if each.result and each.finished and "dev" in each.result.metrics
+    ]
 
 
 def _distribution(key: str, value: str) -> Any:

@@ -53,6 +53,9 @@ def fake_lm():
                     signal.pause()
             return np.array([[len(each[0].text), os.getpid()] for each in inputs], np.float64)
 
+        def estimate(self, inputs, words, precision):
+            return np.array([[-len(each[0].text)] for each in inputs])
+
         def fill(self, inputs, words):
             return np.array([[[len(each[0].text)] * len(words)] * 3 for each in inputs])
 
@@ -82,6 +85,7 @@ def test_a_private_ray_serves_the_whole_interface_and_ends_at_a_signal(caplog):
         assert "dashboard" not in ray._private.worker.global_worker.node.all_processes
         assert "Loaded a fake." in caplog.text and os.getpid() not in processes(lm)
         assert lm.whole_words() == [" one", " two"] and lm.score([], ["a"], "fp32").shape == (0, 1)
+        assert lm.estimate(INPUTS, ["a"], "fp32").tolist() == [[-n] for n in LENGTHS]
         assert lm.fill(INPUTS, ["a", "b"]).tolist() == [[[n, n]] * 3 for n in LENGTHS]
         for name, kind, message in [("user", UserError, "^as raised$"), ("run", RunError, "^as raised$")]:
             with pytest.raises(kind, match=message):
@@ -134,6 +138,7 @@ def test_a_two_node_cluster(cluster, cli, quick, tiny):
     train.append("task_lm.max_length=16")
     _gives_the_scores_of_one_process(cli, train, cluster.address)
     _runs_a_sweep(cli, train, cluster.address)
+    _gives_the_estimates_of_one_process(cli, quick, cluster.address)
     _survives_a_killed_worker_and_a_killed_node(cluster)
 
 
@@ -148,6 +153,15 @@ def _gives_the_scores_of_one_process(cli, train, address):
         spread, alone = ([json.loads(s)[key] for s in Path(run, file).read_text().splitlines()] for run in RUNS)
         assert alone and spread == [pytest.approx(each, abs=1e-3) for each in alone]
     assert cli("export", "spread").out == cli("export", "alone").out
+
+
+def _gives_the_estimates_of_one_process(cli, quick, address):
+    train = ["train", *quick, "search.estimate=true", "budget.steps=3", "cache.enabled=false"]
+    cli(*train, "workers=ray", f"workers.address={address}", "run.dir=spread-estimates")
+    cli(*train, "run.dir=alone-estimates")
+    logs = (Path(f"{run}-estimates/metrics.jsonl").read_text().splitlines() for run in RUNS)
+    spread, alone = ([json.loads(line)["reward"] for line in log] for log in logs)
+    assert len(alone) == 3 and spread == pytest.approx(alone, abs=1e-3)
 
 
 def _runs_a_sweep(cli, train, address):

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from promptopt.runs.records import Metrics, Result, Sweep
+from promptopt.errors import UserError
+from promptopt.runs.records import Job, Metrics, Result, Sweep
 from promptopt.runs.storage import to_json
 from promptopt.sweeps.engines import Tuning
 from promptopt.sweeps.tuning import best_trial, next_trials
+from tests.tiny import SHORT_ROWS, write_csv
 
 OPTUNA = ["train", "-m", "hydra/sweeper=optuna"]
 
@@ -50,6 +52,19 @@ def test_tuning_follows_dev_and_not_test(tmp_path):
     assert len(set(tried)) == 30 and statistics.median(tried[10:]) > 0.75
     (tmp_path / "sweep.json").write_text(to_json(Sweep(cwd=".", overrides=[], jobs=jobs, space=space)))
     assert f"x={max(tried[:3] + tried[4:])}," in best_trial(tmp_path)
+
+
+def test_a_run_with_no_dev_score_cannot_be_tuned(cli, quick, tmp_path):
+    texts = write_csv(Path("texts.csv"), [(text,) for text, _ in SHORT_ROWS[:30]], ["text"])
+    data = [f"data.unlabelled={texts}", f"data.test={write_csv(Path('test.csv'), SHORT_ROWS[30:])}"]
+    command = [*OPTUNA, *quick[1:3], *data, "task.labels=[negative,positive]", "prompt.length=2,3"]
+    assert "Optuna tunes the dev score" in cli(*command, code=2).err and not Path("runs").exists()
+
+    blank = {"queries": 1, "steps": 1, "seconds": 1, "baselines": {}, "candidates": []}
+    result = Result(prompt="p", stop_reason="queries", metrics={"test": Metrics(accuracy=1, examples=1)}, **blank)
+    (tmp_path / "result.json").write_text(to_json(result))
+    with pytest.raises(UserError, match="Optuna tunes the dev score"):
+        next_trials(tmp_path, {"x": "interval(0,1)"}, [Job(folder=".", overrides={"x": "0.5"})], Tuning(), 1)
 
 
 def test_no_trial_is_repeated(tmp_path):
