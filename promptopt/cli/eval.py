@@ -47,7 +47,7 @@ def run(arguments: Namespace) -> int:
         compose(given)
 
     with holding():
-        from promptopt.runs.intervals import interval
+        from promptopt.runs.intervals import score_interval
         from promptopt.workflows.evaluating import evaluate_prompts, evaluate_run
     files, top, lines = (arguments.outputs, arguments.save), arguments.top or 1, []
     if path:
@@ -56,7 +56,8 @@ def run(arguments: Namespace) -> int:
     else:
         scored = evaluate_prompts(given, prompts, *files)
     for each, task_lm, refitted in scored:
-        spread = interval(each.row_scores) if each.row_scores is not None and len(each.row_scores) > 2 else None
+        rows = each.row_scores
+        spread = score_interval(rows, each.metrics.headline) if rows is not None and len(rows) > 2 else None
         if arguments.json:
             line: dict[str, object] = {"prompt": each.prompt, "split": each.split, "examples": each.metrics.examples}
             optional = {"judges": each.judges, "reading": each.reading, "interval": spread and spread.model_dump()}

@@ -12,7 +12,7 @@ import numpy as np
 from promptopt.errors import UserError
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import spreadsheet_text, visible
-from promptopt.runs.intervals import interval
+from promptopt.runs.intervals import lead_interval
 from promptopt.runs.pooling import Outcome, Setting, by_setting
 from promptopt.runs.records import Interval, StepLog
 
@@ -83,7 +83,7 @@ def leads_over_random(outcomes: Sequence[Outcome]) -> list[Lead]:
         pairs = [(own, controls.get(_beside_learner(own))) for own in group if not _is_control(own)]
         found = [(_prompt_score(own), _prompt_score(control)) for own, control in pairs if control]
         if gaps := [ours - theirs for (_, ours), (_, theirs) in found]:
-            spread = interval(np.array(gaps)) if len(gaps) > 1 else None
+            spread = lead_interval(np.array(gaps), found[0][0][0]) if len(gaps) > 1 else None
             leads.append(Lead(setting, found[0][0][0], len(gaps), float(np.mean(gaps)), spread))
     return leads
 

@@ -8,7 +8,7 @@ from promptopt.predictor import Evaluation, Predictor
 from promptopt.progress import RowProgress
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import score_name, score_text
-from promptopt.runs.intervals import interval
+from promptopt.runs.intervals import lead_interval, score_interval
 from promptopt.runs.records import BySplit, Interval, Result
 from promptopt.search.reading import Reading
 
@@ -104,11 +104,14 @@ def _intervals(own: Evaluation, others: dict[str, Evaluation]) -> dict[str, obje
     if own.row_scores is None or len(own.row_scores) < 3:
         return {}
     scores = {name: each.row_scores for name, each in others.items() if each.row_scores is not None}
+    score = own.metrics.headline
     is_paired = "plain" in scores and "plain_empty" in scores
     return {
-        "prompt_gain": interval(scores["plain"] - scores["plain_empty"]) if is_paired else None,
-        "intervals": {name: interval(each) for name, each in {"learned": own.row_scores, **scores}.items()},
-        "gains": {name: interval(own.row_scores - each) for name, each in scores.items()},
+        "prompt_gain": lead_interval(scores["plain"] - scores["plain_empty"], score) if is_paired else None,
+        "intervals": {
+            name: score_interval(each, score) for name, each in {"learned": own.row_scores, **scores}.items()
+        },
+        "gains": {name: lead_interval(own.row_scores - each, score) for name, each in scores.items()},
     }
 
 

@@ -23,7 +23,7 @@ import peers
 import workflow
 from methods import MANUAL, NO_SEARCH, Case, columns, ours, write_rows
 
-from promptopt.runs.intervals import interval
+from promptopt.runs.intervals import lead_interval
 from promptopt.runs.summary import points
 
 RESULTS = Path(__file__).with_name("results.jsonl")
@@ -107,7 +107,7 @@ def table(results: list[dict[str, Any]]) -> str:
         lines.append(f"| {ROWS[key]} | {cells} | {fmean(map(fmean, filter(None, scores))):.1f} | {len(found[key])} |")
     for first, second in LEADS:
         if len(gaps := [score - found[second][key] for key, score in found[first].items() if key in found[second]]) > 1:
-            lead = points(interval(np.array(gaps)), "accuracy")
+            lead = points(lead_interval(np.array(gaps), "accuracy"), "accuracy")
             lines.append(f"{ROWS[first]} less {ROWS[second]}: {lead}, in {len(gaps)} pairs")
     return "\n".join(lines)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from promptopt.errors import UserError
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.intervals import interval
+from promptopt.runs.intervals import lead_interval
 from promptopt.runs.records import Answered, Interval, Manifest, Metrics, Result
 from promptopt.runs.report.changes import Changes
 from promptopt.runs.report.run_page import key_settings
@@ -84,4 +84,4 @@ def _pairing(first: Run, run: Run) -> Pairing:
     score = headline if headline == "accuracy" or all(headline in row.scores for row, _ in pairs) else "accuracy"
     leads = [after.score(score) - before.score(score) for before, after in pairs]
     changes = Changes(first.name, run.name, [(a, b) for a, b in pairs if a.prediction != b.prediction])
-    return Pairing(run, len(pairs), score, interval(np.array(leads)) if len(pairs) > 2 else None, changes)
+    return Pairing(run, len(pairs), score, lead_interval(np.array(leads), score) if len(pairs) > 2 else None, changes)
