@@ -11,7 +11,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.epilog = "example:\n  promptopt update RUN next.csv run.dir=NEW_RUN"
     parser.add_argument("path", type=Path, metavar="RUN", help="a run's folder, which stays as it is")
     parser.add_argument("file", metavar="FILE", help="texts with their labels")
-    add_overrides(parser, "run.dir for the new run, data.text, data.label and the like, task.shares or device")
+    add_overrides(parser, "run.dir for the new run, task.labels to add a class, data.label and the like, or device")
 
 
 def run(arguments: Namespace) -> int:

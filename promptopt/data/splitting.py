@@ -68,6 +68,18 @@ def unseen_test(test: Sequence[Example], learned: Sequence[Example], where: str,
     return kept
 
 
+def with_unseen_test(splits: Splits, learned: Sequence[Example], where: str, remarks: Remarks) -> Splits:
+    """Drawn test rows were given to learn from, so those that cannot be scored move to train."""
+    test = unseen_test(splits.test, learned, where, remarks)
+    moved = left_out(splits.test, test) if splits.test_was_drawn else []
+    return replace(splits, train=[*splits.train, *moved], test=test)
+
+
+def left_out(rows: Sequence[Example], kept: Sequence[Example]) -> list[Example]:
+    stayed = set(map(id, kept))
+    return [row for row in rows if id(row) not in stayed]
+
+
 def with_test_limit(splits: Splits, limit: int | None, remarks: Remarks) -> Splits:
     """Moves drawn test rows beyond the limit to train, since they would be neither scored nor learned from."""
     if not splits.test_was_drawn or limit is None or len(splits.test) <= limit:
@@ -93,8 +105,7 @@ def _unseen_dev(dev: list[Example], train: list[Example], has_test: bool, remark
 
 
 def _report_left_out(split: str, rows: Sequence[Example], kept: list[Example], where: str, remarks: Remarks) -> None:
-    stayed = set(map(id, kept))
-    if texts := [" ".join(row.fields.values()) for row in rows if id(row) not in stayed]:
+    if texts := [" ".join(row.fields.values()) for row in left_out(rows, kept)]:
         remarks.warnings.append(
             f"Left out {len(texts):,} of {counted(len(rows), f'{split} row')} as copies of rows in {where}: "
             f"{listed(texts, 2)}."

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from promptopt.data.examples import Splits
-from promptopt.data.splitting import text_key
+from promptopt.data.sameness import text_key
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import counted, percent
 from promptopt.runs.records import Result
@@ -13,10 +13,13 @@ from promptopt.search.pool import Pool
 
 
 def inherit(folder: RunFolder, parent: RunFolder, splits: Splits) -> None:
-    """The parent's export, its predictions, and its teacher's labels for the rows that are still unlabelled."""
-    write_atomically(folder.parent_export_file, to_json(parent.export()))
+    """Copies the parent's predictions, its export, and its teacher's labels for the rows that are still unlabelled."""
     if parent.predictions_file.is_file():
         write_atomically(folder.parent_predictions_file, parent.predictions_file.read_bytes())
+    # The parent's readers, label words and pool know nothing of a new class.
+    if list(splits.labels) != parent.manifest().labels:
+        return
+    write_atomically(folder.parent_export_file, to_json(parent.export()))
     if parent.pool_file.is_file() and (pool := Pool.load(parent.pool_file)).from_teacher:
         unlabelled = set(map(text_key, splits.unlabelled))
         if kept := [index for index, row in enumerate(pool.rows) if text_key(row) in unlabelled]:

@@ -15,6 +15,7 @@ from promptopt.search.budget import Budget
 from promptopt.settings import BudgetSettings, Settings
 from promptopt.workflows.planning import pinned, plan_run
 from promptopt.workflows.stored_rows import stored_splits
+from promptopt.workflows.teaching import keep_teacher
 from promptopt.workflows.training import train
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ def resume(folder: RunFolder, overrides: Overrides, show_progress: bool = True, 
             log.warning("%s is damaged or missing, and is made again from the checkpoint.", file)
         ended = folder.result_file.is_file() and folder.result_file not in folder.damaged_outcomes()
         spent = max([step.seconds for step in folder.steps()] + [folder.result().seconds if ended else 0.0])
+        keep_teacher(folder, settings, plan.splits)
         folder.reopen()
         write_atomically(folder.manifest_file, to_json(manifest.model_copy(update={"settings": settings})))
         train(folder, plan, saved, show_progress, started, spent)

@@ -8,7 +8,8 @@ from promptopt.data.examples import Splits
 from promptopt.data.inputs import open_inputs
 from promptopt.data.loading import Loaded
 from promptopt.data.remarks import Remarks, counted, listed
-from promptopt.data.splitting import text_key
+from promptopt.data.sameness import are_copies, one_of_each, text_key, unseen
+from promptopt.data.splitting import with_unseen_test
 from promptopt.data.unlabelled import FEWEST_A_LABEL, sample_rows
 from promptopt.errors import UserError
 from promptopt.prompts.prompt import Template
@@ -21,13 +22,12 @@ from promptopt.workflows.exports import read_export
 from promptopt.workflows.stored_rows import stored_splits
 
 
-def teacher_of(settings: Settings, splits: Splits) -> tuple[Path, Export]:
+def teacher_of(settings: Settings, splits: Splits) -> Export:
     """Where the student is tested on rows that joined the teacher's fit, this is the teacher from before they did."""
     folder = RunFolder(Path(str(settings.data.teacher)).expanduser())
-    tested, export = set(map(text_key, splits.test)), read_export(folder.path)
-    if folder.held_out_export_file.is_file() and not tested.isdisjoint(map(text_key, stored_splits(folder).test)):
-        export = read_record(folder.held_out_export_file, Export)
-    return folder.path, export
+    if folder.held_out_export_file.is_file() and any(are_copies(splits.test, stored_splits(folder).test)):
+        return read_record(folder.held_out_export_file, Export)
+    return read_export(folder.path)
 
 
 def has_own_rows(settings: Settings) -> bool:
@@ -52,16 +52,18 @@ def student_rows(settings: Settings, own: Loaded | None) -> Loaded:
         )
     remarks, splits = Remarks(list(own.notes), list(own.warnings)) if own else Remarks(), own.splits if own else theirs
     if not (own and own.splits.train):
-        splits = replace(theirs, labels=labels, test=splits.test, test_was_drawn=splits.test_was_drawn)
+        # With a test file of its own, the student can learn from the rows that the teacher drew for its test.
+        spare = unseen(theirs.test, splits.test) if own and theirs.test_was_drawn else []
+        train = [*theirs.train, *spare]
+        splits = replace(theirs, train=train, labels=labels, test=splits.test, test_was_drawn=splits.test_was_drawn)
         remarks.notes.append(
-            f"Took {counted(len({*map(text_key, [*theirs.train, *theirs.dev])}), 'labelled row')} from {folder.path}"
+            f"Took {counted(len({*map(text_key, [*train, *theirs.dev])}), 'labelled row')} from {folder.path}"
         )
         if data.unlabelled:
             inputs = open_inputs(data.unlabelled, slots, export.columns, data)
             known = set(map(text_key, [*splits.train, *splits.dev, *splits.test]))
             splits = replace(splits, unlabelled=sample_rows(inputs, data, known, (), remarks))
-    tested = set(map(text_key, [*splits.dev, *splits.test]))
-    unlabelled = [row for row in splits.unlabelled or theirs.unlabelled if text_key(row) not in tested]
+    unlabelled = one_of_each(splits.unlabelled or theirs.unlabelled, [*splits.train, *splits.dev, *splits.test])
     if len(unlabelled) < FEWEST_A_LABEL * len(labels):
         raise UserError(
             f"A teacher needs unlabelled rows to label, and {len(unlabelled):,} are too few to help. Set "
@@ -73,12 +75,7 @@ def student_rows(settings: Settings, own: Loaded | None) -> Loaded:
 
 
 def _unseen_test(settings: Settings, splits: Splits, theirs: Splits, remarks: Remarks) -> Splits:
-    _, export = teacher_of(settings, splits)
+    export = teacher_of(settings, splits)
     learned = theirs.test if export.head and export.head.includes_test else ()
-    seen = set(map(text_key, [*theirs.train, *theirs.dev, *theirs.unlabelled, *learned]))
-    test = [row for row in splits.test if text_key(row) not in seen]
-    if splits.test and not test:
-        raise UserError("The teacher has learned from every test row, so none can test its student. Set data.test.")
-    if lost := len(splits.test) - len(test):
-        remarks.warnings.append(f"Left out {counted(lost, 'test row')} that the teacher has learned from.")
-    return replace(splits, test=test)
+    seen = [*theirs.train, *theirs.dev, *theirs.unlabelled, *learned]
+    return with_unseen_test(splits, seen, "what the teacher learned from", remarks)

@@ -7,21 +7,26 @@ from contextlib import closing
 
 import numpy as np
 
-from promptopt.data.examples import Example
+from promptopt.data.examples import Example, Splits
+from promptopt.errors import RunError
+from promptopt.predictor import Answer
 from promptopt.progress import RowProgress
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import counted, percent
 from promptopt.runs.records import Result, Student
-from promptopt.runs.storage import read_record
+from promptopt.runs.storage import read_record, to_json, write_atomically
 from promptopt.search.context import Context
 from promptopt.search.pool import Pool
+from promptopt.settings import Settings
 from promptopt.workflows.inference import Cache, SavedPredictor
 from promptopt.workflows.teachers import teacher_of
 
 log = logging.getLogger(__name__)
 
-TAUGHT_ROWS, TIMED_ROWS = 1000, 32
+TAUGHT_ROWS = 1000
+TIMED_ROWS = 32
+TEACHER_FILE = "teacher-prompt.json"
 
 
 def taught_pool(context: Context, folder: RunFolder) -> Pool | None:
@@ -29,14 +34,21 @@ def taught_pool(context: Context, folder: RunFolder) -> Pool | None:
     settings, labels, rows = context.settings, context.splits.labels, context.splits.unlabelled[:TAUGHT_ROWS]
     if not settings.data.teacher:
         return None
-    teacher, found = _teacher(context, Cache(settings.cache, writes=True)), []
+    teacher = _teacher(context, folder, Cache(settings.cache, writes=True))
+    answers: list[Answer] = []
     log.info("The teacher is labelling %s.", counted(len(rows), "row"))
     with closing(RowProgress("Labelling", context.show_progress, len(rows))) as progress:
         for start in range(0, len(rows), teacher.predictor.batch_rows):
-            answers = teacher.answer(rows[start : start + teacher.predictor.batch_rows])
-            found += [[answer.probabilities[label] for label in labels] for answer in answers]
-            progress.advance(len(answers))
-    pool = Pool(rows, labels, np.array(found), settings.data.teacher, from_teacher=True)
+            batch = rows[start : start + teacher.predictor.batch_rows]
+            answers += teacher.answer(batch)
+            progress.advance(len(batch))
+    answered = [(row, answer) for row, answer in zip(rows, answers, strict=True) if not answer.unanswered]
+    if not answered:
+        raise RunError("The teacher gave no label for any unlabelled row. Try it with `promptopt predict`.")
+    if missed := len(rows) - len(answered):
+        context.warn(f"Left out {counted(missed, 'unlabelled row')} for which the teacher gave no label.")
+    probabilities = np.array([[answer.probabilities[label] for label in labels] for _, answer in answered])
+    pool = Pool([row for row, _ in answered], labels, probabilities, settings.data.teacher, from_teacher=True)
     pool.save(folder.pool_file)
     return pool
 
@@ -46,14 +58,16 @@ def beside_teacher(context: Context, folder: RunFolder, result: Result) -> Resul
     settings, rows = context.settings, context.splits.test
     if not (settings.data.teacher and rows):
         return result
-    teacher = _teacher(context, Cache(settings.cache, writes=True))
+    teacher = _teacher(context, folder, Cache(settings.cache, writes=True))
     theirs = teacher.predictor.evaluate(rows, "test")
     said = zip(folder.predictions(), (dict(record)["prediction"] for record in theirs.records), strict=True)
     agreement = float(np.mean([ours.prediction == label for ours, label in said]))
     del teacher
     student = SavedPredictor(folder.path, read_record(folder.export_file, Export), settings.device, None)
     own = Student(
-        agreement=agreement, rows_a_second=_speed(student, rows), teacher_rows_a_second=_speed(_teacher(context), rows)
+        agreement=agreement,
+        rows_a_second=_speed(student, rows),
+        teacher_rows_a_second=_speed(_teacher(context, folder), rows),
     )
     note = (
         f"The student agrees with its teacher on {percent(agreement)}% of the test rows. It predicts "
@@ -66,8 +80,15 @@ def beside_teacher(context: Context, folder: RunFolder, result: Result) -> Resul
     )
 
 
-def _teacher(context: Context, cache: Cache | None = None) -> SavedPredictor:
-    return SavedPredictor(*teacher_of(context.settings, context.splits), context.settings.device, None, cache)
+def keep_teacher(folder: RunFolder, settings: Settings, splits: Splits) -> None:
+    """The student keeps a copy of its teacher's export, so that it can finish wherever the teacher's run has gone."""
+    if settings.data.teacher and not (folder.path / TEACHER_FILE).is_file():
+        write_atomically(folder.path / TEACHER_FILE, to_json(teacher_of(settings, splits)))
+
+
+def _teacher(context: Context, folder: RunFolder, cache: Cache | None = None) -> SavedPredictor:
+    export = read_record(folder.path / TEACHER_FILE, Export)
+    return SavedPredictor(folder.path, export, context.settings.device, None, cache)
 
 
 def _speed(predictor: SavedPredictor, rows: Sequence[Example]) -> float:

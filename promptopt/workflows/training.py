@@ -37,7 +37,7 @@ from promptopt.workflows.inheriting import inherit, what_changed
 from promptopt.workflows.planning import RunPlan, plan_new_run, probed
 from promptopt.workflows.splits import as_read
 from promptopt.workflows.stored_rows import by_split, store_splits
-from promptopt.workflows.teaching import beside_teacher, taught_pool
+from promptopt.workflows.teaching import TEACHER_FILE, beside_teacher, keep_teacher, taught_pool
 
 log = logging.getLogger(__name__)
 
@@ -85,18 +85,20 @@ def start(
     folder = RunFolder(path)
     with locked(path):
         check_unused(path)
+        _remove_first_files(folder)
         store_splits(folder, splits)
-        write_atomically(folder.manifest_file, to_json(manifest))
+        keep_teacher(folder, settings, splits)
         if parent:
             inherit(folder, parent, splits)
+        # This file makes the folder a run, so all that a resumed run needs is written before it.
+        write_atomically(folder.manifest_file, to_json(manifest))
         log.info("Saving the run in %s", path)
         try:
             train(folder, plan, None, show_progress, started)
         except UserError:
             # Leave the folder free for the corrected command.
             if not folder.has_progress:
-                for file in folder.first_files:
-                    file.unlink(missing_ok=True)
+                _remove_first_files(folder)
             raise
     return folder
 
@@ -118,7 +120,8 @@ def train(
                 exported = {"task": plan.settings.task.kind, "columns": folder.manifest().columns}
                 training = Training(context, course, folder, plan.task.exported() | exported, started - spent)
                 training.counts_tokens = plan.counts_tokens
-                training.amend = partial(what_changed if context.parent else beside_teacher, context, folder)
+                is_update = folder.parent_predictions_file.is_file()
+                training.amend = partial(what_changed if is_update else beside_teacher, context, folder)
                 training.run(plan.learner, saved, spent)
     except (KeyboardInterrupt, RunError, UserError) as error:
         if folder.has_progress or not isinstance(error, UserError):
@@ -134,6 +137,12 @@ def open_context(plan: RunPlan, folder: RunFolder | None = None, show_progress: 
     usage = lm.usage if lm else Usage()
     with open_drafter(settings.proposer, settings.task_lm, folder.drafts_file if folder else None, usage) as drafter:
         yield Context(settings, plan.splits, proposer, usage, show_progress, drafter)
+
+
+def _remove_first_files(folder: RunFolder) -> None:
+    """The order leaves a run that can resume, or a folder that counts as unused, whenever the process is killed."""
+    for file in (folder.steps_file, folder.manifest_file, folder.path / TEACHER_FILE, *reversed(folder.first_files)):
+        file.unlink(missing_ok=True)
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:

@@ -1,8 +1,12 @@
+from pathlib import Path
+
 import pytest
 
 from promptopt.data.examples import Example
 from promptopt.data.sameness import copy_groups
-from tests.tiny import ROWS
+from promptopt.runs.folder import RunFolder
+from promptopt.workflows.stored_rows import stored_splits
+from tests.tiny import ROWS, write_csv
 
 LONG = "I ordered a blue kettle from your shop last week and it still has not been sent to my address"
 CHINESE = "我上个星期在你们的商店订购了一个蓝色的水壶但是到现在还没有发货"
@@ -68,3 +72,30 @@ def test_one_text_under_many_ticket_numbers_is_one_group():
 def test_every_field_must_be_a_copy():
     rows = [Example({"context": LONG, "question": question}, "") for question in ("Who?", "When?", "who? ")]
     assert copy_groups(rows) == [0, 1, 0]
+
+
+def loaded(cli, models, *data):
+    cli("train", *models, "task.effort=fast", "budget.steps=0", "run.dir=run", *data)
+    return stored_splits(RunFolder(Path("run")))
+
+
+def originals(rows):
+    return [row.fields["text"].removesuffix(" Thanks.") for row in rows]
+
+
+def test_copies_stay_on_one_side_and_every_row_is_kept(cli, models):
+    rows = [(text + ending, label) for text, label in ROWS[:60] for ending in ("", " Thanks.")]
+    splits = loaded(cli, models, f"data.train={write_csv(Path('rows.csv'), rows)}", "data.max_test=11")
+    sides = [originals(part) for part in (splits.train, splits.dev, splits.test)]
+    assert list(map(len, sides)) == [86, 24, 10] and [len(set(side)) for side in sides] == [43, 12, 5]
+
+
+def test_copies_leave_the_test_rows_and_the_pool(cli, models):
+    thanked = [(text + " Thanks.", label) for text, label in ROWS]
+    train = write_csv(Path("train.csv"), ROWS[:30])
+    test = write_csv(Path("test.csv"), thanked[20:50])
+    pool = write_csv(Path("pool.csv"), [*[ROWS[60]] * 5000, *ROWS[:80], *thanked[:80]])
+    splits = loaded(cli, models, f"data.train={train}", f"data.test={test}", f"data.unlabelled={pool}")
+    assert originals(splits.test) == [text for text, _ in ROWS[30:50]]
+    assert sorted(originals(splits.unlabelled)) == sorted(text for text, _ in ROWS[50:80])
+    assert "Every test row is a copy" in cli("train", *models, f"data.train={train}", f"data.test={train}", code=2).err

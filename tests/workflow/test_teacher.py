@@ -6,6 +6,7 @@ import pytest
 import promptopt
 from promptopt.runs.folder import RunFolder
 from promptopt.search.pool import Pool
+from promptopt.workflows.stored_rows import stored_splits
 from tests.tiny import MARKED, write_csv
 
 TEACHER, STUDENT = RunFolder(Path("teacher")), RunFolder(Path("student"))
@@ -46,3 +47,26 @@ def test_other_labels_and_too_few_texts_are_refused(cli, taught):
     assert "same labels" in cli("train", *taught, f"data.train={other}", code=2).err
     write_csv(Path("texts.csv"), [row[:1] for row in MARKED[100:103]], ["text"])
     assert "too few to help" in cli("train", *taught, code=2).err and not STUDENT.path.exists()
+
+
+def test_a_student_finishes_after_its_teacher_has_moved(cli, taught, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Pool, "save", interrupt)
+        cli("train", *taught, "task.effort=fast", "budget.steps=0", code=130)
+    scores = TEACHER.result().metrics["test"]
+    TEACHER.path.rename("gone")
+    cli("resume", "student")
+    assert STUDENT.result().baselines["teacher"]["test"] == scores and Pool.load(STUDENT.pool_file).from_teacher
+
+
+def test_copies_of_what_the_teacher_learned_do_not_test_its_student(cli, taught):
+    copies = [(row.fields["text"] + " Thanks.", row.label) for row in stored_splits(TEACHER).train]
+    write_csv(Path("test.csv"), copies)
+    assert "Every test row is a copy" in cli("train", *taught, "data.test=test.csv", code=2).err
+    write_csv(Path("test.csv"), [*copies, *((text + " Thanks.", label) for text, label in MARKED[100:110])])
+    cli("train", *taught, "data.test=test.csv", "task.effort=fast", "budget.steps=0")
+    assert STUDENT.result().metrics["test"].examples == 10 and STUDENT.export().head.labelled_rows == 50
+    assert not {text for text, _ in MARKED[100:110]} & {row.fields["text"] for row in stored_splits(STUDENT).unlabelled}
