@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from promptopt.config.compose import compose
+from promptopt.config.named_urls import approve_urls
 from promptopt.config.overrides import from_mapping
 from promptopt.data.examples import Example
 from promptopt.data.table import Table, table_from
@@ -44,6 +45,7 @@ class _Learned:
         self._export = export
         if bool(self._export.labels) != self._has_labels:
             raise UserError(f"{path} is not a {type(self).__name__}. Open it with promptopt.load.")
+        approve_urls(from_mapping({"task_lm.url": url or None}))
         self._saved = SavedPredictor(path, self._export, device, url)
         self.prompt: str = self._export.prompt
         self.template: str = self._export.template
@@ -175,6 +177,7 @@ def optimize(
     paths = {f"data.{split}": each for split, each in given.items() if isinstance(each, str | os.PathLike)}
     if paths and len(paths) < len(given):
         raise UserError("Pass data, dev and test all as paths, or all in memory.")
+    approve_urls(from_mapping(settings or {}))
     composed = compose({"task": "classify"} | from_mapping(settings or {}) | from_mapping(paths))
     tables = None if paths or not given else {split: _table(each, split) for split, each in given.items()}
     folder = training.start(composed, read_splits(composed, tables), progress, started)
@@ -184,7 +187,8 @@ def optimize(
 def load(path: str | os.PathLike[str], *, device: str = "auto", url: str | None = None, eager: bool = False) -> Learned:
     """From a run's folder or an exported JSON file.
 
-    `url` replaces the address of a run's endpoint. The models load on the first prediction or, with `eager`, at once.
+    `url` names the address of a run's endpoint. Your key goes only to an address that you have named, here or
+    in training. The models load on the first prediction or, with `eager`, at once.
     """
     export = read_export(path := Path(path).expanduser())
     learned: _Learned = object.__new__(Classifier if export.labels else Generator)

@@ -33,8 +33,12 @@ def add_asking(parser: ArgumentParser) -> None:
 
 
 def overrides_of(arguments: Namespace) -> dict[str, str]:
-    """Those of the `--config` files, and then those that were typed. A later one wins."""
+    """Those of the `--config` files, and then those that were typed. A later one wins.
+
+    The user has thereby named any endpoint among them, which may then get the user's key.
+    """
     from promptopt.config import overrides
+    from promptopt.config.named_urls import approve_urls
 
     def read(path: Path) -> dict[str, str]:
         is_swept = getattr(arguments, "multirun", False) and "," in str(path) and not path.exists()
@@ -43,7 +47,9 @@ def overrides_of(arguments: Namespace) -> dict[str, str]:
     given = [*map(read, getattr(arguments, "config", [])), overrides.from_arguments(arguments.overrides)]
     if sum(overrides.CONFIG in each for each in given) > 1:
         raise UserError("A sweep can go over only one list of files. Join the lists, or sweep over keys instead.")
-    return {key: value for each in given for key, value in each.items()}
+    merged = {key: value for each in given for key, value in each.items()}
+    approve_urls(merged)
+    return merged
 
 
 def count(text: str) -> int:

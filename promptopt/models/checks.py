@@ -1,7 +1,6 @@
 """Checks on the task LM's settings that need neither torch nor the model."""
 
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,24 +9,20 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from promptopt.errors import RunError, UserError
+from promptopt.models.keys import (
+    KEY_VARIABLE,
+    PROPOSER_KEY_VARIABLE,
+    PROPOSER_URL_VARIABLE,
+    URL_VARIABLE,
+    check_no_secret,
+    check_no_secret_in_path,
+)
 from promptopt.settings import ProposerSettings, TaskLMSettings, WorkerSettings
 
-KEY_VARIABLE, OPENAI_KEY_VARIABLE = "PROMPTOPT_API_KEY", "OPENAI_API_KEY"
-PROPOSER_KEY_VARIABLE = "PROMPTOPT_PROPOSER_API_KEY"
 # Seq2seq models have no chat template, so only the name tells that one was tuned on instructions.
 _TUNED = re.compile(r"instruct|flan|^m?t0", re.IGNORECASE)
 # The fields of a request that decide what is asked and how the reply is read.
 OWN_FIELDS = ("model", "messages", "prompt", "logprobs", "top_logprobs", "stream", "echo", "n")
-_SECRET = re.compile(
-    # A JSON field that is named as a secret.
-    r'("key|"token|auth|authorization|credentials?|headers|password|secret)":'
-    r'|(access|api|auth|bearer|hf|private|secret|session|subscription)[-_]?(key|token)":'
-    # A shell variable of that kind, unless its value comes from another variable or from a command.
-    r"""|(key|token|password|secret)=["']?[^$"']"""
-    # A value that is shaped like a well-known provider's key.
-    r"|\b(sk-|hf_|gsk_|AIza|Bearer )[\w-]{16,}",
-    re.IGNORECASE,
-)
 
 
 def check_task_lm(settings: TaskLMSettings, workers: WorkerSettings) -> None:
@@ -36,6 +31,7 @@ def check_task_lm(settings: TaskLMSettings, workers: WorkerSettings) -> None:
             raise UserError("task_lm.extra adds fields to an endpoint's requests. Set task_lm.url, or unset it.")
         return
     check_url(settings.url)
+    check_no_secret_in_path(settings.url)
     if not settings.name:
         raise UserError("An endpoint needs task_lm.name, the model's name on the server.")
     if workers.name != "none":
@@ -48,6 +44,7 @@ def check_proposer(settings: ProposerSettings) -> None:
         return
     with about_the_proposer():
         check_url(settings.url or "")
+        check_no_secret_in_path(settings.url or "")
         _check_extra(settings.extra)
     if not settings.name:
         raise UserError("proposer=endpoint needs proposer.name, the model's name on the server.")
@@ -60,7 +57,8 @@ def about_the_proposer() -> Iterator[None]:
         yield
     except (RunError, UserError) as error:
         message = re.sub(r"task_lm\.(?=url|name|extra)", "proposer.", str(error))
-        error.args = (message.replace(KEY_VARIABLE, PROPOSER_KEY_VARIABLE),)
+        message = message.replace(KEY_VARIABLE, PROPOSER_KEY_VARIABLE)
+        error.args = (message.replace(URL_VARIABLE, PROPOSER_URL_VARIABLE),)
         raise
 
 
@@ -91,17 +89,6 @@ def _check_extra(extra: Mapping[str, object]) -> None:
     check_no_secret("task_lm.extra", json.dumps(extra))
     if own := [name for name in OWN_FIELDS if name in extra]:
         raise UserError(f"task_lm.extra cannot set {own[0]}, because promptopt decides that field. Remove it.")
-
-
-def check_no_secret(setting: str, text: str) -> None:
-    """Refuse a setting that seems to hold a key, without repeating it."""
-    keys = (os.environ.get(name, "").strip() for name in (KEY_VARIABLE, PROPOSER_KEY_VARIABLE, OPENAI_KEY_VARIABLE))
-    # Local servers take placeholders such as `none`, which are ordinary values too.
-    if _SECRET.search(text) or any(len(key) >= 8 and key in text for key in keys):
-        raise UserError(
-            f"{setting} is stored with the run, so it may hold no key or password. "
-            f"Keep secrets in environment variables, and the endpoint's key in {KEY_VARIABLE}."
-        )
 
 
 def check_url(url: str) -> None:

@@ -1,13 +1,13 @@
 """Where a generated text ends, for local models and endpoints alike."""
 
 import re
-from collections.abc import Sequence
 from functools import lru_cache
 
 from promptopt.models.interface import Decoding
-from promptopt.writing_systems import WORD_CHARACTER
 
 MAX_NEW_TOKENS = 1024
+# A reply may have this many tokens before its label.
+LEAD_TOKENS = 32
 
 _TITLES = "mr|mrs|ms|dr|prof|st|jr|sr|mt|vs|etc|inc|ltd|approx|e\\.g|i\\.e|a\\.m|p\\.m|u\\.s|u\\.k"
 # A full stop ends no sentence in a number, in an ellipsis, or after a title or an initial.
@@ -37,17 +37,6 @@ def cut(raw: str, decoding: Decoding, source: str) -> tuple[str, bool]:
         if text.startswith('"') and '"' not in text.rstrip()[1:-1]:
             text = text.rstrip().strip('"')
     return text.strip(), done
-
-
-def first_said(text: str, words: Sequence[str]) -> list[str]:
-    """The word that the text says first, in any case, and the longer of two that start together. Ties all count."""
-    places = {}
-    for word in words:
-        if said := re.search(
-            rf"(?<!{WORD_CHARACTER}){re.escape(word.strip())}(?!{WORD_CHARACTER})", text, re.IGNORECASE
-        ):
-            places[word] = (said.start(), -said.end())
-    return [word for word, place in places.items() if place == min(places.values())]
 
 
 @lru_cache(maxsize=64)  # it is asked again for every new token

@@ -22,9 +22,11 @@ from promptopt.models.endpoint.probe import probe
 from promptopt.models.endpoint.replies import PLACES
 from promptopt.models.entailment import EntailmentPlan, is_classifier
 from promptopt.models.interface import Abilities, Input, LMPlan, TaskLM, Usage
+from promptopt.models.keys import shown_url
 from promptopt.models.local.loading import ModelPlan, planned
 from promptopt.models.local.precisions import check_precision, lower_precisions, rough_precisions
 from promptopt.models.local.truncation import CutCounter, TruncationCounter
+from promptopt.models.mentions import word_key
 from promptopt.models.workers.lm import check_workers, ray_lm
 from promptopt.pretrained import find, pick_device
 from promptopt.settings import CacheSettings, TaskLMSettings, WorkerSettings
@@ -181,8 +183,8 @@ class EndpointPlan:
         return Abilities(generate=True, follow_instructions=chat, chat=chat, count_tokens=True)
 
     def word_key(self, word: str) -> Hashable:
-        """Log-probabilities are read at the first token only."""
-        return word.split()[0] if self.settings.logprobs else word.strip().casefold()
+        """Words that share their first token are told apart by the reply's text."""
+        return word.strip() if self.settings.logprobs else word_key(word)
 
     def token_count(self, text: str) -> int:
         return len(text.encode()) // 3 + 2
@@ -201,6 +203,6 @@ class EndpointPlan:
 
     @contextmanager
     def load(self, max_length: int, journal: Path | None) -> Iterator[TaskLM]:
-        log.info("Sending requests for %s to %s", self.settings.name, self.settings.url)
+        log.info("Sending requests for %s to %s", self.settings.name, shown_url(self.settings.url))
         with closing(Client(self.settings)) as client:
             yield EndpointLM(client, Journal(journal), self.usage)

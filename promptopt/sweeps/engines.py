@@ -15,7 +15,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, P
 from promptopt.config.overrides import Overrides, Value, parse, render, unquote
 from promptopt.errors import UserError
 from promptopt.extras import require
-from promptopt.models.checks import check_no_secret
+from promptopt.models.keys import check_no_secret
 from promptopt.settings import Section
 
 log = logging.getLogger(__name__)

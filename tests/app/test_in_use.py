@@ -67,7 +67,7 @@ def test_a_row_may_have_no_label(settings, telling, missing):
 
 
 def test_the_names_and_their_words_survive_a_wrapper_that_numbers_the_labels(settings, telling):
-    named = {"task.labels": ["sad", "glad"], "task.words": ["terrible", "great"], "run.dir": "run"}
+    named = {"task.labels": ["glad", "sad"], "task.words": ["great", "terrible"], "run.dir": "run"}
     labels = [["sad", "glad"][index % 2] for index in range(24)]
     assert cross_val_predict(promptopt.PromptClassifier(settings | named), TEXTS, labels, cv=2).tolist() == labels
     cross_val_predict(promptopt.PromptClassifier(settings | named), TEXTS, labels, cv=2, method="predict_proba")

@@ -135,7 +135,7 @@ def test_a_bad_key_or_model_fails_at_once(cli, remote, server, monkeypatch):
 
 def test_replies_without_label_words_are_never_silent(cli, remote, server):
     server.upstream = MadeUp(words=("maybe", "perhaps"))
-    assert "For 18 of 18 inputs" in scored(cli, remote).err
+    assert "For 6 of 6 inputs" in scored(cli, remote).err
     cli("train", *remote, "run.dir=run")
     assert any("named no label" in warning for warning in outcome("run")["warnings"])
 
@@ -155,7 +155,7 @@ def test_generation(cli, remote, server):
         ([f"task_lm.url=http://me:{KEY}@127.0.0.1:1/v1"], "no password"),
         (["task_lm.url=http://127.0.0.1:{free}/v1"], "Check that it is running"),
         (["task.words=auto"], "whole vocabulary"),
-        (["task.words=[so bad,so good]"], "the same label word"),
+        (["task.words=[so bad,So_bad]", "task_lm.logprobs=0"], "the same label word"),
     ],
 )
 def test_mistakes(cli, remote, more, message):

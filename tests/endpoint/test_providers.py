@@ -86,7 +86,7 @@ def gemini(path, request):
     return completion(None, "length") if request["max_tokens"] < 300 else TEXT_ONLY(path, request)
 
 
-def thinking(in_text, needs=300):
+def thinking(tags, needs=300):
     """A local server with a thinking model. Its log-probabilities are those of the thought's first token."""
 
     def upstream(path, request):
@@ -96,14 +96,25 @@ def thinking(in_text, needs=300):
         done = request.get("max_completion_tokens", request.get("max_tokens")) >= needs
         answer, thought = reply["choices"][0]["message"]["content"] * done, "Is it terrible?"
         message = {"content": answer, "reasoning_content": thought}
-        if in_text:
-            message = {"content": f"<think>{thought}" + f"</think>\n{answer}" * done}
+        if tags:
+            message = {"content": tags[0] + thought + f"{tags[1]}\n{answer}" * done}
         return completion(message, "stop" if done else "length", logprobs=reply["choices"][0].get("logprobs"))
 
     return upstream
 
 
-@pytest.mark.parametrize("upstream", [openai_reasoning, claude, gemini, thinking(False), thinking(True)])
+def hiding_its_thought(path, request):
+    """The content is empty until the thought has ended, and the listed tokens are the thought's."""
+    status, reply = thinking(None)(path, request)
+    if status == 200 and not reply["choices"][0]["message"]["content"]:
+        reply["choices"][0]["message"] = {"content": ""}
+    return status, reply
+
+
+TAGS = [None, ("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought\n", "<channel|>")]
+
+
+@pytest.mark.parametrize("upstream", [openai_reasoning, claude, gemini, hiding_its_thought, *map(thinking, TAGS)])
 def test_each_provider_gives_the_labels_that_a_plain_server_does(server, upstream):
     expected = scores(server, TEXT_ONLY)
     assert scores(server, upstream) == expected and len(set(map(tuple, expected[0]))) == 2
@@ -151,9 +162,16 @@ def test_a_reasoning_model_works_in_every_command_with_the_users_fields(cli, rem
 
 
 def test_endless_reasoning_stops_the_probe_and_names_the_setting(server):
-    with pytest.raises(UserError, match=r"task_lm\.extra\.max_completion_tokens"):
-        scores(server, thinking(False, needs=9000))
-    assert scores(server, thinking(False, needs=9000), extra={"max_completion_tokens": 9000})[1] == []
+    with pytest.raises(UserError, match=r"task_lm\.extra\.max_tokens"):
+        scores(server, thinking(None, needs=9000))
+    assert scores(server, thinking(None, needs=9000), extra={"max_tokens": 9000})[1] == []
+
+
+@pytest.mark.parametrize("more", [{"max_tokens": 900}, {"max_completion_tokens": 900, "max_tokens": None}])
+@pytest.mark.parametrize(("upstream", "name"), [(PLAIN, "max_tokens"), (openai_reasoning, "max_completion_tokens")])
+def test_the_output_limit_goes_under_the_name_that_the_server_reads(server, more, upstream, name):
+    scores(server, upstream, extra=more)
+    assert {json.loads(each)[name] for each in server.answered} == {900}
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,6 @@ import torch
 import transformers
 from transformers.integrations import hub_kernels
 
-from promptopt.chat import empty_thought
 from promptopt.config.compose import compose
 from promptopt.errors import UserError
 from promptopt.models.cache import CachedLM
@@ -103,6 +103,9 @@ def test_cached_scores_of_the_first_release_are_kept_unless_they_were_wrong(tiny
         (USER + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}", "<think>\n\n</think>\n\n"),
         (USER + "{{ '</think>' if thinking is false else '<think>' }}", "</think>"),
         (USER + "{{ '<think>\\n' }}", "<think>\n\n</think>\n\n"),
+        (USER + "[THINK]", "[THINK][/THINK]"),
+        (USER + "{{ '<|channel>thought\\n' }}", "<|channel>thought\n<channel|>"),
+        (USER + "{{ '<|channel>thought\\n<channel|>' }}", "<|channel>thought\n<channel|>"),
         (USER + "<seed:think>", "<seed:think>\n</seed:think>\n\n"),
         (USER + "{% set _ = 'past'.split('</think>') %}", ""),
         (USER + "{{ strftime_now('%d %b %Y') }}", "26 Jul 2024"),
@@ -119,10 +122,28 @@ def test_a_thinking_model_is_read_at_its_answer(tiny, template, opening):
 
 
 @pytest.mark.parametrize(
-    ("reply", "thought"), [("<think>Well", "<think>\n\n</think>\n\n"), ("Well <think>", ""), ("<b>", "")]
+    ("reply", "thought"),
+    [
+        ("<think>Well", "<think>\n\n</think>\n\n"),
+        ("[THINK]Well", "[THINK][/THINK]"),
+        ("<|channel>thought", "<|channel>thought\n<channel|>"),
+        ("Well <think>", ""),
+        ("<b>", ""),
+    ],
 )
-def test_only_a_reply_that_opens_a_thought_gets_an_empty_one(reply, thought):
-    assert empty_thought(reply) == thought
+def test_only_a_model_that_opens_a_thought_gets_an_empty_one(tiny, reply, thought):
+    folder = shutil.copytree(tiny("chat"), Path("model"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<think>", "[THINK]", "<|channel>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    tokens = iter(tokenizer.encode(reply, add_special_tokens=False))
+
+    def model(input_ids):
+        return SimpleNamespace(logits=torch.eye(len(tokenizer))[None, [next(tokens, 0)]])
+
+    model.device = "cpu"
+    plan = plan_model(str(folder), None, "auto")
+    assert plan.encoder_for(model, 40).chat[1] == plan.encoder.chat[1] + thought
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerFast
 
 from promptopt.config.compose import compose
 from promptopt.models.encoding import Encoder
-from promptopt.models.outputs import first_said
+from promptopt.models.mentions import named_label
 from promptopt.policy.backbone import Backbone, find_backbone
 from promptopt.prompts.words import is_plain_word
 from promptopt.runs.folder import RunFolder
@@ -47,4 +47,4 @@ def test_the_preset_writes_prompts_in_the_task_lms_words(cli, models, opinions, 
 
 
 def test_a_label_is_found_inside_a_reply_without_spaces():
-    assert first_said("这是正面的", ["正面", "负面"]) == ["正面"] and first_said("goodness", ["good"]) == []
+    assert named_label("这是正面的", {"正面": 1, "负面": 2}) == 1 and named_label("goodness", {"good": 1}) is None

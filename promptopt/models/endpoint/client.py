@@ -1,18 +1,16 @@
 """Getting replies from the server: a few requests at a time, with retries, and with the key kept out of messages."""
 
 import logging
-import os
 import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from email.utils import parsedate_to_datetime
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from promptopt.errors import ServerDown, UserError
 from promptopt.extras import require
-from promptopt.models.checks import KEY_VARIABLE, OPENAI_KEY_VARIABLE
 from promptopt.models.endpoint.dialect import ALLOW_REASONING, adapted, remedies
 from promptopt.models.endpoint.replies import (
     FILTER,
@@ -24,13 +22,25 @@ from promptopt.models.endpoint.replies import (
     parse_reply,
     prompt_of,
 )
+from promptopt.models.keys import (
+    KEY_VARIABLE,
+    OPENAI_KEY_VARIABLE,
+    PROPOSER_KEY_VARIABLE,
+    PROPOSER_URL_VARIABLE,
+    URL_PLACEHOLDER,
+    URL_VARIABLE,
+    is_approved,
+    secret_in,
+    shown_url,
+)
 from promptopt.settings import TaskLMSettings
 
 log = logging.getLogger(__name__)
 
 OPENAI_HOST = "api.openai.com"
 # Each wait is three times the last, so six retries take two minutes and outlast a limit of requests a minute.
-FIRST_WAIT, LONGEST_BACKOFF = 0.5, 60.0
+FIRST_WAIT = 0.5
+LONGEST_BACKOFF = 60.0
 # A server that asks for a longer wait counts as down.
 LONGEST_RETRY_AFTER = 600.0
 # A mistyped address should fail within seconds.
@@ -46,28 +56,41 @@ class Refused(UserError):
     def __init__(self, message: str, status: int, reason: str) -> None:
         """`reason` is the server's whole reply. It may quote the key, so it is never shown."""
         super().__init__(message)
-        self.status, self.reason = status, reason
+        self.status = status
+        self.reason = reason
 
 
 class Client:
     """A connection to one server, which learns from refusals what that server accepts."""
 
-    def __init__(self, settings: TaskLMSettings, probing: bool = False, key_variable: str = KEY_VARIABLE) -> None:
+    def __init__(self, settings: TaskLMSettings, probing: bool = False, is_proposer: bool = False) -> None:
         """While `probing`, it gives up sooner and leaves the warnings to the run that follows."""
         require("openai", "task_lm=endpoint", "endpoint")
         import openai
 
-        self.settings, self._probing, self._openai = settings, probing, openai
-        host = urlsplit(settings.url or "").hostname
-        local, at_openai = host in ("localhost", "127.0.0.1", "::1"), f".{host}".endswith(f".{OPENAI_HOST}")
+        self.settings = settings
+        # Messages name the server by this, since an older run may have stored a key in its URL.
+        self.url = shown_url(settings.url)
+        self._probing = probing
+        self._openai = openai
+        url = settings.url or ""
+        host = urlsplit(url).hostname
+        local = host in ("localhost", "127.0.0.1", "::1")
+        at_openai = f".{host}".endswith(f".{OPENAI_HOST}")
         # A key that was set for OpenAI goes to no other remote host.
-        names = [key_variable, OPENAI_KEY_VARIABLE] if local or at_openai else [key_variable]
-        self._key = next(filter(None, (os.environ.get(name, "").strip() for name in names)), "")
+        names = [PROPOSER_KEY_VARIABLE if is_proposer else KEY_VARIABLE]
+        names += [OPENAI_KEY_VARIABLE] if local or at_openai else []
+        key = next(filter(None, map(secret_in, names)), "")
+        is_openais = at_openai and url.startswith("https://") and key == secret_in(OPENAI_KEY_VARIABLE)
+        self._withholds_key = bool(key) and not (is_openais or is_approved(url, key))
+        self._key = "" if self._withholds_key else key
+        self._url_secret = _url_secret(url, PROPOSER_URL_VARIABLE if is_proposer else URL_VARIABLE)
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"The key in {' or '.join(names)} holds characters that no key has. Set it again.")
         hooks = {"request": [] if at_openai else [self._keep_plain_headers]}
+        hooks["request"] += [self._fill_path] if self._url_secret else []
         self._client = openai.OpenAI(
-            base_url=settings.url,
+            base_url=url,
             api_key=self._key or "none",
             timeout=settings.timeout,
             # The library's own retries miss cut-off JSON, ignore a long Retry-After and cannot be called off.
@@ -84,7 +107,8 @@ class Client:
 
     def send_all(self, requests: Sequence[JsonRequest], keep: Callable[[int, Reply], None]) -> None:
         """`keep` gets each reply as it comes, one call at a time. A failure waits for the requests under way."""
-        waiting, stop = iter(enumerate(requests)), threading.Event()
+        waiting = iter(enumerate(requests))
+        stop = threading.Event()
         errors: list[Exception] = []
 
         def work() -> None:
@@ -115,7 +139,9 @@ class Client:
 
     def send(self, request: JsonRequest, stop: threading.Event | None = None) -> Reply:
         """The reply, after any changes to the request that the server turns out to need."""
-        stop, changes, extra = stop or threading.Event(), self._changes, self.settings.extra
+        stop = stop or threading.Event()
+        changes = self._changes
+        extra = self.settings.extra
         earlier_tokens: list[int] = []
 
         def first_useful(candidates: Iterable[str]) -> str | None:
@@ -148,7 +174,8 @@ class Client:
     def _post(self, request: JsonRequest, stop: threading.Event) -> Reply:
         """Send a request, and again after each failure that may pass."""
         route = "/chat/completions" if "messages" in request else "/completions"
-        wait, problem = 0.0, "it asked for a pause"
+        wait = 0.0
+        problem = "it asked for a pause"
         for attempt in range(self.settings.retries + 1):
             if stop.wait(max(wait, self._quiet_until - time.monotonic())):
                 break
@@ -161,7 +188,8 @@ class Client:
                     return Reply("", {}, 0, FILTERED)
                 if error.status_code == 400 and "output limit was reached" in str(error.body):  # OpenAI's wording
                     return Reply("", {}, 0, UNFINISHED_THOUGHT)
-                problem, rate_limited = self._explain(error, request), error.status_code == 429
+                problem = self._explain(error, request)
+                rate_limited = error.status_code == 429
                 pause = retry_after(error.response.headers)
                 if pause > LONGEST_RETRY_AFTER:
                     problem += f", with a request to wait {pause:.0f} s"
@@ -180,19 +208,25 @@ class Client:
             if not self._warned and attempt < self.settings.retries:
                 self._warned = True
                 log.warning("A request failed (%s). Such requests are tried again.", problem)
-        raise ServerDown(f"The server at {self.settings.url} keeps failing ({problem}).")
+        raise ServerDown(f"The server at {self.url} keeps failing ({problem}).")
 
     def _explain(self, error: Any, request: JsonRequest) -> str:
         """Describe a failure that may pass, and raise one that will not."""
-        status, message, reason = error.status_code, error.body, str(error.body)
+        status = error.status_code
+        message = error.body
+        reason = str(error.body)
         if isinstance(message, dict):
             message = message.get("message") or message.get("detail") or message
         problem = f"HTTP {status}: " + self._without_key(" ".join(str(message or error.message).split()))[:300]
         action = f"refused to run {self.settings.name!r} on {prompt_of(request)[:40]!r}"
         if status == 402 or "insufficient_quota" in reason:
-            status, fix = 402, "Check the account's credit."
+            status = 402
+            fix = "Check the account's credit."
         elif status == 403 and "logprobs" in reason:
             fix = "Set task_lm.logprobs=auto in a new run."
+        elif status in (401, 403) and self._withholds_key:
+            action = "needs a key"
+            fix = _how_to_approve(self.url)
         elif status in (401, 403):
             action = "refused the key" if self._key else "needs a key"
             fix = f"Put a valid one in the environment variable {KEY_VARIABLE}."
@@ -200,7 +234,7 @@ class Client:
             fix = "Check task_lm.name, task_lm.url (it usually ends in /v1), task_lm.max_length and task_lm.extra."
         else:
             return problem
-        raise Refused(f"The server at {self.settings.url} {action} ({problem}). {fix}", status, reason) from None
+        raise Refused(f"The server at {self.url} {action} ({problem}). {fix}", status, reason) from None
 
     def _keep_plain_headers(self, request: Any) -> None:
         """The openai package adds headers from OPENAI_* variables, and those are meant for OpenAI alone."""
@@ -208,8 +242,36 @@ class Client:
             del request.headers[name]
         request.headers["Authorization"] = f"Bearer {self._key or 'none'}"
 
+    def _fill_path(self, request: Any) -> None:
+        """The libraries log a request's URL, so that keeps the placeholder, and only the path that is sent does not."""
+        path = request.url.path.replace(URL_PLACEHOLDER, self._url_secret)
+        request.extensions["target"] = quote(path, safe="/:@%=+,").encode()
+
     def _without_key(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if self._key else text
+        """A server may quote the key, or the path that it was asked for."""
+        stored = set(str(self.settings.url).split("/")) - set(self.url.split("/"))
+        for secret in filter(None, [self._key, *self._url_secret.split("/"), *stored]):
+            text = text.replace(secret, "[key]").replace(quote(secret, safe=""), "[key]")
+        return text
+
+
+def _url_secret(url: str, variable: str) -> str:
+    """The text that fills the URL's placeholder, if it has one."""
+    if URL_PLACEHOLDER not in url:
+        return ""
+    secret = secret_in(variable)
+    if URL_PLACEHOLDER in urlsplit(url).netloc or not secret or not secret.isprintable():
+        raise UserError(f"{URL_PLACEHOLDER} in task_lm.url stands for a part of its path. Put that in {URL_VARIABLE}.")
+    if not is_approved(url, secret):
+        raise UserError(_how_to_approve(shown_url(url)))
+    return secret
+
+
+def _how_to_approve(url: str) -> str:
+    return (
+        "Your key was not sent, since only a saved run names this address. If you trust it, name it once yourself: "
+        f"add 'task_lm.url={url}' to the command, or pass url= to promptopt.load."
+    )
 
 
 def retry_after(headers: Mapping[str, str]) -> float:

@@ -19,13 +19,14 @@ OPTIONAL = ("seed", "temperature", "top_p")
 
 
 def adapted(request: JsonRequest, changes: frozenset[str], extra: Mapping[str, Any]) -> JsonRequest:
-    """The request as it is sent. The user's `extra` fields replace promptopt's, and a null removes a field."""
+    """The user's `extra` fields replace promptopt's, and a null removes any but the limit."""
     sent = {name: value for name, value in request.items() if _omit(name, request) not in changes}
     if ALLOW_REASONING in changes and "logprobs" not in request:
         sent["max_tokens"] += REASONING_TOKENS
-    if RENAME_LIMIT in changes or "max_completion_tokens" in extra:
-        sent["max_completion_tokens"] = sent.pop("max_tokens")
-    return {name: value for name, value in (sent | dict(extra)).items() if value is not None}
+    # Ollama ignores max_completion_tokens, so the limit goes as max_tokens too, until a server refuses that name.
+    limit = extra.get("max_completion_tokens") or extra.get("max_tokens") or sent.get("max_tokens")
+    limits = {"max_tokens": None, "max_completion_tokens": limit} if RENAME_LIMIT in changes else {"max_tokens": limit}
+    return {name: value for name, value in (sent | dict(extra) | limits).items() if value is not None}
 
 
 def remedies(request: JsonRequest, refusal: str) -> Iterator[str]:

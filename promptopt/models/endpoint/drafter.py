@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from promptopt.models.checks import PROPOSER_KEY_VARIABLE, about_the_proposer
+from promptopt.models.checks import about_the_proposer
 from promptopt.models.endpoint.client import Client
 from promptopt.models.endpoint.journal import Journal
 from promptopt.models.endpoint.lm import EndpointLM
 from promptopt.models.interface import Decoding, Request, Segment, Usage
 from promptopt.settings import ProposerSettings, TaskLMSettings
 
-BRIEF_TOKENS, DRAFT_TOKENS = 8192, 160
+BRIEF_TOKENS = 8192
+DRAFT_TOKENS = 160
 # For an endpoint, any top-k above 1 means sampling.
 SAMPLING = Decoding(top_k=2, stop="", max_new_tokens=DRAFT_TOKENS, first_sentence=False)
 
@@ -20,12 +21,14 @@ class Drafter:
     """It sends a brief to the proposer's server, and adds the tokens to the run's."""
 
     def __init__(self, client: Client, journal: Journal, usage: Usage) -> None:
-        self._own, self._usage = Usage(), usage
+        self._own = Usage()
+        self._usage = usage
         self._lm = EndpointLM(client, journal, self._own)
         usage.paid += self._own.paid
 
     def drafts(self, brief: str, count: int, seed: int) -> list[str]:
-        tokens, paid = self._own.tokens, self._own.paid
+        tokens = self._own.tokens
+        paid = self._own.paid
         with about_the_proposer():
             (found,) = self._lm.generate(
                 [Request((Segment("prompt", brief), Segment("answer")), count, seed)], SAMPLING
@@ -44,5 +47,7 @@ def open_drafter(
         yield None
         return
     own = settings.model_dump(exclude={"kind"}) | {"chat": True, "logprobs": 0, "max_length": BRIEF_TOKENS}
-    with closing(Client(task_lm.model_copy(update=own), key_variable=PROPOSER_KEY_VARIABLE)) as client:
+    with about_the_proposer():
+        client = Client(task_lm.model_copy(update=own), is_proposer=True)
+    with closing(client):
         yield Drafter(client, Journal(journal), usage)

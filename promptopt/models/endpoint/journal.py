@@ -40,7 +40,8 @@ class Journal:
                 file.write(self._start + json.dumps([key, *entry]) + "\n")
         except OSError as error:
             raise RunError(f"Could not write {self.path}: {error.strerror}. What was saved is intact.") from error
-        self._start, self.entries[key] = "", entry
+        self._start = ""
+        self.entries[key] = entry
 
     def _read(self, line: bytes) -> None:
         try:

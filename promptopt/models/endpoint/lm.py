@@ -4,8 +4,9 @@ import hashlib
 import json
 import logging
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -18,24 +19,25 @@ from promptopt.models.endpoint.replies import (
     CHARACTERS_A_TOKEN,
     JsonRequest,
     Reply,
+    is_undecided,
     listed_state,
     scores_from_log_probs,
     scores_from_text,
     word_row,
 )
 from promptopt.models.interface import Decoding, Input, Kind, Precision, Request, Usage, before_answer, source_text
-from promptopt.models.outputs import cut, token_limit
+from promptopt.models.outputs import LEAD_TOKENS, cut, token_limit
 
 log = logging.getLogger(__name__)
 
-# Without log-probabilities, a label word is looked for in a reply of this length.
-ANSWER_TOKENS = 16
 # The API has no top-k, so sampling keeps this share of the probability instead.
 TOP_P = 0.9
 WARN_AFTER_INPUTS = 32
 # A run stops when most of its recent requests fail. They must be many, and for several texts, since one
 # refused text is sent with every prompt.
-RECENT_REQUESTS, MANY_FAILURES, MANY_TEXTS = 256, 16, 4
+RECENT_REQUESTS = 256
+MANY_FAILURES = 16
+MANY_TEXTS = 4
 
 
 def build_request(name: str, text: str, chat: bool, max_tokens: int, logprobs: int = 0) -> JsonRequest:
@@ -55,7 +57,8 @@ def input_text(segments: Input, max_length: int, usage: Usage | None = None) -> 
         raise UserError(
             "The template and prompt leave no room for the text. Shorten them, or raise task_lm.max_length."
         )
-    lengths, longest = sorted(len(text) for role, text in seen if role == "text"), room
+    lengths = sorted(len(text) for role, text in seen if role == "text")
+    longest = room
     for count, length in enumerate(lengths):
         longest = room // (len(lengths) - count)
         if length > longest:
@@ -73,7 +76,9 @@ class EndpointLM:
 
     def __init__(self, client: Client, journal: Journal, usage: Usage) -> None:
         """The client's settings name the mode, as `probe` returns them."""
-        self.client, self.journal, self.usage = client, journal, usage
+        self.client = client
+        self.journal = journal
+        self.usage = usage
         self.settings = client.settings
         self._logprobs = int(self.settings.logprobs)
         self._warned = False
@@ -82,22 +87,25 @@ class EndpointLM:
         usage.paid = sum(entry.tokens for entry in journal.entries.values())
 
     def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision = "fp32") -> np.ndarray:
-        def read(reply: Reply) -> list[float] | None:
-            if not self._logprobs:
-                return scores_from_text(reply.text, words)
-            # Some tokenizers start a chat reply with a space, which its label words lack.
-            bare = {token.lstrip(): value for token, value in reply.top.items() if self.settings.chat is True}
-            return scores_from_log_probs(bare | reply.top, words)
-
-        length = 1 if self._logprobs else ANSWER_TOKENS + max(map(len, words)) // CHARACTERS_A_TOKEN
-        requests = [(self._request(each, length, self._logprobs), source_text(each)) for each in inputs]
-        found = self._answers(requests, read, list(words))
-        self.usage.searched += len(found)
-        self.usage.unanswered += found.count(None)
+        """The reply's text is read wherever the log-probabilities of its first token do not tell the label."""
+        found = self._first_token_scores(inputs, words) if self._logprobs else [None] * len(inputs)
+        undecided = [index for index, scores in enumerate(found) if scores is None]
+        length = LEAD_TOKENS + max(map(len, words))
+        requests = [(self._request(inputs[index], length), source_text(inputs[index])) for index in undecided]
+        for index, text in zip(undecided, self._answers(requests, lambda reply: reply.text, None), strict=True):
+            found[index] = scores_from_text(text, words)
+            if found[index] is None:
+                self.usage.note_unanswered(inputs[index], text)
+        usage = self.usage
+        usage.searched += len(inputs)
+        if not self._warned and usage.searched >= WARN_AFTER_INPUTS and 2 * usage.unanswered > usage.searched:
+            self._warned = True
+            replace(usage, failed=Counter(), cut=set()).report(log.warning)
         return np.array([row or [0.0] * len(words) for row in found], np.float32).reshape(len(inputs), len(words))
 
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
-        sent, texts = [], [source_text(request.input) for request in requests]
+        sent = []
+        texts = [source_text(request.input) for request in requests]
         for request, text in zip(requests, texts, strict=True):
             greedy = self._request(request.input, token_limit(decoding, math.ceil(len(text) / CHARACTERS_A_TOKEN)))
             # Not every server honours `n`, so each sample is a request.
@@ -136,6 +144,19 @@ class EndpointLM:
     def whole_words(self) -> list[str]:
         return []
 
+    def _first_token_scores(self, inputs: Sequence[Input], words: Sequence[str]) -> list[Any]:
+        """An input gets None if its first token does not tell the label."""
+        is_chat = self.settings.chat is True
+
+        def read(reply: Reply) -> list[float] | None:
+            # Some tokenizers start a chat reply with a space, which its label words lack.
+            top = {token.lstrip(): value for token, value in reply.top.items() if is_chat} | reply.top
+            scores = scores_from_log_probs(top, words)
+            return None if scores is None or is_undecided(top, words, scores, is_chat) else scores
+
+        requests = [(self._request(each, 1, self._logprobs), source_text(each)) for each in inputs]
+        return self._answers(requests, read, list(words))
+
     def _request(self, segments: Input, max_tokens: int, logprobs: int = 0) -> JsonRequest:
         text = input_text(segments, self.settings.max_length, self.usage)
         return build_request(self.settings.name, text, self.settings.chat is True, max_tokens, logprobs)
@@ -172,8 +193,7 @@ class EndpointLM:
         return [known[key].answer for key in keys]
 
     def _check_failures(self, cause: str) -> None:
-        failed, count = [text for text in self._recent if text is not None], len(self._recent)
+        failed = [text for text in self._recent if text is not None]
+        count = len(self._recent)
         if len(failed) >= MANY_FAILURES and 2 * len(failed) > count and len(set(failed)) >= MANY_TEXTS:
-            raise RunError(
-                f"{len(failed)} of the last {count} requests to {self.settings.url} went unanswered. {cause}"
-            )
+            raise RunError(f"{len(failed)} of the last {count} requests to {self.client.url} went unanswered. {cause}")

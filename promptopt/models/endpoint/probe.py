@@ -7,6 +7,7 @@ from promptopt.errors import ServerDown, UserError
 from promptopt.models.endpoint.client import Client, Refused
 from promptopt.models.endpoint.lm import build_request
 from promptopt.models.endpoint.replies import UNFINISHED_THOUGHT
+from promptopt.models.keys import shown_url
 from promptopt.settings import TaskLMSettings
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,9 @@ def probe(settings: TaskLMSettings, classifying: bool) -> TaskLMSettings:
                     refusals[chat] = UserError(f"{error} Check that it is running, and task_lm.url and task_lm.name.")
                     break
                 if reply.failure == UNFINISHED_THOUGHT:
-                    refusals[chat] = UserError(f"The server at {settings.url} gave no answer. {reply.failure}")
+                    refusals[chat] = UserError(
+                        f"The server at {shown_url(settings.url)} gave no answer. {reply.failure}"
+                    )
                     continue
                 if len(reply.top) > 1 or lengths == [0]:
                     return _announce(settings, chat, length, classifying)
@@ -46,7 +49,9 @@ def probe(settings: TaskLMSettings, classifying: bool) -> TaskLMSettings:
     if not answering:
         raise refusals[routes[0]]
     if settings.logprobs != "auto":
-        raise UserError(f"The server at {settings.url} gives no log-probabilities. Set task_lm.logprobs=auto.")
+        raise UserError(
+            f"The server at {shown_url(settings.url)} gives no log-probabilities. Set task_lm.logprobs=auto."
+        )
     return _announce(settings, answering[0], 0, classifying)
 
 
@@ -54,6 +59,9 @@ def _announce(settings: TaskLMSettings, chat: bool, length: int, classifying: bo
     mode = f"the top {length} log-probabilities" if length else "the generated text, with no log-probabilities"
     route = "chat" if chat else "completions"
     log.info(
-        "Using the %s route of %s%s.", route, settings.url, f", and classifying from {mode}" if classifying else ""
+        "Using the %s route of %s%s.",
+        route,
+        shown_url(settings.url),
+        f", and classifying from {mode}" if classifying else "",
     )
     return settings.model_copy(update={"chat": chat, "logprobs": length})

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from promptopt.models.outputs import first_said
+from promptopt.chat import without_thought
+from promptopt.models.mentions import named_label, word_key
 
 # For a server that reports no usage.
 CHARACTERS_A_TOKEN = 4
@@ -25,15 +26,13 @@ FILTERED = "The server's content filter refused them. Remove such rows, or use a
 NO_LOG_PROBS = "The replies had no log-probabilities. Fix the provider with task_lm.extra, or set task_lm.logprobs=0."
 UNFINISHED_THOUGHT = (
     "The model spent all its output tokens on reasoning. Limit that, as with task_lm.extra.reasoning_effort=low, "
-    "or allow more with task_lm.extra.max_completion_tokens. To classify, such a model needs task_lm.logprobs=0."
+    "or allow more with task_lm.extra.max_tokens. To classify, such a model needs task_lm.logprobs=0."
 )
 # How providers word a refusal of the input's content.
 FILTER = re.compile(
     r"content[ _-]?(filter|policy|management|exists risk)|invalid_prompt|moderation|flagged|data_inspection|prohibited",
     re.IGNORECASE,
 )
-# A thought that the server left in the text. The chat template may have opened it, and the limit may have cut it.
-_THOUGHT = re.compile(r".*</(?:think|thought)>\s*|\s*(?:<think>|<thought>|<\|channel\|>).*", re.DOTALL)
 JsonRequest = dict[str, Any]
 
 
@@ -59,8 +58,10 @@ def parse_reply(content: bytes, request: JsonRequest) -> Reply:
         reply = json.loads(content)
         if FILTER.search(str(reply.get("error"))):  # routers report a provider's refusal with status 200
             return Reply("", {}, 0, FILTERED)
-        choice, usage = reply["choices"][0], reply.get("usage") or {}
-        ending, message = str(choice.get("finish_reason")), choice.get("message") or {}
+        choice = reply["choices"][0]
+        usage = reply.get("usage") or {}
+        ending = str(choice.get("finish_reason"))
+        message = choice.get("message") or {}
         tokens = usage.get("total_tokens") or usage.get("prompt_tokens", 0) + usage.get("completion_tokens", 0)
         if FILTER.search(ending) or ending == "refusal" or message.get("refusal"):
             return Reply("", {}, int(tokens), FILTERED)
@@ -71,19 +72,20 @@ def parse_reply(content: bytes, request: JsonRequest) -> Reply:
             raise TypeError
         tokens = int(tokens or math.ceil(len(prompt_of(request) + text) / CHARACTERS_A_TOKEN))
         top = _top(choice.get("logprobs") or {})
+        first = max(top, key=top.__getitem__, default="")
+        answer = without_thought(text)
         reasoned = bool(
             thought_apart
             or message.get("reasoning_content")
             or message.get("reasoning")
             or (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
-            or _THOUGHT.match(text)
-            or _THOUGHT.match(max(top, key=top.__getitem__, default=""))
+            or answer != text
+            or without_thought(first) != first
         )
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError("it is not a completion") from error
-    answer = text[thought.end() :] if (thought := _THOUGHT.match(text)) else text
     # Some servers hide a thought altogether, and only the empty reply shows it.
-    hidden = "messages" in request and not text and not top
+    hidden = not text
     if (ending == "length" and (reasoned or hidden)) or (reasoned and not answer.strip()):
         return Reply("", {}, tokens, UNFINISHED_THOUGHT)
     # After a thought, the first token's log-probabilities are not the answer's.
@@ -133,14 +135,36 @@ def scores_from_log_probs(top: Mapping[str, float], words: Sequence[str]) -> lis
     return [min(top.values()) - UNLISTED_PENALTY if score is None else score for score in found]
 
 
+def is_undecided(top: Mapping[str, float], words: Sequence[str], scores: Sequence[float], is_chat: bool) -> bool:
+    """The first token cannot tell the label if it starts several words, as 1 starts 10, or one that it did not score.
+
+    The token that counts is the likeliest of those that start a word. A letter or two count only at the start of
+    a chat reply, since a plain continuation often opens with a short word such as "a".
+    """
+    keys = {word_key(word) for word in words}
+    for rank, token in enumerate(sorted(top, key=top.__getitem__, reverse=True)):
+        start = word_key(token)
+        endings = [key[len(start) :] for key in keys if start and key.startswith(start)]
+        opens_reply = is_chat and rank == 0
+        is_real_part = len(start) >= SHORTEST_START or not all(ending[:1].isalpha() for ending in endings)
+        if endings and (is_real_part or opens_reply):
+            return len(endings) > 1 or (rank == 0 and max(scores) < top[token])
+        if opens_reply and not any(map(str.isalnum, token)):  # the label follows some Markdown or JSON
+            return True
+    return False
+
+
 def scores_from_text(text: str, words: Sequence[str]) -> list[float] | None:
-    said = first_said(text, words)
-    return [0.0 if word in said else UNSAID_SCORE for word in words] if said else None
+    """All spellings of the word that the reply names get the top score. None means that it names no word."""
+    keys = {word: word_key(word) for word in words}
+    said = named_label(text, keys)
+    return None if said is None else [0.0 if keys[word] == said else UNSAID_SCORE for word in words]
 
 
 def listed_state(top: Mapping[str, float]) -> np.ndarray:
     """A vector for a head: each token's lead over the least likely listed one, plus 1. An unlisted token has 0."""
-    state, lowest = np.zeros(PLACES, np.float32), min(top.values(), default=0.0)
+    state = np.zeros(PLACES, np.float32)
+    lowest = min(top.values(), default=0.0)
     for token, log_prob in top.items():
         state[_place(token)] = max(state[_place(token)], log_prob - lowest + 1)
     return state
@@ -148,7 +172,8 @@ def listed_state(top: Mapping[str, float]) -> np.ndarray:
 
 def word_row(word: str) -> np.ndarray:
     """The weights that pick out a word, or any start of it that may be its first token."""
-    row, word = np.zeros(PLACES, np.float32), word.strip()
+    row = np.zeros(PLACES, np.float32)
+    word = word.strip()
     row[[_place(word[:end]) for end in range(min(SHORTEST_START, len(word)), len(word) + 1)]] = 1
     return row
 

@@ -23,8 +23,8 @@ AUTO_CLASSES = {"masked": "AutoModelForMaskedLM", "causal": "AutoModelForCausalL
 # On a CPU, a batch's activations should stay near the cache. A GPU needs large batches to be busy.
 BATCH_TOKENS = {"cpu": 1536, "mps": 4096, "cuda": 32768}
 KEPT_IN_BF16 = ("llama", "mistral", "qwen2", "qwen3")
-# A tag such as `<think>` takes at most this many tokens.
-THOUGHT_TOKENS = 5
+# A tag such as `<think>` or `[THINK]` takes at most this many tokens.
+THOUGHT_TOKENS = 6
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class ModelPlan:
         start, usual = self.encoder.decoder_start, getattr(self.source.config, "decoder_start_token_id", None) or 0
         return (
             "".join(self.encoder.chat or ())
-            + (" probed" if self.probes_thought else "")
+            + (" probed for thoughts" if self.probes_thought else "")
             + ("" if start in ((), (usual,)) else str(start))
         )
 
@@ -83,7 +83,7 @@ class ModelPlan:
         for _ in range(min(THOUGHT_TOKENS, self.source.positions - len(ids))):
             logits = model(input_ids=torch.tensor([[*ids, *reply]], device=model.device)).logits
             reply.append(int(logits[0, -1].argmax()))
-            if self.source.tokenizer.decode(reply).lstrip()[:1] not in ("", "<"):
+            if self.source.tokenizer.decode(reply).lstrip()[:1] not in ("", "<", "["):
                 break
         encoder, (before, after) = copy.copy(self.encoder), self.encoder.chat
         encoder.chat = before, after + empty_thought(self.source.tokenizer.decode(reply))

@@ -66,7 +66,7 @@ class Classify(Task):
         assert lm is not None
         if export.reply:
             words = {label: export.words[label] for label in export.labels}
-            return ReplyClassifier.of(prompt, SaidLabel(lm(), words, export.reply.max_new_tokens))
+            return ReplyClassifier.of(prompt, SaidLabel(lm(), words, export.reply.max_new_tokens, lm.plan.usage))
         if export.head:
             own = Prompt(prompt.text, prompt.template)
             return HeadClassifier(own, export.labels, open_head(export, own, lm, device))

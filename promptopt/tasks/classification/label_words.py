@@ -1,13 +1,17 @@
 """Label words: those that the user typed, the labels' own names, and those found from the data."""
 
+import logging
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
 from promptopt.errors import UserError
+from promptopt.models.mentions import word_key
 from promptopt.prompts.prompt import LabelWords
 from promptopt.settings import TaskSettings
 from promptopt.writing_systems import is_unspaced
+
+log = logging.getLogger(__name__)
 
 AUTOMATIC_WORDS = 32
 
@@ -28,7 +32,22 @@ def given_words(task: TaskSettings, labels: Sequence[str]) -> LabelWords:
         words[label] = [
             f" {word}" if task.word_space and not is_unspaced(word) else word for word in dict.fromkeys(synonyms)
         ]
+    if isinstance(task.words, list):
+        _check_order(words)
     return words
+
+
+def _check_order(words: LabelWords) -> None:
+    """A list of words goes by the order of the labels, which the user may have taken to be another."""
+    pairs = ", ".join(f"{label!r}: {' or '.join(repr(word.strip()) for word in own)}" for label, own in words.items())
+    names = {word_key(label) for label in words}
+    for label, own in words.items():
+        if taken := [word.strip() for word in own if word_key(word) in names - {word_key(label)}]:
+            raise UserError(
+                f"task.words gives the label {label!r} the word {taken[0]!r}, which is another label's name. The pairs "
+                f"are {pairs}. List the words in that order, or pair them yourself: 'task.words={{LABEL: WORD, ...}}'."
+            )
+    log.info("The labels and their words are %s.", pairs)
 
 
 def check_distinct(words: LabelWords, tokenize: Callable[[str], Hashable]) -> None:

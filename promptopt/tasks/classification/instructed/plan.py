@@ -14,6 +14,7 @@ from promptopt.heads.panel import open_panel
 from promptopt.heads.plan import plan_head
 from promptopt.heads.stages import teaching_stages
 from promptopt.models.interface import LMPlan, TaskLM
+from promptopt.models.outputs import LEAD_TOKENS
 from promptopt.models.plans import plan_lm
 from promptopt.predictor import Predictor
 from promptopt.prompts.prompt import LabelWords, Prompt, Template
@@ -36,8 +37,6 @@ from promptopt.tasks.classification.question import LabelScores
 log = logging.getLogger(__name__)
 
 DEFAULT_TEMPLATE = "{prompt}\n\nText: {text}\nLabel: {mask}"
-# A reply may have this many tokens before its label.
-LEAD_TOKENS = 10
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ class InstructedPlan(Plan):
     @contextmanager
     def question(self, journal: Path | None = None) -> Iterator[SaidLabel]:
         with self.lm.load(self.max_length, journal) as lm:
-            yield SaidLabel(lm, self.words, self.max_new_tokens)
+            yield SaidLabel(lm, self.words, self.max_new_tokens, self.lm.usage)
 
 
 def plan_instructed(
