@@ -95,7 +95,6 @@ class _Output:
 
     def __init__(self, output: TextIO, as_json: bool, columns: Sequence[str], added: Sequence[str]) -> None:
         self._output = output
-        self._is_terminal = output.isatty()
         self._as_json = as_json
         self._columns = columns
         self._added = added
@@ -108,10 +107,7 @@ class _Output:
         added = {name: found[name] for name in self._added}
         if self._as_json:
             kept = {self._renamed.get(name, name): cell for name, cell in cells.items()}
-            line = json.dumps(kept | added, ensure_ascii=False, default=str)
-            if self._is_terminal and not line.isprintable():
-                line = json.dumps(kept | added, default=str)
-            print(line, file=self._output)
+            print(json.dumps(kept | added, ensure_ascii=False, default=str), file=self._output)
         elif late := set(cells) - set(self._columns):
             raise UserError(f"The column {min(late)!r} first appears far into the file. Use --format jsonl.")
         else:
@@ -120,7 +116,7 @@ class _Output:
 
     def _line(self, cells: Sequence[Any]) -> None:
         cells = ["; ".join(cell) if isinstance(cell, list) else cell for cell in cells]
-        self._output.write(csv_line(cells, escaped=self._is_terminal))
+        self._output.write(csv_line(cells))
 
 
 def _batches(rows: Iterator[Any], size: int) -> Iterator[list[Any]]:

@@ -14,6 +14,7 @@ from promptopt.config.overrides import Overrides
 from promptopt.data.cells import cell_text
 from promptopt.data.examples import Example
 from promptopt.data.inputs import InputRow, open_inputs
+from promptopt.data.sameness import text_key
 from promptopt.data.table import check_rows
 from promptopt.errors import UserError
 from promptopt.heads.readers import unit_rows
@@ -21,7 +22,7 @@ from promptopt.progress import RowProgress
 from promptopt.prompts.prompt import Template
 from promptopt.runs.csv_lines import csv_line
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.formatting import counted, spreadsheet_key
+from promptopt.runs.formatting import counted
 from promptopt.search.sampling import seeded
 from promptopt.workflows.exports import read_export
 from promptopt.workflows.inference import Cache, SavedPredictor
@@ -43,11 +44,11 @@ def suggest(path: Path, file: str, count: int, overrides: Overrides, output: Tex
         raise UserError(f"--count is {count:,}, and the limit is {MOST_ROWS:,}.")
     settings, splits = settings_for("suggest", export, overrides), stored_splits(folder)
     inputs = open_inputs(file, Template.unchecked(export.source_template).slots, export.columns, settings.data)
-    done = {spreadsheet_key(row.fields.values()) for row in [*splits.train, *splits.dev, *splits.test]}
+    done = {text_key(row) for row in [*splits.train, *splits.dev, *splits.test]}
     rows: dict[tuple[str, ...], InputRow] = {}
     for number, row in enumerate(inputs.rows, 1):
         check_rows(file, number)
-        if any(key := spreadsheet_key(row.fields.values())) and key not in done:
+        if any(key := text_key(Example(row.fields, ""))) and key not in done:
             rows.setdefault(key, row)
     if count > len(rows):
         raise UserError(
@@ -58,7 +59,7 @@ def suggest(path: Path, file: str, count: int, overrides: Overrides, output: Tex
     if len(rows) > most:
         log.info(f"Picking from a sample of {most:,} of the {len(rows):,} texts.")
     # The rows that the run has read come first, since the store has all that the models make of them.
-    pool = dict.fromkeys(spreadsheet_key(row.fields.values()) for row in splits.unlabelled)
+    pool = dict.fromkeys(text_key(row) for row in splits.unlabelled)
     read = [key for key in pool if key in rows][:most]
     others = list(rows.keys() - read) if len(rows) > most else []
     keys = [*read, *seeded(len(done), "suggest").sample(sorted(others), most - len(read))] if others else rows
@@ -76,8 +77,10 @@ def suggest(path: Path, file: str, count: int, overrides: Overrides, output: Tex
     for row in map(candidates.__getitem__, places):
         lines.append([*row.fields.values(), "", *(cell_text(row.cells.get(name)) for name in kept)])
     separator = {"tab": "\t", "\\t": "\t"}.get(data.separator or ",", data.separator or ",")
-    output.writelines(csv_line(line, separator if len(separator) == 1 else ",", output.isatty()) for line in lines)
-    log.info(f"Fill in the column {label!r}, and then run: promptopt update {path} FILE")
+    for line in lines:
+        output.write(csv_line(line, separator if len(separator) == 1 else ","))
+    no_label = ", with [] for a row that has no label" if export.thresholds else ""
+    log.info(f"Fill in the column {label!r}{no_label}, and then run: promptopt update {path} FILE")
 
 
 def _most_helpful(saved: SavedPredictor, rows: Sequence[Example], count: int) -> list[int]:

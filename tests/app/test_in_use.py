@@ -157,7 +157,7 @@ def test_a_row_stays_one_row_and_its_escapes_reach_no_terminal(cli, quick, monke
     assert (row["text"], row["note"]) == ("a\r=2+2", note)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     shown = cli(*arguments).out
-    assert r"\x1b[2J" in shown and shown.replace("\n", "").isprintable()
+    assert r"\u001b[2J" in shown and shown.replace("\n", "").isprintable()
     line = cli("predict", "run", "rows.jsonl").out.strip()
     assert line.isprintable() and json.loads(line)["note"] == note
 

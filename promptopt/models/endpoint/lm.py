@@ -100,7 +100,7 @@ class EndpointLM:
         usage.searched += len(inputs)
         if not self._warned and usage.searched >= WARN_AFTER_INPUTS and 2 * usage.unanswered > usage.searched:
             self._warned = True
-            replace(usage, failed=Counter(), cut=set()).report(log.warning)
+            replace(usage, failed=Counter(), cut=set()).report(log.warning, quote=False)
         return np.array([row or [0.0] * len(words) for row in found], np.float32).reshape(len(inputs), len(words))
 
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
