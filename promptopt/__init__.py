@@ -1,9 +1,11 @@
 """Learn a short text prompt for a frozen language model. The names in `__all__` are the whole public API."""
 
+import logging
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING
 
 from promptopt.errors import RunError, UserError
+from promptopt.terminal import EscapingHandler
 
 if TYPE_CHECKING:
     from promptopt.api import Answer, Classifier, Generator, Learner, load, optimize
@@ -21,6 +23,7 @@ __all__ = [
     "optimize",
 ]
 __version__ = metadata.version("promptopt")
+logging.getLogger(__name__).addHandler(EscapingHandler())
 
 
 def __getattr__(name: str) -> object:

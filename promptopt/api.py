@@ -16,9 +16,9 @@ from promptopt.errors import UserError
 from promptopt.learners import Learner
 from promptopt.predictor import Answer
 from promptopt.prompts.prompt import Template
+from promptopt.report.tables import eval_table, outcome_rows
 from promptopt.runs.export import Export, Outcome
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.formatting import aligned, score_name, score_text
 from promptopt.runs.records import BySplit
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.workflows import training
@@ -63,14 +63,7 @@ class _Learned:
 
     def _repr_html_(self) -> str:
         """What a notebook shows."""
-        names = [name for name in next(iter(self.metrics.values()), {}) if name != "examples"]
-        rows = [
-            [name, split, *(score_text(key, by_split[split].get(key)) for key in names)]
-            for split in ("test", "dev")
-            for name, by_split in {"learned": self.metrics, **self.baselines}.items()
-            if split in by_split
-        ]
-        table = aligned([["", "split", *map(score_name, names)], *rows], left=(0, 1)) if rows else ""
+        table = eval_table(outcome_rows(self._outcome or Outcome()))
         text = "\n\n".join(filter(None, [repr(self), table, *self.warnings]))
         return f'<pre style="white-space: pre-wrap">{html.escape(text)}</pre>'
 

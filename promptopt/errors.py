@@ -1,8 +1,13 @@
 """The failures that promptopt explains, rather than showing a traceback."""
 
+from promptopt.terminal import escaped
+
 
 class UserError(ValueError):
     """A mistake in the config, the data or the command. The message names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())
 
 
 class DamagedFile(UserError):
@@ -11,6 +16,9 @@ class DamagedFile(UserError):
 
 class RunError(RuntimeError):
     """A failure that is not the user's mistake, such as a full disk or a NaN score."""
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())
 
 
 class ServerDown(RunError):

@@ -30,10 +30,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from promptopt.config.compose import compose
+    from promptopt.report.tables import ScoreRow, eval_table, judge_lines, transfer_rows
     from promptopt.runs.folder import RunFolder
     from promptopt.runs.formatting import quoted
-    from promptopt.runs.summary import judge_lines
-    from promptopt.runs.transfer import Line, eval_table, stored_lines
 
     words = arguments.overrides
     path = Path(words.pop(0)) if words and ("=" not in words[0] or Path(words[0]).exists()) else None
@@ -64,13 +63,13 @@ def run(arguments: Namespace) -> int:
             line |= {"metrics": each.metrics.scores, "refitted": refitted} | {k: v for k, v in optional.items() if v}
             print(json.dumps(line, ensure_ascii=False), flush=True)
         name = quoted(each.prompt) if each.prompt is not None else str(arguments.outputs or "(one for each input)")
-        lines.append(Line(name, each.split, each.metrics, spread, each.reading or "", task_lm, refitted))
+        lines.append(ScoreRow(name, each.split, each.metrics, spread, each.reading or "", task_lm, refitted))
     if arguments.json:
         return 0
     if path and (result := RunFolder(path).finished_result()):
         trained = RunFolder(path).manifest().settings.task_lm.name
         if trained != task_lm and not any(key.startswith("data.") or key == "task" for key in given):
-            lines = stored_lines(result, trained, each.split) + lines
+            lines = transfer_rows(result, trained, each.split) + lines
     print("\n\n".join(filter(None, [eval_table(lines), "\n".join(judge_lines(each.judges))])))
     return 0
 

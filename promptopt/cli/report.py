@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from promptopt.workflows.reporting import write_report
+    from promptopt.report import write_report
 
     print(write_report(arguments.path, arguments.output, arguments.others))
     return 0

@@ -12,19 +12,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from promptopt.cli import outcomes
+    from promptopt import report, sweeps
     from promptopt.runs.folder import RunFolder
     from promptopt.runs.sweep import is_sweep
 
     if is_sweep(arguments.path):
-        return outcomes.run_and_show_sweep(arguments.path, overrides_of(arguments))
+        return sweeps.run_and_show_sweep(arguments.path, overrides_of(arguments))
     folder = RunFolder(arguments.path)
     folder.manifest()
 
     with holding():
         from promptopt.workflows.resuming import resume
 
-    with outcomes.showing_best_so_far():
+    with report.showing_best_so_far():
         resume(folder, overrides_of(arguments), started=arguments.started)
-    outcomes.show_run(folder)
+    report.show_run(folder)
     return 0

@@ -37,16 +37,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from promptopt.cli import outcomes
+    from promptopt import report, sweeps
     from promptopt.config.compose import compose
     from promptopt.runs.folder import check_unused
-    from promptopt.sweeps.running import plan_sweep
+    from promptopt.sweeps import plan_sweep
     from promptopt.workflows.splits import read_splits
 
     if arguments.dry_run:
         return _dry_run(arguments)
     if arguments.multirun:
-        return outcomes.run_and_show_sweep(plan_sweep(overrides_of(arguments)), {})
+        return sweeps.run_and_show_sweep(plan_sweep(overrides_of(arguments)), {})
     settings = compose(overrides_of(arguments))
     if settings.run.dir:
         check_unused(Path(settings.run.dir).expanduser())
@@ -55,15 +55,15 @@ def run(arguments: Namespace) -> int:
     with holding():
         from promptopt.workflows import training
 
-    with outcomes.showing_best_so_far():
-        outcomes.show_run(training.start(settings, loaded, started=arguments.started))
+    with report.showing_best_so_far():
+        report.show_run(training.start(settings, loaded, started=arguments.started))
     return 0
 
 
 def _dry_run(arguments: Namespace) -> int:
     """It loads no weights, writes nothing and sends no request."""
     from promptopt.config.compose import compose
-    from promptopt.sweeps.running import planned_jobs
+    from promptopt.sweeps import planned_jobs
     from promptopt.workflows.splits import as_read, read_splits
 
     given = overrides_of(arguments)

@@ -15,12 +15,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from promptopt.cli import outcomes
+    from promptopt import report
     from promptopt.workflows.updating import planned_update
 
     update = planned_update(arguments.path, arguments.file, overrides_of(arguments))
     with holding():
         from promptopt.workflows import training
-    with outcomes.showing_best_so_far():
-        outcomes.show_run(training.start(update.settings, update.loaded, True, arguments.started, update.parent))
+    with report.showing_best_so_far():
+        report.show_run(training.start(update.settings, update.loaded, True, arguments.started, update.parent))
     return 0

@@ -27,7 +27,7 @@ from promptopt.models.local.loading import ModelPlan, planned
 from promptopt.models.local.precisions import check_precision, lower_precisions, rough_precisions
 from promptopt.models.local.truncation import CutCounter, TruncationCounter
 from promptopt.models.mentions import word_key
-from promptopt.models.workers.lm import check_workers, ray_lm
+from promptopt.models.workers import check_workers, ray_lm
 from promptopt.pretrained import find, pick_device
 from promptopt.settings import CacheSettings, TaskLMSettings, WorkerSettings
 

@@ -6,7 +6,6 @@ import signal
 import sys
 import threading
 from contextlib import chdir
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -19,8 +18,7 @@ from promptopt.runs.records import Record
 from promptopt.runs.storage import read_record, to_json, write_atomically
 from promptopt.workflows.splits import read_splits
 
-# Not `__name__`, which is `__main__` in a job's own process.
-log = logging.getLogger("promptopt.sweeps.jobs")
+log = logging.getLogger(__name__)
 
 LOGS = "logs"
 
@@ -45,13 +43,6 @@ class JobRequest(Record):
 
     def announce(self) -> None:
         log.info("Job %s", self.title)
-
-
-@dataclass(frozen=True)
-class Queued:
-    """Jobs that Slurm has accepted: its id for each, by the job's index."""
-
-    ids: dict[int, str]
 
 
 class JobReply(Record):
@@ -110,13 +101,13 @@ def error_of(request: JobRequest, otherwise: str) -> str | None:
     return f"The job crashed ({otherwise}). Its log is {request.log_file}."
 
 
-def _stop_when_input_closes() -> None:
-    """The sweep stops a job by closing its standard input. That also happens if the sweep is killed."""
-    os.read(sys.stdin.fileno(), 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+def work_for_parent() -> None:
+    """The sweep sends the request on standard input, and closes that to stop the job, as it also does by dying."""
 
+    def stop_when_input_closes() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os.kill(os.getpid(), signal.SIGTERM)
 
-if __name__ == "__main__":
-    given = JobRequest.model_validate_json(sys.stdin.buffer.readline())
-    threading.Thread(target=_stop_when_input_closes, daemon=True).start()
-    work(given, int(sys.argv[1]))
+    request = JobRequest.model_validate_json(sys.stdin.buffer.readline())
+    threading.Thread(target=stop_when_input_closes, daemon=True).start()
+    work(request, int(sys.argv[1]))

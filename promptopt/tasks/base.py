@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from promptopt.predictor import Predictor
     from promptopt.prompts.prompt import Prompt, PromptSource
     from promptopt.runs.export import Export
-    from promptopt.runs.folder import RunFolder
-    from promptopt.runs.report.run_page import Section
     from promptopt.search.context import Context
     from promptopt.search.pool import Pool
     from promptopt.search.stages import Course
@@ -225,8 +223,4 @@ class Task(ABC):
 
     def onnx_writer(self, export: Export) -> Callable[[OnnxRequest, Path], None] | None:
         """What writes this export into a folder as ONNX, if it can be."""
-        return None
-
-    def report_section(self, folder: RunFolder, words: Mapping[str, Sequence[str]]) -> Section | None:
-        """The part of a finished run's report that shows its predictions."""
         return None

@@ -16,7 +16,7 @@ import torch
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_arguments
-from promptopt.models.workers.lm import RayLM, ray_lm
+from promptopt.models.workers import RayLM, ray_lm
 from promptopt.policy.backbone import Backbone
 from promptopt.prompts.words import Wording
 from promptopt.search.context import Context

@@ -23,8 +23,8 @@ import peers
 import workflow
 from methods import MANUAL, NO_SEARCH, Case, columns, ours, write_rows
 
+from promptopt.report.tables import points
 from promptopt.runs.intervals import lead_interval
-from promptopt.runs.summary import points
 
 RESULTS = Path(__file__).with_name("results.jsonl")
 # Each draw of the labelled rows has a seed of its own.

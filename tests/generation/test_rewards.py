@@ -9,8 +9,8 @@ from promptopt.learners import standardised
 from promptopt.models.local.text_model import TextModel
 from promptopt.pretrained import find
 from promptopt.prompts.prompt import Prompt, Template
+from promptopt.runs.intervals import score_interval
 from promptopt.search.evaluator import mean_reward
-from promptopt.search.final_evaluation import interval
 from promptopt.tasks.generation import overlap
 from promptopt.tasks.generation.question import Generation
 from promptopt.tasks.style.content import Content
@@ -140,5 +140,5 @@ def test_z_scores_are_for_each_input_over_all_its_groups():
 @pytest.mark.parametrize(("count", "quantile"), [(4, 3.182), (10, 2.262), (200, 1.972)])
 def test_the_interval_is_students(count, quantile):
     values = np.arange(count, dtype=float)
-    found = interval(values)
+    found = score_interval(values, "reward")
     assert (found.high - found.mean) / (values.std(ddof=1) / count**0.5) == pytest.approx(quantile, abs=0.001)

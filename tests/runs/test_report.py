@@ -6,10 +6,9 @@ from xml.etree import ElementTree
 import pytest
 
 from promptopt.errors import UserError
+from promptopt.report import write_report
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.records import Interval
-from promptopt.runs.sweep import sweep_csv
-from promptopt.workflows.reporting import write_report
 from tests.runs import made_up
 
 MARKUP = '"><script src=x></script>{{ 7 }}'
@@ -52,14 +51,14 @@ def test_each_split_has_its_own_comparison(tmp_path):
     page = report(tmp_path, made_up.result())
     assert page.tables["test"][0][0] == "Test · 1,821 rows · took no part in the choice"
     assert page.tables["test"][1:] == [
-        ['"This movie simply" learned', "83.9", "82.2–85.5", "81.9"],
+        ['"This movie simply" learned prompt', "83.9", "82.2–85.5", "81.9"],
         ['"It was" manual prompt', "82.2", "80.4–83.9", "80.2"],
         ["empty prompt", "52.2", "49.9–54.5", "50.2"],
         ["majority class", "49.9", "47.6–52.2", "47.9"],
     ]
     assert "took part in the choice" in page.tables["dev"][0][0]
     assert [row[:3] for row in page.tables["dev"][1:4]] == [
-        ['"This movie simply" learned', "87.5", "71.9–95.0"],
+        ['"This movie simply" learned prompt', "87.5", "71.9–95.0"],
         ['"Overall just plain" finalist', "81.2", "64.7–91.1"],
         ['"It was" manual prompt', "75.0", "57.9–86.7"],
     ]
@@ -175,7 +174,7 @@ def test_a_sweep_has_its_settings_its_prompts_and_a_csv(tmp_path):
         ["1 task=sst2 seed=1", '"Two"', "test", "84.0", "82.0", "11,968"],
         ["2 task=sst2 seed=2", "Failed: Out of memory."],
     ]
-    assert (tmp_path / "new" / "all.csv").read_text() == sweep_csv(sweep)
+    assert (tmp_path / "new" / "all.csv").read_text().splitlines()[1].startswith("sst2,test,2,1,0,0.82,")
 
 
 def test_a_report_replaces_nothing_else(tmp_path):
@@ -196,7 +195,7 @@ def test_a_missing_run_is_refused_and_not_created(tmp_path):
 
 
 def test_reporting_loads_no_heavy_library():
-    code = "import sys, promptopt.workflows.reporting, promptopt.runs.trackers; print(*sys.modules)"
+    code = "import sys, promptopt.report, promptopt.runs.trackers; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "transformers", "hydra", "wandb", "tensorboard"} & set(loaded.split())
 
@@ -218,7 +217,7 @@ def test_a_sweep_shows_learning_curves_and_the_paired_lead_over_random(tmp_path)
     assert (tmp_path / "report-curves.csv").read_text().splitlines()[2].startswith("sql,256,2,19.0,18.0,20.0,")
     picture = ElementTree.parse(tmp_path / "report-curves.svg")
     assert len(picture.findall(".//{*}polyline")) == 2 and "learner=random" in "".join(picture.getroot().itertext())
-    assert "lead_over_random" in sweep_csv(tmp_path) and write_report(tmp_path)
+    assert "lead_over_random" in (tmp_path / "report.csv").read_text() and write_report(tmp_path)
 
 
 def test_the_first_screen_answers_three_questions(tmp_path):

@@ -1,5 +1,5 @@
+from promptopt.report.tables import eval_table, points, result_rows, run_summary
 from promptopt.runs.records import Interval, Metrics
-from promptopt.runs.summary import gain_text, run_summary
 from tests.runs import made_up
 
 
@@ -22,7 +22,7 @@ def test_without_a_test_split_dev_is_reported_under_its_own_name():
     dev = {"dev": made_up.metrics(0.75, 32)}
     text = run_summary(made_up.result(metrics=dev, baselines={"empty_tuned": dev, "manual": None}))
     assert "dev (32 rows)" in text
-    assert "empty prompt, tuned        75.0      73.0" in text
+    assert "without the learned words        75.0      73.0" in text
     assert "test" not in text and "manual" not in text
 
 
@@ -41,11 +41,18 @@ def test_an_interrupted_run_shows_its_prompt_with_control_characters_escaped():
 
 
 def test_a_tie_is_shown_as_zero_but_a_lead_on_a_tiny_scale_is_kept():
-    gains = {"empty": Interval(mean=-4e-16, low=-6.6, high=6.6), "random": Interval(mean=2e-6, low=1e-6, high=3e-6)}
-    assert (
-        gain_text(made_up.result(gains={"empty": Interval(mean=0.1, low=0.05, high=0.2)}), "empty")
-        == "+10.0 (+5.0 to +20.0)"
-    )
-    result = made_up.result(gains=gains, metrics={"test": Metrics.of({"reward": 1}, 9)})
-    assert gain_text(result, "empty") == "+0.000 (-6.600 to +6.600)"
-    assert gain_text(result, "random") == "+0.000002000 (+0.000001000 to +0.000003000)"
+    assert points(Interval(mean=0.1, low=0.05, high=0.2), "accuracy") == "+10.0 (+5.0 to +20.0)"
+    assert points(Interval(mean=-4e-16, low=-6.6, high=6.6), "reward") == "+0.000 (-6.600 to +6.600)"
+    assert points(Interval(mean=2e-6, low=1e-6, high=3e-6), "reward") == "+0.000002000 (+0.000001000 to +0.000003000)"
+
+
+def test_a_run_of_no_steps_is_simply_done():
+    assert run_summary(made_up.result(steps=0, stop_reason="steps")).endswith("0 steps, 3 min 12 s. Done.")
+
+
+def test_a_stored_interval_is_shown_within_the_range_of_its_score():
+    stored = {
+        "metrics": {"test": Metrics.of({"chrf": 95}, 3)},
+        "intervals": {"learned": Interval(mean=95, low=80, high=110)},
+    }
+    assert "80.0 to 100.0" in eval_table(result_rows(made_up.result(baselines={}, **stored)))

@@ -3,8 +3,9 @@ import io
 
 import pytest
 
+from promptopt.report.sweeps import read_groups, sweep_csv, sweep_table
 from promptopt.runs.records import Job
-from promptopt.runs.sweep import is_sweep, job_name, sweep_csv, sweep_table
+from promptopt.runs.sweep import is_sweep, job_name
 from tests.runs import made_up
 
 
@@ -44,7 +45,7 @@ def test_the_table(sweep):
 
 
 def test_the_csv(sweep):
-    assert sweep_csv(sweep).splitlines() == [
+    assert sweep_csv(read_groups(sweep)).splitlines() == [
         "task,split,runs,failed,unfinished,accuracy_mean,accuracy_sd,macro_f1_mean,macro_f1_sd,"
         "empty_accuracy,manual_accuracy",
         "sst2,test,2,0,0,0.82,0.028284,0.8,0.028284,0.522,0.822",
@@ -65,5 +66,5 @@ def test_the_csv(sweep):
 )
 def test_text_stays_text_in_a_spreadsheet(tmp_path, value, cell):
     made_up.write_sweep(tmp_path, [({"+task.manual": value}, made_up.result())])
-    header, row = csv.reader(io.StringIO(sweep_csv(tmp_path)))
+    header, row = csv.reader(io.StringIO(sweep_csv(read_groups(tmp_path))))
     assert (header[0], row[0]) == ("'+task.manual", cell)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -42,6 +43,13 @@ def test_control_characters_reach_a_file_of_rows_but_never_the_terminal(run, cli
     assert next(csv.DictReader(io.StringIO(cli("predict", RUN, "rows.csv").out)))["text"].endswith(ESCAPES)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     assert is_harmless(shown := cli("predict", RUN, "rows.csv").out) and "]0;x" in shown
+
+
+def test_nor_do_they_through_the_warnings_and_errors_of_the_library():
+    code = "import logging, sys, promptopt; logging.getLogger('promptopt.data').warning('odd %s', sys.argv[1]); "
+    code += "raise promptopt.UserError(sys.argv[1])"
+    shown = subprocess.run([sys.executable, "-c", code, ESCAPES], capture_output=True, text=True).stderr
+    assert is_harmless(shown) and shown.startswith("odd \\u001b") and "UserError: \\u001b" in shown
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="This system has no device that is always full.")

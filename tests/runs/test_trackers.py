@@ -12,7 +12,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from promptopt.errors import UserError
 from promptopt.runs.trackers import Tracker, check_tracker, open_tracker
-from promptopt.runs.trackers.tensor_watch import TensorWatch
 from promptopt.settings import TrackerSettings
 from tests.runs import made_up
 
@@ -89,10 +88,15 @@ def test_a_resumed_run_replaces_the_steps_that_it_repeats(tmp_path):
     resumed.finish(None)
 
 
-def test_a_large_tensor_is_sampled_across_its_columns_without_using_the_seed():
+def test_a_large_tensor_is_sampled_across_its_columns_without_using_the_seed(tmp_path):
     weight = torch.arange(768.0).repeat(2048, 1)
     state = torch.get_rng_state()
-    scalars = TensorWatch({"w": weight}).scalars({"w": weight + 0.5})
+    tracker = open_tracker(settings("tensorboard"), tmp_path, {})
+    tracker.start({"w": weight})
+    tracker.log_step(made_up.step(1), {"w": weight + 0.5})
+    tracker.finish(None)
+    events = read_events(tmp_path)
+    scalars = {tag: curve(events, tag)[1] for tag in events.Tags()["scalars"]}
     assert scalars["tensors/w/q05"] == pytest.approx(0.05 * 768, abs=2)
     assert scalars["tensors/w/q95"] == pytest.approx(0.95 * 768, abs=2)
     assert scalars["tensors/w/update"] == pytest.approx(0.5 * weight.numel() ** 0.5, rel=1e-3)

@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 
 from promptopt.config.overrides import from_file
+from promptopt.sweeps import launchers, plan_sweep
 from promptopt.sweeps.engines import Submitted
 from promptopt.sweeps.jobs import JobRequest
-from promptopt.sweeps.launchers import limits, on_submitit
-from promptopt.sweeps.running import plan_sweep
 
 AWKWARD = "It's ${x} ???"
 
@@ -57,7 +56,7 @@ def interrupt_once_job_1_steps():
 
 
 def test_a_sweep_outlives_a_crash_and_ctrl_c_and_ends_under_other_launchers(cli, quick, monkeypatch):
-    monkeypatch.setattr(limits, "cores", lambda: 2)
+    monkeypatch.setattr(launchers, "cores", lambda: 2)
     joblib = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweep.dir=s"]
     endless = ["budget.queries=null", "budget.steps=100000", "learner=random", f"task.manual={AWKWARD}"]
     with meanwhile(kill_job_0), meanwhile(interrupt_once_job_1_steps):
@@ -126,7 +125,7 @@ def test_slurms_ids_are_saved_while_the_jobs_wait(cli, quick, slurm, monkeypatch
     [(None, None, None), ("2,3", None, "2,3"), ("2,3", 1, "2"), (None, 1, "0"), ("2", 0, "")],
 )
 def test_local_submitit_jobs_see_the_sweeps_gpus(monkeypatch, tmp_path, visible, count, seen):
-    found, name = [], on_submitit.GPUS
+    found, name = [], launchers.GPUS
 
     def run_here(executor, work, requests, threads):
         monkeypatch.setenv(name, "0" if count else "")  # as submitit's local executor does
@@ -134,9 +133,9 @@ def test_local_submitit_jobs_see_the_sweeps_gpus(monkeypatch, tmp_path, visible,
 
     monkeypatch.delenv(name, raising=False) if visible is None else monkeypatch.setenv(name, visible)
     monkeypatch.setattr("submitit.AutoExecutor.map_array", run_here)
-    monkeypatch.setattr(on_submitit, "_work", lambda *_: found.append(os.environ.get(name)))
+    monkeypatch.setattr(launchers, "_work", lambda *_: found.append(os.environ.get(name)))
     request = JobRequest(index=0, title="0", folder=tmp_path, cwd=tmp_path, overrides={}, changes={})
-    on_submitit._submit(Submitted(gpus_per_node=count), tmp_path, [request], 1)
+    launchers._submit(Submitted(gpus_per_node=count), tmp_path, [request], 1)
     assert found == [seen]
 
 
@@ -155,7 +154,7 @@ def test_the_sweepers_params_are_swept(caplog):
 
 def test_the_memory_is_known_without_sysconf_as_on_windows(monkeypatch):
     monkeypatch.delattr(os, "sysconf")
-    assert limits.memory() > 2**28
+    assert launchers.memory() > 2**28
 
 
 @pytest.mark.parametrize(
@@ -163,9 +162,9 @@ def test_the_memory_is_known_without_sysconf_as_on_windows(monkeypatch):
     [(20, None, 64, (8, 1)), (20, None, 9, (2, 4)), (3, None, 64, (3, 2)), (20, 16, 2, (16, 1)), (5, None, 2, (1, 8))],
 )
 def test_jobs_share_the_cores_and_the_memory(monkeypatch, count, n_jobs, gigabytes, shares):
-    monkeypatch.setattr(limits, "cores", lambda: 8)
-    monkeypatch.setattr(limits, "memory", lambda: gigabytes * 2**30)
-    assert limits.local_shares(count, n_jobs) == shares
+    monkeypatch.setattr(launchers, "cores", lambda: 8)
+    monkeypatch.setattr(launchers, "memory", lambda: gigabytes * 2**30)
+    assert launchers.local_shares(count, n_jobs) == shares
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,10 @@ import torch
 
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import Interrupted, catching_signals
+from promptopt.models.cluster import NO_TPUS, connected, on_loopback
 from promptopt.models.interface import Decoding, Request, Segment
 from promptopt.models.local.loading import plan_model
-from promptopt.models.workers.cluster import NO_TPUS, connected, on_loopback
-from promptopt.models.workers.lm import ray_lm
+from promptopt.models.workers import ray_lm
 from promptopt.settings import WorkerSettings
 
 CPU = torch.device("cpu")

@@ -3,10 +3,9 @@
 import pytest
 
 from promptopt.errors import UserError
+from promptopt.models.cluster import Node
 from promptopt.models.interface import Request, Segment
-from promptopt.models.workers.actors import Shape, choose_shape
-from promptopt.models.workers.cluster import Node
-from promptopt.models.workers.lm import divide
+from promptopt.models.workers import Shape, choose_shape, divide
 from promptopt.settings import WorkerSettings
 
 TEXTS = [f"text {i} " + "word " * (5 + 3 * (i % 4)) for i in range(12)]

@@ -7,8 +7,7 @@ import pytest
 from promptopt.errors import UserError
 from promptopt.runs.records import Job, Metrics, Result, Sweep
 from promptopt.runs.storage import to_json
-from promptopt.sweeps.engines import Tuning
-from promptopt.sweeps.tuning import best_trial, next_trials
+from promptopt.sweeps.engines import Tuning, best_trial, next_trials
 from tests.tiny import SHORT_ROWS, write_csv
 
 OPTUNA = ["train", "-m", "hydra/sweeper=optuna"]

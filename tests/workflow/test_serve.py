@@ -14,8 +14,7 @@ from huggingface_hub import InferenceClient
 from starlette.testclient import TestClient
 
 import promptopt
-from promptopt.serving import limits, serve
-from promptopt.serving.app import make_app
+from promptopt.serving import limits, make_app, serve
 from promptopt.workflows.asking import Asking
 from promptopt.workflows.exports import read_export
 from promptopt.workflows.inference import SavedPredictor

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from promptopt.report.predictions import find_confidence, suspects
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.records import Prediction
-from promptopt.tasks.classification.report import find_confidence, suspects
 from tests.tiny import SHORT_ROWS, write_csv
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,6 @@ from promptopt.data.table import Table
 from promptopt.errors import UserError
 from promptopt.prompts.prompt import Template
 from promptopt.runs.export import Export
-from promptopt.runs.folder import RunFolder
 from promptopt.settings import DataSettings, Settings, TaskSettings
 from promptopt.tasks.base import EvalRequest, OnnxRequest, Plan, Task, ToScore
 from promptopt.tasks.classification.checks import check_head, check_head_settings
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
     from promptopt.heads.frozen import FrozenLM
     from promptopt.predictor import Predictor
     from promptopt.prompts.prompt import PromptSource
-    from promptopt.runs.report.run_page import Section
 
 
 class Classify(Task):
@@ -85,8 +83,3 @@ class Classify(Task):
 
         slots = [part for part in Template.unchecked(export.source_template).parts if part.is_slot]
         return write_onnx if len(slots) == 3 and not (export.reply or export.endpoint) else None
-
-    def report_section(self, folder: RunFolder, words: Mapping[str, Sequence[str]]) -> Section | None:
-        from promptopt.tasks.classification.report import section
-
-        return section(folder.predictions(), folder.predictions(folder.training_predictions_file), words)

@@ -12,7 +12,6 @@ from promptopt.data.loading import Loaded
 from promptopt.data.table import Table
 from promptopt.errors import UserError
 from promptopt.runs.export import Export, GenerationExport
-from promptopt.runs.folder import RunFolder
 from promptopt.settings import DataSettings, Settings, TaskSettings
 from promptopt.tasks.base import EvalRequest, Plan, Task, ToScore
 from promptopt.tasks.generation.data import load
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
     from promptopt.heads.frozen import FrozenLM
     from promptopt.predictor import Predictor
     from promptopt.prompts.prompt import PromptSource
-    from promptopt.runs.report.run_page import Section
     from promptopt.tasks.generation.judge import Judge, JudgePlan
 
 
@@ -87,11 +85,6 @@ class GeneratingTask(Task):
         from promptopt.tasks.generation.evaluating import predictors
 
         return map(ToScore, predictors(self, request))
-
-    def report_section(self, folder: RunFolder, words: Mapping[str, Sequence[str]]) -> Section | None:
-        from promptopt.tasks.generation.report import section
-
-        return section(folder.outputs())
 
 
 class Generate(GeneratingTask):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,6 @@ from promptopt.data.table import Table
 from promptopt.errors import UserError
 from promptopt.models.checks import gives_states
 from promptopt.runs.export import Export
-from promptopt.runs.folder import RunFolder
 from promptopt.settings import DataSettings, Settings, TaskSettings
 from promptopt.tasks.base import EvalRequest, Plan, Task, ToScore
 from promptopt.tasks.classification.checks import check_head, check_head_settings
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
     from promptopt.heads.frozen import FrozenLM
     from promptopt.predictor import Predictor
     from promptopt.prompts.prompt import PromptSource
-    from promptopt.runs.report.run_page import Section
 
 
 class MultiLabel(Task):
@@ -72,8 +70,3 @@ class MultiLabel(Task):
         from promptopt.tasks.multilabel.plan import predictors
 
         return predictors(request)
-
-    def report_section(self, folder: RunFolder, words: Mapping[str, Sequence[str]]) -> Section | None:
-        from promptopt.tasks.multilabel.report import section
-
-        return section(folder.outputs(), list(words))

@@ -1,1 +1,0 @@
-"""A local task LM, spread over Ray actors."""
