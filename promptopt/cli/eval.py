@@ -1,6 +1,7 @@
 """Score prompts on the test split."""
 
 import json
+import logging
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -36,9 +37,9 @@ def run(arguments: Namespace) -> int:
 
     words = arguments.overrides
     path = Path(words.pop(0)) if words and ("=" not in words[0] or Path(words[0]).exists()) else None
-    given, prompts = (
-        overrides_of(arguments),
-        _lines(arguments.prompt_file) if arguments.prompt_file else arguments.prompt,
+    given = overrides_of(arguments)
+    prompts = (
+        _prompts_in(arguments.prompt_file, given.get("data.encoding")) if arguments.prompt_file else arguments.prompt
     )
     if path is None and arguments.top:
         raise UserError("--top needs a run: promptopt eval RUN --top K")
@@ -48,10 +49,11 @@ def run(arguments: Namespace) -> int:
     with holding():
         from promptopt.runs.intervals import score_interval
         from promptopt.workflows.evaluating import evaluate_prompts, evaluate_run
-    files, top, lines = (arguments.outputs, arguments.save), arguments.top or 1, []
+    files = (arguments.outputs, arguments.save)
+    lines = []
     if path:
         # Programs count on the lines of `--json`, so only the table has the manual prompt.
-        scored = evaluate_run(path, given, prompts, top, *files, with_manual=not arguments.json)
+        scored = evaluate_run(path, given, prompts, arguments.top or 1, *files, with_manual=not arguments.json)
     else:
         scored = evaluate_prompts(given, prompts, *files)
     for each, task_lm, refitted in scored:
@@ -74,12 +76,13 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _lines(file: Path) -> list[str]:
-    try:
-        content = file.read_bytes()
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"Could not read {file} as UTF-8 or UTF-16 text: {error}") from error
-    if not text:
+def _prompts_in(file: Path, encoding: str | None) -> list[str]:
+    from promptopt.data.files import read_lines
+    from promptopt.data.table import ReadOptions
+
+    options = ReadOptions(encoding=encoding)
+    if not (prompts := read_lines(file, options)):
         raise UserError(f"{file} is empty. It should hold one prompt a line.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
+    for warning in options.remarks.warnings:
+        logging.getLogger(__name__).warning(warning)
+    return prompts

@@ -13,8 +13,9 @@ from typing import Any
 def cell_text(value: object) -> str:
     """Missing values are empty. The text `NA` is not missing."""
     if isinstance(value, str):
+        text = str.replace(value, "\r\n", "\n") if "\r" in value else str.__str__(value)
         # Half an emoji, left where a text was cut, can be neither tokenized nor written to a file.
-        return re.sub("[\ud800-\udfff]", "\ufffd", str.replace(value, "\r\n", "\n"))
+        return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
     if hasattr(value, "tolist"):
         return cell_text(value.tolist())
     if value is None or type(value).__name__ in ("NAType", "NaTType"):

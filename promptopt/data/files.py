@@ -7,61 +7,50 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import chardet
-from chardet.registry import get_candidates
 
+from promptopt.data import table
 from promptopt.data.delimited import read_delimited, read_single_quoted
 from promptopt.data.examples import split_of
 from promptopt.data.grid import read_workbook
 from promptopt.data.nested import JSON_START, read_json
 from promptopt.data.remarks import counted, explained, listed, quoted
-from promptopt.data.table import (
-    MAX_FILE_BYTES,
-    Line,
-    ReadOptions,
-    Record,
-    Records,
-    check_lines,
-    check_rows,
-    check_size,
-    column_names,
-    peek,
-)
+from promptopt.data.table import Line, ReadOptions, Record, Records, check_length, check_rows, check_size, peek
 from promptopt.errors import UserError
 
 _JSON = (".json", ".jsonl", ".ndjson")
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *_JSON, ".parquet", ".xlsx", ".xlsm")
 _BY_LINE = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson")
 _UNREAD = (".pkl", ".pickle", ".xls", ".xml", ".html", ".rtf", ".arrow", ".arff", ".spacy")
-_STREAMED_BYTES = 16_000_000  # prediction takes files of any size, so only this much of one decides its encoding
-_FIX = "Set data.encoding to the file's encoding, such as cp1252, cp1250 or shift_jis, or save it as UTF-8."
-_ENCODINGS = [*(each.name for each in get_candidates(chardet.EncodingEra.MODERN_WEB)), "mac-roman"]
-# Text in Cyrillic, Greek, Hebrew, Arabic or Thai has whole words beyond ASCII.
-_WITHOUT_OTHER_ALPHABETS = [each for each in _ENCODINGS if not re.fullmatch(r"cp125[1356]|cp874|koi8.*|tis.*", each)]
-# A curly quote or a dash, or an accented letter within a word, as UTF-8 spells them.
-_UTF8_LATIN = re.compile(rb"\xe2\x80[\x93-\xa6]|[a-z]\xc3[\xa0-\xbf]")
+_HEAD_BYTES = 16_000_000  # This much of a file decides its encoding.
+_ENCODINGS = """ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1250 cp1251 cp1252 cp1253
+cp1254 cp1255 cp1256 cp1257 cp874 koi8-r mac-roman cp932 euc-jp gb18030 big5 cp949"""
+_SET_ENCODING = "Set data.encoding to the file's encoding, such as cp1252, cp1250 or shift_jis, or save it as UTF-8."
 
 
 def open_records(path: Path | None, options: ReadOptions) -> Records:
-    """Reads standard input when `path` is None. The file is closed when its rows end."""
+    """This reads standard input when `path` is None. The file is closed when its rows end."""
     source = "standard input" if path is None else str(path)
     with ExitStack() as stack, explained(f"Cannot read {source}", "Check its name and content.", (OSError, ValueError)):
         if path and (records := _read_class_folders(path, options) if path.is_dir() else _read_pair(path, options)):
             return records
         stream = stack.enter_context(path.open("rb")) if path else getattr(sys.stdin, "buffer", None)
-        if not isinstance(stream, io.BufferedReader):  # notebooks and test runners replace standard input
+        if not isinstance(stream, io.BufferedReader):  # Notebooks and test runners replace standard input.
             stream = io.BufferedReader(io.BytesIO(stream.read() if stream else sys.stdin.read().encode()))
         head = stream.peek()
+        size = path.stat().st_size if path else 0
+        suffix = path.suffix.lower() if path else ""
         if path and stream.seekable():
-            check_size(source, path.stat().st_size if options.labelled else 0)
-            head = stream.read(MAX_FILE_BYTES if options.labelled else _STREAMED_BYTES)
+            check_size(source, size if options.labelled else 0)
+            head = stream.read(_HEAD_BYTES)
+            if options.labelled and suffix in _BY_LINE:
+                _check_line_count(stream, source, head)
             stream.seek(0)
-            if options.labelled and path.suffix.lower() in _BY_LINE:
-                check_lines(source, head)
-        records = _read(stream, head, source, path.suffix.lower() if path else "", options)
+        records = _read(stream, head, size, source, suffix, options)
         return replace(records, rows=_closing(records.rows, stack.pop_all()))
 
 
@@ -74,8 +63,19 @@ def _closing(rows: Iterator[Record], stack: ExitStack) -> Iterator[Record]:
         yield from rows
 
 
-def _read(stream: io.BufferedReader, head: bytes, source: str, suffix: str, options: ReadOptions) -> Records:
-    found = identify(head)
+def _check_line_count(stream: BinaryIO, source: str, head: bytes) -> None:
+    """A text file with too many rows is refused at once, where parsing them all would take half a minute."""
+    count = head.count(b"\n") + sum(chunk.count(b"\n") for chunk in iter(lambda: stream.read(_HEAD_BYTES), b""))
+    if count >= table.MAX_ROWS and not head.lstrip().startswith((b"[", b"{\n", b"{\r")):
+        is_json = head.lstrip().startswith(b"{")
+        stream.seek(0)
+        lines = stream if is_json else io.BytesIO(re.sub(rb'"[^"]*"', b"x", stream.read()))
+        filled = sum(1 for line in lines if line.strip(b" ,;\t\r\n\0"))
+        check_rows(source, filled if is_json else filled - 1)
+
+
+def _read(stream: BinaryIO, head: bytes, size: int, source: str, suffix: str, options: ReadOptions) -> Records:
+    found = _detect(head)
     kind = str(found["mime_type"])
     if kind.endswith((".parquet", ".sheet", "/zip")) or suffix == ".parquet":
         read = read_parquet if "parquet" in kind + suffix else read_workbook
@@ -83,7 +83,11 @@ def _read(stream: io.BufferedReader, head: bytes, source: str, suffix: str, opti
     if suffix in _UNREAD or not kind.startswith(("text/", "application/octet-stream")):
         fix = "Unpack it if it is compressed, or else save its rows as CSV, JSON Lines, xlsx or Parquet."
         raise UserError(f"{source} looks like {suffix if suffix in _UNREAD else kind}, which is not read. {fix}")
-    start, lines = peek(decode_lines(stream, source, found["encoding"], options), 20)
+    encoding = _encoding(found, head, source, options)
+    # A JSON document may be one long line. In any other file, a line is at most one row.
+    is_document = head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \r\n").startswith((b"[", b"{")) and suffix not in _BY_LINE
+    longest = table.MAX_FILE_BYTES if is_document and size <= table.MAX_FILE_BYTES else table.MAX_STORED_ROW
+    start, lines = peek(_decode(stream, source, encoding, longest), 20)
     if start and start[0][1].strip().lower() in {"```", "```text", *(f"```{each[1:]}" for each in SUFFIXES)}:
         lines = (line for line in lines if not line[1].startswith("```"))  # the fence of a Markdown code block
     first = next((text for _, text in start if text.strip() and not text.startswith(("//", "```"))), "")
@@ -102,80 +106,85 @@ def _read_class_folders(folder: Path, options: ReadOptions) -> Records:
         raise UserError(f"{problem}, and not a folder of text files for each class. {fix}")
     if others := sorted(str(path.relative_to(folder)) for path in set(paths) - set(texts)):
         options.remarks.warnings.append(f"{folder}: read only the text files, and not {listed(others)}")
-    read = ((f"{at.parent.name}/{at.name}", "\n".join(read_lines(at, options)).strip(), at.parent.name) for at in texts)
-    return Records(str(folder), [], ((n, {"id": n, "text": text, "label": label}) for n, text, label in read), "file")
+    read = ((f"{at.parent.name}/{at.name}", "\n".join(map(str.strip, read_lines(at, options))), at) for at in texts)
+    rows = ((name, {"id": name, "text": text.strip(), "label": at.parent.name}) for name, text, at in read)
+    return Records(str(folder), [], rows, "file")
 
 
 def _read_pair(path: Path, options: ReadOptions) -> Records | None:
     """X_text.txt with X_labels.txt, line for line, and the class names in mapping.txt. None for any other file."""
-    beside, mapping = path.parent / path.name.replace("_text.txt", "_labels.txt"), path.parent / "mapping.txt"
+    beside = path.parent / path.name.replace("_text.txt", "_labels.txt")
+    mapping = path.parent / "mapping.txt"
     if beside == path or not options.labelled or not beside.is_file():
         return None
-    texts = "\n".join(read_lines(path, options)).rstrip().split("\n")
+    texts = "\n".join(map(str.strip, read_lines(path, options))).rstrip().split("\n")
     labels = matching_lines(beside, len(texts), f"lines of {path.name}", options)
-    names = dict(line.split(maxsplit=1) for line in read_lines(mapping, options) if line) if mapping.is_file() else {}
+    listing = read_lines(mapping, options) if mapping.is_file() else []
+    names = dict(line.strip().split(maxsplit=1) for line in listing if line.strip())
     rows = ({"text": text, "label": names.get(label, label)} for text, label in zip(texts, labels, strict=True))
     return Records(str(path), [], enumerate(rows, 1), "line")
 
 
-def identify(content: bytes) -> chardet.DetectionDict:
-    """The encoding and the media type. DOS tools end a file with Ctrl-Z, which is no part of it."""
-    ranked = chardet.detect_all(
-        content.removesuffix(b"\x1a"),
-        ignore_threshold=True,
-        include_encodings=_ENCODINGS if re.search(rb"[\x80-\xff]{3}", content) else _WITHOUT_OTHER_ALPHABETS,
-        max_bytes=MAX_FILE_BYTES,
-        compat_names=False,
+def _detect(head: bytes) -> chardet.DetectionDict:
+    return chardet.detect(
+        head, max_bytes=_HEAD_BYTES, include_encodings=_ENCODINGS.split(), no_match_encoding=None, compat_names=False
     )
-    # A few accents say little, and cp1252 is by far the commonest, so another encoding must lead it clearly.
-    found = max(ranked, key=lambda x: 1.5 * x["confidence"] + 0.03 if x["encoding"] == "cp1252" else x["confidence"])
-    # UTF-8 with a few foreign lines is not guessed at. Reading it stops at the first of them.
-    is_mixed = str(found["encoding"]).startswith(("cp125", "mac")) and _UTF8_LATIN.search(content)
-    return {**found, "encoding": "utf-8"} if is_mixed else found
 
 
-def decode_lines(stream: BinaryIO, source: str, found: str | None, options: ReadOptions) -> Iterator[Line]:
-    """Each line ends in `\\n`, whatever the file uses. `found` is the encoding that `identify` gave."""
-    # data.encoding covers all of a run's files at once, so it gives way to a file that is marked as Unicode.
-    named = None if str(found).startswith(("utf-8-sig", "utf-16", "utf-32")) else options.encoding
-    if not (encoding := named or found):
+def _encoding(found: chardet.DetectionDict, head: bytes, source: str, options: ReadOptions) -> str:
+    """data.encoding covers all of a run's files at once, so it gives way where a file is Unicode."""
+    guess = found["encoding"] or ""
+    if guess.startswith("utf") or options.encoding or guess == "ascii":
+        encoding = guess if guess.startswith("utf") else options.encoding or "utf-8"
+        if not encoding.startswith("utf-8"):
+            options.remarks.notes.append(f"Read {source} as {encoding}")
+        return encoding
+    if not guess and found["confidence"]:
         raise UserError(f"{source} is not a text file. If it is one, set data.encoding.")
-    if (named or encoding.startswith("utf")) and not encoding.startswith("utf-8"):
-        options.remarks.notes.append(f"Read {source} as {encoding}")
-    # A stream whose start is all ASCII gets its encoding from its first line that is not.
-    is_open, is_told = not named and encoding == "ascii", bool(named)
-    with explained(f"{source} cannot be read as {encoding}", _FIX), ExitStack() as stack:
+    unusual = [(number, line) for number, line in enumerate(head.splitlines(), 1) if not line.isascii()]
+    is_utf8 = {line.decode(errors="ignore").encode() == line: number for number, line in reversed(unusual)}
+    if len(is_utf8) > 1:
+        problem = f"{source} mixes encodings: line {is_utf8[True]} is UTF-8, and line {is_utf8[False]} is not"
+        raise UserError(f"{problem}. Save all of it as UTF-8. If it has only one after all, set data.encoding.")
+    # Ids and dates lower the confidence in any encoding, so the library's own default does not need it.
+    if guess != "cp1252" and found["confidence"] <= chardet.MINIMUM_THRESHOLD:
+        raise UserError(f"{source} is not UTF-8, and its encoding cannot be told for sure. {_SET_ENCODING}")
+    for number, line in unusual[:1]:
+        check = f"If line {number}, {quoted(line.decode(guess, 'replace'), 200)}, looks wrong, set data.encoding."
+        options.remarks.warnings.append(f"{source} is not UTF-8, and was read as {guess}. {check}")
+    return guess
+
+
+def _decode(stream: BinaryIO, source: str, encoding: str, longest: int) -> Iterator[Line]:
+    """Each line ends in `\\n`, whatever the file uses."""
+    with explained(f"{source} cannot be read as {encoding}", _SET_ENCODING), ExitStack() as stack:
         text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-        stack.callback(lambda: stream.closed or text.detach())  # the stream may be standard input, so it stays open
-        for number, line in enumerate(iter(lambda: text.readline(MAX_FILE_BYTES), ""), 1):
-            if not line.isascii():
-                if is_open:
-                    raw = line.encode("ascii", "surrogateescape")
-                    encoding = encoding if is_told else str(identify(raw)["encoding"] or "utf-8")
-                    line = raw.decode(encoding, "surrogateescape")
-                if re.search("[\udc80-\udcff]", line):
-                    raise UserError(f"{source}, line {number} is not valid {encoding}. {_FIX}")
-                if not (is_told or encoding.startswith("utf")):
-                    sign = quoted(re.findall(r".{0,15}[^\0-\x7f].{0,20}", line)[0])
-                    check = f"If {sign} in line {number} looks wrong, set data.encoding."
-                    options.remarks.warnings.append(f"{source} is not UTF-8, and was read as {encoding}. {check}")
-                is_told = True
-            yield number, line.lstrip("\ufeff").rstrip("\n\x1a") + "\n"  # joined files have a mark at each seam
+        stack.callback(lambda: stream.closed or text.detach())  # The stream may be standard input, so it stays open.
+        for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
+            if len(line) > longest:
+                check_length(f"{source}, line {number}", len(line))
+            if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                raise UserError(f"{source}, line {number} is not valid {encoding}. {_SET_ENCODING}")
+            # Joined files have a byte-order mark at each seam, and DOS tools end a file with Ctrl-Z.
+            yield number, line.lstrip("\ufeff").rstrip("\n\x1a") + "\n"
 
 
 def read_lines(path: Path, options: ReadOptions) -> list[str]:
-    """Every line, empty ones too, since such files match each other line for line."""
-    with explained(f"Cannot read {path}", "Check the file and its name."):
+    """This returns every line, empty ones too, since such files match each other line for line."""
+    with explained(f"Cannot read {path}", "Check the file and its name."), path.open("rb") as file:
         check_size(str(path), path.stat().st_size)
-        content = path.read_bytes()
-    lines = list(decode_lines(io.BytesIO(content), str(path), identify(content)["encoding"], options))
-    check_rows(str(path), len(lines))
-    return [text.strip() for _, text in lines]
+        stream = file if file.seekable() else io.BytesIO(file.read())
+        head = stream.read(_HEAD_BYTES)
+        stream.seek(0)
+        lines = _decode(stream, str(path), _encoding(_detect(head), head, str(path), options), table.MAX_STORED_ROW)
+        texts = [text.removesuffix("\n") for _, text in islice(lines, table.MAX_ROWS + 1)]
+    check_rows(str(path), len(texts))
+    return texts
 
 
 def matching_lines(path: Path, count: int, what: str, options: ReadOptions) -> list[str]:
     """One line for each of `count` things. Empty lines after those do not count."""
-    lines = read_lines(path, options)
+    lines = [line.strip() for line in read_lines(path, options)]
     if len(lines) < count or any(lines[count:]):
         raise UserError(f"{path} has {counted(len(lines), 'line')}, but it needs one for each of the {count:,} {what}.")
     return lines[:count]
@@ -187,19 +196,40 @@ def read_parquet(stream: BinaryIO, source: str, options: ReadOptions) -> Records
     failure = f"{source} cannot be read as Parquet", "Write or download it again."
     with explained(*failure):
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        columns, names = column_names(file.schema_arrow.names), {}
-    if options.labelled:
-        check_rows(source, file.metadata.num_rows)
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        check_size(source, sum(group.total_byte_size for group in groups), unpacked=True)
+        check_rows(source, file.metadata.num_rows if options.labelled else 0)
+        sizes = [_unpacked_size(stream, file.metadata, group, source) for group in range(file.num_row_groups)]
+        check_size(source, sum(sizes) if options.labelled else max(sizes, default=0), unpacked=True)
+    columns = table.column_names(file.schema_arrow.names)
+    names = {}
     with suppress(TypeError, KeyError, ValueError, AttributeError):
         features = json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"]
         names = {column: list(map(str, kind["names"])) for column, kind in features.items() if "names" in kind}
 
-    def records() -> Iterator[Record]:
+    def rows() -> Iterator[dict[str, Any]]:
+        # No row is larger than its group, so this bounds the memory of a batch.
+        batch_size = min(max(table.MAX_FILE_BYTES // max([1, *sizes]), 1), 512)
         with explained(*failure):
-            batches = file.iter_batches(batch_size=512, use_threads=False)
-            rows = (row for batch in batches for row in zip(*(each.to_pylist() for each in batch.columns), strict=True))
-            yield from enumerate((dict(zip(columns, row, strict=True)) for row in rows), 1)
+            for batch in file.iter_batches(batch_size, use_threads=False):
+                if batch.nbytes > table.MAX_STORED_ROW * len(batch):
+                    check_length(f"A row of {source}", batch.nbytes)
+                yield from batch.rename_columns(columns).to_pylist()
 
-    return Records(source, columns, records(), class_names=names)
+    return Records(source, columns, enumerate(rows(), 1), class_names=names)
+
+
+def _unpacked_size(stream: BinaryIO, metadata: Any, group: int, source: str) -> int:
+    """Parquet stores a repeated value once, so the size that a row group states may be a millionth of the real one."""
+    import pyarrow.parquet
+
+    size = metadata.row_group(group).total_byte_size
+    for index in range(metadata.num_columns):
+        chunk = metadata.row_group(group).column(index)
+        size += chunk.num_values * max(metadata.schema.column(index).length, 8)
+        check_size(source, size, unpacked=True)
+        if chunk.total_uncompressed_size > table.MAX_STORED_ROW * max(chunk.num_values, 1):
+            check_length(f"A row of {source}", chunk.total_uncompressed_size)
+        if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
+            file = pyarrow.parquet.ParquetFile(stream, metadata=metadata, read_dictionary=[chunk.path_in_schema])
+            column = file.reader.read_row_group(group, column_indices=[index], use_threads=False).column(0)
+            size += sum(map(table.unpacked_bytes, column.chunks))
+    return int(size)

@@ -12,7 +12,16 @@ from typing import Any, BinaryIO
 from promptopt.data.cells import cell_text, is_categorical, is_number, mean_words, tally
 from promptopt.data.columns import known_names, name_key
 from promptopt.data.remarks import counted, explained, listed, quoted
-from promptopt.data.table import ReadOptions, Record, Records, check_size, column_names, peek
+from promptopt.data.table import (
+    MAX_STORED_ROW,
+    ReadOptions,
+    Record,
+    Records,
+    check_length,
+    check_size,
+    column_names,
+    peek,
+)
 from promptopt.errors import UserError
 
 _SEARCHED_ROWS = 30
@@ -209,6 +218,7 @@ def read_workbook(stream: BinaryIO, source: str, options: ReadOptions) -> Record
         sheet.reset_dimensions()  # some writers state too small a range, and the rows past it would be lost
         with explained(*failure):
             for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+                check_length(f"{source}, row {number}", sum(len(value) for value in values if isinstance(value, str)))
                 cells = (_ESCAPE.sub(lambda match: chr(int(match[1], 16)), cell_text(value)) for value in values)
                 if (row := Row(number, list(map(cell_text, cells)))).filled:
                     yield row
@@ -216,6 +226,10 @@ def read_workbook(stream: BinaryIO, source: str, options: ReadOptions) -> Record
     # openpyxl warns about styles and extensions, which don't matter here.
     with explained(*failure), warnings.catch_warnings(action="ignore"), zipfile.ZipFile(stream) as archive:
         check_size(source, sum(member.file_size for member in archive.infolist()), unpacked=True)
+        for member in (archive.open(name) for name in archive.namelist() if name.endswith(".xml")):
+            # openpyxl would hold a cell of any length in memory, several times over.
+            while chunk := member.read(MAX_STORED_ROW):
+                check_length(f"A cell of {source}", 0 if b"<" in chunk else len(chunk))
         book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
     merits = {
         sheet.title: (named_header(start, options) is not None, sum(row.filled > 1 for row in start) > 2)

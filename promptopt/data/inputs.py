@@ -36,21 +36,25 @@ class Inputs:
 def open_inputs(path: str, slots: Sequence[str], preferred: Mapping[str, str], data: DataSettings) -> Inputs:
     """`path` may be `-`. `preferred` holds the column that filled each slot in training."""
     options = read_options(data, [*preferred.values(), *slots], labelled=False)
-    records, warnings = open_records(None if path == "-" else expand(path), options), options.remarks.warnings
+    records = open_records(None if path == "-" else expand(path), options)
+    warnings = options.remarks.warnings
     sample, everything = peek(records.rows, options.sample_rows)
     if not sample:
         return Inputs(list(records.columns) or list(slots), records.is_json, iter(()), warnings, {})
     columns = list(dict.fromkeys([*records.columns, *(column for _, cells in sample for column in cells)]))
-    start = collect(replace(records, rows=((n, cells | inner_cells(cells, options.names)) for n, cells in sample)))
+    flat_sample = ((number, cells | inner_cells(cells, options.names)) for number, cells in sample)
+    start = collect(replace(records, rows=flat_sample), is_limited=False)
     # A list far down a column is that row's mistake, and no reason to pass over the column.
     start = replace(start, nested={each: number for each, number in start.nested.items() if number == sample[0][0]})
     chosen = slot_columns(start, slots, data, preferred)
     blank: dict[str, object] = {} if records.is_json else dict.fromkeys(columns, "")  # JSON rows keep their own keys
 
     def rows() -> Iterator[InputRow]:
-        warned, names = False, listed(list(chosen.values()))
+        warned = False
+        names = listed(list(chosen.values()))
         for number, cells in everything:
-            place, flat = f"{records.source}, {records.unit} {number}", cells | inner_cells(cells, options.names)
+            place = f"{records.source}, {records.unit} {number}"
+            flat = cells | inner_cells(cells, options.names)
             if any(is_nested(flat.get(column)) for column in chosen.values()):
                 raise UserError(f"{place}: {names} holds a list or an object. Correct the row, or set data.text.")
             fields = {slot: cell_text(flat.get(column)) for slot, column in chosen.items()}

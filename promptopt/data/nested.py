@@ -151,7 +151,7 @@ def unnested(table: Table, paths: Sequence[str], label: str | None, remarks: Rem
     if refused:
         which = f"{counted(len(refused), 'row')} that the annotator rejected or skipped"
         remarks.notes.append(f"{table.source}: left out {which} ({table.unit} {listed(refused)})")
-    new = collect(Records(table.source, table.columns, iter(kept), table.unit, table.has_header))
+    new = collect(Records(table.source, table.columns, iter(kept), table.unit, table.has_header), is_limited=False)
     return replace(new, class_names=table.class_names, nested={**table.nested, **new.nested})
 
 

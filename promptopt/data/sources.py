@@ -15,7 +15,7 @@ from promptopt.data.examples import SPLIT_NAMES, split_of
 from promptopt.data.files import SUFFIXES, entries, open_records
 from promptopt.data.nested import join_repeats, unnested
 from promptopt.data.remarks import explained, listed
-from promptopt.data.table import ReadOptions, Table, check_length, class_names, collect, table_from
+from promptopt.data.table import ReadOptions, Table, class_names, collect, table_from
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
 
@@ -35,8 +35,6 @@ def read_source(
     found, is_hub = _read_named(data, task, options) if given is None else (given, False)
     tables: dict[str, Table] = {}
     for split, table in found.items():
-        for index, row in enumerate(table.rows):
-            check_length(table.place(index), sum(map(len, row)))
         table = join_repeats(unnested(table, options.names, data.label, options.remarks), data.label, options.remarks)
         parts = _by_split_column(table, options)
         tables[split] = parts.get(split, table)
@@ -148,9 +146,13 @@ def read_hub(name: str, options: ReadOptions, pool_seed: int | None) -> dict[str
         builder = datasets.load_dataset_builder(path, config or None, cache_dir=scratch if is_local else None)
         if builder.info.builder_name not in ("parquet", "arrow", "json", "csv", "text"):  # others may unpickle
             raise UserError(f"The data set {name} is not stored as Parquet, Arrow, JSON or CSV. {_USE_LOCAL}")
+        files = builder.config.data_files or {}
+        if is_local and builder.info.builder_name == "parquet":
+            for file in (Path(each) for paths in files.values() for each in paths):
+                next(open_records(file, ReadOptions(labelled=False)).rows, None)  # This checks the unpacked size.
         if builder.info.builder_name == "csv":
             # The library's CSV loader merges rows at a stray quote, and turns `007` into 7 and `NA` into nothing.
-            files, names = builder.config.data_files or {}, class_names(builder.info.features)
+            names = class_names(builder.info.features)
             if is_local and all(len(paths) == 1 for paths in files.values()):
                 paths = [(split, Path(files[key][0])) for split, key in _keys(files, name, options)]
                 return {split: replace(collect(open_records(at, options)), class_names=names) for split, at in paths}

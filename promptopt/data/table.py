@@ -1,6 +1,6 @@
 """Rows under column names, as a stream of records or as a whole table, and the limits on their size."""
 
-import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, count, islice
@@ -14,6 +14,7 @@ from promptopt.settings import DataSettings
 MAX_FILE_BYTES = 250_000_000
 MAX_ROWS = 1_000_000
 MAX_ROW_CHARS = 1_000_000
+MAX_STORED_ROW = 16 * MAX_ROW_CHARS  # With its escapes, a legal row takes less room than this in any file.
 MAX_CLASSES = 200
 MAX_UNPACKED_BYTES = 1_000_000_000  # an xlsx or Parquet file of a legal size can unpack to many times that
 _FIX = "Save a sample of its rows: a few thousand are plenty to learn a prompt."
@@ -22,7 +23,8 @@ Record = tuple[int | str, dict[str, Any]]  # a row's number (or its file's name)
 
 
 def check_size(source: str, size: int, *, unpacked: bool = False) -> None:
-    limit, verb = (MAX_UNPACKED_BYTES, "unpacks to") if unpacked else (MAX_FILE_BYTES, "is")
+    limit = MAX_UNPACKED_BYTES if unpacked else MAX_FILE_BYTES
+    verb = "unpacks to" if unpacked else "is"
     if size > limit:
         raise UserError(f"{source} {verb} {size / 1e6:,.0f} MB, over the limit of {limit / 1e6:,.0f} MB. {_FIX}")
 
@@ -30,15 +32,6 @@ def check_size(source: str, size: int, *, unpacked: bool = False) -> None:
 def check_rows(source: str, count: int) -> None:
     if count > MAX_ROWS:
         raise UserError(f"{source} has more rows than the limit of {MAX_ROWS:,}. {_FIX}")
-
-
-def check_lines(source: str, content: bytes) -> None:
-    """Refuse a text file with too many rows at once, where parsing them all would take half a minute."""
-    if content.count(b"\n") >= MAX_ROWS and not content.lstrip().startswith((b"[", b"{\n", b"{\r")):
-        is_json = content.lstrip().startswith(b"{")
-        unquoted = content if is_json else re.sub(rb'"[^"]*"', b"x", content)
-        filled = sum(1 for line in unquoted.split(b"\n") if line.strip(b" ,;\t\r\0"))
-        check_rows(source, filled if is_json else filled - 1)
 
 
 def check_length(place: str, length: int) -> None:
@@ -81,7 +74,8 @@ def read_options(data: DataSettings, names: Iterable[str | None], *, labelled: b
 
 def peek(items: Iterator[Any], most: int) -> tuple[list[Any], Iterator[Any]]:
     """The first few items, and an iterator over all. A mistake among them is raised only when it is reached."""
-    sample, length = [], 0
+    sample = []
+    length = 0
     try:
         for item in islice(items, most):
             sample.append(item)
@@ -134,15 +128,25 @@ class Table:
             raise UserError(f"{problem}. Set {key} to another column, or to a path such as {column}.0.")
 
 
-def collect(records: Records) -> Table:
-    """Rows with nothing in them are left out."""
-    columns, rows, numbers, nested = dict.fromkeys(records.columns), [], [], dict[str, int | str]()
+def collect(records: Records, *, is_limited: bool = True) -> Table:
+    """Rows with nothing in them are left out. `is_limited` refuses a row that is too long."""
+    columns = dict.fromkeys(records.columns)
+    rows = []
+    numbers = []
+    nested: dict[str, int | str] = {}
+    size = 0
     for number, cells in records.rows:
         columns |= dict.fromkeys(cells)
         nested = {column: number for column, value in cells.items() if is_nested(value)} | nested
-        if any(map(str.strip, row := [cell_text(cells.get(column)) for column in columns])):
+        # A file may store a repeated value once, and so does this.
+        row = [sys.intern(cell_text(cells.get(column))) for column in columns]
+        if any(map(str.strip, row)):
             rows.append(row)
             numbers.append(number)
+            length = sum(map(len, row))
+            size += length
+            check_length(f"{records.source}, {records.unit} {number}", length if is_limited else 0)
+            check_size(records.source, size, unpacked=True)
             check_rows(records.source, len(rows))
     rows = [row + [""] * (len(columns) - len(row)) for row in rows]
     table = Table(records.source, list(columns), rows, numbers, records.unit, records.has_header)
@@ -157,10 +161,13 @@ def table_from(obj: Any, name: str) -> Table:
     with explained(f"{name} cannot be read as a table", fix):
         if hasattr(obj, "with_format") and not isinstance(obj, Mapping):
             check_rows(name, obj.num_rows)
-            return replace(table_from(obj.with_format(None).to_dict(), name), class_names=class_names(obj.features))
+            return collect(
+                Records(name, obj.column_names, _dataset_rows(obj, name), class_names=class_names(obj.features))
+            )
         if not hasattr(obj, "items"):
             return collect(Records(name, [], enumerate(({str(k): v for k, v in row.items()} for row in obj), 1)))
-        columns, lists = column_names(map(str, obj.keys())), [cells for _, cells in obj.items()]
+        columns = column_names(map(str, obj.keys()))
+        lists = [cells for _, cells in obj.items()]
         if any(isinstance(cells, str | bytes | Mapping | set) or hasattr(cells, "with_format") for cells in lists):
             raise TypeError("a column is not a list of cells")
         if len(set(map(len, lists := list(map(list, lists))))) > 1:
@@ -172,3 +179,26 @@ def table_from(obj: Any, name: str) -> Table:
 def class_names(features: Mapping[str, Any] | None) -> dict[str, Sequence[str]]:
     """The names of each ClassLabel column among a data set's features."""
     return {column: kind.names for column, kind in (features or {}).items() if hasattr(kind, "int2str")}
+
+
+def _dataset_rows(dataset: Any, name: str) -> Iterator[Record]:
+    number = count(1)
+    for batch in dataset.with_format("arrow").iter(512):
+        check_size(name, sum(unpacked_bytes(chunk) for each in batch.columns for chunk in each.chunks), unpacked=True)
+        for part in batch.to_batches(16):
+            yield from ((next(number), row) for row in part.to_pylist())
+
+
+def unpacked_bytes(array: Any) -> int:
+    """The size of an Arrow array once each repeated value is a copy of its own."""
+    import pyarrow.compute
+
+    if pyarrow.types.is_dictionary(array.type) and array.type.value_type in ("string", "binary", "large_string"):
+        return pyarrow.compute.binary_length(array.dictionary).take(array.indices).sum().as_py() or 0
+    if pyarrow.types.is_struct(array.type):
+        return sum(map(unpacked_bytes, array.flatten()))
+    return (
+        unpacked_bytes(array.flatten())
+        if isinstance(array, pyarrow.ListArray | pyarrow.LargeListArray)
+        else array.nbytes
+    )

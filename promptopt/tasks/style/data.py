@@ -48,7 +48,8 @@ def _read_style_files(folder: Path, options: ReadOptions) -> Given:
     for split, names in SPLIT_NAMES.items():
         paths = sorted(path for name in names for path in folder.glob(f"[!.]*.{name}.txt"))
         for style, path in {path.name.rsplit(".", 2)[0]: path for path in paths}.items():
-            texts, beside = read_lines(path, options), path.with_suffix(".reference.txt")
+            texts = [line.strip() for line in read_lines(path, options)]
+            beside = path.with_suffix(".reference.txt")
             while texts and not texts[-1]:
                 texts.pop()
             rewrites = [""] * len(texts)
