@@ -47,7 +47,7 @@ def is_nested(value: object) -> bool:
 
 def is_number(text: str) -> bool:
     """Dates and times count too: like numbers, they are neither prose nor column names."""
-    return re.fullmatch(r"\s*[-+]?\d[\d.,:/T -]*", text) is not None
+    return re.fullmatch(r"\s*[-+]?\d[\d.,:/T -]*([AP]M|Z)?", text) is not None
 
 
 def mean_words(cells: Sequence[str]) -> float:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 
-from promptopt.data.cells import is_categorical, mean_words, tally
+from promptopt.data.cells import is_categorical, mean_words, parsed, tally
 from promptopt.data.remarks import Remarks, listed
 from promptopt.data.table import MAX_CLASSES, Table
 from promptopt.errors import ColumnError
@@ -16,9 +16,10 @@ description utterance document phrase query feedback post ticket headline abstra
 _LABELS = """class classes classification category categories target sentiment intent topic tag polarity emotion y gold
 kategorie catégorie categoria categoría etiqueta étiquette klasse classe"""
 # The names that people give to columns. One in the first set is preferred to any in the second.
-TEXT_NAMES, LABEL_NAMES = ({"text", "texts"}, set(_TEXTS.split())), ({"label", "labels"}, set(_LABELS.split()))
-
-
+TEXT_NAMES = ({"text", "texts"}, set(_TEXTS.split()))
+LABEL_NAMES = ({"label", "labels"}, set(_LABELS.split()))
+# A model wrote such a column, as `predict` writes `prediction` and `p_LABEL`.
+_PREDICTED = re.compile(r"(?i)p_.+|(.*[ _.])?pred(ict(ions?|ed))?([ _.].*)?")
 # Argilla ends the column of people's answers with this. Its other columns hold a model's suggestions and statuses.
 RESPONSES = ".responses"
 
@@ -41,13 +42,19 @@ def slot_columns(
     if missing := [slot for slot in found if found[slot] is None]:
         raise _mistake(table, f"has no column {missing[0]!r}", "Name it in a header row, or change task.template.")
     if "text" in slots:
-        taken = [*found.values(), find_column(table, data.label), *others]
+        answers = [name for name in (data.label, *others) if name]
+        # A path's own column holds answers too.
+        taken = [
+            *found.values(),
+            *(find_column(table, each) for name in answers for each in (name, name.split(".")[0])),
+        ]
         found["text"] = _text_column(table, data, find_column(table, like.get("text")), taken)
     return {slot: str(found[slot]) for slot in slots}
 
 
 def label_column(table: Table, data: DataSettings, taken: Collection[str], like: str | None) -> str:
-    free, same = [column for column in table.columns if column not in taken], find_column(table, like)
+    free = [column for column in table.columns if column not in taken]
+    same = find_column(table, like)
     if data.label is not None:
         if (column := asked_for(table, data.label, "data.label")) in taken:
             raise _mistake(table, f"would have {column!r} as both a text and the label", "Set data.text or data.label.")
@@ -56,6 +63,9 @@ def label_column(table: Table, data: DataSettings, taken: Collection[str], like:
         fix = "Give each row a label. If an unusual mark or only a space parts it from the text, set data.separator."
         raise _mistake(table, "has no column of labels", fix)
     guesses = [] if same in free and table.has_header else guess_labels(table, free)
+    if not guesses and same not in free and (predicted := list(filter(is_predicted, free))):
+        problem = f"has a model's predictions in {listed(predicted, 3)}, and no column that is named as labels are"
+        raise _mistake(table, problem, "Set data.label to the column that holds the true labels.")
     return str(same) if same in free and not guesses else the_only(table, guesses, "label")
 
 
@@ -64,8 +74,11 @@ def guess_labels(table: Table, free: Sequence[str]) -> list[str]:
         return named
     if answers := [column for column in free if column.endswith(RESPONSES)]:
         return [each for each in answers if by_name([each.removesuffix(RESPONSES)], LABEL_NAMES)] or answers
+    if any(map(is_predicted, free)):
+        return by_name([each for each in free if not (is_predicted(each) or each.startswith("nearest"))], LABEL_NAMES)
     cells = {column: table.cells(column) for column in free if any(map(str.strip, table.cells(column)))}
-    flat, plain = [each for each in cells if each not in table.nested], [each for each in cells if not is_id(each)]
+    flat = [each for each in cells if each not in table.nested]
+    plain = [each for each in cells if not is_id(each)]
     repeating = [each for each in flat if 2 <= len(tally(cells[each])) <= MAX_CLASSES and is_categorical(cells[each])]
     are_unnamed = {"column1", "column2"} <= set(table.columns)
     only = plain if len(plain) == 1 and (are_unnamed or plain[0] in table.nested) else []
@@ -96,7 +109,11 @@ def asked_for(table: Table, name: str, key: str) -> str:
 def the_only(table: Table, candidates: Sequence[str], role: str) -> str:
     if len(candidates) != 1:
         problem = f"could have its {role}s in {listed(candidates)}" if candidates else f"has no obvious {role} column"
-        raise _mistake(table, problem, f"Set data.{role} to the one to use, or to a path into it.")
+        fix = f"Set data.{role} to the one to use, or to a path into it."
+        if role == "text" and candidates:
+            slots = " ".join(f"{{{column}}}" for column in candidates[:8])
+            fix = f"To read them together, set 'task.template={slots} {{prompt}} {{mask}}'. To read one, set data.text."
+        raise _mistake(table, problem, fix)
     return candidates[0]
 
 
@@ -106,6 +123,10 @@ def by_name(columns: Sequence[str], ranks: Sequence[Collection[str]]) -> list[st
         if whole := [column for column in columns if name_key(column) in names]:
             return whole
     return [column for column in columns if any(name_key(column).rpartition(" ")[2] in names for names in ranks)]
+
+
+def is_predicted(column: str) -> bool:
+    return _PREDICTED.fullmatch(column[:200]) is not None
 
 
 def is_id(column: str) -> bool:
@@ -126,6 +147,11 @@ def _text_column(table: Table, data: DataSettings, same: str | None, taken: Sequ
         return asked_for(table, data.text, "data.text")
     free = [column for column in table.columns if column not in taken]
     candidates = [column for column in free if name_key(column) in TEXT_NAMES[0]] or _guess_texts(table, free)
+    if len(candidates) == 1 and not candidates[0].startswith(
+        "column"
+    ):  # The second text of a pair is often named after the first.
+        second = rf"{re.escape(name_key(candidates[0]).rstrip('1 '))} ?(2|pair)|hypothesis"
+        candidates += [each for each in free if each not in candidates and re.fullmatch(second, name_key(each))]
     # A made-up name such as `column1` says little about another file, so it only breaks a tie.
     return same if same and (table.has_header or same in candidates) else the_only(table, candidates, "text")
 
@@ -151,4 +177,16 @@ def _mistake(table: Table, problem: str, fix: str) -> ColumnError:
     columns = f"columns are {listed(table.columns, 30)}"
     if not table.has_header and table.rows:
         columns += f", as it was read without a header (see data.header), and start with {listed(table.rows[0], 4)}"
+    if paths := [path for column in table.nested if table.rows for path in _paths(column, table.cells(column, 1)[0])]:
+        columns += f", with the paths {listed(paths, 12)}"
     return ColumnError(f"{table.source} {problem}. Its {columns}. {fix}")
+
+
+def _paths(path: str, cell: object) -> list[str]:
+    """This returns the paths to the plain values in a nested cell. Of a list, it follows the first item."""
+    value = parsed(cell)
+    if isinstance(value, list):
+        return [each for item in value[:1] for each in _paths(path, item)]
+    if isinstance(value, dict) and path.count(".") < 6:
+        return [each for key, item in value.items() for each in _paths(f"{path}.{key}", item)]
+    return [path]

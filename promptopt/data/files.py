@@ -13,13 +13,26 @@ from typing import Any, BinaryIO
 
 import chardet
 
-from promptopt.data import table
 from promptopt.data.delimited import read_delimited, read_single_quoted
 from promptopt.data.examples import split_of
 from promptopt.data.grid import read_workbook
 from promptopt.data.nested import JSON_START, read_json
 from promptopt.data.remarks import counted, explained, listed, quoted
-from promptopt.data.table import Line, ReadOptions, Record, Records, check_length, check_rows, check_size, peek
+from promptopt.data.table import (
+    MAX_FILE_BYTES,
+    MAX_ROWS,
+    MAX_STORED_ROW,
+    Line,
+    ReadOptions,
+    Record,
+    Records,
+    check_length,
+    check_rows,
+    check_size,
+    column_names,
+    peek,
+    unpacked_bytes,
+)
 from promptopt.errors import UserError
 
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -66,7 +79,7 @@ def _closing(rows: Iterator[Record], stack: ExitStack) -> Iterator[Record]:
 def _check_line_count(stream: BinaryIO, source: str, head: bytes) -> None:
     """A text file with too many rows is refused at once, where parsing them all would take half a minute."""
     count = head.count(b"\n") + sum(chunk.count(b"\n") for chunk in iter(lambda: stream.read(_HEAD_BYTES), b""))
-    if count >= table.MAX_ROWS and not head.lstrip().startswith((b"[", b"{\n", b"{\r")):
+    if count >= MAX_ROWS and not head.lstrip().startswith((b"[", b"{\n", b"{\r")):
         is_json = head.lstrip().startswith(b"{")
         stream.seek(0)
         lines = stream if is_json else io.BytesIO(re.sub(rb'"[^"]*"', b"x", stream.read()))
@@ -86,7 +99,7 @@ def _read(stream: BinaryIO, head: bytes, size: int, source: str, suffix: str, op
     encoding = _encoding(found, head, source, options)
     # A JSON document may be one long line. In any other file, a line is at most one row.
     is_document = head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \r\n").startswith((b"[", b"{")) and suffix not in _BY_LINE
-    longest = table.MAX_FILE_BYTES if is_document and size <= table.MAX_FILE_BYTES else table.MAX_STORED_ROW
+    longest = MAX_FILE_BYTES if is_document and size <= MAX_FILE_BYTES else MAX_STORED_ROW
     start, lines = peek(_decode(stream, source, encoding, longest), 20)
     if start and start[0][1].strip().lower() in {"```", "```text", *(f"```{each[1:]}" for each in SUFFIXES)}:
         lines = (line for line in lines if not line[1].startswith("```"))  # the fence of a Markdown code block
@@ -134,17 +147,20 @@ def _detect(head: bytes) -> chardet.DetectionDict:
 def _encoding(found: chardet.DetectionDict, head: bytes, source: str, options: ReadOptions) -> str:
     """data.encoding covers all of a run's files at once, so it gives way where a file is Unicode."""
     guess = found["encoding"] or ""
-    if guess.startswith("utf") or options.encoding or guess == "ascii":
-        encoding = guess if guess.startswith("utf") else options.encoding or "utf-8"
-        if not encoding.startswith("utf-8"):
-            options.remarks.notes.append(f"Read {source} as {encoding}")
-        return encoding
+    if options.encoding and not guess.startswith("utf"):
+        options.remarks.notes.append(f"Read {source} as {options.encoding}")
+        return options.encoding
+    if guess.startswith(("ascii", "utf-8")):
+        return "utf-8"
+    if guess.startswith("utf"):
+        options.remarks.notes.append(f"Read {source} as {guess}")
+        return guess
     if not guess and found["confidence"]:
         raise UserError(f"{source} is not a text file. If it is one, set data.encoding.")
     unusual = [(number, line) for number, line in enumerate(head.splitlines(), 1) if not line.isascii()]
-    is_utf8 = {line.decode(errors="ignore").encode() == line: number for number, line in reversed(unusual)}
-    if len(is_utf8) > 1:
-        problem = f"{source} mixes encodings: line {is_utf8[True]} is UTF-8, and line {is_utf8[False]} is not"
+    in_utf8 = {number for number, line in unusual if line.decode(errors="ignore").encode() == line}
+    if in_utf8 and (others := dict(unusual).keys() - in_utf8):
+        problem = f"{source} mixes encodings: line {min(in_utf8)} is UTF-8, and line {min(others)} is not"
         raise UserError(f"{problem}. Save all of it as UTF-8. If it has only one after all, set data.encoding.")
     # Ids and dates lower the confidence in any encoding, so the library's own default does not need it.
     if guess != "cp1252" and found["confidence"] <= chardet.MINIMUM_THRESHOLD:
@@ -161,10 +177,12 @@ def _decode(stream: BinaryIO, source: str, encoding: str, longest: int) -> Itera
         text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
         stack.callback(lambda: stream.closed or text.detach())  # The stream may be standard input, so it stays open.
         for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
-            if len(line) > longest:
+            starts = range(0, len(line) - MAX_STORED_ROW, MAX_STORED_ROW)
+            if len(line) > longest or any(line.find('"', at, at + MAX_STORED_ROW) < 0 for at in starts):
                 check_length(f"{source}, line {number}", len(line))
             if not line.isascii() and re.search("[\udc80-\udcff]", line):
-                raise UserError(f"{source}, line {number} is not valid {encoding}. {_SET_ENCODING}")
+                problem = f"{source}, line {number} is not valid {encoding}: the file has another, or mixes encodings"
+                raise UserError(f"{problem}. {_SET_ENCODING}")
             # Joined files have a byte-order mark at each seam, and DOS tools end a file with Ctrl-Z.
             yield number, line.lstrip("\ufeff").rstrip("\n\x1a") + "\n"
 
@@ -176,8 +194,8 @@ def read_lines(path: Path, options: ReadOptions) -> list[str]:
         stream = file if file.seekable() else io.BytesIO(file.read())
         head = stream.read(_HEAD_BYTES)
         stream.seek(0)
-        lines = _decode(stream, str(path), _encoding(_detect(head), head, str(path), options), table.MAX_STORED_ROW)
-        texts = [text.removesuffix("\n") for _, text in islice(lines, table.MAX_ROWS + 1)]
+        lines = _decode(stream, str(path), _encoding(_detect(head), head, str(path), options), MAX_STORED_ROW)
+        texts = [text.removesuffix("\n") for _, text in islice(lines, MAX_ROWS + 1)]
     check_rows(str(path), len(texts))
     return texts
 
@@ -199,7 +217,7 @@ def read_parquet(stream: BinaryIO, source: str, options: ReadOptions) -> Records
         check_rows(source, file.metadata.num_rows if options.labelled else 0)
         sizes = [_unpacked_size(stream, file.metadata, group, source) for group in range(file.num_row_groups)]
         check_size(source, sum(sizes) if options.labelled else max(sizes, default=0), unpacked=True)
-    columns = table.column_names(file.schema_arrow.names)
+    columns = column_names(file.schema_arrow.names)
     names = {}
     with suppress(TypeError, KeyError, ValueError, AttributeError):
         features = json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"]
@@ -207,10 +225,10 @@ def read_parquet(stream: BinaryIO, source: str, options: ReadOptions) -> Records
 
     def rows() -> Iterator[dict[str, Any]]:
         # No row is larger than its group, so this bounds the memory of a batch.
-        batch_size = min(max(table.MAX_FILE_BYTES // max([1, *sizes]), 1), 512)
+        batch_size = min(max(MAX_FILE_BYTES // max([1, *sizes]), 1), 512)
         with explained(*failure):
             for batch in file.iter_batches(batch_size, use_threads=False):
-                if batch.nbytes > table.MAX_STORED_ROW * len(batch):
+                if batch.nbytes > MAX_STORED_ROW * len(batch):
                     check_length(f"A row of {source}", batch.nbytes)
                 yield from batch.rename_columns(columns).to_pylist()
 
@@ -226,10 +244,10 @@ def _unpacked_size(stream: BinaryIO, metadata: Any, group: int, source: str) -> 
         chunk = metadata.row_group(group).column(index)
         size += chunk.num_values * max(metadata.schema.column(index).length, 8)
         check_size(source, size, unpacked=True)
-        if chunk.total_uncompressed_size > table.MAX_STORED_ROW * max(chunk.num_values, 1):
+        if chunk.total_uncompressed_size > MAX_STORED_ROW * max(chunk.num_values, 1):
             check_length(f"A row of {source}", chunk.total_uncompressed_size)
         if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
             file = pyarrow.parquet.ParquetFile(stream, metadata=metadata, read_dictionary=[chunk.path_in_schema])
             column = file.reader.read_row_group(group, column_indices=[index], use_threads=False).column(0)
-            size += sum(map(table.unpacked_bytes, column.chunks))
+            size += sum(map(unpacked_bytes, column.chunks))
     return int(size)

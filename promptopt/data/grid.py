@@ -172,7 +172,12 @@ def _extra_headers(top: Sequence[str], body: Sequence[Row]) -> int:
         repeats_a_name = any(
             name and name_key(name) == name_key(cell) for name, cell in zip(top, row.cells, strict=False)
         )
-        return (repeats_a_name or (has_numbers and row.filled > 2)) and looks_like_header(row, below) is True
+        # SurveyMonkey leaves its second header empty above the ids and the dates.
+        blanks = [_other_cells(row, column, below) for column, cell in enumerate(row.cells) if not cell.strip()]
+        lacks_numbers = sum(len(cells) == len(below) and all(map(is_number, cells)) for cells in blanks) > 1
+        return (repeats_a_name or lacks_numbers or (has_numbers and row.filled > 2)) and looks_like_header(
+            row, below
+        ) is True
 
     found = [at for at, row in enumerate(body[:_EXTRA_HEADERS], 1) if len(top) > 1 and below[3:] and is_header(row)]
     # A row of data may stand before the repeated header of a joined file.

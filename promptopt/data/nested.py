@@ -9,7 +9,7 @@ from statistics import multimode
 from typing import Any
 
 from promptopt.data.cells import cell_text, parsed
-from promptopt.data.columns import RESPONSES, guess_labels, is_id, name_key
+from promptopt.data.columns import RESPONSES, guess_labels, is_id, is_predicted, name_key
 from promptopt.data.examples import split_of
 from promptopt.data.grid import Row, read_grid
 from promptopt.data.labels import label_key
@@ -19,8 +19,11 @@ from promptopt.errors import UserError
 
 # How JSON starts. The test is narrow, since a plain line may start with `[urgent]` or `{name}`.
 JSON_START = re.compile(r'(?=.*[][{},]\s*$)\s*(\{\s*("[^"]*"\s*:|$)|\[\s*(\{\s*("|$)|\[\s*["\d]|".*[,\]]\s*$|\]?\s*$))')
-_KEYS = {"messages", "conversations", "annotations", "completions", "accept", "cats"}
-_ON, _OFF = {"1", "true", "yes", "x"}, {"0", "false", "no", "", "na", "n/a", "nan"}
+_KEYS = {"messages", "conversations", "annotations", "completions", "accept", "cats", "responses"}
+_ON = {"1", "true", "yes", "x"}
+_OFF = {"0", "false", "no", "", "na", "n/a", "nan"}
+# promptfoo writes the kind of check before an expected value. Only these kinds give the value itself.
+_EXPECTED = re.compile(r"^\s*(equals|i?contains|starts-with):\s*")
 _PRODIGY_KEYS = {"_input_hash", "_task_hash", "_view_id", "accept", "label"}
 
 
@@ -31,7 +34,8 @@ def read_json(lines: Iterator[Line], source: str, options: ReadOptions) -> Recor
         if start[1:] or _items(first, source, ReadOptions()) == [first]:
             values = ((line[0], value) for line in lines for value in _parse([line], source))
             return _records(values, source, options, "line")
-    document, size = [], 0
+    document = []
+    size = 0
     for line in lines:
         document.append(line)
         check_size(source, size := size + len(line[1]))
@@ -41,14 +45,17 @@ def read_json(lines: Iterator[Line], source: str, options: ReadOptions) -> Recor
 
 def _parse(lines: Sequence[Line], source: str) -> list[Any]:
     """Every value in the lines: tools such as jq write several, one after another."""
-    text, values, end = "".join(text for _, text in lines), [], 0
+    text = "".join(text for _, text in lines)
+    values = []
+    end = 0
     with explained(f"{source} cannot be read as JSON", "Save it again."):
         try:
             while start := re.compile(r"[^\s,]").search(text, end):
                 value, end = json.JSONDecoder(object_pairs_hook=_object, strict=False).raw_decode(text, start.start())
                 values.append(value)
         except json.JSONDecodeError as error:
-            number, near = lines[min(error.lineno, len(lines)) - 1][0], text[max(error.pos - 25, 0) : error.pos + 20]
+            number = lines[min(error.lineno, len(lines)) - 1][0]
+            near = text[max(error.pos - 25, 0) : error.pos + 20]
             problem = f"{source}, line {number} is not valid JSON near {quoted(near.strip())} ({error.msg})"
             raise UserError(f"{problem}. JSON needs double quotes, and no comma after the last item.") from None
     return values
@@ -114,7 +121,7 @@ def _records(values: Iterator[tuple[int, Any]], source: str, options: ReadOption
 
 def inner_cells(cells: Mapping[str, Any], paths: Sequence[str]) -> dict[str, Any]:
     """The columns that a record gains from its nested fields. Each of the `paths` that it has is one."""
-    record = {key: parsed(cells[key]) for key in (*_KEYS, "data") if key in cells}
+    record = {key: parsed(cells[key]) for key in (*_KEYS, "data", "fields") if key in cells}
     found = _chat(_at(record, "messages") or _at(record, "conversations"))
     if isinstance(record.get("cats"), dict | list):  # spaCy
         found["label"] = record["cats"]
@@ -123,6 +130,12 @@ def inner_cells(cells: Mapping[str, Any], paths: Sequence[str]) -> dict[str, Any
         found["label"] = record["accept"]
     if isinstance(record.get("data"), dict) and ({"annotations", "completions"} & set(cells) or len(cells) <= 2):
         found |= record["data"] | _label_studio(_at(record, "annotations") or _at(record, "completions"))
+    if isinstance(record.get("fields"), dict) and "responses" in record:  # Argilla, before it flattens its records
+        found |= record["fields"]
+        for name, given in (record["responses"] if isinstance(record["responses"], dict) else {}).items():
+            answers = [each for each in _flat([given]) if isinstance(each, dict)]
+            submitted = [each.get("value") for each in answers if (each.get("status") or "submitted") == "submitted"]
+            found[f"{name}{RESPONSES}"] = _agreed({"": submitted}, "")
     found |= {key: _agreed(cells, key) for key in cells if key.endswith(RESPONSES)}
     for path in paths:
         if path not in cells and path not in found and (values := _at(cells, path)):
@@ -140,7 +153,8 @@ def unnested(table: Table, paths: Sequence[str], label: str | None, remarks: Rem
     if {"messages", "conversations"} & set(table.nested) and "text" not in table.columns:
         remarks.notes.append(f"{table.source}: of each chat, read only the user's last message and the reply to it")
     refusals = {"ignore"} if label == "answer" else {"ignore", "reject"}  # `reject` may be the class to learn
-    kept, refused = [], []
+    kept = []
+    refused = []
     for number, row in zip(table.numbers, table.rows, strict=True):
         cells = dict(zip(table.columns, row, strict=True))
         cancelled = _at(cells, "annotations.was_cancelled")
@@ -197,7 +211,8 @@ def _label_studio(annotations: list[Any]) -> dict[str, Any]:
 
 def _agreed(cells: Mapping[str, Any], key: str) -> Any:
     """The answer that most people submitted. A tie leaves the row without one."""
-    answers, statuses = parsed(cells[key]), parsed(cells.get(f"{key}.status"))
+    answers = parsed(cells[key])
+    statuses = parsed(cells.get(f"{key}.status"))
     if not isinstance(answers, list):
         return answers
     statuses = statuses if isinstance(statuses, list) else ["submitted"] * len(answers)
@@ -227,10 +242,28 @@ def join_repeats(table: Table, label: str | None, remarks: Remarks) -> Table:
     return replace(table, columns=[table.columns[at] for at in kept], rows=rows)
 
 
+def without_assertions(table: Table) -> Table:
+    """This turns `equals: billing` into `billing` in promptfoo's columns of expected values."""
+    places = [at for at, column in enumerate(table.columns) if column.startswith("__expected")]
+    if not places:
+        return table
+    rows = [[_EXPECTED.sub("", cell) if at in places else cell for at, cell in enumerate(row)] for row in table.rows]
+    for index, cell in ((index, row[at]) for index, row in enumerate(table.rows) for at in places):
+        if re.match(r"\s*([a-z][a-z-]+(\([\d.]+\))?:|(not-)?(is|contains)-[a-z]+$)", cell) and not _EXPECTED.match(
+            cell
+        ):
+            problem = f"{table.place(index)} has the check {quoted(cell)}, which gives no one expected value"
+            raise UserError(f"{problem}. Write the value alone, or after `equals:`.")
+    return replace(table, rows=rows)
+
+
 def merge_flags(tables: Mapping[str, Table], remarks: Remarks) -> Mapping[str, Table]:
     """Where the labels are a 0/1 column each, adds a `label` column that lists the names of a row's 1s."""
-    first, merged = next(iter(tables.values())), {}
-    values = {each: set(map(label_key, set(first.cells(each, 10_000)))) for each in first.columns if not is_id(each)}
+    first = next(iter(tables.values()))
+    merged = {}
+    # `predict` adds the column `cut`, of true and false.
+    plain = [each for each in first.columns if not (is_id(each) or is_predicted(each) or each == "cut")]
+    values = {each: set(map(label_key, set(first.cells(each, 10_000)))) for each in plain}
     flags = [column for column, cells in values.items() if cells <= _ON | _OFF and cells & _ON and cells & _OFF]
     if len(flags) < 2 or not first.has_header or len(guesses := guess_labels(first, first.columns)) == 1:
         return tables

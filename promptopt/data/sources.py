@@ -4,18 +4,19 @@ import os
 import random
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from promptopt.data.columns import find_column, name_key
 from promptopt.data.examples import SPLIT_NAMES, split_of
 from promptopt.data.files import SUFFIXES, entries, open_records
-from promptopt.data.nested import join_repeats, unnested
+from promptopt.data.nested import join_repeats, unnested, without_assertions
 from promptopt.data.remarks import explained, listed
-from promptopt.data.table import ReadOptions, Table, class_names, collect, table_from
+from promptopt.data.table import ReadOptions, Table, check_size, class_names, collect, table_from, unpacked_bytes
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
 
@@ -35,7 +36,8 @@ def read_source(
     found, is_hub = _read_named(data, task, options) if given is None else (given, False)
     tables: dict[str, Table] = {}
     for split, table in found.items():
-        table = join_repeats(unnested(table, options.names, data.label, options.remarks), data.label, options.remarks)
+        table = unnested(without_assertions(table), options.names, data.label, options.remarks)
+        table = join_repeats(table, data.label, options.remarks)
         parts = _by_split_column(table, options)
         tables[split] = parts.get(split, table)
         if split == "train" and split in parts:
@@ -66,7 +68,8 @@ def _by_split_column(table: Table, options: ReadOptions) -> dict[str, Table]:
 
 def _read_named(data: DataSettings, task: TaskSettings, options: ReadOptions) -> tuple[Tables, bool]:
     files = {split: name for split in SPLIT_NAMES if (name := getattr(data, split))}
-    is_local, tables = files or data.dir or data.root, {}
+    is_local = files or data.dir or data.root
+    tables = {}
     unused = {
         "data.split has no effect without data.root": data.split not in (None, DEFAULT_SPLIT) and not data.root,
         "data.root has no effect, because data.dir is set": data.root and data.dir,
@@ -93,7 +96,8 @@ def _read_folder(folder: Path, key: str, overridden: Mapping[str, str], options:
     with explained(f"Cannot read {folder}", f"Check {key}."):
         if is_saved(folder):
             return read_saved(folder, options)
-        held, tables = entries(folder), {}
+        held = entries(folder)
+    tables = {}
     for split in (split for split in SPLIT_NAMES if split not in overridden):
         named = [each for each in held if each.stem.lower().removesuffix("_text") in SPLIT_NAMES[split]]
         matches = [each for each in named if each.suffix.lower() in SUFFIXES] or list(filter(Path.is_dir, named))
@@ -126,6 +130,7 @@ def is_saved(folder: Path) -> bool:
 def read_saved(folder: Path, options: ReadOptions) -> dict[str, Table]:
     """A folder from `save_to_disk`. A lone Dataset counts as train."""
     with _quiet_datasets() as datasets, explained(f"{folder} cannot be read as a saved data set", "Save it again."):
+        _check_unpacked([*folder.glob("*.arrow"), *folder.glob("*/*.arrow")])
         if not isinstance(saved := datasets.load_from_disk(str(folder)), Mapping):
             return {"train": table_from(saved, str(folder))}
         return {split: table_from(saved[key], str(folder / key)) for split, key in _keys(saved, str(folder), options)}
@@ -147,9 +152,7 @@ def read_hub(name: str, options: ReadOptions, pool_seed: int | None) -> dict[str
         if builder.info.builder_name not in ("parquet", "arrow", "json", "csv", "text"):  # others may unpickle
             raise UserError(f"The data set {name} is not stored as Parquet, Arrow, JSON or CSV. {_USE_LOCAL}")
         files = builder.config.data_files or {}
-        if is_local and builder.info.builder_name == "parquet":
-            for file in (Path(each) for paths in files.values() for each in paths):
-                next(open_records(file, ReadOptions(labelled=False)).rows, None)  # This checks the unpacked size.
+        _check_unpacked(Path(each) for paths in files.values() for each in paths if is_local)
         if builder.info.builder_name == "csv":
             # The library's CSV loader merges rows at a stray quote, and turns `007` into 7 and `NA` into nothing.
             names = class_names(builder.info.features)
@@ -158,15 +161,34 @@ def read_hub(name: str, options: ReadOptions, pool_seed: int | None) -> dict[str
                 return {split: replace(collect(open_records(at, options)), class_names=names) for split, at in paths}
             builder.config.keep_default_na, builder.config.na_values = False, [""]
         builder.download_and_prepare()
-        splits, tables = builder.as_dataset(), {}
+        splits = builder.as_dataset()
+        tables = {}
         for split, key in _keys(splits, name, options):
-            rows, source = splits[key], f"{name} ({key})"
+            rows = splits[key]
+            source = f"{name} ({key})"
             if split == "train" and pool_seed is not None and len(splits) > 1 and len(rows) > _POOL_ROWS:
                 chosen = sorted(random.Random(pool_seed).sample(range(len(rows)), _POOL_ROWS))
                 options.remarks.notes.append(f"Drew from {_POOL_ROWS:,} of the {len(rows):,} rows of {source}")
-                rows, source = rows.select(chosen, keep_in_memory=True), f"the sample of {source}"
+                rows = rows.select(chosen, keep_in_memory=True)
+                source = f"the sample of {source}"
             tables[split] = table_from(rows, source)
         return tables
+
+
+def _check_unpacked(paths: Iterable[Path]) -> None:
+    """`datasets` unpacks a whole file at once, so the size that it would reach is checked first."""
+    import pyarrow
+
+    for path in paths:
+        if path.suffix == ".parquet":
+            next(open_records(path, ReadOptions(labelled=False)).rows, None)
+        elif path.suffix == ".arrow":
+            with pyarrow.memory_map(str(path)) as file:
+                file.seek(8 if file.read(6) == b"ARROW1" else 0)  # The file format holds a stream after its mark.
+                for size in accumulate(
+                    unpacked_bytes(each) for batch in pyarrow.ipc.open_stream(file) for each in batch
+                ):
+                    check_size(str(path), size if size > 2 * file.size() else 0, unpacked=True)
 
 
 def _keys(splits: Mapping[Any, Any], source: str, options: ReadOptions) -> list[tuple[str, str]]:

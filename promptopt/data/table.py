@@ -161,9 +161,9 @@ def table_from(obj: Any, name: str) -> Table:
     with explained(f"{name} cannot be read as a table", fix):
         if hasattr(obj, "with_format") and not isinstance(obj, Mapping):
             check_rows(name, obj.num_rows)
-            return collect(
-                Records(name, obj.column_names, _dataset_rows(obj, name), class_names=class_names(obj.features))
-            )
+            batches = obj.with_format("arrow").iter(64)
+            rows = enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+            return collect(Records(name, obj.column_names, rows, class_names=class_names(obj.features)))
         if not hasattr(obj, "items"):
             return collect(Records(name, [], enumerate(({str(k): v for k, v in row.items()} for row in obj), 1)))
         columns = column_names(map(str, obj.keys()))
@@ -172,21 +172,13 @@ def table_from(obj: Any, name: str) -> Table:
             raise TypeError("a column is not a list of cells")
         if len(set(map(len, lists := list(map(list, lists))))) > 1:
             raise ValueError(f"the columns differ in length: {dict(zip(columns, map(len, lists), strict=True))}")
-        rows = (dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True))
-        return collect(Records(name, columns, enumerate(rows, 1)))
+        rows = enumerate((dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)), 1)
+        return collect(Records(name, columns, rows))
 
 
 def class_names(features: Mapping[str, Any] | None) -> dict[str, Sequence[str]]:
     """The names of each ClassLabel column among a data set's features."""
     return {column: kind.names for column, kind in (features or {}).items() if hasattr(kind, "int2str")}
-
-
-def _dataset_rows(dataset: Any, name: str) -> Iterator[Record]:
-    number = count(1)
-    for batch in dataset.with_format("arrow").iter(512):
-        check_size(name, sum(unpacked_bytes(chunk) for each in batch.columns for chunk in each.chunks), unpacked=True)
-        for part in batch.to_batches(16):
-            yield from ((next(number), row) for row in part.to_pylist())
 
 
 def unpacked_bytes(array: Any) -> int:

@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from promptopt.data.inputs import open_inputs
-from promptopt.data.splitting import text_key
+from promptopt.data.sameness import text_key
 from promptopt.data.table import table_from
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings
@@ -127,7 +127,7 @@ def test_any_bytes_are_read_or_explained(load, folder, content, suffix, header):
 def test_made_splits_use_every_row_and_share_no_text(load, rows, shots):
     rows = [*rows, (0, "a"), (1, "b")]
     table = table_from([{"text": f"text {n}", "label": label} for n, label in rows], "rows")
-    splits = load(tables={"train": table}, shots=shots).splits
+    splits = load(tables={"train": table}, shots=shots, task={"labels": sorted({label for _, label in rows})}).splits
     parts = [splits.train, [] if splits.dev == splits.train else splits.dev, splits.test]
     assert Counter(example.label for part in parts for example in part) == Counter(label for _, label in rows)
     assert {example.label for example in splits.train} == set(splits.labels)

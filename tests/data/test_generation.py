@@ -44,11 +44,18 @@ def test_a_row_without_a_reference_is_left_out_with_a_warning():
         ("question,first,second\nWho wrote it?,Ann,Bo\n", "Set data.reference"),
         ("question\nWho wrote it?\n", "Set data.reference"),
         ('{"question": "Who wrote it?", "answers": ["Ann", "Bo"]}', "holds a list"),
+        ("question,answer\nWho wrote it?,\"['Ann', 'Bo']\"\n", r"holds a list.*answer\.0"),
+        ("question,answers\nWhen?,\"{'text': array(['1901'])}\"\n", r"holds a list.*answers\.text\.0"),
     ],
 )
 def test_unclear_references_are_refused(content, message):
     with pytest.raises(UserError, match=message):
         rows(content)
+
+
+@pytest.mark.parametrize(("column", "reference"), [("answer.0", "Ann"), ("answer", "['Ann' 'Bo']")])
+def test_the_advice_on_a_list_of_references_works(column, reference):
+    assert rows("question,answer\nWho?,['Ann' 'Bo']\n", **{"data.reference": column})[0] == [("Who?", reference)]
 
 
 def test_with_a_judge_the_inputs_may_be_plain_lines():

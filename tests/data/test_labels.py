@@ -69,7 +69,9 @@ def test_ordinary_classes_are_left_alone(read, labels):
     assert ([label for _, label in rows], warnings) == (labels, [])
 
 
-@pytest.mark.parametrize("marker", ["", "?", "-1", "Unlabeled", "[]", "{'red': 0, 'blue': 0}"])
+@pytest.mark.parametrize(
+    "marker", ["", "?", "???", "-1", "Unlabeled", "TODO", "to do", "tbd.", "['todo']", "[]", "{'red': 0, 'blue': 0}"]
+)
 def test_rows_without_a_label_are_set_aside(load, write, marker):
     loaded = load(train=write(table([marker, *["red", "blue"] * 4])))
     assert loaded.splits.labels == ["blue", "red"]
@@ -79,13 +81,36 @@ def test_rows_without_a_label_are_set_aside(load, write, marker):
     assert "1 row with no label in 'label' (row 2)" in loaded.warnings[0]
 
 
-@pytest.mark.parametrize("marker", ["-1", "N/A", "unknown"])
-def test_a_doubtful_marker_is_a_class_until_the_setting_names_it(read, marker):
+@pytest.mark.parametrize("marker", ["-1", "-100", "N/A", "NA", "skip", "-", "nan"])
+def test_a_doubtful_marker_stops_the_run_until_a_setting_decides(read, marker):
     content = table(["0", "1", "2", marker])
-    rows, (warning,) = read(content)
-    assert len(rows) == 4 and f"data.no_label={marker}" in warning
+    with pytest.raises(UserError, match=rf"row 5 .*data\.no_label=\[{marker}\].*task\.labels"):
+        read(content)
     for value in (marker, f"[{marker},other]", f"{marker},other"):
         assert len(read(content, no_label=compose({"data.no_label": value}).data.no_label)[0]) == 3
+    assert len(read(content, task={"labels": ["0", "1", "2"]})[0]) == 3
+    assert len(read(content, task={"labels": ["0", "1", "2", marker]})[0]) == 4
+
+
+@pytest.mark.parametrize("label", ["none", "unknown", "other"])
+def test_a_catch_all_class_is_kept(read, label):
+    assert [found for _, found in read(table(["red", label]))[0]] == ["red", label]
+
+
+def test_todo_beside_done_may_be_a_class(read):
+    with pytest.raises(UserError, match=r"'todo'.*task\.labels"):
+        read(table(["todo", "doing", "done"]))
+
+
+def test_a_placeholder_in_the_test_file_is_no_wrong_answer(load, write):
+    train = write(table(["red", "blue"] * 3), "train.tsv")
+    test = write("text,label\nA rose,red\nSome moss,skip\nThe night,todo\nA cloud,n/a\n", "test.csv")
+    assert texts(load(train=train, test=test).splits.test) == ["A rose"]
+
+
+def test_a_label_with_a_prefix_is_not_another_class(read):
+    with pytest.raises(UserError, match=r"row 4 .*prefix 'Answer'"):
+        read(table(["red", "blue", "Answer: red"]))
 
 
 def test_an_empty_list_of_markers_makes_every_label_a_class(read):

@@ -55,11 +55,19 @@ def test_duplicates_stay_in_one_split(load):
 
 
 def test_rare_classes_fill_train_then_dev(load):
-    loaded = load(tables={"train": table(rows(big=40, one=1, two=2, three=3))})
+    loaded = load(
+        tables={"train": table(rows(big=40, one=1, two=2, three=3))}, task={"labels": ["big", "one", "two", "three"]}
+    )
     assert set(counts(loaded.splits.train)) == {"big", "one", "two", "three"}
     assert set(counts(loaded.splits.dev)) == {"big", "two", "three"}
     assert set(counts(loaded.splits.test)) == {"big", "three"}
     assert "'one', 'two'" in loaded.warnings[0]
+
+
+def test_a_class_of_one_row_is_not_trained_on(load):
+    loaded = load(tables={"train": table([*rows(a=6, b=6), ("Sum of all rows", "Total")])})
+    assert loaded.splits.labels == ["a", "b"]
+    assert "1 row whose label no other row has: 'Total'" in loaded.warnings[0] and "(row 13)" in loaded.warnings[0]
 
 
 def test_one_row_a_class_reuses_train_as_dev(load):
@@ -104,8 +112,8 @@ def test_given_splits_are_kept_less_their_copies(load):
 )
 def test_labels_are_merged_and_ordered(load, found, labels):
     pairs = [(f"text {n}", label) for n, label in enumerate(found)]
-    assert load(tables={"train": table(pairs)}).splits.labels == labels
-    assert load(tables={"train": table(pairs[::-1])}).splits.labels == labels
+    assert load(tables={"train": table(pairs)}, no_label=[]).splits.labels == labels
+    assert load(tables={"train": table(pairs[::-1])}, no_label=[]).splits.labels == labels
 
 
 def test_task_labels_fix_the_order_and_the_spelling(load):

@@ -4,6 +4,8 @@ import json
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from promptopt.data.table import table_from
@@ -118,3 +120,17 @@ def test_missing_values_are_empty_cells():
 def test_other_objects_are_refused(obj):
     with pytest.raises(UserError, match="train"):
         table_from(obj, "train")
+
+
+@pytest.mark.parametrize("layout", ["parquet", "parquet list", "hub folder", "saved folder"])
+def test_a_repeated_value_is_refused_before_it_is_unpacked(load, write, layout):
+    texts = pa.DictionaryArray.from_arrays([0] * 2000, ["x" * 900_000])
+    rows = pa.table({"text": pa.ListArray.from_arrays([0, 2000], texts) if "list" in layout else texts})
+    folder = write("{}", "set/state.json" if layout == "saved folder" else "set/notes.md").parent
+    if layout == "saved folder":
+        with pa.ipc.new_stream(str(folder / "data.arrow"), rows.schema) as stream:
+            stream.write_table(rows)
+    else:
+        pq.write_table(rows, folder / "train.parquet", store_schema=False)
+    with pytest.raises(UserError, match=r"unpacks to 1,80\d MB"):
+        load(**{"hub" if layout == "hub folder" else "dir": folder})

@@ -1,6 +1,8 @@
 """Files that could be read wrongly without a word. Each gives the right rows, or a message that names the cause."""
 
 import json
+import re
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -79,6 +81,69 @@ def test_every_run_shows_its_labels_and_one_row_and_counts_its_unlabelled_rows(c
     assert "data.unlabelled has no effect" in cli("train", *quick, f"data.unlabelled={pool}", "--dry-run").err
 
 
-@pytest.mark.parametrize("text", ["Il caffè è già freddo, però il tè è buono", "ÉTÉ À PARIS, TRÈS CHÈRE CRÈME BRÛLÉE"])
-def test_cp1252_is_read_as_written(read, text):
-    assert read(f'text,label\n"{text}",a\nfine,b\n'.encode("cp1252"))[0][0] == (text, "a")
+def tagged(cells, name="a.csv", texts=TEXTS):
+    return write_csv(Path(name), list(zip(texts, cycle(cells))))
+
+
+@pytest.mark.parametrize("name", ["Cards, loans, or other credit", "cards, loans", "Returns & refunds"])
+def test_parts_that_always_come_together_are_one_of_several_labels(name):
+    mark = " & " if "&" in name else ", "
+    found = rows_of(tagged([name, "Login", "Post", f"Login{mark}Post", f"{name}{mark}Post"]), task="multilabel")
+    assert [set(found[text]) for text in TEXTS[:5]] == [{name}, {"Login"}, {"Post"}, {"Login", "Post"}, {name, "Post"}]
+
+
+def test_among_several_labels_a_placeholder_leaves_the_row_out():
+    file = tagged(["a; b", "a", "b", "", "TODO", "a; ???", "n/a", "skip"])
+    with pytest.raises(UserError, match=r"data\.no_label=\[n/a,skip\]"):
+        rows_of(file, task="multilabel")
+    found = rows_of(file, **{"data.no_label": "[n/a,skip]"})
+    assert [found.get(text) for text in TEXTS[:8]] == [["a", "b"], ["a"], ["b"], [], None, None, [], None]
+
+
+def test_a_half_filled_later_file_adds_only_its_labelled_rows():
+    tagged(["a; b", "a", "b", ""], "first.csv", TEXTS[:20])
+    tagged(["todo", "", "b", "", "[]"], "later.csv", [*TEXTS[:2], *TEXTS[20:23]])
+    found = rows_of("[first.csv,later.csv]", task="multilabel")
+    assert [found.get(text) for text in [*TEXTS[:4], *TEXTS[20:23]]] == [["a", "b"], ["a"], ["b"], [], ["b"], None, []]
+
+
+@pytest.mark.parametrize(
+    "header", [["prediction", "p_a", "cut"], ["p_a", "p_b", "cut"], ["Predicted label", "p_a", "via"]]
+)
+def test_predictions_are_never_guessed_to_be_labels(header):
+    file = write_csv(Path("a.csv"), [(x, n % 2, 1 - n % 2, n % 2) for n, x in enumerate(TEXTS)], ["text", *header])
+    with pytest.raises(UserError, match=r"predictions.*data\.label"):
+        rows_of(file)
+    assert rows_of(file, **{"data.label": header[0]})[TEXTS[1]] == ["1"]
+
+
+def test_promptfoo_checks_give_their_values():
+    rows = list(zip(TEXTS, cycle(["equals: a", "icontains:b", "a", "contains: b"])))
+    assert rows_of(write_csv(Path("a.csv"), rows, ["input", "__expected"])) == dict(zip(TEXTS, cycle([["a"], ["b"]])))
+    with pytest.raises(UserError, match="row 32 has the check 'not-equals: a'"):
+        rows_of(write_csv(Path("a.csv"), [*rows, ("One more", "not-equals: a")], ["input", "__expected"]))
+
+
+@pytest.mark.parametrize("names", [("sentence1", "sentence2"), ("text", "text_pair"), ("premise", "hypothesis")])
+def test_the_advice_on_pairs_of_texts_works(names):
+    file = write_csv(Path("a.csv"), list(zip(TEXTS, TEXTS[::-1], cycle("ab"))), [*names, "label"])
+    with pytest.raises(UserError, match=r"task\.template") as refusal:
+        rows_of(file)
+    template = re.search(r"'task\.template=(.*?)'", str(refusal.value))[1]
+    assert tuple(read_splits(compose({"data.train": str(file), "task.template": template})).columns) == names
+
+
+def test_a_surveys_second_header_is_skipped(read):
+    rows = [(str(900 + n), f"2025-01-{n + 1:02}", x, "ab"[n % 2]) for n, x in enumerate(TEXTS)]
+    file = write_csv(Path("a.csv"), [("", "", "Your words", "Choice"), *rows], ["Id", "Date", "What happened?", "Area"])
+    assert read(file.read_bytes(), text="3", label="4")[0] == [row[2:] for row in rows]
+
+
+def test_nested_argilla_records_are_read_and_other_nested_ones_name_their_paths():
+    records = [
+        {"fields": {"text": x}, "suggestions": {"kind": {"value": "spam"}}, "responses": {"kind": [{"value": y}]}}
+        for x, y in ROWS[:30]
+    ]
+    assert rows_of(lines(records)) == {text: [label] for text, label in ROWS[:30]}
+    with pytest.raises(UserError, match=r"paths 'post\.body', 'votes\.name'"):
+        rows_of(lines({"post": {"body": x}, "votes": [{"name": y}]} for x, y in ROWS[:30]))

@@ -151,7 +151,7 @@ def test_an_ambiguous_first_row_asks_for_data_header(read):
         ("¡Sí! ¿Qué más se puede pedir?", "cp1252"),
         ("Déjà vu : le café était fermé", "cp1252"),
         ("It wasn’t worth £5 – or “half” of that…", "cp1252"),
-        ("Zboží přišlo pozdě, ale děkuji", "cp1250"),
+        ("Zboží přišlo pozdě a krabice byla poškozená, ale děkuji za rychlou odpověď a přeji hezký den", "cp1250"),
         ("Очень хорошо, всем советую", "cp1251"),
         ("非常好的电影，我很喜欢", "gbk"),
         ("配達がとても早くて、商品の品質にも満足しています。", "shift_jis"),
@@ -164,11 +164,16 @@ def test_another_encoding_is_read_and_named(read, text, encoding):
     assert "was read as" in warning and "line 3" in warning and "data.encoding" in warning
 
 
-def test_data_encoding_decides_unless_the_file_is_marked(load, write, read):
+def test_data_encoding_decides_unless_the_file_is_unicode(load, write, read):
     expected = [("it’s a café", "a")]
-    for encoding in ("mac_roman", "utf-8-sig", "utf-16"):
+    for encoding in ("mac_roman", "utf-8", "utf-8-sig", "utf-16"):
         assert read(saved(expected).encode(encoding), encoding="mac_roman") == (expected, [])
     assert load(test=write(CLEAN.encode("utf-16")), test_only=True).notes[1].endswith("as utf-16")
+
+
+def test_cp1252_among_ids_and_dates_is_read(read):
+    rows = [(n, f"2025-03-{n:02} 10:00", f"The café’s order {n} cost £{n}", "ab"[n % 2]) for n in range(1, 29)]
+    assert read(saved(rows, ("id", "date", "text", "label")).encode("cp1252"))[0] == [row[2:] for row in rows]
 
 
 def test_a_lone_accent_far_down_a_file_decides_its_encoding(read):
@@ -199,8 +204,12 @@ def test_a_lone_accent_far_down_a_file_decides_its_encoding(read):
             {},
             r"'left', 'right'.*data\.text",
         ),
-        (CLEAN, {"encoding": "klingon"}, "unknown encoding: klingon"),
-        (CLEAN, {"encoding": "ascii"}, "line 3 is not valid ascii"),
+        (CLEAN.encode("cp1252"), {"encoding": "klingon"}, "unknown encoding: klingon"),
+        (CLEAN.encode("cp1252"), {"encoding": "ascii"}, "line 3 is not valid ascii"),
+        (CLEAN.encode() + "Déjà vu,a\n".encode("cp1252"), {}, "mixes encodings: line 3 is UTF-8, and line 11 is not"),
+        (CLEAN.encode("cp1252") + "Fine 🎉,a\n".encode(), {}, "mixes encodings: line 11 is UTF-8"),
+        (CLEAN.encode("utf-8-sig") + "Déjà vu,a\n".encode("cp1252"), {}, "mixes encodings"),
+        ("text,label\nIl caffè è già freddo e il tè è buono,a\n".encode("cp1252"), {}, r"for sure.*data\.encoding"),
         (CLEAN.encode("utf-16")[:-1], {}, "cannot be read as utf-16"),
         (b"\x1f\x8b\x08", {}, "gzip"),
         (b"\x80\x04\x95", {"name": "data.pkl"}, r"looks like \.pkl.*CSV"),
@@ -229,6 +238,10 @@ def test_limits(read, load, write, monkeypatch):
         read(saved([("x" * table.MAX_ROW_CHARS, "a")]))
     with pytest.raises(UserError, match=r"201 different labels.*data\.label"):
         read(saved([(f"text {n}", n) for n in range(201)]))
+    with pytest.raises(UserError, match="30,000 different labels"):
+        read(saved([(f"text {n}", f"class {n}") for n in range(30_000)]))
+    with pytest.raises(UserError, match="line 2 is longer than the limit"):
+        read("text,label\n" + "x" * (table.MAX_STORED_ROW + 1))
     path = write(CLEAN)
     with path.open("r+b") as file:
         file.truncate(table.MAX_FILE_BYTES + 1)

@@ -40,6 +40,10 @@ def example(text):
     [
         ("exact_match", "The Eiffel Tower!", "eiffel tower", 100),
         ("exact_match", "35", "-3.5", 0),
+        ("exact_match", "-€5", "€-5", 100),
+        ("exact_match", "-€5", "€5", 0),
+        ("exact_match", "(-.5)", ".5", 0),
+        ("exact_match", "COVID-19", "covid19", 100),
         ("exact_match", "", "A", 0),
         ("exact_match", "a.", "A", 100),
         ("token_f1", "red red fox", "red dog", 40),
@@ -53,6 +57,15 @@ def example(text):
 )
 def test_overlap(metric, output, reference, score):
     assert overlap.METRICS[metric](output, reference) == pytest.approx(score)
+
+
+@pytest.mark.parametrize(
+    "form", ["**{}2**", "({}2)", '"{}2".', "`{}2`", "[{}2]", "{}$2", "${}2$", r"\boxed{{{}2}}", "«{}2»", "{}**2**"]
+)
+@pytest.mark.parametrize("minus", ["-", "\u2212", "\u2013"])
+def test_a_wrapped_number_keeps_its_sign(form, minus):
+    assert [overlap.exact_match(form.format(minus), each) for each in ("-2", "2")] == [100, 0]
+    assert [overlap.exact_match(form.format(""), each) for each in ("-2", "2")] == [0, 100]
 
 
 def test_content_is_bertscore():

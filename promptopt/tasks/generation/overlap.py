@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import regex
 from sacrebleu import sentence_chrf
 
 from promptopt.prompts.prompt import Pair
@@ -19,17 +20,13 @@ _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 
 
 def _words(text: str) -> list[str]:
-    """Without case or punctuation, but for the marks inside a number: -3.5 is not 35."""
-    found = []
-    for word in _WORD.findall(unicodedata.normalize("NFKC", text).casefold()):
-        kept = [
-            char
-            for at, char in enumerate(word)
-            if unicodedata.category(char)[0] != "P"
-            or (char in "-./:" and word[at + 1 : at + 2].isdigit() and (at == 0 or word[at - 1].isdigit()))
-        ]
-        found.append("".join(kept))
-    return [word for word in found if word] or text.split()
+    """This drops case, punctuation and markup, but keeps a number's sign and inner marks: -3.5 is not 35."""
+    plain = unicodedata.normalize("NFKC", text).casefold()
+    plain = regex.sub(r"[\p{Pd}\u2212]", "-", plain)
+    plain = regex.sub(r"\\(boxed|text)\b|[`$~]|(?![-./:])\p{P}", "", plain)
+    plain = regex.sub(r"-(\p{Sc})", r"\1-", plain)
+    plain = regex.sub(r"((?<!\p{Cased})-(?=\.?\d)|(?<![\p{L}.])\.(?=\d)|(?<=\d)[/:](?=\d))|[-./:]", r"\1", plain)
+    return _WORD.findall(plain) or text.split()
 
 
 def _answer(text: str) -> list[str]:
@@ -43,7 +40,8 @@ def exact_match(output: str, reference: str) -> float:
 
 
 def token_f1(output: str, reference: str) -> float:
-    said, wanted = _answer(output), _answer(reference)
+    said = _answer(output)
+    wanted = _answer(reference)
     return _f1((Counter(said) & Counter(wanted)).total(), said, wanted)
 
 
@@ -53,7 +51,8 @@ def chrf(output: str, reference: str) -> float:
 
 def rouge_l(output: str, reference: str) -> float:
     """The F1 of the longest common subsequence of words (Lin 2004)."""
-    said, wanted = _words(output), _words(reference)
+    said = _words(output)
+    wanted = _words(reference)
     longest = [0] * (len(wanted) + 1)
     for word in said:
         above = longest[:]

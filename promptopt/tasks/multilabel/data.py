@@ -3,90 +3,54 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations, pairwise
 
 from promptopt.data.cells import parsed
-from promptopt.data.columns import label_column, note_unused_prose, slot_columns
 from promptopt.data.examples import JOINER, Example
-from promptopt.data.labels import label_key, named_positions, names_in, natural_order, spellings, split_names, tidy
-from promptopt.data.loading import Loaded, as_read, check_label_sets, check_texts, usable_rows
-from promptopt.data.nested import is_annotated, merge_flags
-from promptopt.data.remarks import Remarks, counted, listed, quoted
-from promptopt.data.sources import read_source
-from promptopt.data.splitting import arrange, text_key
-from promptopt.data.table import MAX_CLASSES, Table, read_options
+from promptopt.data.labels import UNDECIDED, label_key, names_in, placeholders, split_names, split_spans, tidy
+from promptopt.data.loading import FEWEST_ROWS, ClassParser, Loaded, ParsedTable, load_rows, where
+from promptopt.data.nested import is_annotated
+from promptopt.data.remarks import counted, listed, quoted
+from promptopt.data.sameness import text_key
+from promptopt.data.sources import Tables
+from promptopt.data.splitting import Given
+from promptopt.data.table import Table
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
 from promptopt.tasks.classification.data import descriptions
 
-# The marks that may join labels in a cell. `C#` and `C++` are whole.
-MARKS = (r"[;|]|(?<=\w)#(?=\w)", ",", r"[/+&](?=\s*\w)(?<!\+\+)")
+# These marks may join labels in a cell. `C#` and `C++` are whole. Only the first never stand within a name.
+MARKS = (r"[;|]|(?<=\w)#(?=\w)", ",", r"[/+&](?=\s*\w)(?<!\+\+)(?<!\b[nN]/)")
 # Without doubt, the data has several labels a row if this many rows, and this share of them, do.
-FEWEST_ROWS, SMALLEST_SHARE = 2, 0.05
+FEWEST_JOINED = 2
+SMALLEST_SHARE = 0.05
 
 
 def load(
     data: DataSettings,
     task: TaskSettings,
     slots: Sequence[str],
-    given: Mapping[str, Table] | None,
+    tables: Tables | None,
     test_is_enough: bool,
     marks: Sequence[str] = MARKS,
 ) -> Loaded:
-    options = read_options(data, slots)
-    remarks, (tables, _) = options.remarks, read_source(data, task, options, given)
-    if data.unlabelled:
-        remarks.warnings.append("data.unlabelled has no effect, because task=multilabel does not use it")
-    found: dict[str, list[tuple[str, dict[str, str], list[str]]]] = {}
-    columns, column = dict[str, str](), None
-    for split, table in (tables if data.label or not tables else merge_flags(tables, remarks)).items():
-        if not table.rows:
-            raise UserError(f"{table.source} is empty. It needs rows with a text and their labels.")
-        own = slot_columns(table, slots, data, columns)
-        named = label_column(table, data, own.values(), column)
-        written = named_positions(table, named, task.labels, remarks)
-        # Beside empty lists, or in a labelling tool's file, an empty cell is a row that nobody has labelled.
-        needed = named if "[]" in written or is_annotated(table) else None
-        cells = _split(table, named, written, task.labels or (), marks)
-        rows = usable_rows(table, own, ("label", needed), written, remarks)
-        found[split] = [(table.place(row), table.fields(row, own), _kept(cells[row], data)) for row in rows]
-        if column is None:
-            columns, column = own, named
-            remarks.notes.append(f"Read {counted(len(rows), 'row')} of {table.source}, with their labels in {named!r}")
-            note_unused_prose(table, [*own.values(), named], remarks)
-
-    if "train" in found:
-        given_rows = [Example(fields, "", JOINER.join(names)) for _, fields, names in found["train"]]
-        check_texts(given_rows, (), tables["train"].source, columns, data)
-    counts = Counter(name for rows in found.values() for _, _, names in rows for name in names)
-    spelled = spellings(counts, task.labels, remarks)
-    labels = list(task.labels or natural_order(set(spelled.values())))
-    if found and (not 2 <= len(labels) <= MAX_CLASSES or any(JOINER.strip() in label for label in labels)):
-        raise UserError(
-            f"{column!r} must hold from 2 to {MAX_CLASSES} labels, none with a `;`, but has {listed(labels)}."
-        )
-    examples = {
-        split: _merged([_example(*row, spelled, labels) for row in rows], labels, remarks)
-        for split, rows in found.items()
-    }
-    for split, first in list(examples.items())[:1]:
-        remarks.notes.append(as_read(first, labels, [row.labels for row in first]))
-        if split == "train":
-            source = tables[split].source
-            check_label_sets([row.labels for row in first], f"{source}: {column!r}", bool(task.labels), remarks)
-    splits = replace(arrange(examples, [], data, remarks, test_is_enough), labels=labels)
+    parser = LabelSetParser(data, task, slots)
+    parser.marks = marks
+    loaded = load_rows(parser, tables, test_is_enough)
+    splits = loaded.splits
     learned = {label for row in [*splits.train, *splits.dev] for label in row.labels}
-    if splits.train and (missing := [label for label in labels if label not in learned]):
-        remarks.warnings.append(f"Train and dev have no example of {listed(missing)}, so only the name tells it apart.")
-    descriptions(task, labels)
-    return Loaded(splits, columns, remarks.notes, remarks.warnings, column)
+    if splits.train and (missing := [label for label in splits.labels if label not in learned]):
+        loaded.warnings.append(f"Train and dev have no example of {listed(missing)}, so only the name tells it apart.")
+    descriptions(task, splits.labels)
+    return loaded
 
 
 def load_if_certain(
-    data: DataSettings, task: TaskSettings, slots: Sequence[str], given: Mapping[str, Table] | None
+    data: DataSettings, task: TaskSettings, slots: Sequence[str], tables: Tables | None
 ) -> Loaded | None:
     """A few rows with two labels may be slips, and a slash may be part of a name. Those leave a doubt."""
     try:
-        loaded = load(data, task, slots, given, False, MARKS[:-1])
+        loaded = load(data, task, slots, tables, False, MARKS[:-1])
     except UserError:
         return None
     rows = [*loaded.splits.train, *loaded.splits.dev, *loaded.splits.test]
@@ -94,64 +58,125 @@ def load_if_certain(
     note = (
         f"{counted(several, 'row')} have several labels, so this is task=multilabel, in which a row may also have none"
     )
-    return (
-        replace(loaded, notes=[*loaded.notes, note])
-        if several >= max(FEWEST_ROWS, SMALLEST_SHARE * len(rows))
-        else None
-    )
+    is_certain = several >= max(FEWEST_JOINED, SMALLEST_SHARE * len(rows))
+    return replace(loaded, notes=[*loaded.notes, note]) if is_certain else None
+
+
+class LabelSetParser(ClassParser):
+    """The parser for rows that have any number of labels."""
+
+    uses_unlabelled = False
+    marks: Sequence[str] = MARKS
+
+    def labels(self, table: Table, column: str, cells: list[str], classes: Collection[str]) -> list[list[str] | None]:
+        """A row is left out if a placeholder shows that nobody finished it. `n/a` and the like are an empty cell."""
+        split = _split(table, column, cells, classes, self.marks)
+        markers = placeholders(table, column, cells, split, self.data, classes, self.remarks)
+        # Beside empty lists, or in a labelling tool's file, an empty cell is a row that nobody has labelled.
+        needs_label = "[]" in split or is_annotated(table)
+        found: dict[str, list[str] | None] = {}
+        for cell, names in split.items():
+            is_open = any(label_key(name) in markers and UNDECIDED.fullmatch(label_key(name)) for name in names)
+            is_empty = not tidy(cell) and (needs_label or bool(cell.strip()))
+            found[cell] = None if is_open or is_empty else [name for name in names if label_key(name) not in markers]
+        return [found[cell] for cell in cells]
+
+    def rows(self, parsed: ParsedTable, usable: Mapping[int, list[str]], labels: list[str]) -> list[Example]:
+        if len(labels) < 2 or any(JOINER.strip() in label for label in labels):
+            raise UserError(f"{where(parsed)} must hold two or more labels, none with a `;`, but has {listed(labels)}.")
+        return [replace(parsed.example(index), reference=_joined(names, labels)) for index, names in usable.items()]
+
+    def examples(self, parsed: Mapping[str, ParsedTable]) -> tuple[Given, list[str]]:
+        given, labels = super().examples(parsed)
+        given = {split: self._merged(rows, labels) for split, rows in given.items()}
+        if not self.task.labels and len(given.get("train", ())) >= FEWEST_ROWS:
+            self._check_label_sets([row.labels for row in given["train"]], where(parsed["train"]))
+        return given, labels
+
+    def check_training(self, parsed: Mapping[str, ParsedTable], usable: dict[str, dict[int, list[str]]]) -> None:
+        """Rare labels are usual here, and one that train lacks is told apart by its name."""
+
+    def _merged(self, rows: list[Example], labels: Sequence[str]) -> list[Example]:
+        """A file may have a row for each text and label. Rows with one text and different labels become one."""
+        groups = defaultdict(list)
+        for row in rows:
+            groups[text_key(row)].append(row)
+        spread = {key: own for key, own in groups.items() if len({row.reference for row in own}) > 1}
+        if spread:
+            self.remarks.notes.append(f"Joined the labels of {counted(len(spread), 'text')} that came in several rows")
+        found = [row for row in rows if text_key(row) not in spread]
+        for own in spread.values():
+            found.append(replace(own[0], reference=_joined({name for row in own for name in row.labels}, labels)))
+        return found
+
+    def _check_label_sets(self, given: Sequence[Sequence[str]], column: str) -> None:
+        counts = Counter(label for own in given for label in own)
+        if always := [label for label, count in counts.items() if count == len(given)]:
+            raise UserError(
+                f"{column} gives every row the label {quoted(always[0])}, so there is nothing to learn about it. "
+                "Set data.label to the right column or, if this is meant, list the labels in task.labels."
+            )
+        pairs = Counter(pair for own in given for pair in combinations(own, 2))
+        if twins := [pair for pair, count in pairs.items() if 2 < count == counts[pair[0]] == counts[pair[1]]]:
+            self.remarks.warnings.append(
+                f"{column} never has {quoted(twins[0][0])} without {quoted(twins[0][1])}, or the reverse. "
+                "If they are parts of one name, list the labels in task.labels."
+            )
+
+
+def _joined(names: Collection[str], labels: Sequence[str]) -> str:
+    return JOINER.join(label for label in labels if label in names)
 
 
 def _split(
     table: Table, column: str, cells: Sequence[str], fixed: Collection[str], marks: Sequence[str]
-) -> list[list[str]]:
-    """Each cell's labels. Plain cells are split at the first group of marks that the column holds.
+) -> dict[str, list[str]]:
+    """This returns the labels of each different cell. Plain cells are split at the first marks that the column holds.
 
     Another mark splits only a name whose parts are all labels too, and the `fixed` labels stay whole.
     """
     whole = set(map(label_key, fixed))
-    plain = [cell for cell in cells if names_in(parsed(cell)) == [cell] and label_key(cell) not in whole]
-    splittable = set(plain)
-    mark = next((mark for mark in marks if any(split_names(cell, mark, whole)[1:] for cell in splittable)), "(?!)")
-    numbered, found = table.class_names.get(column, ()), []
-    for index, cell in enumerate(cells):
-        if (names := split_names(cell, mark, whole) if cell in splittable else names_in(parsed(cell))) is None:
-            raise UserError(f"{table.place(index)} has {quoted(cell)} in {column!r}, which is no list of labels.")
-        names = [numbered[int(name)] if name.isdigit() and int(name) < len(numbered) else name for name in names]
-        found.append([name.strip() for name in names if tidy(name)])
-    known = whole | {label_key(name) for names in found for name in names}
+    found = {}
+    for cell in dict.fromkeys(cells):
+        if (names := names_in(parsed(cell))) is None:
+            raise UserError(
+                f"{table.place(cells.index(cell))} has {quoted(cell)} in {column!r}, which is no list of labels."
+            )
+        found[cell] = names
+    plain = [cell for cell, names in found.items() if names == [cell] and tidy(cell) and label_key(cell) not in whole]
+    if mark := next((mark for mark in marks if any(split_names(cell, mark, whole)[1:] for cell in plain)), None):
+        if mark != MARKS[0] and not whole:
+            whole = _names_with_marks(plain, mark)
+        found |= {cell: split_names(cell, mark, whole) for cell in plain}
+    numbered = {str(number): name for number, name in enumerate(table.class_names.get(column, ()))}
+    found = {cell: [numbered.get(name, name).strip() for name in own if tidy(name)] for cell, own in found.items()}
+    known = whole | {label_key(name) for names in found.values() for name in names}
 
     def parts(name: str) -> list[str]:
         own = split_names(name, "|".join(marks), whole)
-        return own if label_key(name) not in whole and known.issuperset(map(label_key, own)) else [name]
+        return own if own[1:] and label_key(name) not in whole and known.issuperset(map(label_key, own)) else [name]
 
-    return [[part for name in names for part in parts(name)] for names in found]
-
-
-def _kept(names: list[str], data: DataSettings) -> list[str]:
-    markers = [data.no_label] if isinstance(data.no_label, str) else data.no_label or []
-    return [name for name in names if label_key(name) not in map(label_key, markers)]
+    return {cell: [part for name in names for part in parts(name)] for cell, names in found.items()}
 
 
-def _example(
-    place: str, fields: dict[str, str], names: list[str], spelled: dict[str, str], labels: list[str]
-) -> Example:
-    if strange := [name for name in names if name not in spelled]:
-        raise UserError(f"{place} has the label {quoted(strange[0])}, which is not among {listed(labels, 20)}.")
-    own = {spelled[name] for name in names}
-    return Example(fields, "", JOINER.join(label for label in labels if label in own))
+def _names_with_marks(cells: Sequence[str], mark: str) -> set[str]:
+    """This returns the keys of the names that hold the mark, such as `Loans, cards, or other credit`.
 
-
-def _merged(rows: list[Example], labels: Sequence[str], remarks: Remarks) -> list[Example]:
-    """A file may have a row for each text and label. Rows with one text and different labels become one."""
-    groups = defaultdict(list)
-    for row in rows:
-        groups[text_key(row)].append(row)
-    spread = {key: own for key, own in groups.items() if len({row.reference for row in own}) > 1}
-    if not spread:
-        return rows
-    remarks.notes.append(f"Joined the labels of {counted(len(spread), 'text')} that came in several rows")
-    found = [row for row in rows if text_key(row) not in spread]
-    for own in spread.values():
-        given = {label for row in own for label in row.labels}
-        found.append(replace(own[0], reference=JOINER.join(label for label in labels if label in given)))
-    return found
+    A part continues a name if it never stands anywhere but after the part before it, and either that one never
+    stands without it, or only that one starts with a capital.
+    """
+    parts = {cell: split_names(cell, mark, ()) for cell in cells}
+    uses = Counter(label_key(part) for own in parts.values() for part in own)
+    pairs = Counter(pair for own in parts.values() for pair in pairwise(map(label_key, own)))
+    names = set()
+    for cell, own in parts.items():
+        spans = split_spans(cell, mark)
+        start = 0
+        for at, (before, part) in enumerate(pairwise(own), 1):
+            together = pairs[label_key(before), label_key(part)]
+            reads_on = own[start][:1].isupper() and part[:1].islower()
+            if part and together == uses[label_key(part)] and (reads_on or together == uses[label_key(before)]):
+                names.add(label_key(cell[spans[start][0] : spans[at][1]]))
+            else:
+                start = at
+    return names

@@ -1,7 +1,7 @@
 """Texts to rewrite, and labelled examples for the style judge."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,37 +9,52 @@ from promptopt.data.columns import asked_for, label_column, name_key, names_a_la
 from promptopt.data.examples import SPLIT_NAMES, Example, Splits
 from promptopt.data.files import matching_lines, read_lines
 from promptopt.data.labels import label_key, natural_order, row_labels, tidy
-from promptopt.data.loading import Loaded, usable_rows
+from promptopt.data.loading import LabelParser, Loaded, ParsedTable, load_rows
 from promptopt.data.remarks import Remarks, listed
-from promptopt.data.sources import expand, read_source
+from promptopt.data.sources import Tables, expand
 from promptopt.data.splitting import Given
 from promptopt.data.table import ReadOptions, Table
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
-from promptopt.tasks.generation.data import Columns, free_columns, read_examples, split_examples, start_reading
+from promptopt.tasks.generation.data import check_one_reference, free_columns
 
 # A style judge is fitted on at most this many examples of each style, and tested on as many.
 JUDGE_EXAMPLES = 500
 
 
 def load(
-    data: DataSettings,
-    task: TaskSettings,
-    slots: Sequence[str],
-    tables: Mapping[str, Table] | None = None,
-    test_is_enough: bool = False,
+    data: DataSettings, task: TaskSettings, slots: Sequence[str], tables: Tables | None, test_is_enough: bool
 ) -> Loaded:
-    """Without `task.judge` a judge has to be fitted, so each row needs its style."""
-    options = start_reading(data, slots, needs_table=not task.judge)
-    given = _read_style_files(expand(data.dir), options) if tables is None and data.dir else {}
-    tables, _ = read_source(data.model_copy(update={"dir": None}) if given else data, task, options, tables)
+    parser = StyleParser(data, task, slots)
+    given = _read_style_files(expand(data.dir), parser.options) if tables is None and data.dir else {}
+    if given:
+        parser.data = data.model_copy(update={"dir": None})
+    loaded = load_rows(parser, tables, test_is_enough, given)
+    return replace(loaded, splits=_by_style(loaded.splits, task, data.seed, parser.remarks))
 
-    def extract(table: Table, like: Columns) -> tuple[list[Example], Columns]:
-        return _examples(table, like, data, task, slots, options.remarks)
 
-    from_tables, columns = read_examples(tables, extract, options)
-    loaded = split_examples(given | from_tables, columns, slots, data, options, test_is_enough)
-    return replace(loaded, splits=_by_style(loaded.splits, task, data.seed, options.remarks))
+class StyleParser(LabelParser):
+    """It takes each row's style and its reference rewrite, where the table has columns for those."""
+
+    def needs_table(self) -> bool:
+        """Without `task.judge` a judge has to be fitted, so each row needs its style."""
+        return not self.task.judge or super().needs_table()
+
+    def parse(self, table: Table, first: ParsedTable | None) -> ParsedTable:
+        data = self.data
+        task = self.task
+        named = (each for each in free_columns(table, data, self.slots) if name_key(each) in ("reference", "rewrite"))
+        reference = asked_for(table, data.reference, "data.reference") if data.reference else next(named, None)
+        if reference:
+            check_one_reference(table, reference, is_asked_for=bool(data.reference))
+        columns = slot_columns(table, self.slots, data, first.columns if first else {}, [reference])
+        taken = [*columns.values(), *filter(None, [reference])]
+        if not (data.label or (len(table.columns) > len(taken) and (not task.judge or names_a_label(table, "style")))):
+            return ParsedTable(table, columns, None, [[]] * len(table.rows), reference)
+        column = label_column(table, data, taken, (first and first.label_column) or "style")
+        fixed = [name for name in (task.target, task.source, *(task.labels or ())) if name]
+        styles = row_labels(table, column, table.cells(column), data, fixed, self.remarks)
+        return ParsedTable(table, columns, column, [own and list(map(tidy, own)) for own in styles], reference)
 
 
 def _read_style_files(folder: Path, options: ReadOptions) -> Given:
@@ -60,31 +75,13 @@ def _read_style_files(folder: Path, options: ReadOptions) -> Given:
     return given
 
 
-def _examples(
-    table: Table, like: Columns, data: DataSettings, task: TaskSettings, slots: Sequence[str], remarks: Remarks
-) -> tuple[list[Example], Columns]:
-    """The rows, with their style and their reference rewrite where the table has columns for those."""
-    named = (column for column in free_columns(table, data, slots) if name_key(column) in ("reference", "rewrite"))
-    reference = asked_for(table, data.reference, "data.reference") if data.reference else next(named, None)
-    columns = slot_columns(table, slots, data, like, [reference])
-    found, style = dict(columns), None
-    styles = references = [""] * len(table.rows)
-    if reference:
-        table.check_flat(reference, "data.reference")
-        found["reference"], references = reference, table.cells(reference)
-    if data.label or (len(table.columns) > len(found) and (not task.judge or names_a_label(table, "style"))):
-        found["style"] = style = label_column(table, data, list(found.values()), like.get("style", "style"))
-        fixed = [name for name in (task.target, task.source, *(task.labels or ())) if name]
-        styles = row_labels(table, style, table.cells(style), data, fixed, remarks)
-    rows = usable_rows(table, columns, ("label", style), styles, remarks)
-    return [Example(table.fields(row, columns), tidy(styles[row]), references[row].strip()) for row in rows], found
-
-
 def _by_style(splits: Splits, task: TaskSettings, seed: int, remarks: Remarks) -> Splits:
     """The inputs are the rows that lack the target style. A judge is fitted on all styles."""
     parts = [splits.train, splits.dev, splits.test]
     spelled = {label_key(e.label): e.label for part in parts for e in part if e.label}
-    styles, target, source = natural_order(list(spelled.values())), label_key(task.target or ""), task.source
+    styles = natural_order(list(spelled.values()))
+    target = label_key(task.target or "")
+    source = task.source
     if source is not None and styles and label_key(source) not in spelled:
         raise UserError(f"task.source is {source!r}, but the styles in the data are {listed(styles)}.")
     if target not in spelled and styles and source is None:
