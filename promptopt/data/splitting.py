@@ -34,7 +34,7 @@ def arrange(given: Given, labels: Sequence[str], data: DataSettings, remarks: Re
     if "dev" in given:
         parts = (pool, given["dev"])
         train, dev = (_by_shots(part, data.seed, shots, with_dev=False)[0] if shots else part for part in parts)
-        dev = _unseen_dev(dev, train, bool(test), remarks)
+        train, dev = _apart(train, dev, bool(test), data.seed, remarks)
         how = f"Took {shots} a class from train and dev:" if shots else "Using"
     else:
         train, dev, rest = _by_shots(pool, data.seed, shots) if shots else _by_share(pool, data.seed, not test)
@@ -93,15 +93,18 @@ def with_test_limit(splits: Splits, limit: int | None, remarks: Remarks) -> Spli
     return replace(splits, train=train, test=test, test_was_drawn=bool(test))
 
 
-def _unseen_dev(dev: list[Example], train: list[Example], has_test: bool, remarks: Remarks) -> list[Example]:
-    """A dev split that only repeats train can still choose a prompt, if a test split gives the score."""
+def _apart(
+    train: list[Example], dev: list[Example], has_test: bool, seed: int, remarks: Remarks
+) -> tuple[list[Example], list[Example]]:
+    """A dev split that only repeats train can still choose a prompt, but it cannot give the run's score."""
     if kept := unseen(dev, train):
         _report_left_out("dev", dev, kept, "train", remarks)
-        return kept
-    if not has_test:
-        raise UserError("The dev split is a copy of train, so no row could give a score. Leave it out, or add a test.")
-    remarks.warnings.append("The dev split is a copy of train, so its scores will be too hopeful.")
-    return dev
+        return train, kept
+    if has_test:
+        remarks.warnings.append("The dev split is a copy of train, so its scores will be too hopeful.")
+        return train, dev
+    remarks.warnings.append("The dev split is a copy of train, so another is drawn from train in its place.")
+    return _by_share(train, seed, with_test=False)[:2]
 
 
 def _report_left_out(split: str, rows: Sequence[Example], kept: list[Example], where: str, remarks: Remarks) -> None:

@@ -24,25 +24,29 @@ def sample_rows(
     `suggest` writes an apostrophe before a text that looks like a formula. The rows that such `labelled` texts came
     from are returned too, so that the apostrophe can be taken off again.
     """
-    draw, guarded = random.Random(data.seed), {text[1:] for row in labelled for text in _texts(row) if text[:1] == "'"}
+    draw = random.Random(data.seed)
+    guarded = {text_key(row) for row in labelled if _has_apostrophe(row)}
     kept: list[Example] = []
     originals: dict[TextKey, Example] = {}
     met: set[int] = set()  # hashes, so that a huge file is not held in memory
-    read = usable = characters = 0
+    read = characters = 0
     for row in inputs.rows:
         if read == MAX_ROWS or characters > MAX_FILE_BYTES:
             limits = f"{MAX_ROWS:,} rows or {MAX_FILE_BYTES // 10**6} million characters"
             remarks.warnings.append(f"data.unlabelled is over the limit of {limits}, so only its start was read.")
             break
-        example, read, characters = Example(row.fields, ""), read + 1, characters + sum(map(len, row.fields.values()))
-        if not any(key := text_key(example)) or key in held_out or hash(key) in met:
+        read += 1
+        characters += sum(map(len, row.fields.values()))
+        example = Example(row.fields, "")
+        key = text_key(example)
+        if key in guarded:
+            originals.setdefault(key, example)
+        if not any(key) or key in guarded or key in held_out or hash(key) in met:
             continue
         met.add(hash(key))
-        if not guarded.isdisjoint(_texts(example)):
-            originals[key] = example
-        elif (usable := usable + 1) <= KEPT_ROWS:
+        if len(met) <= KEPT_ROWS:
             kept.append(example)
-        elif (place := draw.randrange(usable)) < KEPT_ROWS:
+        elif (place := draw.randrange(len(met))) < KEPT_ROWS:
             kept[place] = example
     remarks.notes.append(f"Read {counted(read, 'unlabelled row')} of {data.unlabelled}, and kept {len(kept):,}")
     if kept:
@@ -59,11 +63,12 @@ def as_in_pool(rows: Sequence[Example], pool: Sequence[Example]) -> list[Example
     """Returns the rows without the apostrophe that `suggest` wrote before a text of the pool."""
     originals = {text_key(row): row.fields for row in pool}
     return [
-        replace(row, fields=originals.get(text_key(row), row.fields))
-        if any(text.startswith("'") for text in _texts(row))
-        else row
-        for row in rows
+        replace(row, fields=originals.get(text_key(row), row.fields)) if _has_apostrophe(row) else row for row in rows
     ]
+
+
+def _has_apostrophe(row: Example) -> bool:
+    return any(text.startswith("'") for text in _texts(row))
 
 
 def _texts(row: Example) -> list[str]:

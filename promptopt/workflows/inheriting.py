@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from promptopt.data.examples import Splits
 from promptopt.data.sameness import text_key
+from promptopt.report.predictions import Changes
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import counted, percent
 from promptopt.runs.records import Result
@@ -29,17 +30,15 @@ def inherit(folder: RunFolder, parent: RunFolder, splits: Splits) -> None:
 
 def what_changed(context: Context, folder: RunFolder, result: Result) -> Result:
     """The result with a note on the rows that both runs report. Both are judged by the labels as they are now."""
-    before = {tuple(row.fields.values()): row.prediction for row in folder.answers(folder.parent_predictions_file)}
-    rows = [row for row in folder.answers(folder.predictions_file) if tuple(row.fields.values()) in before]
-    if not rows:
+    changes = Changes.between(folder.answers(folder.parent_predictions_file), folder.answers(folder.predictions_file))
+    count = len(changes.pairs)
+    if not count:
         return result
-    pairs = [(before[tuple(row.fields.values())], row.prediction, row.wanted) for row in rows]
-    was, now = (sum(pair[which] == pair[2] for pair in pairs) for which in (0, 1))
-    mended = sum(old != new == wanted for old, new, wanted in pairs)
-    broken = mended - now + was
+    now = sum(after.prediction == after.wanted for _, after in changes.pairs)
+    was = now - len(changes.mended) + len(changes.broken)
     note = (
-        f"Of {counted(len(rows), f'{result.reported_split} row')}, the update changed the prediction of "
-        f"{sum(old != new for old, new, _ in pairs):,}: {mended:,} became right, and {broken:,} became wrong. "
-        f"The share that is right went from {percent(was / len(rows))}% to {percent(now / len(rows))}%."
+        f"Of {counted(count, f'{result.reported_split} row')}, the update changed the prediction of "
+        f"{len(changes.changed):,}: {len(changes.mended):,} became right, and {len(changes.broken):,} became wrong. "
+        f"The share that is right went from {percent(was / count)}% to {percent(now / count)}%."
     )
     return result.model_copy(update={"notes": [*result.notes, note]})

@@ -96,8 +96,8 @@ def test_given_splits_are_kept_less_their_copies(load):
     assert "dev split is a copy of train" in loaded.warnings[0]
     loaded = load(tables={"train": table(pairs), "dev": table([pairs[0], ("new", "b")])})
     assert [example.fields["text"] for example in loaded.splits.dev] == ["new"] and loaded.splits.test == []
-    with pytest.raises(UserError, match="no row could give a score"):
-        load(tables={"train": table(pairs), "dev": table(pairs)})
+    drawn = load(tables={"train": table(pairs), "dev": table(pairs)}).splits
+    assert len(drawn.train) == 6 and len(drawn.dev) == 2 and not any(row in drawn.train for row in drawn.dev)
 
 
 @pytest.mark.parametrize(
