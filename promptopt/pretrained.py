@@ -10,12 +10,23 @@ from typing import Any
 from unittest import mock
 
 import torch
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file, logging
 
 from promptopt.errors import UserError
+
+SAFE_LOADING = {
+    "use_safetensors": True,
+    "trust_remote_code": False,
+    "use_kernels": False,
+    # A model's config.json can name a hub kernel in either of these.
+    "attn_implementation": None,
+    "experts_implementation": None,
+}
 
 
 @dataclass(frozen=True)
@@ -48,32 +59,42 @@ class Pretrained:
         return int(12 * getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) ** 2)
 
     def file(self, name: str) -> Path | None:
-        """One of the model's files, if it has it."""
-        lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        found = cached_file(self.name, name, revision=self.hub_revision, **lenient)
-        return Path(found) if found else None
+        """Return one of the model's files, or None if it has none. A file that cannot be fetched is an error."""
+        if Path(self.name).is_dir():
+            return path if (path := Path(self.name, name)).is_file() else None
+        if known := try_to_load_from_cache(self.name, name, revision=self.revision):
+            return Path(known) if isinstance(known, str) else None
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self.revision))
+        except RemoteEntryNotFoundError:
+            return None
+        except OSError as error:
+            raise UserError(f"Could not fetch {name} of {self.name}. Go online, and try again.") from error
 
     def load(self, auto_class: Any, device: torch.device, dtype: torch.dtype = torch.float32, **options: object) -> Any:
+        with self.loading():
+            model, report = auto_class.from_pretrained(
+                self.name, revision=self.hub_revision, dtype=dtype, output_loading_info=True, **SAFE_LOADING, **options
+            )
+            model.to(device)
+        # A pooler serves only classifiers, whose own head is then missing too.
+        if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
+            raise UserError(
+                f"{self.name} is not a whole {type(model).__name__}: it has no weights for {min(missing)}. "
+                "Use a checkpoint that has the head for this use."
+            )
+        return model.eval().requires_grad_(False)
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Load weights quietly and without remote code, and explain a failure."""
         quantised = getattr(self.config, "quantization_config", None)
         try:
             # transformers would load an unknown format's numbers as if they were plain weights.
             if quantised and not AutoHfQuantizer.supports_quant_method(quantised):
                 raise ValueError("transformers does not know its quantisation method.")
             with _quiet(), _without_hub_kernels():
-                model, report = auto_class.from_pretrained(
-                    self.name,
-                    revision=self.hub_revision,
-                    dtype=dtype,
-                    use_safetensors=True,
-                    trust_remote_code=False,
-                    use_kernels=False,
-                    # A model's config.json can name a hub kernel in either of these.
-                    attn_implementation=None,
-                    experts_implementation=None,
-                    output_loading_info=True,
-                    **options,
-                )
-            model.to(device)
+                yield
         except (ImportError, OSError, RuntimeError, SafetensorError, ValueError) as error:
             if quantised:
                 raise UserError(
@@ -87,13 +108,6 @@ class Pretrained:
                 f"Could not load the weights of {self.name}{rule}. If a download was cut short, delete it and try "
                 f"again. ({_gist(error)})"
             ) from error
-        # A pooler serves only classifiers, whose own head is then missing too.
-        if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
-            raise UserError(
-                f"{self.name} is not a whole {type(model).__name__}: it has no weights for {min(missing)}. "
-                "Use a checkpoint that has the head for this use."
-            )
-        return model.eval().requires_grad_(False)
 
 
 def find(name: str, revision: str | None, key: str | None) -> Pretrained:

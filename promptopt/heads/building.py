@@ -17,6 +17,7 @@ from promptopt.heads.panel import Panel
 from promptopt.heads.readers import Reader
 from promptopt.heads.shares import with_shares
 from promptopt.heads.zero_shot import zero_shot_head
+from promptopt.models.encoding import Encoder
 from promptopt.runs.intervals import leads
 from promptopt.search.pool import Pool
 from promptopt.settings import TaskSettings
@@ -129,12 +130,6 @@ class HeadBuilder:
         other.head = other._fitted(self.readers)
         return other
 
-    def imitation(self, readers: Sequence[Reader]) -> Head:
-        """A head over other readers, which reads no row that the best head has not needed."""
-        if self.taught or self._missing or self._uses_unlabelled:
-            return self.fitter.student(readers, self.excerpt, self.taught or self.pool())
-        return self.fitter.fit(readers, self.excerpt)
-
     def _fitted(self, readers: Sequence[Reader]) -> Head:
         shares, fitter = self.panel.plan.shares, self.fitter
         if self.taught:
@@ -167,7 +162,7 @@ class HeadBuilder:
         if not (embedder := self.panel.plan.embedder):
             return EXCERPT
         texts = (max(row.fields.values(), key=len) for row in excerpts(long[:UNLABELLED_ROWS], EXCERPT))
-        tokens = median_low(embedder.encoder.count(text, 2 * DENSE_TOKENS) for text in texts)
+        tokens = median_low(Encoder(embedder.source.tokenizer, 'masked').count(text, 2 * DENSE_TOKENS) for text in texts)
         return DENSE_EXCERPT if tokens > DENSE_TOKENS else EXCERPT
 
     def _fitter(self, rows: Sequence[Example]) -> Fitter:

@@ -89,9 +89,14 @@ class FrozenEmbedder(Frozen):
 
     def __init__(self, plan: EmbedderPlan, device: torch.device, store: Store) -> None:
         source = plan.source
-        identity = f"{source.name}@{source.revision} {plan.max_length} {device.type} {plan.recipe}"
+        identity = f"{source.name}@{source.revision} {plan.max_length} {device.type} {plan.applies} {plan.prefix!r}"
         super().__init__(source.name, source.hub_revision, identity, source.size, store)
         self.plan, self._device = plan, device
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens that it reads of a text."""
+        return self.plan.max_length or int(self.computed("limit", [0], lambda model, _: [[model.max_length]]).item())
 
     def _load(self) -> AbstractContextManager[Any]:
         log.info("Loading %s (embedder) on %s", self.name, self._device)

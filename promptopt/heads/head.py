@@ -107,5 +107,5 @@ class Head:
 
 def _scores_of(reader: Reader, weights: np.ndarray, rows: Sequence[Example]) -> np.ndarray:
     if (features := reader.features(rows)).shape[1] != weights.shape[1]:
-        raise UserError("The export's `head` was fitted for another model. Remove it to use the label words.")
+        raise UserError("The export's `head` was fitted for another model. Undo the edit.")
     return np.asarray(features @ weights.T)

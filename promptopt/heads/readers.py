@@ -67,7 +67,7 @@ class EmbeddingReader(Reader):
         return self.model.computed("embedding", texts, lambda model, some: model.embed(some))
 
     def exported(self) -> dict[str, Any]:
-        return {"max_length": self.model.plan.max_length}
+        return {"max_length": self.model.max_length, "prompt": self.model.plan.prefix, "applies": self.model.plan.applies}
 
 
 @dataclass(frozen=True)

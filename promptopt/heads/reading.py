@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any
 
 from promptopt.heads.building import HeadBuilder
-from promptopt.heads.exporting import head_export, is_portable
-from promptopt.heads.head import Head
+from promptopt.heads.exporting import head_fields
 from promptopt.heads.readers import Reader
 from promptopt.heads.scope import fit_scope
 from promptopt.predictor import Predictor
@@ -105,22 +104,17 @@ class HeadReading(Reading):
 
     def fields(self, builder: HeadBuilder, prompt: Prompt, is_final: bool, includes_test: bool) -> dict[str, Any]:
         """The export's `head`, and the task LM's fingerprint if anything has read that model."""
-        best, lm, fitter = builder.head, self.panel.lm, builder.fitter
-        readers = [reader for reader in best.readers if is_portable(reader, lm, prompt)]
-        uses_lm = (is_final and self.reads_task_lm) or any(reader.model is lm for reader in best.readers)
-        portable: Head | None = best
-        if len(readers) < len(best.readers):
-            state = self.panel.state(prompt) if uses_lm else None
-            readers += [state] if state and state not in readers else []
-            portable = builder.imitation(readers) if readers else None
+        lm = self.panel.lm
+        uses_lm = any(reader.model is lm for reader in builder.head.readers) or (is_final and self.reads_task_lm)
         about = {
-            "labelled_rows": len(fitter.rows),
+            "template": prompt.template.text(prompt.text),
+            "labelled_rows": len(builder.fitter.rows),
             "includes_test": includes_test,
             "held_out_accuracy": _accuracies(builder),
-            "scope": fit_scope(best, fitter.rows, builder.several),
+            "scope": fit_scope(builder.head, builder.fitter.rows, builder.several),
         }
-        head = head_export(best, portable, lm, prompt, self.panel.names.labels).model_copy(update=about)
-        return {"head": head, "fingerprint": lm.fingerprint() if uses_lm else None}
+        head = head_fields(builder.head, lm, self.panel.names.labels) | about
+        return {"labels": self.panel.names.labels, "head": head, "fingerprint": lm.fingerprint() if uses_lm else None}
 
     def _notes(self) -> list[str]:
         builder, head = self.builder, self.builder.head
@@ -164,14 +158,8 @@ class HeadReading(Reading):
 
 
 def _accuracies(builder: HeadBuilder) -> dict[str, float]:
-    """By leave-one-out. The task LM and the embedder keep the keys that the first heads gave them."""
+    """Return each model's leave-one-out accuracy when it reads alone."""
     if builder.several or not builder.can_compare:
         return {}
-    by_model = {reader.model: reader for reader in [*builder.tried, *builder.readers] if reader.model}
-    named = {
-        "state" if model is builder.panel.lm else "embedding" if reader.kind == "embedding" else model.name: [reader]
-        for model, reader in by_model.items()
-    }
-    if {"state", "embedding"} <= set(named):
-        named["both"] = named["state"] + named["embedding"]
-    return {name: builder.fitter.accuracy(readers, builder.excerpt) for name, readers in named.items()}
+    by_name = {reader.model.name: reader for reader in [*builder.tried, *builder.readers] if reader.model}
+    return {name: builder.fitter.accuracy([reader], builder.excerpt) for name, reader in by_name.items()}

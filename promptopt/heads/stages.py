@@ -56,7 +56,7 @@ class HeadStages:
     def _first(self) -> bool:
         builder, panel, parent = self.builder, self.panel, self.context.parent
         if parent and parent.head:
-            builder.excerpt = parent.head.full.excerpt if parent.head.full else None
+            builder.excerpt = parent.head.excerpt
             return builder.add(*inherited_readers(parent, panel))
         ngrams = [NgramReader(panel.slots)] if builder.several else []
         if panel.embedder:

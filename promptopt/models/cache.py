@@ -139,7 +139,10 @@ class ScoreStore:
         return None
 
     def _open(self) -> sqlite3.Connection:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # The cache holds embeddings of the user's texts, and what models wrote about them.
+        self.path.touch(0o600)
+        self.path.chmod(0o600)
         with FileLock(f"{self.path}.lock"):
             # The default journal, unlike WAL, is safe on the network drives that hold many home folders.
             connection = sqlite3.connect(self.path, timeout=60, isolation_level="IMMEDIATE", check_same_thread=False)

@@ -70,9 +70,12 @@ class EmbeddingGraph(Graph):
     def __init__(self, plan: EmbedderPlan) -> None:
         super().__init__()
         self.embedder = Embedder(plan, CPU)
-        first, second = plan.encoder.texts(["a", "the"], plan.max_length)
-        around = _around(first, second, plan.encoder.words(["a"])[0])
-        self.tokenizer = plan.encoder.for_texts(*around, plan.prefix, plan.max_length)
+        encoder, limit = self.embedder.encoder, self.embedder.max_length
+        first, second = self.embedder.tokens(["a", "the"], limit)
+        prefix = "" if encoder.chat else plan.prefix
+        if not encoder.chat:
+            first, second = encoder.texts(["a", "the"], limit)
+        self.tokenizer = encoder.for_texts(*_around(first, second, encoder.words(["a"])[0]), prefix, limit)
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
         return self.embedder(ids, mask)

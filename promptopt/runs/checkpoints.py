@@ -13,11 +13,11 @@ from safetensors.torch import save
 from torch import Tensor
 
 from promptopt.errors import RunError
+from promptopt.runs import migrate
 from promptopt.runs.storage import check_format, write_atomically, writing
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 KEEP = 2
 
 
@@ -35,7 +35,7 @@ def save_checkpoint(folder: Path, step: int, checkpoint: Checkpoint) -> None:
     tensors["state"] = torch.frombuffer(bytearray(checkpoint.state.encode()), dtype=torch.uint8)
     with writing(folder):
         folder.mkdir(exist_ok=True)
-        header = {"format": str(FORMAT), "sha256": _checksum(tensors)}
+        header = {"format": str(migrate.FORMAT), "sha256": _checksum(tensors)}
         write_atomically(folder / f"step-{step:08d}.safetensors", save(tensors, header))
         for old in [*_newest_first(folder)[KEEP:], *folder.glob(".*.partial")]:
             old.unlink()
@@ -66,14 +66,15 @@ def _read(path: Path) -> Checkpoint | None:
     try:
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}
-            version = header.get("format", "")
-            check_format(int(version) if version.isdecimal() else None, FORMAT, path)
+            version = int(header["format"]) if header.get("format", "").isdecimal() else 0
+            check_format(version, path)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except SafetensorError:
         return None
     if header.get("sha256") != _checksum(tensors):
         return None
-    return Checkpoint(tensors.pop("state").numpy().tobytes().decode(), tensors)
+    state = tensors.pop("state").numpy().tobytes().decode()
+    return Checkpoint(*migrate.upgraded_checkpoint(version, state, tensors, path))
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:

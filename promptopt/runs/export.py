@@ -45,16 +45,6 @@ class PolicyExport(Record):
     tensors: str
 
 
-class EmbedderExport(Record):
-    """The sentence embedder of a head, and the head's weights [labels, width] for its embedding."""
-
-    name: str
-    revision: str | None
-    max_length: PositiveInt
-    weights: list[list[float]]
-    fingerprint: list[float] | None = None
-
-
 class ReaderExport(Record):
     """One reader of a head, and the head's weights [labels, width] for its features."""
 
@@ -64,28 +54,21 @@ class ReaderExport(Record):
     revision: str | None = None
     fingerprint: list[float] | None = None
     max_length: PositiveInt | None = None
-    prompt: str = ""
+    # An embedder's prompt comes before the text. None stands for the one that its files name.
+    prompt: str | None = ""
     source_template: str = ""
+    # How much of an embedder's own files applies: all, only its pooling and plain layers, or none but a mean.
+    applies: Literal["all", "layers", "mean"] = "all"
     # For entailment: what ends each label's hypothesis, and how many labels the embedder shortlists for a row.
     claims: list[str] = []
     shortlist: PositiveInt | None = None
     weights: list[list[float]]
 
 
-class FullHeadExport(Record):
-    """A head over any readers."""
-
-    readers: list[ReaderExport] = Field(min_length=1)
-    # Theirs, so that the loss of one is noticed.
-    kinds: list[str]
-    bias: list[float]
-    # The readers see only this many characters from the start and from the end of a longer text.
-    excerpt: tuple[PositiveInt, PositiveInt] | None = None
-
-
 class ScopeExport(Record):
     """What tells a text that is unlike every class. docs/reference/formats.md gives the formula."""
 
+    format: Literal[2] = 2
     # The first reader's features of some labelled rows, less `centre` and of length 1: int8, in base64.
     points: str
     centre: list[float]
@@ -94,30 +77,26 @@ class ScopeExport(Record):
 
 
 class HeadExport(Record):
-    """A fitted verbalizer. The softmax of its weights times the features, plus its bias, gives the probabilities."""
+    """A linear classifier. Its scores are the bias plus each reader's weights times that reader's features."""
 
-    # The export's fields as they were when the head was fitted, so that an edit of them is noticed.
+    # The export's fields and the readers' kinds as they were when the head was fitted, so that an edit is noticed.
     labels: list[str]
     template: str
-    # [labels, width], for the input of the task LM's output layer at the answer.
-    weights: list[list[float]]
+    kinds: list[str]
+    readers: list[ReaderExport] = Field(min_length=1)
     bias: list[float]
-    embedder: EmbedderExport | None = None
-    # With several labels a row: weights for the text's character n-grams. Each label's probability is then a sigmoid.
-    ngram_weights: list[list[float]] | None = None
+    # The readers see only this many characters from the start and from the end of a longer text.
+    excerpt: tuple[PositiveInt, PositiveInt] | None = None
     # What it was fitted on. The unlabelled rows are those that it labelled itself.
     labelled_rows: int
     unlabelled_rows: int = 0
     includes_test: bool = False
-    # By leave-one-out, of a head on the `state`, on the `embedding` and on `both`.
+    # The leave-one-out accuracy of each model that was tried, alone.
     held_out_accuracy: dict[str, float] = {}
-    # The run's best classifier, where the fields above cannot express it. They then hold a smaller head of their own.
-    full: FullHeadExport | None = None
-    scope: ScopeExport | None = None
-    # The labels' shares that the bias was set for.
+    # The class priors that the bias was set for.
     shares: dict[str, float] | None = None
-    # The parts that are needed, so that the loss of one is noticed.
-    parts: list[str] = []
+    # It holds embeddings of labelled rows, so an export has it only if the user asked for it.
+    scope: ScopeExport | None = None
 
 
 class EndpointExport(Record):
@@ -150,9 +129,9 @@ class Export(Record):
     # A kind of task may add fields of its own.
     model_config = ConfigDict(extra="allow")
 
-    format: Literal[1] = 1
-    # The kind of task. An export without it is one of `generation.task`, or else of classification.
-    task: str = ""
+    format: Literal[2] = 2
+    # The kind of task.
+    task: str
     kind: Literal["masked", "causal", "seq2seq", "entailment", "endpoint", "none"]
     prompt: str
     template: str
@@ -166,6 +145,8 @@ class Export(Record):
     unfinished: str | None = None
     # Whether the input is sent as a user's message, through the model's chat template.
     chat: bool = False
+    # Whether a chat model that opens its reply with a thought is given an empty one.
+    skips_thought: bool = True
     labels: list[str] = []
     words: dict[str, list[str]] = {}
     offsets: dict[str, float] | None = None
@@ -174,7 +155,7 @@ class Export(Record):
     endpoint: EndpointExport | None = None
     generation: GenerationExport | None = None
     policy: PolicyExport | None = None
-    # With a head, `words` and `offsets` describe the plain prompt, which works without it.
+    # An export holds one classifier, so one with a head has no `words`.
     head: HeadExport | None = None
     # With several labels a row, the probability from which each label is given.
     thresholds: dict[str, float] | None = None
@@ -184,12 +165,16 @@ class Export(Record):
 
     @property
     def task_kind(self) -> str:
-        return self.task or (self.generation.task if self.generation else "classify")
+        return self.task
 
     @property
     def predicts(self) -> bool:
         """A custom reward that takes no outputs leaves a prompt, and nothing to predict with."""
         return self.kind != "none" or self.generation is None
+
+    def with_scope(self, scope: ScopeExport | None) -> Self:
+        head = self.head and self.head.model_copy(update={"scope": scope})
+        return self.model_copy(update={"head": head})
 
     def with_prompt(self, prompt: str) -> Self:
         template = Template.unchecked(self.source_template).text(prompt)

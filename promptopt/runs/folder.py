@@ -12,9 +12,9 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from promptopt.errors import DamagedFile, UserError
-from promptopt.runs.export import Export
+from promptopt.runs.export import Export, ScopeExport
 from promptopt.runs.records import Answered, Manifest, Output, Prediction, Record, Result, StepLog
-from promptopt.runs.storage import Stored, read_record, to_json, write_atomically, writing
+from promptopt.runs.storage import Stored, read_record, private, to_json, write_atomically, writing
 
 LOCK = ".lock"
 DATA = "run-data.json"
@@ -40,7 +40,7 @@ def locked(path: Path) -> Iterator[None]:
     """Be the only process that writes to a folder. The system releases the lock if the process dies."""
     lock = FileLock(path / LOCK, blocking=False)
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock.acquire()
     except Timeout as error:
         raise UserError(f"Another promptopt is running in {path}. Wait for it, or use another folder.") from error
@@ -65,6 +65,7 @@ class RunFolder:
         self.held_out_export_file = path / "held-out-prompt.json"
         self.parent_export_file = path / "parent-prompt.json"
         self.parent_predictions_file = path / "parent-predictions.jsonl"
+        self.scope_file = path / "scope.json"
         self.pool_file = path / "pool.json"
         self.prompt_file = path / "prompt.txt"
         self.steps_file = path / "metrics.jsonl"
@@ -102,6 +103,9 @@ class RunFolder:
 
     def export(self) -> Export:
         return self._outcome(self.export_file, Export)
+
+    def scope(self) -> ScopeExport | None:
+        return read_record(self.scope_file, ScopeExport) if self.scope_file.is_file() else None
 
     def damaged_outcomes(self) -> list[Path]:
         """Those of the result and the export that an ended run should have whole, but has not."""
@@ -143,21 +147,24 @@ class RunFolder:
     def reopen(self) -> None:
         """Mark the run as unfinished. A finished result is kept beside its export; an interrupted one is not."""
         if not self.damaged_outcomes() and self.finished_result():
-            write_atomically(self.previous_export_file, to_json(self.export()))
+            write_atomically(self.previous_export_file, to_json(self.export().with_scope(None)))
             with writing(self.previous_result_file):
                 self.result_file.replace(self.previous_result_file)
         with writing(self.result_file):
             self.result_file.unlink(missing_ok=True)
 
     def write_prompt(self, export: Export) -> None:
-        write_atomically(self.export_file, to_json(export))
+        """The scope check holds embeddings of the user's rows, so it stays out of the file that users pass on."""
+        if export.head and export.head.scope:
+            write_atomically(self.scope_file, to_json(export.head.scope))
+        write_atomically(self.export_file, to_json(export.with_scope(None)))
         write_atomically(self.prompt_file, export.prompt + "\n")
 
     def write_predictions(self, predictions: Iterable[Record], file: Path | None = None) -> None:
         write_atomically(file or self.predictions_file, "".join(map(_line, predictions)))
 
     def append_step(self, step: StepLog) -> None:
-        with writing(self.steps_file), self.steps_file.open("a", encoding="utf-8") as file:
+        with writing(self.steps_file), open(self.steps_file, "a", encoding="utf-8", opener=private) as file:
             file.write(_line(step))
 
     def drop_steps_after(self, step: int) -> None:

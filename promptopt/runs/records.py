@@ -61,7 +61,7 @@ class Candidate(Record):
     reward: float
     examples: int
     dev: Metrics | None = None
-    # Where they differ from the best prompt's.
+    # The label words, where they differ from the export's. An export with a head has none.
     words: dict[str, list[str]] | None = None
     offsets: dict[str, float] | None = None
 
@@ -77,7 +77,7 @@ class Student(Record):
 class Result(Record):
     """result.json: what a run found, how well that scores, and what it cost."""
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     prompt: str
     # If so, `prompt` and `candidates` are only those that the policy wrote most often on dev.
     per_input: bool = False
@@ -170,7 +170,7 @@ class Answered(Record):
 class Manifest(Record):
     """run.json: what was asked for, and with which code, models and data."""
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     settings: Settings
     versions: dict[str, str]
     # Keys are task_lm, policy_lm and those of any judges, such as task.content_model.
@@ -212,7 +212,7 @@ class Job(Record):
 class Sweep(Record):
     """The content of sweep.json: a sweep's command and its jobs, from which `resume` can finish it."""
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     cwd: str
     overrides: list[str]
     jobs: list[Job]
@@ -227,7 +227,7 @@ class Sweep(Record):
 class StoredData(Record):
     """run-data.json: the rows that the run used, so that it outlives any change to the user's files."""
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     # By split: each row's fields and label.
     splits: dict[str, list[tuple[dict[str, str], str]]]
     # By split: each row's reference, if any has one.
@@ -241,7 +241,7 @@ class StoredData(Record):
 class StoredPool(Record):
     """pool.json: unlabelled rows, and the probabilities that a predictor gave their labels."""
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     source: str
     from_teacher: bool = False
     labels: list[str]

@@ -69,5 +69,4 @@ class Keeper:
             return None
         if export is None or export.unfinished not in self._order:
             return None
-        # Without `unfinished`, an export may also be what an older release saved when it was interrupted.
-        return export if export.unfinished or export.head or folder.previous_result_file.is_file() else None
+        return export

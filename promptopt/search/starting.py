@@ -19,8 +19,8 @@ from promptopt.search.stages import Course
 from promptopt.search.state import History, State
 from promptopt.tensors import under, with_prefix
 
-# Checkpoints of format 1 hold the evaluator's replies under this prefix.
-REPLIES = "scorer"
+# Checkpoints hold the evaluator's replies under this prefix.
+REPLIES = "replies"
 
 
 def new_search(context: Context, course: Course, learner: type[Learner]) -> Search:
@@ -46,9 +46,6 @@ def restored_search(context: Context, course: Course, learner: type[Learner], sa
     state = State.model_validate_json(saved.state)
     context.budget.carry_on_from(state.queries, state.seconds, state.tokens)
     context.budget.paced_from, context.budget.lost_seconds = state.paced_from, state.lost_seconds
-    # An older release rewarded a head's steps in another way, so only the policy and the counts of such a run go on.
-    if context.settings.task.kind == "classify" and course.reading and not state.setup.by_words:
-        state.scored_prompts, state.history = [], History(step=state.history.step, best_trend_step=state.history.step)
     problem, reading = course.search(state.setup)
     if prompts := [problem.prompt(text) for text in state.scored_prompts]:
         context.evaluator.restore(problem.objective.question, prompts, under(REPLIES, saved.tensors))

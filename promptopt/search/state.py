@@ -28,8 +28,6 @@ class Setup(BaseModel):
     template: str | None = None
     # Whether the steps of an instruction are rewarded by the labels' probabilities, and not by the reply.
     by_probabilities: bool = False
-    # Whether a head's steps are rewarded by label words. In checkpoints without it, they were by the head itself.
-    by_words: bool = False
 
 
 class Tally(BaseModel):

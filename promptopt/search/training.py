@@ -118,13 +118,14 @@ class Training:
         standings, listed = self._standings(reading, CANDIDATES)
         best = reading.chosen.get(standings[0].prompt) or reading.predictor(standings[0].prompt)
         others = [reading.chosen.get(each.prompt) or reading.runner_up(each.prompt) for each in listed[1:]]
-        fields = [predictor.exported() if predictor else {} for predictor in [best, *others]]
+        shared = best.exported().get("words")
+        fields = [getattr(each, "alone", each).exported() if each else {} for each in [best, *others]]
         candidates = [
             Candidate(
                 prompt=each.prompt.text,
                 reward=each.reward,
                 examples=each.examples,
-                words=None if own.get("words") == fields[0].get("words") else own.get("words"),
+                words=None if own.get("words") == shared else own.get("words"),
                 offsets=own.get("offsets"),
             )
             for each, own in zip(listed, fields, strict=True)
@@ -165,7 +166,7 @@ class Training:
         result = final_evaluation(reading, finalists, result, self.folder)
         final, notes = reading.finish(winner)
         if final is not winner:
-            write_atomically(self.folder.held_out_export_file, to_json(self.keeper.export(winner, text)))
+            write_atomically(self.folder.held_out_export_file, to_json(self.keeper.export(winner, text).with_scope(None)))
         self.keeper.offer(None, final, text)
         usage.report(context.warn)
         tokens = None if result.tokens is None else max(0, usage.paid - result.tokens)

@@ -139,6 +139,8 @@ class EvalRequest:
     shares: Mapping[str, float] | None = None
     # Whether another model also scores the manual prompt.
     with_manual: bool = False
+    # The run's best prompts with their label words, even where the best has a head.
+    alone: Sequence[Export] = ()
 
     @property
     def split(self) -> str:

@@ -15,7 +15,8 @@ from promptopt.predictor import Evaluation
 from promptopt.progress import RowProgress
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder, fresh_path
-from promptopt.runs.storage import read_record, writing
+from promptopt.runs.migrate import FORMAT
+from promptopt.runs.storage import private, read_record, writing
 from promptopt.search.pool import Pool, shares_in_use
 from promptopt.settings import Settings, TaskSettings
 from promptopt.tasks import task_of
@@ -30,7 +31,6 @@ log = logging.getLogger(__name__)
 
 # A change in one of these keys of the task calls for its data to be read again.
 DATA_KEYS = {"name", "labels", "target", "source"}
-OUTPUTS_FORMAT = 1
 
 
 class Scored(NamedTuple):
@@ -89,8 +89,10 @@ def evaluate_run(
     pool = Pool.load(folder.pool_file) if folder.pool_file.is_file() else None
     pool = pool if pool and list(pool.labels) == list(splits.labels) else None
     taught = pool if pool and pool.from_teacher and not new_slots else None
+    alone = top_exports(folder, top, by_words=True) if settings.task.kind == "classify" else exports
     request = EvalRequest(settings, splits, prompts, outputs, trained, exports, revisions, kept.test, held_out, taught)
     request = replace(request, shares=shares_in_use(pool, settings.task, splits.labels), with_manual=with_manual)
+    request = replace(request, alone=alone)
     if settings.task_lm != trained.task_lm and not outputs:
         request = replace(request, settings=probed(settings))
     return _evaluate(request, save)
@@ -144,6 +146,6 @@ def _where_to_save(task: TaskSettings, outputs: Path | None, save: Path | None, 
 def _append(path: Path, evaluation: Evaluation) -> None:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8") as file:
+        with open(path, "a", encoding="utf-8", opener=private) as file:
             for record in evaluation.records:
-                print(json.dumps({"format": OUTPUTS_FORMAT, **record.model_dump()}, ensure_ascii=False), file=file)
+                print(json.dumps({"format": FORMAT, **record.model_dump()}, ensure_ascii=False), file=file)

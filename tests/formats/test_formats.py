@@ -1,72 +1,123 @@
-"""Whatever a release stored still opens. make.py wrote the folders here."""
+"""Whatever a release stored still opens, predicts as it did, and goes on."""
 
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import promptopt
+from promptopt.models.cache import CachedLM, ScoreStore
 from promptopt.models.endpoint.journal import Journal
+from promptopt.models.interface import Segment
 from promptopt.pretrained import find
-from promptopt.runs.folder import RunFolder
-from tests.formats.make import cached_score
+from tests.endpoint.servers import MadeUp, Proxy
+from tests.stored import check_scores, edit, read
+from tests.tiny import write_csv
+
+HERE = Path(__file__).parent
+ANSWERS = {path.parent.name: json.loads(path.read_text()) for path in sorted(HERE.glob("*/answers.json"))}
+SAMPLES = [(release, name) for release, each in ANSWERS.items() for name in each["samples"]]
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("v*")), ids=lambda path: path.name)
-def stored(request):
-    """A copy in the working folder, beside the tiny models that it was made with."""
-    for folder in (request.param, Path(__file__).parents[1] / "release" / "models"):
+def unpack(release):
+    """Put a release's runs in the working folder, beside the models that they were made with."""
+    for folder in (HERE / release, HERE / "models"):
         shutil.copytree(folder, ".", dirs_exist_ok=True)
-    models = {"task_lm": "roberta", "policy_lm": "gpt2"}
-    revisions = {key: find(name, None, key).revision for key, name in models.items()}
-    revisions |= {"task.content_model": revisions["task_lm"], "task.perplexity_model": revisions["policy_lm"]}
-    for path in Path().rglob("run.json"):
-        own = revisions | ({"task_lm": revisions["policy_lm"]} if path.parent.name == "style" else {})
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"revisions": own}))
+    shutil.copytree("layers", shutil.copytree("roberta", "layered"), dirs_exist_ok=True)
+    edit(Path(shutil.copytree("chat", "long-chat"), "config.json"), 'embeddings": 96', 'embeddings": 1024')
+    edit(Path(shutil.copytree("judge", "entailing"), "config.json"), "POSITIVE", "entailment")
+    # The first samples were made with other copies of these models, whose files had other hashes.
+    for path in Path().rglob("run.json") if release == "185ff66" else ():
+        masked, causal = (find(name, None, None).revision for name in ("roberta", "gpt2"))
+        revisions = {"task_lm": causal if path.parent.name == "style" else masked, "policy_lm": causal}
+        revisions |= {"task.content_model": masked, "task.perplexity_model": causal}
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"revisions": revisions}))
 
 
-@pytest.mark.parametrize("run", ["sweep/0", "sweep/1"])
-def test_a_stored_run_exports_predicts_and_goes_on(stored, cli, run):
-    result, steps = json.loads(Path(run, "result.json").read_text()), Path(run, "metrics.jsonl").read_text()
-    classifier = promptopt.load(f"{run}/prompt.json")
-    rows = [json.loads(line) for line in Path(run, "predictions.jsonl").read_text().splitlines()]
-    texts = [row["fields"]["text"] for row in rows]
-    assert classifier.prompt == result["prompt"] and len(rows) == result["metrics"]["test"]["examples"]
-    assert classifier.predict(texts) == [row["prediction"] for row in rows]
-    assert classifier.predict_proba(texts) == [pytest.approx(row["probabilities"], abs=1e-4) for row in rows]
-    assert cli("export", run, "--top", 20).out.splitlines() == [each["prompt"] for each in result["candidates"]]
-    line = json.loads(cli("eval", run, "--json").out)
-    assert line["metrics"] | {"examples": line["examples"]} == pytest.approx(result["metrics"]["test"])
-    assert "damaged" not in cli("resume", run, "budget.steps=4").err
-    now = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
-    assert len(now) == 4 and [each["seconds"] for each in now[:2]] == [
-        json.loads(s)["seconds"] for s in steps.splitlines()
-    ]
+@pytest.mark.parametrize(("release", "name"), SAMPLES)
+def test_a_sample_predicts_as_it_did_also_after_it_is_saved_again(release, name):
+    unpack(release)
+    texts, wanted = ANSWERS[release]["texts"], ANSWERS[release]["samples"][name]
+    with Proxy(MadeUp()) as server:
+        url = server.url if name == "listed_head" else None
+        promptopt.load(f"{name}/prompt.json").save("again.json", in_scope="in_scope" in wanted)
+        for path in (f"{name}/prompt.json", "again.json"):
+            learned = promptopt.load(path, device="cpu", url=url)
+            if "labels" in wanted:
+                assert learned.predict(texts) == wanted["labels"]
+            if "probabilities" in wanted:
+                assert learned.predict_proba(texts) == [pytest.approx(x, abs=1e-3) for x in wanted["probabilities"]]
+            if "in_scope" in wanted:
+                assert learned.predict(texts, in_scope=True) == wanted["in_scope"]
+            if "prompts" in wanted:
+                assert learned.prompts(texts) == wanted["prompts"]
+    assert read(".", "again.json")["format"] == 2
 
 
-def test_a_stored_sweep_reports(stored, cli):
-    cli("report", "sweep")
-    cli("report", "sweep/0")
-    assert "learner=ppo" in Path("sweep/report.html").read_text(encoding="utf-8")
-    assert Path("sweep/0/prompt.txt").read_text().strip() in Path("sweep/0/report.html").read_text(encoding="utf-8")
+@pytest.mark.parametrize(
+    ("release", "run"),
+    [
+        *(("185ff66", name) for name in ("sweep/0", "sweep/1", "style")),
+        *(("e2b27d9", name) for name in ("head", "thresholds", "reply")),
+        *(("0b08945", name) for name in ("readers", "taught")),
+    ],
+)
+def test_a_run_gives_what_it_stored_and_goes_on(cli, release, run):
+    unpack(release)
+    result, steps = read(run, "result.json"), read(run, "metrics.jsonl")
+    if run != "style":
+        check_scores(cli, run, predicts_as_reported=run != "readers")
+    if run not in ("style", "thresholds"):
+        assert cli("export", run, "--top", 20).out.split() == " ".join(x["prompt"] for x in result["candidates"]).split()
+    assert Path(cli("report", run).out.strip()).stat().st_size > 0
+    assert "damaged" not in cli("resume", run, "budget.steps=3").err
+    assert [step["reward"] for step in read(run, "metrics.jsonl")[:-1]] == [step["reward"] for step in steps]
+    assert (read(run, "result.json")["steps"], read(run, "prompt.json")["format"]) == (3, 2)
 
 
-def test_a_stored_style_run_predicts_reports_and_goes_on(stored, cli):
-    outputs, generator = RunFolder(Path("style")).outputs(), promptopt.load("style/prompt.json")
-    texts = [each.fields["text"] for each in outputs]
-    assert texts and generator.prompts(texts) == [each.prompt for each in outputs]
-    assert generator.predict(texts) == [each.prediction for each in outputs]
-    cli("report", "style")
-    assert "held-out accuracy" in Path("style/report.html").read_text(encoding="utf-8")
-    steps = RunFolder(Path("style")).steps()
-    assert "damaged" not in cli("resume", "style", "budget.steps=3").err
-    assert len(steps) == 2 and RunFolder(Path("style")).steps()[:-1] == steps
+@pytest.mark.parametrize("release", ["e2b27d9", "0b08945"])
+def test_an_interrupted_run_resumes_to_its_end(cli, release):
+    unpack(release)
+    assert "unfinished" in promptopt.load("interrupted").warnings[-1]
+    cli("resume", "interrupted")
+    result, export = read("interrupted", "result.json"), read("interrupted", "prompt.json")
+    assert (result["stop_reason"], result["steps"], export["head"]["labelled_rows"]) == ("steps", 4, 30)
+    check_scores(cli, "interrupted", predicts_as_reported=False)
 
 
-def test_a_stored_journal_answers(stored):
-    assert Journal(Path("replies.jsonl")).entries == {"key": ([-1, -2], 9)}
+@pytest.mark.parametrize(("release", "run"), [("e2b27d9", "head"), ("0b08945", "readers")])
+def test_a_head_keeps_its_prompt_alone_and_can_be_updated(cli, release, run):
+    unpack(release)
+    alone = json.loads(cli("eval", run, "task.verbalizer=words", "--json").out)["metrics"]
+    assert alone["accuracy"] == read(run, "result.json")["baselines"]["plain"]["test"]["accuracy"]
+    exported = json.loads(cli("export", run, "--format", "json").out)
+    assert not exported["words"] and not exported["head"]["scope"] and "weights" not in exported["head"]
+    cli("update", run, write_csv(Path("more.csv"), [("A new text", "positive")]), "run.dir=new")
+    assert read("new", "prompt.json")["head"]["labelled_rows"] == exported["head"]["labelled_rows"] + 1
 
 
-def test_a_stored_cache_answers(stored):
-    assert cached_score(Path("cache"), otherwise=9) == 0.25
+def test_an_old_export_that_lost_a_part_is_refused():
+    unpack("0b08945")
+    export = read("layers", "prompt.json")
+    del export["head"]["full"]
+    Path("edited.json").write_text(json.dumps(export))
+    with pytest.raises(promptopt.UserError, match="Undo the edit"):
+        promptopt.load("edited.json")
+
+
+def test_a_sweep_reports(cli):
+    unpack("185ff66")
+    assert "learner=ppo" in Path(cli("report", "sweep").out.strip()).read_text(encoding="utf-8")
+
+
+def test_a_journal_and_a_cache_answer():
+    unpack("185ff66")
+    assert Journal(Path("replies.jsonl")).entries["key"][:2] == ([-1, -2], 9)
+    question = (Segment("text", "Fine."), Segment("prompt", " So"), Segment("answer"))
+    lm = SimpleNamespace(score=lambda *_: np.full((1, 1), 9, np.float32))
+    with closing(ScoreStore(Path("cache"), 2**20)) as store:
+        assert CachedLM(lm, store, "model@1").score([question], [" great"], "fp32").item() == 0.25

@@ -54,26 +54,18 @@ def check_head(export: Export, path: Path) -> None:
     if export.thresholds and export.task_kind != "multilabel":
         raise UserError(f"{path} has `thresholds`, which are for the `task` multilabel.")
     if head := export.head:
-        if (head.labels, head.template) != (export.labels, export.template):
-            raise UserError(
-                f"In {path}, `head` was fitted for another prompt or other `labels`. "
-                "Undo the edit, or remove `head` to use the label words alone."
-            )
         _check_whole(head, export, path)
+        return
+    for name, entries in (("words", export.words), ("offsets", export.offsets or export.words)):
+        if set(entries) != set(export.labels) or not all(export.words.values()):
+            raise UserError(f"{path} needs a `head`, or `{name}` for each of its labels, {export.labels}.")
 
 
 def _check_whole(head: HeadExport, export: Export, path: Path) -> None:
-    needed = [*head.parts, *(["ngram_weights"] if export.thresholds and not head.parts else [])]
-    # An older head lists no parts. A key that is absent, and not null, was then deleted.
-    if "embedding" in head.held_out_accuracy and "embedder" not in head.model_fields_set:
-        needed.append("embedder")
-    if lost := [part for part in needed if not getattr(head, part, None)]:
-        raise UserError(f"In {path}, `head` has lost its `{lost[0]}`, without which the rest is wrong. Undo the edit.")
-    readers = head.full.readers if head.full else []
-    matrices = [head.weights, (head.embedder or head).weights, head.ngram_weights or head.weights]
-    for matrix in [*matrices, *(reader.weights for reader in readers)]:
-        lengths = {len(matrix), len(head.bias), len((head.full or head).bias), len(export.labels)}
-        if len(lengths) > 1 or len(set(map(len, matrix))) > 1:
+    if (head.labels, head.template) != (export.labels, export.template):
+        raise UserError(f"In {path}, `head` was fitted for another prompt or other `labels`. Undo the edit.")
+    if head.kinds != [reader.kind for reader in head.readers]:
+        raise UserError(f"In {path}, `head` was fitted with the readers {head.kinds}. Undo the edit.")
+    for reader in head.readers:
+        if {len(reader.weights), len(head.bias)} != {len(export.labels)} or len(set(map(len, reader.weights))) > 1:
             raise UserError(f"In {path}, `head` needs a bias and a row of weights for each of the `labels`.")
-    if head.full and head.full.kinds != [reader.kind for reader in readers]:
-        raise UserError(f"In {path}, `head.full` was fitted with the readers {head.full.kinds}. Undo the edit.")

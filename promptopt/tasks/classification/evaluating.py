@@ -59,9 +59,9 @@ def _with_words(request: EvalRequest) -> Iterator[ToScore]:
         words = {label: list(dict.fromkeys(word.strip() for word in each)) for label, each in best.words.items()}
     kept = best.words if best and not request.has_new_model else None
     plan = plan_classification(_reading(request.settings, words, "words"), request.splits.labels, kept, teaches=False)
-    own = {export.prompt: export for export in request.exports if request.reading_applies(plan.revisions)}
+    own = {export.prompt: export for export in request.alone if export.words and request.reading_applies(plan.revisions)}
     prompts, train = _prompts(request, plan), balanced(request.splits.train, request.settings.seed)[:CALIBRATION_ROWS]
-    had_offsets = any(export.offsets is not None for export in request.exports[:1])
+    had_offsets = any(export.offsets is not None for export in request.alone[:1])
     calibrate = task.calibrate is True or (task.calibrate == "auto" and had_offsets)
     if calibrate and not train and any(prompt.text not in own for prompt in prompts):
         raise UserError("Calibration needs training data. Set data.train, or task.calibrate=false.")
@@ -81,7 +81,8 @@ def _with_words(request: EvalRequest) -> Iterator[ToScore]:
 
 def _best(request: EvalRequest) -> Export | None:
     """The run's best export, if its label words still apply."""
-    return request.exports[0] if request.exports and not request.changed("task", *request.LABEL_KEYS) else None
+    best = next((export for export in request.alone[:1] if export.words), None)
+    return None if request.changed("task", *request.LABEL_KEYS) else best
 
 
 def _chose_words(request: EvalRequest) -> bool:

@@ -147,9 +147,9 @@ class ClassificationPlan(Plan):
         context, start = reading.context, reading.start.text
         search_on_all_rows(context, reading.builder.excerpt)
         task = Classification(context, reading.lm(), self.lm.can, self.template, self.options, self.reward)
-        if setup is None or not setup.by_words:
+        if setup is None or not setup.words:
             found = {"words": listed_words(reading.search_words()), "calibrate": any(self.options.calibrate)}
-            setup = (setup or Setup(seeded=[start] if start else [])).model_copy(update=found | {"by_words": True})
+            setup = (setup or Setup(seeded=[start] if start else [])).model_copy(update=found)
             setup = task.with_precisions(setup)
         reading.problem = WordProblem(task, setup)
         return reading.problem, reading

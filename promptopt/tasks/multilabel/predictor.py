@@ -58,9 +58,7 @@ class Tagger(Predictor):
         self.head.load()
 
     def exported(self) -> dict[str, Any]:
-        labels = list(self.thresholds)
-        words = {label: [f" {label}"] for label in labels}
-        return {"labels": labels, "words": words, "thresholds": dict(self.thresholds), **self.fields()}
+        return {"thresholds": dict(self.thresholds), **self.fields()}
 
     def _given(self, shares: np.ndarray) -> list[str]:
         return [label for (label, least), share in zip(self.thresholds.items(), shares, strict=True) if share >= least]

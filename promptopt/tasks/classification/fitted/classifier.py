@@ -63,5 +63,4 @@ class HeadClassifier(LabelPredictor):
         self.head.load()
 
     def exported(self) -> dict[str, Any]:
-        assert self.alone is not None
-        return self.alone.exported() | self.fields()
+        return self.fields()

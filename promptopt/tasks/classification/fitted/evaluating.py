@@ -59,9 +59,7 @@ def _unseen(request: EvalRequest) -> Export | None:
 def _readers(request: EvalRequest, panel: Panel, prompt: Prompt, best: Export | None, is_own: bool) -> Sequence[Reader]:
     if best and is_own:
         return inherited_readers(best, panel)
-    keeps = (
-        best and best.head and best.head.full and not request.changed("task", "embedder", "readers", "labels", "name")
-    )
+    keeps = not request.changed("task", "embedder", "readers", "labels", "name")
     if best and keeps and set(prompt.template.slots) == set(best.columns):
         others = [reader for reader in inherited_readers(best, panel) if reader.model is not panel.lm]
     else:
@@ -73,7 +71,7 @@ def _readers(request: EvalRequest, panel: Panel, prompt: Prompt, best: Export | 
 def _fitted(request: EvalRequest, panel: Panel, readers: Sequence[Reader]) -> Head:
     builder = HeadBuilder(panel, request.splits, request.settings.task, request.taught)
     if request.exports and (saved := request.exports[0].head):
-        builder.excerpt = saved.full.excerpt if saved.full else None
+        builder.excerpt = saved.excerpt
     builder.add(*readers)
     builder.use_unlabelled()
     return builder.head

@@ -74,14 +74,14 @@ class FittedReading(HeadReading):
         if self.options.ready:
             found["empty_tuned"] = found["empty"]
             found["empty"] = partial(TextPrompt.of, empty, self.lm, Verbalizer(self._given))
-        compares = alone.prompt.text and not self.context.parent
+        compares = alone.prompt.text
         return {"plain": lambda: alone, "plain_empty": partial(self._alone, empty) if compares else None, **found}
 
     @property
     def _scores_words(self) -> bool:
-        """An entailment model would take a pass for each of very many labels."""
+        """An entailment model would take a pass for each of very many labels. An update refits only the head."""
         is_slow = self.lm.plan.can.entails and len(self._given) > JUDGED_LABELS
-        return self.reads_task_lm and not is_slow
+        return self.reads_task_lm and not (is_slow or self.context.parent)
 
     @cached_property
     def _given(self) -> LabelWords:
@@ -91,8 +91,6 @@ class FittedReading(HeadReading):
         return self.options.given
 
     def _fit_words(self, prompt: Prompt) -> TextPrompt:
-        if parent := self.context.parent:
-            return TextPrompt.of(prompt, self.lm, Verbalizer(parent.words, parent.offsets))
         if self.options.automatic:
             return TextPrompt.of(prompt, self.lm, self._distilled(prompt, MOST_WORDS))
         plain = TextPrompt.of(prompt, self.lm, Verbalizer(self._given))
