@@ -23,7 +23,7 @@ from promptopt.runs.records import BySplit
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.workflows import training
 from promptopt.workflows.asking import Asking
-from promptopt.workflows.exports import read_export, unfinished
+from promptopt.workflows.exports import portable, read_export, unfinished
 from promptopt.workflows.inference import SavedPredictor
 from promptopt.workflows.splits import read_splits
 
@@ -42,6 +42,7 @@ class _Learned:
         self._open(Path(path).expanduser(), read_export(Path(path).expanduser()), device, url)
 
     def _open(self, path: Path, export: Export, device: str, url: str | None) -> None:
+        self._path = path
         self._export = export
         if bool(self._export.labels) != self._has_labels:
             raise UserError(f"{path} is not a {type(self).__name__}. Open it with promptopt.load.")
@@ -57,9 +58,13 @@ class _Learned:
         self.baselines: dict[str, Scores] = {name: _plain(each) for name, each in outcome.baselines.items() if each}
         self.warnings: list[str] = [*outcome.warnings, *unfinished(path, export)]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the JSON that `load` and `promptopt predict` read. It keeps the scores and the warnings."""
-        write_atomically(Path(path).expanduser(), to_json(self._export.model_copy(update={"outcome": self._outcome})))
+    def save(self, path: str | os.PathLike[str], *, in_scope: bool = False) -> None:
+        """Write the JSON that `load` and `promptopt predict` read. It keeps the scores and the warnings.
+
+        With `in_scope`, it also gets the scope check, which holds embeddings of the labelled rows.
+        """
+        export = portable(self._path, self._export, in_scope).model_copy(update={"outcome": self._outcome})
+        write_atomically(Path(path).expanduser(), to_json(export))
 
     def _repr_html_(self) -> str:
         """What a notebook shows."""

@@ -1,4 +1,4 @@
-"""The label words of any exported prompt.json, for a masked or causal model, with transformers alone."""
+"""The predictions of an exported prompt.json without a head, for a masked or causal model, with transformers alone."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 export = json.loads(Path("prompt.json").read_text(encoding="utf-8"))
+if export["format"] != 2 or not export["words"] or export["chat"] or export["kind"] not in ("masked", "causal"):
+    raise SystemExit("This program needs an export of format 2, with label words for a masked or causal model.")
 masked = export["kind"] == "masked"
 name, revision = export["task_lm"], export["revision"]
 tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)

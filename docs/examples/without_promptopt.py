@@ -1,52 +1,139 @@
-"""Both readings of an exported prompt.json, with transformers and NumPy alone. The task LM is a masked model."""
+"""The predictions of an exported prompt.json that has a head, without promptopt.
+
+It handles one text a row, and masked, T5 and entailment models. with_label_words.py is for an export without a head.
+"""
 
 import json
+import re
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer
+import transformers
+from scipy.special import expit, logsumexp, softmax
+from sentence_transformers import SentenceTransformer
+from sklearn.feature_extraction.text import HashingVectorizer
 
 export = json.loads(Path("prompt.json").read_text(encoding="utf-8"))
-tokenizer = AutoTokenizer.from_pretrained(export["task_lm"], revision=export["revision"])
-model = AutoModelForMaskedLM.from_pretrained(export["task_lm"], revision=export["revision"], dtype=torch.float32)
+if export["format"] != 2 or not export.get("head") or export["chat"] or export["kind"] in ("causal", "endpoint"):
+    raise SystemExit("This program needs an export of format 2, with a head over masked, T5 or entailment models.")
 head = export["head"]
-if named := head.get("embedder"):
-    embedder_tokenizer = AutoTokenizer.from_pretrained(named["name"], revision=named["revision"])
-    embedder = AutoModel.from_pretrained(named["name"], revision=named["revision"])
+embedder = next((reader for reader in head["readers"] if reader["kind"] == "embedding"), None)
+torch.set_grad_enabled(False)
 
 
-@torch.no_grad()
-def at_the_answer(text):
-    """The input and the output of the model's last layer, at the mask."""
-    given = tokenizer(export["template"].replace("{mask}", tokenizer.mask_token).replace("{text}", text))
-    mask, seen = given.input_ids.index(tokenizer.mask_token_id), []
-    with model.get_output_embeddings().register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0])):
-        logits = model(torch.tensor([given.input_ids])).logits
-    return seen[0][0, mask].numpy(), logits[0, mask].numpy()
+def windows(text, about):
+    """A long text's first window, its last, the others, and for some heads its sentences."""
+    excerpt, size = about.get("excerpt"), about.get("window")
+    if excerpt and len(text) > sum(excerpt):
+        text = f"{text[: excerpt[0]]} {text[-excerpt[1] :]}"
+    if not size or len(text) <= size:
+        return [text]
+    some = f".{{{size // 2},{size - 1}}}"
+    first, *others, last = re.findall(rf"(?s).{{1,{size}}}\Z|{some}[.!?。！？\n]|{some}\s|.{{{size}}}", text)
+    if about.get("centroids"):
+        others += re.findall(rf"(?s).{{20,{size - 2}}}?(?:[.!?]\s|[。！？\n]|\Z)|.{{1,{size}}}", text)
+    return list(dict.fromkeys(filter(None, map(str.strip, [first, last, *others])))) or [""]
 
 
-def probabilities(scores):
-    return dict(zip(export["labels"], np.exp(scores - np.logaddexp.reduce(scores)).tolist(), strict=True))
+@cache
+def load(name, revision, auto_class):
+    """A model and its tokenizer, in which `</s>` in a text stays text."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision, split_special_tokens=True)
+    return getattr(transformers, auto_class).from_pretrained(name, revision=revision, dtype=torch.float32), tokenizer
 
 
-def with_words(text):
-    """The plain prompt. Each of its label words is one token."""
-    _, logits = at_the_answer(text)
-    scores = []
-    for label in export["labels"]:
-        tokens = [tokenizer.encode(word, add_special_tokens=False)[0] for word in export["words"][label]]
-        scores.append(np.logaddexp.reduce(logits[tokens]) + export["offsets"][label])
-    return probabilities(np.array(scores))
+def model_of(reader, auto_class):
+    if reader["name"]:
+        return load(reader["name"], reader["revision"], auto_class)
+    return load(export["task_lm"], export["revision"], auto_class)
 
 
-@torch.no_grad()
-def with_head(text):
-    """The fitted head, which is what `promptopt predict` uses."""
-    state, _ = at_the_answer(text)
-    scores = np.array(head["weights"]) @ state + head["bias"]
-    if named:
-        tokens = embedder_tokenizer.encode(text, truncation=True, max_length=named["max_length"])
-        embedding = embedder(torch.tensor([tokens])).last_hidden_state[0].mean(0).numpy()
-        scores += np.array(named["weights"]) @ embedding / np.linalg.norm(embedding)
-    return probabilities(scores)
+def around_the_answer(reader, text):
+    """The reader's input before the answer, and after it."""
+    slots = {"{prompt}": reader["prompt"]}
+    template = reader["source_template"]
+    if not reader["prompt"]:
+        template = re.sub(r" ?\{prompt\} ?", " ", template).strip()
+    return [re.sub(r"\{\w+\}", lambda slot: slots.get(slot[0], text), part) for part in template.split("{mask}")]
+
+
+def last_layer_input(model, **inputs):
+    seen = []
+    with model.get_output_embeddings().register_forward_pre_hook(lambda layer, given: seen.append(given[0])):
+        output = model(**{key: torch.tensor([ids]) for key, ids in inputs.items()})
+    return seen[0][0].numpy(), output
+
+
+def unit(vector):
+    return vector / np.linalg.norm(vector)
+
+
+@cache
+def sentence_model():
+    options = {"revision": embedder["revision"], "processor_kwargs": {"split_special_tokens": True}}
+    model = SentenceTransformer(embedder["name"], device="cpu", model_kwargs={"dtype": torch.float32}, **options)
+    model.max_seq_length = embedder["max_length"]
+    return model
+
+
+def embedding(reader, text):
+    return unit(sentence_model().encode(text, prompt=reader["prompt"]))
+
+
+def state(reader, text):
+    model, tokenizer = model_of(reader, "AutoModelForMaskedLM")
+    before, after = around_the_answer(reader, text)
+    start = tokenizer.encode(before.rstrip())[:-1]
+    ids = [*start, tokenizer.mask_token_id, *tokenizer.encode(after)[1:]]
+    return last_layer_input(model, input_ids=ids)[0][len(start)]
+
+
+def encoder_decoder(reader, text):
+    model, tokenizer = model_of(reader, "AutoModelForSeq2SeqLM")
+    ids = tokenizer.encode(around_the_answer(reader, text)[0].removesuffix(" "))
+    states, output = last_layer_input(model, input_ids=ids, decoder_input_ids=[model.config.decoder_start_token_id])
+    return np.append(unit(states[0]), unit(output.encoder_last_hidden_state[0].mean(0).numpy()))
+
+
+def entailment(reader, text):
+    model, tokenizer = model_of(reader, "AutoModelForSequenceClassification")
+    hypotheses = [f"{reader['prompt']} {claim.strip().rstrip('.')}.".strip() for claim in reader["claims"]]
+    types = getattr(model.config, "type_vocab_size", 0) > 1
+    given = tokenizer([text] * len(hypotheses), hypotheses, padding=True, return_token_type_ids=types)
+    logits = model(**given.convert_to_tensors("pt")).logits.numpy()
+    index = next(i for i, name in model.config.id2label.items() if name.lower().startswith("entail"))
+    log_odds = logits[:, index] - logsumexp(np.delete(logits, index, 1), 1)
+    if reader["shortlist"]:
+        likeness = np.array([embedding(embedder, text) @ embedding(embedder, claim) for claim in reader["claims"]])
+        log_odds[likeness < np.sort(likeness)[-reader["shortlist"]]] = -8
+    return log_odds
+
+
+def ngrams(reader, text):
+    options = {"analyzer": "char_wb", "ngram_range": (3, 4), "n_features": 4096, "alternate_sign": False}
+    return HashingVectorizer(binary=True, **options).transform([text[:2000]]).toarray()[0]
+
+
+FEATURES = {each.__name__: each for each in (embedding, state, encoder_decoder, entailment, ngrams)}
+
+
+def classify(text):
+    """Each label's probability."""
+    parts = windows(text.strip(), head)
+    weights = np.ones(len(parts))
+    if head["centroids"]:
+        weights = softmax([max(head["centroids"] @ embedding(embedder, part)) for part in parts])
+    scores = np.array(head["bias"])
+    for reader in head["readers"]:
+        most = None if reader["kind"] in ("embedding", "ngrams") else head["lm_windows"]
+        kept = np.argsort(-weights, kind="stable")[:most]
+        features = [FEATURES[reader["kind"]](reader, parts[index]) for index in kept]
+        scores += reader["weights"] @ np.average(features, 0, weights[kept])
+    probabilities = expit(scores) if export.get("thresholds") else softmax(scores)
+    return dict(zip(export["labels"], probabilities.tolist(), strict=True))
+
+
+if __name__ == "__main__":
+    print(classify("I was charged twice this month"))

@@ -1,4 +1,4 @@
-"""Choosing a head's readers, and how much of each text they see, by leave-one-out."""
+"""Choosing a head's readers by leave-one-out."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,23 +10,22 @@ import numpy as np
 from scipy import special
 
 from promptopt.data.examples import Example, Splits
-from promptopt.data.splitting import text_key
+from promptopt.data.sameness import unseen
 from promptopt.heads.fitting import Fitter
-from promptopt.heads.head import Excerpt, Head, excerpts
+from promptopt.heads.head import Head
 from promptopt.heads.panel import Panel
-from promptopt.heads.readers import Reader
+from promptopt.heads.readers import EmbeddingReader, Reader
+from promptopt.heads.scope import on_topic
 from promptopt.heads.shares import with_shares
+from promptopt.heads.windows import fit_windows
 from promptopt.heads.zero_shot import zero_shot_head
-from promptopt.models.encoding import Encoder
 from promptopt.runs.intervals import leads
 from promptopt.search.pool import Pool
 from promptopt.settings import TaskSettings
 
 UNLABELLED_ROWS = 400
-# Texts are long if this share of them is longer than the excerpt.
-EXCERPT, LONG_SHARE = (450, 150), 0.1
-# Logs and code have twice the tokens of prose. Where the usual excerpt has more than this many, it is halved.
-DENSE_TOKENS, DENSE_EXCERPT = 200, (225, 75)
+# The class priors are estimated only if this share of the unlabelled rows is like the labelled ones.
+ON_TOPIC_SHARE = 0.75
 # For each embedder's worth of time that it adds to a prediction, a reader must lower the held-out error by this share.
 # Fewer rows than the second number cannot show so small a gain, and the price falls with them.
 PRICE, PRICED_ROWS = 0.003, 64
@@ -47,11 +46,10 @@ class HeadBuilder:
     def __init__(self, panel: Panel, splits: Splits, task: TaskSettings, taught: Pool | None = None) -> None:
         """With `taught`, the head imitates a teacher."""
         self.panel, self.task, self.taught, self.several = panel, task, taught, task.kind == "multilabel"
-        self.fitter = self._fitter([*splits.train, *splits.dev])
+        self.fitter = Fitter(panel.names, [*splits.train, *splits.dev], task.metric, self.several)
         # `eval` may be given test rows that the run had among its unlabelled ones.
-        tested = set(map(text_key, splits.test))
-        self.unlabelled = [row for row in splits.unlabelled if text_key(row) not in tested][:UNLABELLED_ROWS]
-        self.excerpt = None if task.effort == "accurate" else self._excerpt([*self.fitter.rows, *self.unlabelled])
+        self.unlabelled = unseen(splits.unlabelled, splits.test)[:UNLABELLED_ROWS]
+        self._estimates_priors = task.shares == "auto"
         self.tried: list[Reader] = []
         self.readers: list[Reader] = []
         self._optional: set[Reader] = set()
@@ -68,6 +66,9 @@ class HeadBuilder:
     def add(self, *readers: Reader, optional: bool = False) -> bool:
         """The optional readers that do not pay for their time are left out, the dearest first."""
         tried, self._optional = [*self.tried, *readers], self._optional | set(readers if optional else ())
+        if not self.tried:
+            embedder = next((each for each in readers if isinstance(each, EmbeddingReader)), None)
+            self.fitter.windows = fit_windows(embedder, self.fitter.rows, self.unlabelled, self.task.effort)
         kept = list(tried)
         for reader in reversed(tried) if self.can_compare else ():
             rest = [each for each in kept if each != reader]
@@ -79,19 +80,13 @@ class HeadBuilder:
         self.tried = tried
         return changed
 
-    def read_whole_texts(self) -> bool:
-        """Where the middle of a long text clearly helps the first reader, all the readers get it."""
-        if self.excerpt is None or not self.can_compare:
-            return False
-        if not leads(self.fitter.errors(self.readers, self.excerpt) - self.fitter.errors(self.readers, None), 1.5):
-            return False
-        self.excerpt = None
-        self.head = self._fitted(self.readers)
-        return True
-
     def use_unlabelled(self) -> bool:
         before, self._uses_unlabelled = self.head, True
         if self.can_compare:
+            kept = on_topic(self.head, self.fitter.rows, self.unlabelled)
+            # Where many rows are plainly about something else, some of the others are too.
+            self._estimates_priors &= len(kept) >= ON_TOPIC_SHARE * len(self.unlabelled)
+            self.unlabelled = kept
             self.head = self._fitted(self.readers)
         return self.head.guessed_rows != before.guessed_rows or self.head.shares_source != before.shares_source
 
@@ -120,57 +115,47 @@ class HeadBuilder:
         others = [each for each in self.readers if each.model is not reader.model]
         if not self.can_compare or reader in self.readers:
             return False
-        now, then = (self.fitter.errors(each, self.excerpt) for each in (self.readers, [*others, reader]))
+        now, then = (self.fitter.errors(each) for each in (self.readers, [*others, reader]))
         return leads(now - then, errors)
 
     def with_rows(self, more: Sequence[Example]) -> "HeadBuilder":
         """A copy whose head has learned from these rows too."""
         other = copy(self)
-        other.fitter = self._fitter([*self.fitter.rows, *more])
+        other.fitter = self._fitter(more)
         other.head = other._fitted(self.readers)
         return other
 
     def _fitted(self, readers: Sequence[Reader]) -> Head:
         shares, fitter = self.panel.plan.shares, self.fitter
         if self.taught:
-            head = fitter.student(readers, self.excerpt, self.taught)
+            head = fitter.student(readers, self.taught)
             found = self.taught.probabilities.mean(0).clip(1e-6)
             if shares is None:
                 return replace(head, shares=found, shares_source="teacher")
             return replace(head.rescaled(1.0, np.log(shares / found)), shares=shares, shares_source="given")
         if self._missing:
-            head = zero_shot_head(readers, self.excerpt, self.panel.names, self.unlabelled, shares)
+            head = zero_shot_head(readers, fitter.windows, self.panel.names, self.unlabelled, shares)
             if not fitter.rows:
                 return head
             stand_ins = self.pool(head).stand_ins(self._missing, FEWEST_STAND_INS, self._usual_size)
-            fitter = self._fitter([*fitter.rows, *stand_ins])
-            return with_shares(
-                replace(fitter.fit(readers, self.excerpt), guessed_rows=len(stand_ins)), fitter, shares, ()
-            )
+            fitter = self._fitter(stand_ins)
+            return with_shares(replace(fitter.fit(readers), guessed_rows=len(stand_ins)), fitter, shares, ())
         unlabelled = self.unlabelled if self._uses_unlabelled else []
         enough = len(unlabelled) >= SELF_TRAINING_ROWS * len(self.panel.names.labels)
         trains = enough and len(fitter.rows) <= MOST_SELF_TRAINED and fitter.targets.sum(0).min() > 1
-        head = (trains and fitter.self_trained(readers, self.excerpt, unlabelled)) or fitter.fit(readers, self.excerpt)
+        head = (trains and fitter.self_trained(readers, unlabelled)) or fitter.fit(readers)
         if self.several:
             return head
-        return with_shares(head, fitter, shares, unlabelled if self.task.shares == "auto" else ())
+        return with_shares(head, fitter, shares, unlabelled if self._estimates_priors else ())
 
-    def _excerpt(self, rows: Sequence[Example]) -> Excerpt:
-        long = [row for row in rows if max(map(len, row.fields.values())) > sum(EXCERPT)]
-        if len(long) <= LONG_SHARE * len(rows):
-            return None
-        if not (embedder := self.panel.plan.embedder):
-            return EXCERPT
-        texts = (max(row.fields.values(), key=len) for row in excerpts(long[:UNLABELLED_ROWS], EXCERPT))
-        tokens = median_low(Encoder(embedder.source.tokenizer, 'masked').count(text, 2 * DENSE_TOKENS) for text in texts)
-        return DENSE_EXCERPT if tokens > DENSE_TOKENS else EXCERPT
-
-    def _fitter(self, rows: Sequence[Example]) -> Fitter:
-        return Fitter(self.panel.names, rows, self.task.metric, self.several)
+    def _fitter(self, more: Sequence[Example]) -> Fitter:
+        fitter = Fitter(self.panel.names, [*self.fitter.labelled, *more], self.task.metric, self.several)
+        fitter.windows = self.fitter.windows
+        return fitter
 
     def _costs_more_than_it_gains(self, reader: Reader, kept: Sequence[Reader], rest: Sequence[Reader]) -> bool:
         """A few rows often understate a reader, so it gets the benefit of the doubt unless it is weak alone."""
-        alone, now, without = (self.fitter.errors(each, self.excerpt) for each in ([reader], kept, rest))
+        alone, now, without = (self.fitter.errors(each) for each in ([reader], kept, rest))
         doubt = 0.0 if leads(alone - without, CLEARLY_WEAKER) else DOUBT
         return leads(now - (1 - self._price(reader)) * without, doubt)
 

@@ -19,9 +19,9 @@ from promptopt.heads.readers import (
     Reader,
     StateReader,
 )
+from promptopt.heads.windows import Windows
 from promptopt.models.embedder import plan_embedder
-from promptopt.prompts.prompt import Prompt
-from promptopt.prompts.prompt import Template
+from promptopt.prompts.prompt import Prompt, Template
 from promptopt.runs.export import Export, ReaderExport
 from promptopt.settings import TaskLMSettings
 
@@ -36,7 +36,10 @@ def head_fields(head: Head, lm: FrozenLM, labels: Sequence[str]) -> dict[str, An
         "kinds": [reader.kind for reader in head.readers],
         "readers": [_reader_export(*each, lm) for each in zip(head.readers, head.weights, strict=True)],
         "bias": _listed(head.bias),
-        "excerpt": head.excerpt,
+        "excerpt": head.windows.excerpt,
+        "window": head.windows.size,
+        "lm_windows": head.windows.lm_windows,
+        "centroids": None if head.windows.centroids is None else _listed(head.windows.centroids),
         "unlabelled_rows": head.guessed_rows,
         "shares": None if head.shares is None else dict(zip(labels, _listed(head.shares), strict=True)),
     }
@@ -44,12 +47,15 @@ def head_fields(head: Head, lm: FrozenLM, labels: Sequence[str]) -> dict[str, An
 
 def open_head(export: Export, prompt: Prompt, lm: FrozenLM, device: torch.device) -> Head:
     """No weights load yet."""
-    assert export.head is not None
+    spec = export.head
+    assert spec is not None
     readers: list[Reader] = []
-    for each in export.head.readers:
+    for each in spec.readers:
         readers.append(_open_reader(each, readers, lm, tuple(prompt.template.slots), device))
-    weights = [np.array(each.weights) for each in export.head.readers]
-    return Head(readers, weights, np.array(export.head.bias), export.head.excerpt)
+    embedder = next((each for each in readers if isinstance(each, EmbeddingReader)), None)
+    centroids = np.array(spec.centroids) if spec.centroids else None
+    windows = Windows(spec.excerpt, spec.window, spec.lm_windows, embedder, centroids)
+    return Head(readers, [np.array(each.weights) for each in spec.readers], np.array(spec.bias), windows)
 
 
 def inherited_readers(export: Export, panel: Panel) -> Sequence[Reader]:

@@ -1,5 +1,6 @@
 """Fitting heads to labelled rows, and to the guessed labels of unlabelled ones."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,11 +8,12 @@ import numpy as np
 from scipy import special
 
 from promptopt.data.examples import Example
-from promptopt.data.splitting import text_key
+from promptopt.data.sameness import copy_groups, text_key
 from promptopt.heads import calibration, ridge
-from promptopt.heads.head import Excerpt, Head, excerpts
+from promptopt.heads.head import Head
 from promptopt.heads.names import Names
 from promptopt.heads.readers import Reader
+from promptopt.heads.windows import Windows
 from promptopt.search.pool import Pool
 
 # Self-training adds this share of the unlabelled rows, and is judged by cross-validation in this many folds.
@@ -28,46 +30,61 @@ class Fitter:
     """It fits heads over any readers, on the same labelled rows."""
 
     def __init__(self, names: Names, rows: Sequence[Example], metric: str, several: bool) -> None:
-        # Leave-one-out would score a row with its copy still in the fit.
-        self.rows = list({(text_key(row), *row.labels): row for row in rows}.values())
-        self.names, self.targets, self._metric = names, targets_of(self.rows, names.labels), metric
+        self.names = names
+        self.labelled = list({(text_key(row), *row.labels): row for row in rows}.values())
+        # Leave-one-out would score a row with its copies still in the fit, so each group of them becomes its mean.
+        groups = defaultdict(list)
+        for index, (group, row) in enumerate(zip(copy_groups(self.labelled), self.labelled, strict=True)):
+            groups[group, *row.labels].append(index)
+        self._groups = list(groups.values())
+        # The first row of each group.
+        self.rows = [self.labelled[group[0]] for group in self._groups]
+        self.targets = targets_of(self.rows, names.labels)
+        self.windows = Windows()
+        self._metric = metric
         self._calibrate = calibration.for_several_labels if several else calibration.for_one_label
-        self._fits: dict[tuple[Reader, Excerpt], ridge.Fit] = {}
+        self._fits: dict[Reader, ridge.Fit] = {}
 
-    def errors(self, readers: Sequence[Reader], excerpt: Excerpt) -> np.ndarray:
+    def features(self, reader: Reader, more: Sequence[Example] = ()) -> np.ndarray:
+        """Return [rows, width] for each group of labelled rows, and then for each row of `more`."""
+        found = self.windows.features(reader.for_fitting(self.rows), [*self.labelled, *more])
+        return np.vstack([*(found[group].mean(0) for group in self._groups), found[len(self.labelled) :]])
+
+    def errors(self, readers: Sequence[Reader]) -> np.ndarray:
         """Each row's squared error in a fit without it."""
-        return np.asarray(np.square(self._plain(readers, excerpt)[1] - self.targets).sum(1))
+        return np.asarray(np.square(self._plain(readers)[1] - self.targets).sum(1))
 
-    def accuracy(self, readers: Sequence[Reader], excerpt: Excerpt) -> float:
+    def accuracy(self, readers: Sequence[Reader]) -> float:
         """By leave-one-out: how often a row has its likeliest label."""
-        return float(np.take_along_axis(self.targets, self._plain(readers, excerpt)[1].argmax(1)[:, None], 1).mean())
+        return float(np.take_along_axis(self.targets, self._plain(readers)[1].argmax(1)[:, None], 1).mean())
 
-    def fit(self, readers: Sequence[Reader], excerpt: Excerpt) -> Head:
-        return self._calibrated(*self._plain(readers, excerpt))
+    def fit(self, readers: Sequence[Reader]) -> Head:
+        return self._calibrated(*self._plain(readers))
 
-    def student(self, readers: Sequence[Reader], excerpt: Excerpt, pool: Pool) -> Head:
+    def student(self, readers: Sequence[Reader], pool: Pool) -> Head:
         """A head that imitates the pool's probabilities, and is as sure as they are."""
-        rows, targets = excerpts([*self.rows, *pool.rows], excerpt), np.vstack([self.targets, pool.probabilities])
-        fits = [ridge.regress(each.features(rows), each.prior(self.names), targets) for each in readers]
-        head, held_out = _stacked(readers, fits, targets, excerpt, self._shares(readers, fits, targets))
+        targets = np.vstack([self.targets, pool.probabilities])
+        fits = [ridge.regress(self.features(each, pool.rows), each.prior(self.names), targets) for each in readers]
+        head, held_out = _stacked(readers, fits, targets, self.windows, self._shares(readers, fits, targets))
         head = replace(head, held_out=self._by_text(held_out), guessed_rows=len(pool.rows))
         return head.rescaled(calibration.sharpness(held_out[len(self.rows) :], pool.probabilities), 0.0)
 
-    def self_trained(self, readers: Sequence[Reader], excerpt: Excerpt, unlabelled: Sequence[Example]) -> Head | None:
+    def self_trained(self, readers: Sequence[Reader], unlabelled: Sequence[Example]) -> Head | None:
         """The head that has also learned from its own surer guesses, if that is the better on held-out rows.
 
         Each fold guesses anew, so that no row's label reaches its own score through a guess.
         """
-        fits = [self._fit(each, excerpt) for each in readers]
-        shares, rows = self._shares(readers, fits, self.targets), excerpts([*self.rows, *unlabelled], excerpt)
-        features, count = [each.features(rows) for each in readers], len(self.rows)
+        fits = [self._fit(each) for each in readers]
+        shares = self._shares(readers, fits, self.targets)
+        features = [self.features(each, unlabelled) for each in readers]
+        count = len(self.rows)
 
         def refit(places: np.ndarray, targets: np.ndarray) -> tuple[Head, np.ndarray]:
             again = [
                 ridge.regress(own[places], reader.prior(self.names), targets, [fit.penalty])
                 for reader, own, fit in zip(readers, features, fits, strict=True)
             ]
-            head, _ = _stacked(readers, again, targets, excerpt, shares)
+            head, _ = _stacked(readers, again, targets, self.windows, shares)
             return head, sum(own @ weights.T for own, weights in zip(features, head.weights, strict=True)) + head.bias
 
         def both(places: np.ndarray) -> tuple[np.ndarray, np.ndarray, Head]:
@@ -87,34 +104,34 @@ class Fitter:
         )
         return self._calibrated(both(np.arange(count))[2], held_out[1]) if after.sum() < before.sum() else None
 
-    def _plain(self, readers: Sequence[Reader], excerpt: Excerpt) -> tuple[Head, np.ndarray]:
-        fits = [self._fit(each, excerpt) for each in readers]
-        return _stacked(readers, fits, self.targets, excerpt, self._shares(readers, fits, self.targets))
+    def _plain(self, readers: Sequence[Reader]) -> tuple[Head, np.ndarray]:
+        fits = [self._fit(each) for each in readers]
+        return _stacked(readers, fits, self.targets, self.windows, self._shares(readers, fits, self.targets))
 
     def _shares(self, readers: Sequence[Reader], fits: Sequence[ridge.Fit], targets: np.ndarray) -> np.ndarray:
         """A reader that was asked a real question is expected to count for more than the others."""
         trust = np.maximum([reader.trust(self.names) for reader in readers], 1.0)
         return ridge.stacking_weights(fits, targets, trust / trust.sum())
 
-    def _fit(self, reader: Reader, excerpt: Excerpt) -> ridge.Fit:
-        if (reader, excerpt) not in self._fits:
-            features = reader.features(excerpts(self.rows, excerpt))
-            self._fits[reader, excerpt] = ridge.regress(features, reader.prior(self.names), self.targets)
-        return self._fits[reader, excerpt]
+    def _fit(self, reader: Reader) -> ridge.Fit:
+        if reader not in self._fits:
+            self._fits[reader] = ridge.regress(self.features(reader), reader.prior(self.names), self.targets)
+        return self._fits[reader]
 
     def _calibrated(self, head: Head, held_out: np.ndarray) -> Head:
         slopes, shift, threshold = self._calibrate(held_out, self.targets, self._metric)
         return replace(head, held_out=self._by_text(held_out), threshold=threshold).rescaled(slopes, shift)
 
     def _by_text(self, held_out: np.ndarray) -> dict[tuple[str, ...], np.ndarray]:
-        return dict(zip(map(text_key, self.rows), held_out, strict=False))
+        by_group = zip(self._groups, held_out, strict=False)
+        return {text_key(self.labelled[index]): scores for group, scores in by_group for index in group}
 
 
 def _stacked(
-    readers: Sequence[Reader], fits: Sequence[ridge.Fit], targets: np.ndarray, excerpt: Excerpt, shares: np.ndarray
+    readers: Sequence[Reader], fits: Sequence[ridge.Fit], targets: np.ndarray, windows: Windows, shares: np.ndarray
 ) -> tuple[Head, np.ndarray]:
     """The weighted sum of the readers' fits, and its held-out estimates."""
     rest = (1 - shares.sum()) * targets.mean(0)
     weights = [share * fit.weights for share, fit in zip(shares, fits, strict=True)]
     bias, held_out = shares @ [fit.bias for fit in fits], np.tensordot(shares, [fit.held_out for fit in fits], 1)
-    return Head(tuple(readers), weights, bias + rest, excerpt), held_out + rest
+    return Head(tuple(readers), weights, bias + rest, windows), held_out + rest

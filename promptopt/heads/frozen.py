@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ import torch
 
 from promptopt.heads.store import Item, Store
 from promptopt.models.embedder import Embedder, EmbedderPlan
+from promptopt.models.encoding import Encoder
 from promptopt.models.fingerprints import check_fingerprint, rounded
 from promptopt.models.interface import LMPlan
 
@@ -93,7 +95,11 @@ class FrozenEmbedder(Frozen):
         super().__init__(source.name, source.hub_revision, identity, source.size, store)
         self.plan, self._device = plan, device
 
-    @property
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.plan.source.tokenizer, "masked")
+
+    @cached_property
     def max_length(self) -> int:
         """The most tokens that it reads of a text."""
         return self.plan.max_length or int(self.computed("limit", [0], lambda model, _: [[model.max_length]]).item())

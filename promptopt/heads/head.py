@@ -1,6 +1,5 @@
 """A head: a linear function of its readers' features."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -8,26 +7,13 @@ from itertools import pairwise
 import numpy as np
 
 from promptopt.data.examples import Example
-from promptopt.data.splitting import TextKey, text_key
+from promptopt.data.sameness import TextKey, text_key
 from promptopt.errors import UserError
 from promptopt.heads.readers import Reader
+from promptopt.heads.windows import Windows
 from promptopt.predictor import Advance, ignore
 
-# The characters that are read from the start and from the end of a text. None stands for all of it.
-Excerpt = tuple[int, int] | None
-WINDOW = 128
-
-
-def middle_of(excerpt: tuple[int, int]) -> str:
-    """The pattern of the part that a space replaces. ONNX's tokenizers use it too."""
-    return rf"(?<=\A[\s\S]{{{excerpt[0]}}})[\s\S]+(?=[\s\S]{{{excerpt[1]}}})"
-
-
-def excerpts(rows: Sequence[Example], excerpt: Excerpt) -> Sequence[Example]:
-    if excerpt is None:
-        return rows
-    middle = re.compile(middle_of(excerpt))
-    return [replace(row, fields={slot: middle.sub(" ", text, 1) for slot, text in row.fields.items()}) for row in rows]
+BATCH_ROWS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +23,7 @@ class Head:
     readers: Sequence[Reader]
     weights: Sequence[np.ndarray]  # for each reader, [labels, width]
     bias: np.ndarray
-    excerpt: Excerpt = None
+    windows: Windows = field(default_factory=Windows)
     # For each labelled row of the fit, by its text, the scores of a head that was fitted without that row.
     held_out: Mapping[TextKey, np.ndarray] = field(default_factory=dict)
     # The unlabelled rows that it learned from.
@@ -68,10 +54,10 @@ class Head:
             model.close()
 
     def scores(self, rows: Sequence[Example]) -> np.ndarray:
-        rows, total = excerpts(rows, self.excerpt), self.bias
-        for reader, weights in zip(self.readers, self.weights, strict=True):
-            total = total + _scores_of(reader, weights, rows)
-        return total
+        return self.honest_scores(rows, "test")
+
+    def cuts(self, rows: Sequence[Example]) -> list[bool]:
+        return [self.windows.cuts(self.readers, row) for row in rows]
 
     def honest_scores(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> np.ndarray:
         """A head all but memorises the rows of its fit, so in train and dev those get their held-out scores."""
@@ -83,29 +69,25 @@ class Head:
                 unseen.append(index)
         advance(len(rows) - len(unseen))
         unseen.sort(key=lambda index: sum(map(len, rows[index].fields.values())))
-        windows = [unseen[start : start + WINDOW] for start in range(0, len(unseen), WINDOW)]
-        shown = [excerpts([rows[index] for index in window], self.excerpt) for window in windows]
-        # A reader takes all the windows before the next begins, since a run keeps only one large model loaded.
+        batches = [unseen[start : start + BATCH_ROWS] for start in range(0, len(unseen), BATCH_ROWS)]
+        # A reader takes all the batches before the next begins, since a run keeps only one large model loaded.
         costs = np.cumsum([0, *(reader.cost + 1 for reader in self.readers)])
         for reader, weights, (start, end) in zip(self.readers, self.weights, pairwise(costs / costs[-1]), strict=True):
-            for window, some in zip(windows, shown, strict=True):
-                found[window] += _scores_of(reader, weights, some)
-                advance(round(end * len(window)) - round(start * len(window)))
+            for batch in batches:
+                features = self.windows.features(reader, [rows[index] for index in batch])
+                if features.shape[1] != weights.shape[1]:
+                    raise UserError("The export's `head` was fitted for another model. Undo the edit.")
+                found[batch] += features @ weights.T
+                advance(round(end * len(batch)) - round(start * len(batch)))
         return found
 
     def vectors(self, rows: Sequence[Example]) -> np.ndarray:
         """The embedder's features or, without one, the first reader's. Rows that are alike lie near each other."""
         reader = min(self.readers, key=lambda each: each.kind != "embedding")
-        return reader.features(excerpts(rows, self.excerpt))
+        return self.windows.features(reader, rows)
 
     def rescaled(self, slopes: np.ndarray | float, shift: np.ndarray | float) -> "Head":
         """Each label's score becomes `slopes * score + shift`."""
         held_out = {key: slopes * scores + shift for key, scores in self.held_out.items()}
         weights = [np.reshape(slopes, (-1, 1)) * each for each in self.weights]
         return replace(self, weights=weights, bias=slopes * self.bias + shift, held_out=held_out)
-
-
-def _scores_of(reader: Reader, weights: np.ndarray, rows: Sequence[Example]) -> np.ndarray:
-    if (features := reader.features(rows)).shape[1] != weights.shape[1]:
-        raise UserError("The export's `head` was fitted for another model. Undo the edit.")
-    return np.asarray(features @ weights.T)

@@ -12,7 +12,8 @@ from promptopt.errors import RunError
 from promptopt.heads.frozen import Frozen, FrozenEmbedder, FrozenLM
 from promptopt.heads.names import OPEN_QUESTION, Names
 from promptopt.models.entailment import statement
-from promptopt.models.ngrams import ngram_vectors
+from promptopt.models.ngrams import common_ngrams, ngram_vectors
+from promptopt.models.plans import is_cut
 from promptopt.prompts.prompt import LabelWords, Prompt
 
 # With more labels than the first number, an entailment model judges only the second number of them for each row.
@@ -40,6 +41,14 @@ class Reader(ABC):
         """The weights that a row's tokens pass through, which the time of a prediction follows."""
         return self.model.size if self.model else 0
 
+    def cuts(self, row: Example) -> bool:
+        """Return whether the row is too long for its model."""
+        return False
+
+    def for_fitting(self, rows: Sequence[Example]) -> "Reader":
+        """Return the reader whose features a head is fitted on, for these distinct rows."""
+        return self
+
     def trust(self, names: Names) -> float:
         """Its weight in a head, where labelled rows say nothing else."""
         return 1.0
@@ -63,11 +72,19 @@ class EmbeddingReader(Reader):
     def prior(self, names: Names) -> np.ndarray:
         return _by_label(self.embed([word.strip() for word in _flat(names.meanings)]), names.meanings)
 
+    def cuts(self, row: Example) -> bool:
+        limit = self.model.max_length
+        return len(self.model.encoder.texts([self.model.plan.prefix + row.text(self.slots)], limit + 1)[0]) > limit
+
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         return self.model.computed("embedding", texts, lambda model, some: model.embed(some))
 
     def exported(self) -> dict[str, Any]:
-        return {"max_length": self.model.max_length, "prompt": self.model.plan.prefix, "applies": self.model.plan.applies}
+        return {
+            "max_length": self.model.max_length,
+            "prompt": self.model.plan.prefix,
+            "applies": self.model.plan.applies,
+        }
 
 
 @dataclass(frozen=True)
@@ -95,6 +112,9 @@ class StateReader(Reader):
     def trust(self, names: Names) -> float:
         was_asked = self.model.plan.can.follow_instructions and self.prompt.text not in ("", OPEN_QUESTION)
         return 1.5 if was_asked else 0.3
+
+    def cuts(self, row: Example) -> bool:
+        return is_cut(self.model.plan, self.model.max_length, self.prompt.render(row))
 
     def output_rows(self, words: Sequence[str]) -> np.ndarray:
         return self.model.computed("output rows", words, lambda model, some: model.output_rows(some))
@@ -164,6 +184,9 @@ class EntailmentReader(Reader):
         shortlist = self.shortlist if self.shortlister else None
         return _prompted(self.model, self.prompt) | {"claims": list(self.claims), "shortlist": shortlist}
 
+    def cuts(self, row: Example) -> bool:
+        return is_cut(self.model.plan, self.model.max_length, self.prompt.render(row))
+
     def _judged(self, rows: Sequence[Example]) -> np.ndarray:
         if self.shortlister is None:
             return np.ones((len(rows), len(self.claims)), bool)
@@ -178,9 +201,15 @@ class NgramReader(Reader):
     kind = "ngrams"
     slots: tuple[str, ...]
     model: None = None
+    # If it is set, the other n-grams are left out.
+    kept: frozenset[str] | None = None
 
     def features(self, rows: Sequence[Example]) -> np.ndarray:
-        return ngram_vectors([row.text(self.slots) for row in rows])
+        return ngram_vectors([row.text(self.slots) for row in rows], self.kept)
+
+    def for_fitting(self, rows: Sequence[Example]) -> Reader:
+        """A weight for a rare n-gram would give away a number or a name in the row that holds it."""
+        return NgramReader(self.slots, kept=common_ngrams([row.text(self.slots) for row in rows]))
 
     def prior(self, names: Names) -> np.ndarray:
         return ngram_vectors([" ".join(own) for own in names.words.values()])

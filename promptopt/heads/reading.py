@@ -9,6 +9,7 @@ from promptopt.heads.building import HeadBuilder
 from promptopt.heads.exporting import head_fields
 from promptopt.heads.readers import Reader
 from promptopt.heads.scope import fit_scope
+from promptopt.heads.windows import LIMIT
 from promptopt.predictor import Predictor
 from promptopt.prompts.prompt import Prompt, PromptSource
 from promptopt.runs.formatting import counted, percent
@@ -97,7 +98,7 @@ class HeadReading(Reading):
             return Finished(winner, notes)
         again = self.builder.with_rows(splits.test)
         notes.append(
-            f"After scoring, the head was fitted again on {counted(len(again.fitter.rows), 'labelled row')}, "
+            f"After scoring, the head was fitted again on {counted(len(again.fitter.labelled), 'labelled row')}, "
             "the test rows included. That is the head that was saved."
         )
         return Finished(self.wrap(again, Prompt(winner.prompt.text, self.template), True, True), notes)
@@ -108,17 +109,18 @@ class HeadReading(Reading):
         uses_lm = any(reader.model is lm for reader in builder.head.readers) or (is_final and self.reads_task_lm)
         about = {
             "template": prompt.template.text(prompt.text),
-            "labelled_rows": len(builder.fitter.rows),
+            "labelled_rows": len(builder.fitter.labelled),
             "includes_test": includes_test,
             "held_out_accuracy": _accuracies(builder),
-            "scope": fit_scope(builder.head, builder.fitter.rows, builder.several),
+            # With several labels a row, a text may rightly have none, so confidence says nothing.
+            "scope": fit_scope(builder.head, builder.fitter.rows, by_confidence=not builder.several),
         }
         head = head_fields(builder.head, lm, self.panel.names.labels) | about
         return {"labels": self.panel.names.labels, "head": head, "fingerprint": lm.fingerprint() if uses_lm else None}
 
     def _notes(self) -> list[str]:
         builder, head = self.builder, self.builder.head
-        rows = counted(len(builder.fitter.rows), "labelled row")
+        rows = counted(len(builder.fitter.labelled), "labelled row")
         if builder.taught:
             notes = [f"The head was fitted on {rows}, and on {head.guessed_rows:,} that the teacher labelled."]
         elif builder.fitter.rows:
@@ -134,11 +136,11 @@ class HeadReading(Reading):
             reader for reader in builder.tried if all(reader.model is not x.model for x in builder.readers)
         ]:
             notes[-1] += f" Left out, as not worth their time: {self._named(left_out)}."
-        if head.excerpt:
-            notes.append(
-                f"Of a long text it reads the first {head.excerpt[0]} and the last {head.excerpt[1]} characters. "
-                "task.effort=accurate reads as much as each model can."
-            )
+        rows_read = [*builder.fitter.labelled, *self.context.splits.test]
+        if long := [row for row in rows_read if len(head.windows.of(row)) > 1]:
+            notes.append(f"It read {counted(len(long), 'long text')} in windows of {head.windows.size} characters.")
+            if cut := sum(head.cuts(long)):
+                notes[-1] += f" Of those, {cut:,} lost a part. The limit is {sum(LIMIT):,} characters."
         if builder.several:
             return [*notes, f"It gives a label from a probability of {head.threshold:g}."]
         labels, shares = self.panel.names.labels, ""
@@ -151,7 +153,7 @@ class HeadReading(Reading):
             if reader.model is None:
                 return "character n-grams"
             alone = self.builder.can_compare and not self.builder.several and len(self.builder.tried) > 1
-            score = f" ({percent(self.builder.fitter.accuracy([reader], self.builder.excerpt))} alone)" if alone else ""
+            score = f" ({percent(self.builder.fitter.accuracy([reader]))} alone)" if alone else ""
             return reader.model.name + score
 
         return ", ".join(map(one, readers))
@@ -162,4 +164,4 @@ def _accuracies(builder: HeadBuilder) -> dict[str, float]:
     if builder.several or not builder.can_compare:
         return {}
     by_name = {reader.model.name: reader for reader in [*builder.tried, *builder.readers] if reader.model}
-    return {name: builder.fitter.accuracy([reader], builder.excerpt) for name, reader in by_name.items()}
+    return {name: builder.fitter.accuracy([reader]) for name, reader in by_name.items()}

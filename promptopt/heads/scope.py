@@ -2,12 +2,13 @@
 
 import base64
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 from scipy import special
 
 from promptopt.data.examples import Example
-from promptopt.data.splitting import text_key
+from promptopt.data.sameness import text_key
 from promptopt.heads.head import Head
 from promptopt.heads.readers import unit_rows
 from promptopt.runs.export import ScopeExport
@@ -16,11 +17,23 @@ from promptopt.search.sampling import balanced
 KEPT_ROWS, FEWEST_ROWS = 600, 8
 # The share of the labelled rows that falls below the threshold, each judged as if it were new.
 REFUSED = 0.035
+OFF_TOPIC = 0.05
 # What a deviation of confidence is worth, in deviations of similarity.
 CONFIDENCE = 0.25
 
 
-def fit_scope(head: Head, labelled: Sequence[Example], several: bool) -> ScopeExport | None:
+def on_topic(head: Head, labelled: Sequence[Example], unlabelled: Sequence[Example]) -> list[Example]:
+    """Return the unlabelled rows that are about as near to the labelled ones as those are to each other."""
+    scope = fit_scope(head, labelled, by_confidence=False, refused=OFF_TOPIC) if unlabelled else None
+    if scope is None:
+        return list(unlabelled)
+    return list(compress(unlabelled, in_scope(scope, head.vectors(unlabelled), np.zeros(len(unlabelled)))))
+
+
+def fit_scope(
+    head: Head, labelled: Sequence[Example], by_confidence: bool, refused: float = REFUSED
+) -> ScopeExport | None:
+    """`labelled` holds no copies, which would be each other's nearest rows."""
     rows = balanced(list({text_key(row): row for row in labelled}.values()), 0)[:KEPT_ROWS]
     if len(rows) < FEWEST_ROWS:
         return None
@@ -32,13 +45,12 @@ def fit_scope(head: Head, labelled: Sequence[Example], several: bool) -> ScopeEx
     points = (127 * unit / (np.abs(unit).max(1, keepdims=True) + 1e-9)).round().astype(np.int8)
     nearest = (unit @ unit_rows(points).T - 2 * np.eye(len(rows))).max(1)
     sure = special.softmax([head.held_out[text_key(row)] for row in rows], 1).max(1)
-    # With several labels a row, a text may rightly have none, so confidence says nothing.
-    weight = 0.0 if several else float(CONFIDENCE * nearest.std() / max(sure.std(), 0.1))
+    weight = float(CONFIDENCE * nearest.std() / max(sure.std(), 0.1)) if by_confidence else 0.0
     return ScopeExport(
         points=base64.b64encode(points.tobytes()).decode(),
         centre=centre.tolist(),
         confidence_weight=weight,
-        threshold=float(np.quantile(nearest + weight * sure, REFUSED, method="weibull")),
+        threshold=float(np.quantile(nearest + weight * sure, refused, method="weibull")),
     )
 
 

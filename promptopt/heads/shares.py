@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special, stats
 
 from promptopt.data.examples import Example
-from promptopt.data.splitting import text_key
+from promptopt.data.sameness import text_key
 from promptopt.heads.fitting import Fitter
 from promptopt.heads.head import Head
 

@@ -10,7 +10,6 @@ from promptopt.data.unlabelled import FEWEST_A_LABEL
 from promptopt.errors import UserError
 from promptopt.heads.building import HeadBuilder
 from promptopt.heads.exporting import inherited_readers
-from promptopt.heads.head import excerpts
 from promptopt.heads.panel import Panel
 from promptopt.heads.readers import NgramReader, Reader
 from promptopt.predictor import Predictor
@@ -40,7 +39,6 @@ class HeadStages:
     def stages(self) -> list[Stage]:
         steps: dict[str, Callable[[], bool]] = {"the first classifier": self._first}
         if not self.context.parent:
-            steps["long texts"] = self.builder.read_whole_texts
             if self._reads_task_lm and self.builder.task.effort != "fast":
                 steps["the task LM"] = self._task_lm
             steps |= {f"the reader {name}": partial(self._other, index) for index, name in enumerate(self._names())}
@@ -56,7 +54,6 @@ class HeadStages:
     def _first(self) -> bool:
         builder, panel, parent = self.builder, self.panel, self.context.parent
         if parent and parent.head:
-            builder.excerpt = parent.head.excerpt
             return builder.add(*inherited_readers(parent, panel))
         ngrams = [NgramReader(panel.slots)] if builder.several else []
         if panel.embedder:
@@ -98,18 +95,24 @@ class HeadStages:
             self.panel.keep_loaded(builder.readers)
         if builder.can_compare and not builder.several:
             verdict = "joins the head" if reader in builder.readers else "does not pay for its time"
-            accuracy = percent(builder.fitter.accuracy(builder.readers, builder.excerpt))
+            accuracy = percent(builder.fitter.accuracy(builder.readers))
             log.info("%s %s. Leave-one-out accuracy: %s", name, verdict, accuracy)
         return better
 
     def _unlabelled(self) -> bool:
         builder, context, better = self.builder, self.context, False
         if builder.can_compare:
-            room = len(context.pool.rows) if context.pool else self._rows_in_time([])
+            room = self._rows_in_time([])
+            if context.pool and context.settings.budget.minutes:
+                room = len(context.pool.rows)
             builder.unlabelled = builder.unlabelled[: int(min(max(room, 0), len(builder.unlabelled)))]
         if builder.unlabelled and not builder.taught:
+            read = len(builder.unlabelled)
             better = builder.use_unlabelled()
-            context.pool = context.pool or builder.pool()
+            if left_out := read - len(builder.unlabelled):
+                log.info("Left out %d of %d unlabelled rows, as unlike the labelled ones.", left_out, read)
+            if builder.unlabelled:
+                context.pool = context.pool or builder.pool()
             if len(builder.unlabelled) < FEWEST_A_LABEL * len(self.panel.names.labels):
                 wanted = f"{FEWEST_A_LABEL} a label are the least, and {10 * FEWEST_A_LABEL} are better"
                 context.warn(f"{len(builder.unlabelled):,} unlabelled rows are too few to help much: {wanted}.")
@@ -119,14 +122,14 @@ class HeadStages:
 
     def _is_good_enough(self) -> bool:
         builder = self.builder
-        return not builder.several and builder.fitter.accuracy(builder.readers, builder.excerpt) >= GOOD_ENOUGH
+        return not builder.several and builder.fitter.accuracy(builder.readers) >= GOOD_ENOUGH
 
     def _timed(self, reader: Reader) -> Reader:
         if self.context.settings.budget.minutes and reader.model:
-            rows = excerpts([*self.builder.fitter.rows, *self.builder.unlabelled][:TIMED_ROWS], self.builder.excerpt)
+            rows = [*self.builder.fitter.rows, *self.builder.unlabelled][:TIMED_ROWS]
             reader.model()
             started = time.monotonic()
-            reader.features(rows)
+            self.builder.fitter.windows.features(reader, rows)
             self._paces[reader] = (time.monotonic() - started) / len(rows)
         return reader
 

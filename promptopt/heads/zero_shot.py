@@ -7,9 +7,10 @@ import numpy as np
 from scipy import special
 
 from promptopt.data.examples import Example
-from promptopt.heads.head import Excerpt, Head, excerpts
+from promptopt.heads.head import Head
 from promptopt.heads.names import Names
 from promptopt.heads.readers import Reader
+from promptopt.heads.windows import Windows
 
 # With fewer rows a label than this, the rows show no clusters, and the classes are taken to be even.
 FEWEST_ROWS = 15
@@ -21,14 +22,14 @@ EXTRA_ROWS, EXTRA_VARIANCE = 3.0, 0.05
 
 
 def zero_shot_head(
-    readers: Sequence[Reader], excerpt: Excerpt, names: Names, rows: Sequence[Example], shares: np.ndarray | None
+    readers: Sequence[Reader], windows: Windows, names: Names, rows: Sequence[Example], shares: np.ndarray | None
 ) -> Head:
     """`shares` are the labels' own, if the user knows them."""
     weights, scores, leaning = [], [], np.zeros(len(names.labels))
     for reader in readers:
         prior = reader.prior(names)
         prior = prior - prior.mean(0)
-        own = reader.features(excerpts(rows, excerpt)) @ prior.T
+        own = windows.features(reader, rows) @ prior.T
         scale = reader.trust(names) / ((own - own.mean(0)).std() + 1e-12)
         weights.append(scale * prior)
         scores.append(scale * own)
@@ -36,7 +37,7 @@ def zero_shot_head(
         leaning += 0 if reader.kind == "state" else scale * own.mean(0)
     total = np.sum(scores, 0)
     scale = 1 / ((total - total.mean(0)).std() + 1e-12)
-    head = Head(tuple(readers), weights, -total.mean(0), excerpt, guessed_rows=len(rows), shares_source="even")
+    head = Head(tuple(readers), weights, -total.mean(0), windows, guessed_rows=len(rows), shares_source="even")
     if len(rows) < FEWEST_ROWS * len(names.labels):
         head = head.rescaled(DEVIATION * scale, 0.0 if shares is None else np.log(shares))
         return head if shares is None else replace(head, shares=shares, shares_source="given")

@@ -1,6 +1,6 @@
 """What prompt.json and `export --format json` hold. docs/reference/formats.md describes the fields."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue, NonNegativeInt, PositiveInt
 
@@ -87,6 +87,10 @@ class HeadExport(Record):
     bias: list[float]
     # The readers see only this many characters from the start and from the end of a longer text.
     excerpt: tuple[PositiveInt, PositiveInt] | None = None
+    # The characters in a window, the most windows that a language model reads, and what weighs the windows.
+    window: Annotated[int, Field(ge=40, le=10_000)] | None = None
+    lm_windows: PositiveInt | None = None
+    centroids: list[list[float]] | None = None
     # What it was fitted on. The unlabelled rows are those that it labelled itself.
     labelled_rows: int
     unlabelled_rows: int = 0

@@ -14,11 +14,13 @@ from pydantic import BaseModel, ValidationError
 from promptopt.errors import DamagedFile, UserError
 from promptopt.runs.export import Export, ScopeExport
 from promptopt.runs.records import Answered, Manifest, Output, Prediction, Record, Result, StepLog
-from promptopt.runs.storage import Stored, read_record, private, to_json, write_atomically, writing
+from promptopt.runs.storage import Stored, private, read_record, to_json, write_atomically, writing
 
 LOCK = ".lock"
 DATA = "run-data.json"
-LEFTOVERS = (LOCK, DATA, f".{DATA}.partial", ".run.json.partial", ".sweep.json.partial")
+# A run writes these before its run.json.
+FIRST_FILES = (DATA, "parent-prompt.json", "parent-predictions.jsonl", "pool.json", "teacher-prompt.json")
+LEFTOVERS = (LOCK, *FIRST_FILES, *(f".{name}.partial" for name in (*FIRST_FILES, "run.json", "sweep.json")))
 
 
 def fresh_path(name: str) -> Path:
@@ -65,6 +67,7 @@ class RunFolder:
         self.held_out_export_file = path / "held-out-prompt.json"
         self.parent_export_file = path / "parent-prompt.json"
         self.parent_predictions_file = path / "parent-predictions.jsonl"
+        self.teacher_export_file = path / "teacher-prompt.json"
         self.scope_file = path / "scope.json"
         self.pool_file = path / "pool.json"
         self.prompt_file = path / "prompt.txt"
@@ -80,8 +83,7 @@ class RunFolder:
     @property
     def first_files(self) -> list[Path]:
         """Those that a run writes before it has learned anything."""
-        inherited = [self.parent_export_file, self.parent_predictions_file, self.pool_file]
-        return [self.manifest_file, self.data_file, self.steps_file, *inherited]
+        return [self.manifest_file, self.steps_file, *(self.path / name for name in FIRST_FILES)]
 
     @property
     def has_progress(self) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from promptopt.data.examples import Example, Splits
-from promptopt.data.splitting import text_key
+from promptopt.data.sameness import text_key
 from promptopt.errors import UserError
 from promptopt.search.sampling import balanced
 

@@ -166,7 +166,9 @@ class Training:
         result = final_evaluation(reading, finalists, result, self.folder)
         final, notes = reading.finish(winner)
         if final is not winner:
-            write_atomically(self.folder.held_out_export_file, to_json(self.keeper.export(winner, text).with_scope(None)))
+            write_atomically(
+                self.folder.held_out_export_file, to_json(self.keeper.export(winner, text).with_scope(None))
+            )
         self.keeper.offer(None, final, text)
         usage.report(context.warn)
         tokens = None if result.tokens is None else max(0, usage.paid - result.tokens)

@@ -6,6 +6,7 @@ from pathlib import Path
 from promptopt.errors import UserError
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
+from promptopt.workflows.exports import scope_of
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,10 @@ class Asking:
                 "fitted on labelled rows has them. Train on labelled rows with task.verbalizer=fitted, or add some "
                 "to a run that has a head with `promptopt update`."
             )
-        if self.in_scope and not (export.head and export.head.scope):
+        if self.in_scope and not scope_of(path, export):
             raise UserError(
-                "--in-scope needs a head that was fitted on 8 labelled rows or more by promptopt 0.2 or later. "
-                "Train again with task.verbalizer=fitted, or refit an older run with `promptopt update`."
+                "--in-scope needs the folder of a run whose head was fitted on 8 labelled rows or more, or a file from "
+                "`promptopt export RUN --format json --in-scope`. `promptopt update` gives an older run that check."
             )
         if self.explain and not (export.labels and path.is_dir() and RunFolder(path).manifest().data_rows["train"]):
             raise UserError("--explain shows labelled examples, so it needs the folder of a run that had some.")

@@ -83,7 +83,7 @@ def evaluate_run(
     new_slots = not set(template_slots(settings.task)) <= set(template_slots(trained.task))
     new_data = settings.data != trained.data or new_slots or bool(changed & DATA_KEYS)
     kept = stored_splits(folder)
-    splits = new_splits(kept, settings) if new_data else own_splits(kept, manifest, settings)
+    splits = new_splits(kept, settings, outputs is not None) if new_data else own_splits(kept, manifest, settings)
     revisions = {key: each for key, each in manifest.revisions.items() if key.removeprefix("task.") not in changed}
     held_out = read_record(folder.held_out_export_file, Export) if folder.held_out_export_file.is_file() else None
     pool = Pool.load(folder.pool_file) if folder.pool_file.is_file() else None

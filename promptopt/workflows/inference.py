@@ -27,13 +27,14 @@ from promptopt.models.plans import is_cut, plan_lm
 from promptopt.predictor import Answer, Predictor, Unanswered, is_empty
 from promptopt.pretrained import pick_device
 from promptopt.prompts.prompt import PromptSource, paired
-from promptopt.runs.export import Export
+from promptopt.runs.export import Export, ScopeExport
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import counted
 from promptopt.search.per_input import exported_prompt
 from promptopt.settings import CacheSettings
 from promptopt.tasks import task_of
 from promptopt.workflows.asking import Asking
+from promptopt.workflows.exports import scope_of
 from promptopt.workflows.neighbours import Neighbours, labelled_rows
 from promptopt.workflows.stored_rows import stored_splits
 
@@ -122,7 +123,6 @@ class SavedPredictor:
         return replace(predictor, is_cut=partial(is_cut, lm.plan, lm.max_length)) if lm else predictor
 
     def _answer(self, rows: Sequence[Example], asking: Asking) -> list[Answer]:
-        head = self.export.head
         answers = [
             replace(answer, cut=cut) for answer, cut in zip(self._predict(rows), self.predictor.cuts(rows), strict=True)
         ]
@@ -132,8 +132,8 @@ class SavedPredictor:
         )
         if asking.min_confidence:
             answers = _unanswered(answers, sure < asking.min_confidence, "confidence")
-        if asking.in_scope and head and head.scope:
-            answers = _unanswered(answers, ~in_scope(head.scope, self.predictor.vectors(rows), sure), "scope")
+        if asking.in_scope and self._scope:
+            answers = _unanswered(answers, ~in_scope(self._scope, self.predictor.vectors(rows), sure), "scope")
         if asking.explain:
             answers = [replace(each, nearest=own) for each, own in zip(answers, self._neighbours(rows), strict=True)]
         return answers
@@ -164,6 +164,10 @@ class SavedPredictor:
         return pick_device(self._device_name)
 
     @cached_property
+    def _scope(self) -> ScopeExport | None:
+        return scope_of(self._path, self.export)
+
+    @cached_property
     def _store(self) -> Store:
         return Store(most=KEPT_VECTORS)
 
@@ -180,7 +184,7 @@ class SavedPredictor:
         export, cache = self.export, self._cache.settings if self._cache and self._cache.writes else None
         if not export.task_lm:
             return None
-        return plan_lm(self._settings, str(self._device), cache, key=None, probes_thought=bool(export.fingerprint))
+        return plan_lm(self._settings, str(self._device), cache, key=None, probes_thought=export.skips_thought)
 
 
 def _unanswered(answers: Sequence[Answer], which: np.ndarray, why: Unanswered) -> list[Answer]:

@@ -55,7 +55,7 @@ def suggest(path: Path, file: str, count: int, overrides: Overrides, output: Tex
             f"--count is {count:,}, but {file} has only {counted(len(rows), 'different text')} that the run has no "
             "label for. Lower it, or name a larger file."
         )
-    most = max(2 * count, FEWER_ROWS) if export.head and export.head.full else MOST_ROWS
+    most = max(2 * count, FEWER_ROWS) if export.head and len(export.head.readers) > 2 else MOST_ROWS
     if len(rows) > most:
         log.info(f"Picking from a sample of {most:,} of the {len(rows):,} texts.")
     # The rows that the run has read come first, since the store has all that the models make of them.

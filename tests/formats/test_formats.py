@@ -72,7 +72,9 @@ def test_a_run_gives_what_it_stored_and_goes_on(cli, release, run):
     if run != "style":
         check_scores(cli, run, predicts_as_reported=run != "readers")
     if run not in ("style", "thresholds"):
-        assert cli("export", run, "--top", 20).out.split() == " ".join(x["prompt"] for x in result["candidates"]).split()
+        assert (
+            cli("export", run, "--top", 20).out.split() == " ".join(x["prompt"] for x in result["candidates"]).split()
+        )
     assert Path(cli("report", run).out.strip()).stat().st_size > 0
     assert "damaged" not in cli("resume", run, "budget.steps=3").err
     assert [step["reward"] for step in read(run, "metrics.jsonl")[:-1]] == [step["reward"] for step in steps]

@@ -82,7 +82,7 @@ def test_content_is_bertscore():
         ("The soup was cold.", "Trains leave at noon", 0.8426718),  # below the baseline
     ]
     inputs, outputs, f1 = zip(*cases, strict=True)
-    content = Content(find(str(ROOT / "tests" / "release" / "models" / "roberta"), None, ""), CPU)
+    content = Content(find(str(ROOT / "tests" / "formats" / "models" / "roberta"), None, ""), CPU)
     expected = [max(0, 100 * (each - baseline) / (1 - baseline)) for each in f1]
     assert content.scores(inputs, outputs, content.embed(outputs)) == pytest.approx(expected, abs=0.01)
 

@@ -59,7 +59,9 @@ def _with_words(request: EvalRequest) -> Iterator[ToScore]:
         words = {label: list(dict.fromkeys(word.strip() for word in each)) for label, each in best.words.items()}
     kept = best.words if best and not request.has_new_model else None
     plan = plan_classification(_reading(request.settings, words, "words"), request.splits.labels, kept, teaches=False)
-    own = {export.prompt: export for export in request.alone if export.words and request.reading_applies(plan.revisions)}
+    own = {
+        export.prompt: export for export in request.alone if export.words and request.reading_applies(plan.revisions)
+    }
     prompts, train = _prompts(request, plan), balanced(request.splits.train, request.settings.seed)[:CALIBRATION_ROWS]
     had_offsets = any(export.offsets is not None for export in request.alone[:1])
     calibrate = task.calibrate is True or (task.calibrate == "auto" and had_offsets)

@@ -17,13 +17,15 @@ from promptopt.errors import RunError, UserError
 from promptopt.predictor import Predictor
 from promptopt.prompts.prompt import Prompt
 from promptopt.runs.formatting import percent
+from promptopt.runs.migrate import FORMAT
 from promptopt.tasks.base import OnnxRequest
 from promptopt.tasks.classification.fitted.classifier import HeadClassifier
 from promptopt.tasks.classification.onnx_graph import ClassifierGraph, HeadGraph, WordGraph
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+# The input of a head that says whether the rows are the windows of one text. It may be left out.
+ONE_TEXT = "one_text"
 # The file must give these the probabilities that `predict` does.
 PROBES = ["Rain.", "The last train left before we had found the right platform, so we walked home.", "Why not </s>?"]
 TOLERANCE = 2e-3
@@ -36,6 +38,9 @@ LARGEST_FILE = 1.9e9
 def write_onnx(request: OnnxRequest, folder: Path) -> None:
     export, predictor, file = request.export, request.predictor, folder / "model.onnx"
     texts = request.int8_texts or PROBES
+    if isinstance(predictor, HeadClassifier):
+        slot = predictor.prompt.template.slots[0]
+        texts = [predictor.head.windows.of(Example({slot: text}, ""))[0].fields[slot] for text in texts]
     wanted = _predicted(predictor, texts)
     if isinstance(predictor, HeadClassifier):
         predictor.head.close()
@@ -43,7 +48,10 @@ def write_onnx(request: OnnxRequest, folder: Path) -> None:
     else:
         graph = WordGraph(export, Prompt(export.prompt, predictor.prompt.template), request.lm)
     tokenizers = {prefix: part.tokenizer for prefix, part in graph.parts.items()}
-    _save(graph.eval(), tokenizers, export.labels, file)
+    about = {"format": FORMAT, "labels": export.labels}
+    if head := export.head:
+        about |= {"excerpt": head.excerpt, "window": head.window, "sentences": head.centroids is not None}
+    _save(graph.eval(), tokenizers, about, file)
     del graph
     gc.collect()
     if request.int8_texts:
@@ -75,8 +83,14 @@ def _inputs(tokenizers: Mapping[str, Tokenizer], texts: Sequence[str]) -> dict[s
     }
 
 
-def _save(graph: ClassifierGraph, tokenizers: Mapping[str, Tokenizer], labels: Sequence[str], file: Path) -> None:
+def _save(graph: ClassifierGraph, tokenizers: Mapping[str, Tokenizer], about: Mapping[str, object], file: Path) -> None:
+    from onnxscript import ir
+
     example, free = _inputs(tokenizers, PROBES[:2]), dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+    shapes: list[object] = [free] * len(example)
+    if isinstance(graph, HeadGraph):
+        example[ONE_TEXT] = np.array(False)
+        shapes.append(None)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         try:
@@ -85,13 +99,16 @@ def _save(graph: ClassifierGraph, tokenizers: Mapping[str, Tokenizer], labels: S
                 tuple(map(torch.tensor, example.values())),
                 input_names=list(example),
                 output_names=["probabilities"],
-                dynamic_shapes=((free,) * len(example),),
+                dynamic_shapes=(tuple(shapes),),
                 verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:
             raise UserError("torch cannot express one of this run's models in ONNX. Use --format json.") from error
     assert program is not None
-    program.model.metadata_props.update({"format": str(FORMAT), "labels": json.dumps(list(labels))})
+    if isinstance(graph, HeadGraph):
+        program.model.graph.inputs[-1].const_value = ir.tensor(example[ONE_TEXT], name=ONE_TEXT)
+        program.model.graph.register_initializer(program.model.graph.inputs[-1])
+    program.model.metadata_props.update({key: json.dumps(value) for key, value in about.items()})
     program.save(file, external_data=sum(each.nbytes for each in graph.parameters()) > LARGEST_FILE)
 
 
@@ -115,6 +132,8 @@ def _quantise(file: Path) -> None:
 def _run(file: Path, tokenizers: Mapping[str, Tokenizer], texts: Sequence[str]) -> np.ndarray:
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
     batches = (texts[start : start + 8] for start in range(0, len(texts), 8))
     return np.concatenate([session.run(None, _inputs(tokenizers, batch))[0] for batch in batches])

@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-from tokenizers import Regex, normalizers
 from torch import Tensor, nn
 
 from promptopt.data.examples import Example
 from promptopt.errors import UserError
-from promptopt.heads.head import Head, middle_of
+from promptopt.heads.head import Head
 from promptopt.heads.readers import UNJUDGED, EmbeddingReader, EntailmentReader, Reader, StateReader
 from promptopt.models.onnx_graphs import EmbeddingGraph, EntailmentGraph, Graph, Render, StateGraph
 from promptopt.prompts.prompt import Prompt
@@ -31,7 +30,7 @@ class ClassifierGraph(nn.Module):
 
 
 class HeadGraph(ClassifierGraph):
-    """A head over any readers."""
+    """A head over any readers. Its last input says whether the rows are the windows of one text."""
 
     def __init__(self, head: Head, task_lm: str) -> None:
         parts: dict[str, Graph] = {}
@@ -40,14 +39,12 @@ class HeadGraph(ClassifierGraph):
         for index, reader in enumerate(head.readers):
             assert reader.model is not None
             prefix = "embedder_" if reader.kind == "embedding" else "" if reader.model.name == task_lm else None
-            parts[f"reader{index}_" if prefix is None or prefix in parts else prefix] = graph = _graph(reader)
-            if head.excerpt:
-                cut, own = normalizers.Replace(Regex(middle_of(head.excerpt)), " "), graph.tokenizer.normalizer
-                graph.tokenizer.normalizer = normalizers.Sequence([cut, own]) if own else cut
+            parts[f"reader{index}_" if prefix is None or prefix in parts else prefix] = _graph(reader)
             if isinstance(reader, EntailmentReader) and (embedder := reader.shortlister):
                 claims = torch.tensor(embedder.embed(reader.claims))
                 self._shortlists[index] = head.readers.index(embedder), claims, reader.shortlist
         super().__init__(parts, torch.cat([torch.tensor(each) for each in head.weights], 1), torch.tensor(head.bias))
+        self._head = head
 
     def features(self, given: tuple[Tensor, ...]) -> list[Tensor]:
         found = super().features(given)
@@ -57,7 +54,20 @@ class HeadGraph(ClassifierGraph):
         return found
 
     def forward(self, *given: Tensor) -> Tensor:
-        return self.scores(given).softmax(1)
+        features = self.features(given)
+        windows = self._head.windows
+        weights = torch.ones_like(features[0][:, 0])
+        if windows.embedder and windows.centroids is not None:
+            embeddings = features[self._head.readers.index(windows.embedder)]
+            weights = (embeddings @ torch.tensor(windows.centroids).float().T).amax(1).softmax(0)
+        # Of two windows with the same weight, the earlier ranks first.
+        places = torch.arange(weights.shape[0])
+        ranks = ((weights > weights[:, None]) | ((weights == weights[:, None]) & (places < places[:, None]))).sum(1)
+        for index, reader in enumerate(self._head.readers):
+            reads_all = reader.kind == "embedding" or windows.lm_windows is None
+            own = weights if reads_all else weights * (ranks < windows.lm_windows)
+            features[index] = torch.where(given[-1], (own / own.sum())[None] @ features[index], features[index])
+        return (torch.cat(features, 1) @ self._weights.T + self._bias).softmax(1)
 
 
 class WordGraph(ClassifierGraph):

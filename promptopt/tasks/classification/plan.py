@@ -15,6 +15,7 @@ from promptopt.heads.panel import Panel, open_panel
 from promptopt.heads.plan import DEFAULT_TASK_LM, plan_head
 from promptopt.heads.readers import JUDGED_LABELS
 from promptopt.heads.stages import HeadStages, teaching_stages
+from promptopt.heads.windows import SEARCHED
 from promptopt.models.interface import LMPlan, TaskLM
 from promptopt.models.plans import plan_lm
 from promptopt.prompts.prompt import LabelWords, Template, listed_words
@@ -145,7 +146,7 @@ class ClassificationPlan(Plan):
     def _beside_head(self, reading: FittedReading, setup: Setup | None) -> tuple[Problem, Reading]:
         """The steps go to the text prompt, which is read with label words."""
         context, start = reading.context, reading.start.text
-        search_on_all_rows(context, reading.builder.excerpt)
+        search_on_all_rows(context, SEARCHED)
         task = Classification(context, reading.lm(), self.lm.can, self.template, self.options, self.reward)
         if setup is None or not setup.words:
             found = {"words": listed_words(reading.search_words()), "calibrate": any(self.options.calibrate)}

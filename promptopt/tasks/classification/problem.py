@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from promptopt.data.examples import Example
-from promptopt.heads.head import Excerpt, excerpts
+from promptopt.heads.windows import Excerpt, excerpts
 from promptopt.prompts.prompt import PromptSource, Template, Verbalizer
 from promptopt.prompts.words import Vocabulary
 from promptopt.search.context import Context

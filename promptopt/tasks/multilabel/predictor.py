@@ -48,6 +48,9 @@ class Tagger(Predictor):
         ]
         return Evaluation(self.prompt.text, split, Metrics.of(scores, len(rows)), records, reading=self.head.reading)
 
+    def cuts(self, rows: Sequence[Example]) -> list[bool]:
+        return self.head.cuts(rows)
+
     def vectors(self, rows: Sequence[Example]) -> np.ndarray:
         return self.head.vectors(rows)
 

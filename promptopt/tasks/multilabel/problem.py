@@ -7,13 +7,13 @@ from itertools import groupby
 import numpy as np
 
 from promptopt.data.examples import Example
-from promptopt.data.splitting import text_key
+from promptopt.data.sameness import text_key
 from promptopt.errors import RunError
 from promptopt.heads import ridge
 from promptopt.heads.building import HeadBuilder
 from promptopt.heads.fitting import targets_of
-from promptopt.heads.head import excerpts
 from promptopt.heads.reading import HeadReading
+from promptopt.heads.windows import SEARCHED, excerpts
 from promptopt.predictor import Predictor
 from promptopt.prompts.prompt import Pair, Prompt, PromptSource
 from promptopt.prompts.words import Vocabulary
@@ -60,7 +60,7 @@ class TagProblem(Problem):
     last_round_prompts = 3
 
     def __init__(self, reading: TagReading, setup: Setup | None) -> None:
-        context, self.panel, excerpt = reading.context, reading.panel, reading.builder.excerpt
+        context, self.panel, excerpt = reading.context, reading.panel, SEARCHED
         context.search_on(excerpts(context.splits.train, excerpt), excerpts(context.splits.dev, excerpt))
         super().__init__(context, setup or Setup(), reading.template, Objective(self._features, self._reward))
         self._prior = (self.panel.state(reading.start) or self.panel.task_lm(reading.start)).prior(self.panel.names)

@@ -53,6 +53,9 @@ class HeadClassifier(LabelPredictor):
     def scores(self, rows: Sequence[Example]) -> np.ndarray:
         return self.head.scores(rows)
 
+    def cuts(self, rows: Sequence[Example]) -> list[bool]:
+        return self.head.cuts(rows)
+
     def vectors(self, rows: Sequence[Example]) -> np.ndarray:
         return self.head.vectors(rows)
 

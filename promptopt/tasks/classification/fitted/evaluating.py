@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 
-from promptopt.data.splitting import text_key
+from promptopt.data.sameness import are_copies
 from promptopt.errors import UserError
 from promptopt.heads.building import HeadBuilder
 from promptopt.heads.exporting import inherited_readers, open_head
@@ -53,7 +53,7 @@ def _unseen(request: EvalRequest) -> Export | None:
     if request.split == "dev":
         return None
     learned = request.trained_test if best.head and best.head.includes_test else ()
-    return best if set(map(text_key, learned)).isdisjoint(map(text_key, request.rows)) else request.held_out
+    return request.held_out if any(are_copies(request.rows, learned)) else best
 
 
 def _readers(request: EvalRequest, panel: Panel, prompt: Prompt, best: Export | None, is_own: bool) -> Sequence[Reader]:
@@ -70,8 +70,6 @@ def _readers(request: EvalRequest, panel: Panel, prompt: Prompt, best: Export | 
 
 def _fitted(request: EvalRequest, panel: Panel, readers: Sequence[Reader]) -> Head:
     builder = HeadBuilder(panel, request.splits, request.settings.task, request.taught)
-    if request.exports and (saved := request.exports[0].head):
-        builder.excerpt = saved.excerpt
     builder.add(*readers)
     builder.use_unlabelled()
     return builder.head

@@ -9,9 +9,9 @@ import numpy as np
 from promptopt.data.examples import Example
 from promptopt.heads.building import HeadBuilder
 from promptopt.heads.fitting import targets_of
-from promptopt.heads.head import excerpts
 from promptopt.heads.readers import JUDGED_LABELS, StateReader
 from promptopt.heads.reading import HeadReading
+from promptopt.heads.windows import SEARCHED, excerpts
 from promptopt.predictor import Predictor
 from promptopt.progress import RowProgress
 from promptopt.prompts.prompt import LabelWords, Prompt, PromptSource, Verbalizer
@@ -108,7 +108,7 @@ class FittedReading(HeadReading):
         targets = (1 - LABEL_SMOOTHING) * targets_of(examples, labels) + LABEL_SMOOTHING / len(labels)
         if pool:
             examples, targets = [*examples, *pool.rows], np.vstack([targets, pool.probabilities])
-        states = StateReader(self.lm, prompt).features(excerpts(examples, self.builder.excerpt))
+        states = StateReader(self.lm, prompt).features(excerpts(examples, SEARCHED))
         likely = np.argsort(-(rows[:, :-1] @ states.mean(0) + rows[:, -1]), kind="stable")[:LIKELY_WORDS]
         logits, shown = states @ rows[likely, :-1].T + rows[likely, -1], self.context.show_progress
         with closing(RowProgress("Choosing label words", shown and most == MOST_WORDS, most)) as progress:
