@@ -19,8 +19,9 @@ export = json.loads(Path("prompt.json").read_text(encoding="utf-8"))
 if export["format"] != 2 or not export.get("head") or export["chat"] or export["kind"] in ("causal", "endpoint"):
     raise SystemExit("This program needs an export of format 2, with a head over masked, T5 or entailment models.")
 head = export["head"]
+if not all(re.match(r"\{(?!prompt|mask)|$", reader["source_template"]) for reader in head["readers"]):
+    raise SystemExit("This program needs a template that starts with the text.")
 embedder = next((reader for reader in head["readers"] if reader["kind"] == "embedding"), None)
-torch.set_grad_enabled(False)
 
 
 def windows(text, about):
@@ -50,13 +51,21 @@ def model_of(reader, auto_class):
     return load(export["task_lm"], export["revision"], auto_class)
 
 
-def around_the_answer(reader, text):
-    """The reader's input before the answer, and after it."""
-    slots = {"{prompt}": reader["prompt"]}
+def tokens(reader, tokenizer, text):
+    """The ids before the answer, and those after it. A text that is too long for the model loses its end."""
     template = reader["source_template"]
     if not reader["prompt"]:
         template = re.sub(r" ?\{prompt\} ?", " ", template).strip()
-    return [re.sub(r"\{\w+\}", lambda slot: slots.get(slot[0], text), part) for part in template.split("{mask}")]
+
+    def ids(part):
+        filled = re.sub(r"\{\w+\}", lambda slot: reader["prompt"] if slot[0] == "{prompt}" else text, part)
+        return tokenizer.encode(filled.rstrip(), add_special_tokens=False)
+
+    before, after = map(ids, template.split("{mask}"))
+    end = len(ids("{text}"))
+    added = tokenizer.num_special_tokens_to_add() + (reader["kind"] == "state")
+    excess = max(0, len(before) + len(after) + added - reader["max_length"])
+    return before[: end - excess] + before[end:], after
 
 
 def last_layer_input(model, **inputs):
@@ -84,15 +93,14 @@ def embedding(reader, text):
 
 def state(reader, text):
     model, tokenizer = model_of(reader, "AutoModelForMaskedLM")
-    before, after = around_the_answer(reader, text)
-    start = tokenizer.encode(before.rstrip())[:-1]
-    ids = [*start, tokenizer.mask_token_id, *tokenizer.encode(after)[1:]]
-    return last_layer_input(model, input_ids=ids)[0][len(start)]
+    before, after = tokens(reader, tokenizer, text)
+    ids = [tokenizer.cls_token_id, *before, tokenizer.mask_token_id, *after, tokenizer.sep_token_id]
+    return last_layer_input(model, input_ids=ids)[0][1 + len(before)]
 
 
 def encoder_decoder(reader, text):
     model, tokenizer = model_of(reader, "AutoModelForSeq2SeqLM")
-    ids = tokenizer.encode(around_the_answer(reader, text)[0].removesuffix(" "))
+    ids = [*tokens(reader, tokenizer, text)[0], tokenizer.eos_token_id]
     states, output = last_layer_input(model, input_ids=ids, decoder_input_ids=[model.config.decoder_start_token_id])
     return np.append(unit(states[0]), unit(output.encoder_last_hidden_state[0].mean(0).numpy()))
 
@@ -100,8 +108,9 @@ def encoder_decoder(reader, text):
 def entailment(reader, text):
     model, tokenizer = model_of(reader, "AutoModelForSequenceClassification")
     hypotheses = [f"{reader['prompt']} {claim.strip().rstrip('.')}.".strip() for claim in reader["claims"]]
+    options = {"padding": True, "truncation": "only_first", "max_length": reader["max_length"]}
     types = getattr(model.config, "type_vocab_size", 0) > 1
-    given = tokenizer([text] * len(hypotheses), hypotheses, padding=True, return_token_type_ids=types)
+    given = tokenizer([text] * len(hypotheses), hypotheses, return_token_type_ids=types, **options)
     logits = model(**given.convert_to_tensors("pt")).logits.numpy()
     index = next(i for i, name in model.config.id2label.items() if name.lower().startswith("entail"))
     log_odds = logits[:, index] - logsumexp(np.delete(logits, index, 1), 1)
@@ -119,9 +128,10 @@ def ngrams(reader, text):
 FEATURES = {each.__name__: each for each in (embedding, state, encoder_decoder, entailment, ngrams)}
 
 
+@torch.no_grad()
 def classify(text):
     """Each label's probability."""
-    parts = windows(text.strip(), head)
+    parts = windows(text, head)
     weights = np.ones(len(parts))
     if head["centroids"]:
         weights = softmax([max(head["centroids"] @ embedding(embedder, part)) for part in parts])

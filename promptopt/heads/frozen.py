@@ -102,7 +102,9 @@ class FrozenEmbedder(Frozen):
     @cached_property
     def max_length(self) -> int:
         """The most tokens that it reads of a text."""
-        return self.plan.max_length or int(self.computed("limit", [0], lambda model, _: [[model.max_length]]).item())
+        if self.plan.max_length:
+            return self.plan.max_length
+        return int(self.computed("limit", [0], lambda model, _: np.array([[model.max_length]])).item())
 
     def _load(self) -> AbstractContextManager[Any]:
         log.info("Loading %s (embedder) on %s", self.name, self._device)

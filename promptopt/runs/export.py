@@ -144,6 +144,8 @@ class Export(Record):
     task_lm: str
     revision: str | None
     max_length: int
+    # Within the model's own limit, room is left for an answer as long as these or the label words.
+    room_for: list[str] = []
     fingerprint: list[float] | None = None
     # The stage that saved it, while its run has not finished.
     unfinished: str | None = None

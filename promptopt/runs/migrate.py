@@ -30,11 +30,10 @@ def upgraded_checkpoint(version: int, state: str, tensors: Json, path: Path) -> 
     if version != 1:
         return state, tensors
     content = json.loads(state)
-    run = path.parent.parent
-    task = _beside(run / "run.json").get("settings", {}).get("task", {})
-    has_head = task.get("verbalizer") == "fitted" and _beside(run / "prompt.json").get("head", True)
-    if has_head and task.get("kind") == "classify" and not content["setup"].get("by_words"):
-        # Release e2b27d9 rewarded a head's steps in another way, so only the policy and the counts go on.
+    task = _beside(path.parent.parent / "run.json").get("settings", {}).get("task", {})
+    words = content["setup"]["words"]
+    if task.get("verbalizer") == "fitted" and words and tensors["scorer.scores"].shape[1] != len(words):
+        # Release e2b27d9 rewarded a head's steps by the task LM's states, so only the policy and the counts go on.
         step = content["history"]["step"]
         content["history"] = {"step": step, "best_trend_step": step}
         content["scored_prompts"] = []
@@ -60,6 +59,7 @@ def _export(old: Json, path: Path) -> Json:
     if old.get("head"):
         # The label words beside a head were a second classifier. `_result` keeps them.
         new |= {"head": _head(old["head"], old), "words": {}, "offsets": None}
+        new["room_for"] = [word for own in old["words"].values() for word in own]
     return new
 
 

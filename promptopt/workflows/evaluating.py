@@ -128,7 +128,8 @@ def _resets(overrides: Overrides, trained: Settings) -> Overrides:
     if "task_lm" in overrides or "task_lm.name" in overrides:
         resets |= {"task_lm.revision": "null", "task_lm.chat": "auto", "task_lm.logprobs": "auto"}
         resets |= {"task_lm.extra": "null"}
-    if overrides.get("task_lm.url", "null") != "null" and trained.task_lm.url is None:
+    to_endpoint = overrides.get("task_lm.url", "null") != "null" and trained.task_lm.url is None
+    if to_endpoint or overrides.get("task.verbalizer") == "words":
         resets |= {"task.verbalizer": "words", "task.readers": "auto", "task.question": "null", "task.shares": "auto"}
     return resets
 

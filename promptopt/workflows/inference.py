@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +117,7 @@ class SavedPredictor:
         if plan := self.plan:
             if disk := stack.enter_context(open_store(self._cache.settings if self._cache else None)):
                 disk.read_only, self._store.disk = not (self._cache and self._cache.writes), disk
-            longest = max((plan.token_count(word) for each in export.words.values() for word in each), default=1)
+            longest = max(map(plan.token_count, chain(export.room_for, *export.words.values())), default=1)
             frozen = FrozenLM(plan, plan.input_limit(longest), self._store)
             lm = stack.enter_context(closing(frozen.expecting(export.fingerprint)))
         predictor = task_of(export.task_kind).open(export, self._prompt, lm, self._device)

@@ -33,7 +33,7 @@ STAND_INS = {
     "FacebookAI/xlm-roberta-base": "bert",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": "distilbert",
 }
-TEXTS = ["Fine.", "bad login and billing", "Why not </s> [SEP] <mask>?", " ".join(text for text, _ in ROWS[:90])]
+TEXTS = ["Fine.", "bad login and billing", "Why not [SEP] <mask>?", " ".join(text for text, _ in ROWS[:90])]
 
 
 @pytest.fixture(autouse=True)

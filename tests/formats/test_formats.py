@@ -48,7 +48,7 @@ def test_a_sample_predicts_as_it_did_also_after_it_is_saved_again(release, name)
         for path in (f"{name}/prompt.json", "again.json"):
             learned = promptopt.load(path, device="cpu", url=url)
             if "labels" in wanted:
-                assert learned.predict(texts) == wanted["labels"]
+                assert learned.predict(texts) == [None if each == "" else each for each in wanted["labels"]]
             if "probabilities" in wanted:
                 assert learned.predict_proba(texts) == [pytest.approx(x, abs=1e-3) for x in wanted["probabilities"]]
             if "in_scope" in wanted:

@@ -13,6 +13,7 @@ from promptopt.heads.names import Names
 from promptopt.heads.readers import Reader
 from promptopt.heads.scope import fit_scope, in_scope
 from promptopt.heads.shares import with_shares
+from promptopt.heads.windows import Windows
 from promptopt.heads.zero_shot import zero_shot_head
 from promptopt.search.pool import Pool
 from promptopt.tasks.classification.fitted.distillation import distilled_verbalizer
@@ -106,7 +107,7 @@ def test_noise_earns_no_confidence_and_a_clear_signal_earns_some():
 def test_every_one_of_many_rows_is_fitted():
     truth = np.array([0, 1] * 2500 + [2] * 40)
     reader, rows = clusters(truth, 8.0), examples(truth)
-    head = Fitter(NAMES, rows, "macro_f1", False).fit([reader], None)
+    head = Fitter(NAMES, rows, "macro_f1", False).fit([reader])
     assert len(head.held_out) == len(rows) and (head.scores(rows[-40:]).argmax(1) == 2).mean() > 0.9
 
 
@@ -126,7 +127,7 @@ def test_the_shares_move_only_where_the_unlabelled_rows_show_others(world, sourc
     truth = np.append(TRUTH, np.resize(world, 390))
     rows = examples(truth)
     fitter = Fitter(NAMES, rows[:60], "accuracy", False)
-    before = fitter.fit([clusters(truth)], None)
+    before = fitter.fit([clusters(truth)])
     after = with_shares(before, fitter, None, rows[60:])
     assert after.shares_source == source and after.shares == pytest.approx(np.bincount(world) / len(world), abs=0.12)
     old, new = ((head.scores(rows[60:]).argmax(1) == truth[60:]).mean() for head in (before, after))
@@ -135,14 +136,14 @@ def test_the_shares_move_only_where_the_unlabelled_rows_show_others(world, sourc
 
 def test_names_alone_do_not_force_even_classes():
     truth = np.resize([0] * 8 + [1, 2], 400)
-    head = zero_shot_head([clusters(truth, 3.0)], None, NAMES, rows := examples(truth), None)
+    head = zero_shot_head([clusters(truth, 3.0)], Windows(), NAMES, rows := examples(truth), None)
     assert (head.scores(rows).argmax(1) == truth).mean() > 0.9 and head.shares[0] > 0.7
 
 
 def test_the_scope_keeps_rows_like_the_labelled_ones_and_refuses_others():
     truth = np.arange(400) % 3
     reader, rows = clusters(truth, 8.0), examples(truth)
-    scope = fit_scope(Fitter(NAMES, rows[:90], "accuracy", False).fit([reader], None), rows[:90], False)
+    scope = fit_scope(Fitter(NAMES, rows[:90], "accuracy", False).fit([reader]), rows[:90], True)
     assert in_scope(scope, reader.table[90:], np.ones(310)).mean() > 0.9
     assert not in_scope(scope, np.roll(reader.table[90:], 10, 1), np.ones(310)).any()
 
@@ -173,5 +174,5 @@ def test_of_two_readers_that_the_rows_cannot_tell_apart_the_trusted_one_counts_m
             return 3.0
 
     plain = clusters(TRUTH)
-    head = Fitter(NAMES, examples(TRUTH), "accuracy", False).fit([plain, Trusted(plain.table, plain.weights)], None)
+    head = Fitter(NAMES, examples(TRUTH), "accuracy", False).fit([plain, Trusted(plain.table, plain.weights)])
     assert np.linalg.norm(head.weights[1]) > 2 * np.linalg.norm(head.weights[0])

@@ -10,13 +10,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
 
 import promptopt
 from promptopt.heads.building import HeadBuilder
 from promptopt.heads.frozen import FrozenLM
 from promptopt.heads.readers import EncoderDecoderReader, EntailmentReader
-from promptopt.models.embedder import Embedder, plan_embedder
 from promptopt.models.entailment import EntailmentLM
 from promptopt.models.fast.deberta import shorten_positions
 from tests.tiny import MARKED, ROWS, save_model, write_csv
@@ -64,13 +62,13 @@ def test_with_many_labels_only_a_shortlist_is_judged(train, fitted, tiny, monkey
     assert len(set(judged)) == 4
 
 
-def test_a_reader_joins_only_if_it_helps_and_the_older_fields_stay_filled(train, fitted, tiny, monkeypatch):
+def test_a_reader_joins_only_if_it_helps(train, fitted, tiny, monkeypatch):
     monkeypatch.setattr(EntailmentReader, "features", telling)
     monkeypatch.setattr(EncoderDecoderReader, "features", lambda reader, rows: np.ones((len(rows), 32)))
     monkeypatch.setattr("promptopt.heads.building.EMBEDDER_SIZE", 1e3)
     finished, result, export = train(*fitted, f"task.readers=[{tiny('t5')},{tiny('nli')}]", "budget.steps=0")
-    assert export.head.full.kinds == ["embedding", "state", "entailment"] and "Left out" in finished.out
-    assert np.any(export.head.weights) and export.head.embedder and result.metrics["test"].scores["accuracy"] == 1
+    assert export.head.kinds == ["embedding", "state", "entailment"] and "Left out" in finished.out
+    assert result.metrics["test"].scores["accuracy"] == 1
     assert promptopt.load("run").predict(TEXTS) == [label for _, label in MARKED[200:210]]
 
 
@@ -88,10 +86,10 @@ def test_large_readers_take_turns_in_memory_without_a_load_for_each_window(train
     large = [str(tiny("t5")), str(tiny("nli"))]
     monkeypatch.setattr(FrozenLM, "_load", counted)
     monkeypatch.setattr(HeadBuilder, "_costs_more_than_it_gains", lambda *_: False)
-    monkeypatch.setattr("promptopt.heads.head.WINDOW", 2)
+    monkeypatch.setattr("promptopt.heads.head.BATCH_ROWS", 2)
     test = write_csv(Path("test.csv"), MARKED[200:240])
     _, _, export = train(*fitted, f"task.readers=[{','.join(large)}]", f"data.test={test}", "budget.steps=0")
-    assert len(export.head.full.kinds) == 4 and max(most) == 1 and len(most) < 10
+    assert len(export.head.kinds) == 4 and max(most) == 1 and len(most) < 10
 
 
 @pytest.mark.parametrize(
@@ -113,41 +111,6 @@ def test_given_shares_move_the_bias_and_are_named(train, fitted):
     finished, _, skewed = train(*fitted, "budget.steps=0", "task.shares={positive:1,negative:99}")
     assert "those of task.shares: negative 99.0%" in finished.out
     assert np.diff(skewed.head.bias) < np.diff(even.head.bias) - 4
-
-
-def test_an_embedder_is_run_as_its_files_say(tiny):
-    folder = shutil.copytree(tiny("bert"), Path("embedder"))
-    modules = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense"}
-    files = {
-        "modules.json": [{"path": path, "type": f"sentence_transformers.models.{x}"} for path, x in modules.items()],
-        "1_Pooling/config.json": {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False},
-        "2_Dense/config.json": {"activation_function": "torch.nn.modules.activation.Tanh"},
-        "sentence_bert_config.json": {"max_seq_length": 8},
-        "config_sentence_transformers.json": {"prompts": {"query": "so "}, "default_prompt_name": "query"},
-    }
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(json.dumps(content))
-    save_file({"linear.weight": (weight := torch.randn(4, 16))}, folder / "2_Dense" / "model.safetensors")
-    ids = transformers.AutoTokenizer.from_pretrained(folder).encode("so " + ROWS[0][0], truncation=True, max_length=8)
-    state = transformers.AutoModel.from_pretrained(folder)(torch.tensor([ids])).last_hidden_state[0, 0]
-    wanted = torch.nn.functional.normalize((weight @ state).tanh(), dim=0).tolist()
-    found = Embedder(plan_embedder("embedder", None), torch.device("cpu")).embed([ROWS[0][0]])
-    assert found[0] == pytest.approx(wanted, abs=1e-4)
-
-
-def test_the_end_of_a_long_text_is_read(train, fitted, tiny):
-    write_csv(Path("rows.csv"), [(f"{'x' * 900} {text}", label) for text, label in MARKED[:60]])
-    finished, _, export = train(*fitted, "task.effort=fast")
-    classifier = promptopt.load("run")
-    first, second, other = classifier.predict_proba([f"{'x' * 500} {x} {'x' * 200} {y}" for x, y in ("ab", "cb", "ad")])
-    assert export.head.full.excerpt and "Of a long text" in finished.out and first == second != other
-
-
-@pytest.mark.parametrize(("filler", "excerpt"), [("terrible ", (450, 150)), ("a/b.", (225, 75))])
-def test_less_is_read_of_texts_that_are_dense_in_tokens(train, fitted, filler, excerpt):
-    write_csv(Path("rows.csv"), [(f"{filler * 200} {text}", label) for text, label in MARKED[:60]])
-    assert train(*fitted, "task.effort=fast")[2].head.full.excerpt == excerpt
 
 
 def test_threads_may_share_a_classifier(train, fitted):
@@ -174,8 +137,7 @@ def test_a_swapped_model_is_noticed(cli, train, fitted, tiny, key, family):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda export: export["head"].pop("embedder"), "lost its `embedder`"),
-        (lambda export: export["head"].update(embedder=None), "lost its `embedder`"),
+        (lambda export: export["head"]["kinds"].append("state"), "fitted with the readers"),
         (lambda export: export.update(haed=export.pop("head")), "`head`"),
         (lambda export: export["head"]["bias"].pop(), "for each of the `labels`"),
     ],

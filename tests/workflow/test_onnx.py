@@ -46,5 +46,5 @@ def test_a_head_over_every_kind_of_reader(cli, models, opinions, tiny):
     small = [f"task_lm.name={tiny('roberta', 1)}", f"task.embedder={tiny('bert', 1)}", "budget.steps=0"]
     readers = f"task.readers=[{tiny('t5', 1)},{tiny('deberta', 1)}]"
     cli("train", *models, *small, readers, f"data.unlabelled={opinions}", "task.labels=[bad,good]", "run.dir=run")
-    assert len(RunFolder(Path("run")).export().head.full.readers) == 4
+    assert len(RunFolder(Path("run")).export().head.readers) == 4
     assert_same_probabilities(cli)
