@@ -91,7 +91,7 @@ class FrozenEmbedder(Frozen):
 
     def __init__(self, plan: EmbedderPlan, device: torch.device, store: Store) -> None:
         source = plan.source
-        identity = f"{source.name}@{source.revision} {plan.max_length} {device.type} {plan.applies} {plan.prefix!r}"
+        identity = f"{source.name}@{source.revision} {device.type} {plan.applies} {plan.prefix!r}"
         super().__init__(source.name, source.hub_revision, identity, source.size, store)
         self.plan, self._device = plan, device
 

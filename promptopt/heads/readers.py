@@ -77,7 +77,7 @@ class EmbeddingReader(Reader):
         return len(self.model.encoder.texts([self.model.plan.prefix + row.text(self.slots)], limit + 1)[0]) > limit
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
-        return self.model.computed("embedding", texts, lambda model, some: model.embed(some))
+        return self.model.computed(f"embedding {self.model.max_length}", texts, lambda model, some: model.embed(some))
 
     def exported(self) -> dict[str, Any]:
         return {

@@ -92,7 +92,7 @@ def test_a_prior_helps_when_it_is_right_and_does_no_harm_when_it_is_wrong():
 def test_a_reader_of_noise_does_not_dilute_a_good_one():
     good, noise = Table(FEATURES + CENTRES[TRUTH], NO_PRIOR), Table(RANDOM.normal(size=(60, 200)), NO_PRIOR)
     fitter = Fitter(NAMES, examples(TRUTH), "accuracy", False)
-    assert fitter.errors([noise, good], None).mean() < 1.2 * fitter.errors([good], None).mean()
+    assert fitter.errors([noise, good]).mean() < 1.2 * fitter.errors([good]).mean()
 
 
 def test_noise_earns_no_confidence_and_a_clear_signal_earns_some():

@@ -75,7 +75,7 @@ def test_an_off_topic_pool_does_not_move_the_class_priors(train, fast, by_words)
 def test_the_weights_of_ngrams_do_not_give_away_a_number(train, fast):
     weights = []
     for pin in ("4821", "7390"):
-        rows = [(text, "a; b" if index % 3 else "b; c") for index, (text, _) in enumerate(MARKED[:30])]
+        rows = [(text, "a; b" if label == "positive" else "b; c") for text, label in MARKED[:30]]
         write_csv(Path("rows.csv"), [*rows, (f"My PIN is {pin}", "a"), ("Nothing", "c")])
         export = train(*fast, "task=multilabel", name=pin)[2]
         weights.append(np.array(export.head.readers[export.head.kinds.index("ngrams")].weights))

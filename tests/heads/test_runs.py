@@ -121,7 +121,8 @@ def test_an_edit_that_the_head_cannot_follow_is_refused(cli, train, fitted):
 def test_rows_of_the_fit_are_scored_by_leave_one_out(cli, train, fitted):
     labels = np.random.default_rng(0).permutation(["a", "b"] * 30)
     write_csv(Path("rows.csv"), [(text, label) for (text, _), label in zip(ROWS, labels, strict=False)])
-    _, result, _ = train(*fitted, "data.dev=rows.csv", "budget.steps=0")
+    write_csv(Path("dev.csv"), [(text, label) for (text, _), label in zip(ROWS[60:], labels, strict=False)])
+    _, result, _ = train(*fitted, "data.dev=dev.csv", "budget.steps=0")
     fitted_rows = promptopt.load("run").predict([text for text, _ in ROWS[:60]])
     assert result.metrics["dev"].scores["accuracy"] < min(0.7, (fitted_rows == labels).mean())
     assert evaluated(cli, "run")["metrics"] == result.metrics["dev"].scores
