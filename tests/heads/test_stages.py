@@ -68,8 +68,10 @@ def test_a_resume_that_is_stopped_early_keeps_the_better_classifier(cli, train, 
 
 @pytest.mark.parametrize(("setting", "used"), [("budget.steps=0", ["bert", "roberta"]), ("task.effort=fast", ["bert"])])
 def test_only_the_models_that_are_used_load(train, fitted, tiny, monkeypatch, setting, used):
-    loaded, load = [], Pretrained.load
-    monkeypatch.setattr(Pretrained, "load", lambda source, *x, **y: loaded.append(source.name) or load(source, *x, **y))
+    loaded, load = [], Pretrained.loading
+    monkeypatch.setattr(
+        Pretrained, "loading", lambda source, *x, **y: loaded.append(source.name) or load(source, *x, **y)
+    )
     finished, _, _ = train(*fitted, setting)
     assert sorted(loaded) == sorted(map(tiny, used)) and "the empty prompt when it is read" not in finished.err
 
