@@ -15,7 +15,7 @@ from promptopt.report.charts import banded, score_axis
 from promptopt.report.tables import ScoreRow, outcome_rows, points
 from promptopt.runs.csv_lines import csv_line
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.formatting import LABEL_SCORES, MISSING, aligned, counted, score_name, score_text
+from promptopt.runs.formatting import LABEL_SCORES, MISSING, aligned, counted, score_name, score_text, visible
 from promptopt.runs.intervals import lead_interval
 from promptopt.runs.records import Interval, StepLog
 from promptopt.runs.sweep import JobOutcome, assignments, job_name, read_outcome, read_sweep
@@ -211,10 +211,10 @@ def _csv(rows: Sequence[tuple[Mapping[str, str], Mapping[str, object]]], first: 
     """The swept keys are followed by the columns `first`, and then by any others."""
     keys = list(dict.fromkeys(key for setting, _ in rows for key in setting))
     columns = list(dict.fromkeys([*first, *(column for _, row in rows for column in row)]))
-    lines = [csv_line([*keys, *columns], escaped=True)]
+    lines = [csv_line([*map(visible, keys), *columns])]
     for setting, row in rows:
         numbers = [round(cell, 6) if isinstance(cell, float) else cell for cell in map(row.get, columns)]
-        lines.append(csv_line([*map(setting.get, keys), *numbers], escaped=True))
+        lines.append(csv_line([*(visible(setting.get(key, "")) for key in keys), *numbers]))
     return "".join(lines)
 
 
