@@ -235,8 +235,6 @@ learner:
   max_boost: 1.0
   # For `sql`, the rate at which the target adaptor follows the trained one.
   target_rate: 0.001
-  # Whether `sql` learns from Q-values that are fitted to all the samples.
-  critic: false
   # For `sql`, the past steps in each update.
   replay: 0
   # For `sql`, the updates in each step.

@@ -182,7 +182,7 @@ class PromptSettings(Section):
 class LearnerSettings(Section):
     """`learner`: the rule that updates the adaptor."""
 
-    name: Literal["sql", "reinforce", "ppo", "random"] | UserCode
+    name: Literal["fitted_q", "sql", "reinforce", "ppo", "random"] | UserCode
     lr: PositiveFloat
     schedule: Literal["constant", "linear", "cosine", "plateau"] = "constant"
     plateau_steps: PositiveInt = 10
@@ -193,7 +193,6 @@ class LearnerSettings(Section):
     min_entropy: NonNegativeFloat = 0.0
     max_boost: Annotated[float, Field(ge=1)] = 1.0
     target_rate: Annotated[float, Field(gt=0, le=1)]
-    critic: bool = False
     replay: NonNegativeInt
     updates: PositiveInt
     entropy_bonus: NonNegativeFloat

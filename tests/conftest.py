@@ -40,6 +40,7 @@ def quick(tiny, tmp_path_factory):
         f"task_lm.name={tiny('roberta')}",
         f"policy_lm.name={tiny('gpt2')}",
         "task.words=[terrible,great]",
+        "task.verbalizer=words",
         "task.calibrate=false",
         "task.embedder=null",
         "policy_lm.hidden=32",

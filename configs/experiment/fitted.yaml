@@ -1,6 +1,6 @@
 # @package _global_
 # promptopt train task=sst2 experiment=fitted
-# A fitted head, which then teaches a text prompt. task=classify picks it by itself.
+# A fitted head, which then teaches a text prompt with learner=fitted_q. task=classify picks it by itself.
 defaults:
   - taught
   - _self_

@@ -1,6 +1,8 @@
 # @package _global_
 # promptopt train task_lm=smollm2-instruct experiment=instruction
 # The search for a readable instruction, which a chat model or an endpoint gets by itself.
+task:
+  calibrate: false
 policy_lm:
   name: HuggingFaceTB/SmolLM2-360M-Instruct
 prompt:

@@ -7,6 +7,8 @@ task:
   calibrate: true
   manual: This is a
   readers: []
+prompt:
+  style: words
 data:
   train: ${promptopt_data:messages/train.csv}
   test: ${promptopt_data:messages/test.csv}

@@ -1,9 +1,11 @@
 """Learn a prompt."""
 
+import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from promptopt.cli.arguments import add_config, add_overrides, overrides_of
+from promptopt.errors import UserError
 from promptopt.interrupts import holding
 
 EPILOG = """examples:
@@ -37,14 +39,29 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    from promptopt.config.recipes import Mismatch
+
+    try:
+        return _dry_run(arguments) if arguments.dry_run else _train(arguments)
+    except Mismatch as error:
+        typed = {each.partition("=")[0].lstrip("+"): each for each in arguments.overrides}
+        # The fix is no whole command if a --config file holds a key that must go, or if a sweep varies the key.
+        if any("," in typed[key] if key in typed else value is None for key, value in error.fix.items()):
+            raise
+        words = [each for key, each in typed.items() if key not in error.fix]
+        words += [f"{key}={value}" for key, value in error.fix.items() if value is not None]
+        words += [f"--config={path}" for path in arguments.config]
+        words += ["-m"] * arguments.multirun + ["--dry-run"] * arguments.dry_run
+        raise UserError(f"{error} The command is then:\n  promptopt train {shlex.join(words)}") from error
+
+
+def _train(arguments: Namespace) -> int:
     from promptopt import report, sweeps
     from promptopt.config.compose import compose
     from promptopt.runs.folder import check_unused
     from promptopt.sweeps import plan_sweep
     from promptopt.workflows.splits import read_splits
 
-    if arguments.dry_run:
-        return _dry_run(arguments)
     if arguments.multirun:
         return sweeps.run_and_show_sweep(plan_sweep(overrides_of(arguments)), {})
     settings = compose(overrides_of(arguments))
@@ -68,7 +85,7 @@ def _dry_run(arguments: Namespace) -> int:
 
     given = overrides_of(arguments)
     for title, overrides in planned_jobs(given) if arguments.multirun else [("", given)]:
-        settings = compose(overrides)
+        settings = compose(overrides, in_sweep=arguments.multirun)
         loaded = read_splits(settings)
         with holding():
             from promptopt.workflows.estimating import describe

@@ -1,8 +1,8 @@
-"""From overrides to checked settings, through Hydra and the presets in configs/."""
+"""Overrides become checked settings here, through Hydra and the presets in configs/."""
 
 import copy
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -29,15 +29,15 @@ from promptopt.config.overrides import (
     WORD_RULES,
     Overrides,
     Value,
+    as_json,
     is_extra,
     listed_files,
     parse,
     split,
-    typed,
     unquote,
     with_config,
 )
-from promptopt.config.recipes import Asked, check_together, choose_recipe
+from promptopt.config.recipes import LEARNER_KEYS, Mismatch, check_learner_keys, check_together, choose_recipe
 from promptopt.data.sources import SAMPLE
 from promptopt.errors import UserError
 from promptopt.settings import Settings
@@ -45,18 +45,36 @@ from promptopt.settings import Settings
 OmegaConf.register_new_resolver("promptopt_data", lambda name: str(SAMPLE.parent / name), replace=True)
 
 
-def compose(overrides: Overrides) -> Settings:
-    return _validate(_by_recipe(with_config(overrides)))
+def compose(overrides: Overrides, in_sweep: bool = False) -> Settings:
+    """Return the checked settings. A sweep's job may ignore a key of `learner` that another job's learner reads."""
+    typed = _canonical(with_config(overrides))
+    critic = typed.pop("learner.critic", None)
+    settings = _validate(_by_recipe(typed), typed)
+    if critic is not None:
+        meant = "fitted_q" if critic.lower() == "true" else "sql"
+        named = {"learner": meant} if settings.learner.name in ("sql", "fitted_q") else {}
+        raise Mismatch("The learner with a critic is learner=fitted_q.", {"learner.critic": None, **named})
+    if not in_sweep:
+        check_learner_keys([settings], typed)
+    return settings
+
+
+def check_sweep(jobs: Sequence[Overrides]) -> None:
+    """Refuse a key of `learner` that is typed for a sweep, but that none of its jobs would read."""
+    typed = {key: value for job in jobs for key, value in with_config(job).items()}
+    if any(key.startswith("learner.") for key in typed):
+        check_learner_keys([compose(job, in_sweep=True) for job in jobs], typed)
 
 
 def amend(settings: Settings, overrides: Overrides) -> Settings:
-    """Stored settings, with only the overridden keys and groups changed."""
-    content, composed = settings.model_dump(), _by_recipe(overrides)
-    for key in sorted(map(_canonical, overrides.items()), key=len):
+    """Return stored settings with only the overridden keys and groups changed."""
+    content = settings.model_dump()
+    typed = _canonical(overrides)
+    composed = _by_recipe(typed)
+    for key in sorted(typed.keys() - {"experiment"}, key=len):
         *sections, name = key.split(".")
-        if key != "experiment":
-            _section(content, sections)[name] = _section(composed, sections)[name]
-    return _validate(content)
+        _section(content, sections)[name] = _section(composed, sections)[name]
+    return _validate(content, {})
 
 
 def for_several_labels(settings: Settings) -> Settings:
@@ -65,16 +83,16 @@ def for_several_labels(settings: Settings) -> Settings:
         settings.model_dump(),
         (_by_recipe({"task": name}) for name in ("classify", "multilabel")),
     )
-    for section in ("prompt", "learner", "search", "budget"):
-        usual = _validate(head).model_dump()[section]
+    for section in ("prompt", "search", "budget", *["learner"] * (settings.learner.name == "fitted_q")):
+        usual = _validate(head, {}).model_dump()[section]
         changes = {key: value for key, value in several[section].items() if value != head[section][key]}
         content[section] |= {key: value for key, value in changes.items() if content[section][key] == usual[key]}
     content["task"] |= {"kind": "multilabel", "name": "multilabel"}
-    return _validate(content | {"recipe": several["recipe"]})
+    return _validate(content | {"recipe": several["recipe"]}, {})
 
 
 def choices(key: str, value: str) -> list[str]:
-    """The values that an override stands for in a sweep."""
+    """List the values that an override stands for in a sweep."""
     if key in TEXT_KEYS | LIST_KEYS | NAME_KEYS | {CONFIG} or is_extra(key):
         return split(value, ",")
     if key in GROUPS and not value.startswith(("glob(", "choice(")):
@@ -86,7 +104,7 @@ def choices(key: str, value: str) -> list[str]:
 
 
 def resolve_path(value: str) -> Path:
-    """A folder's name, in which Hydra's `${now:...}` and `${oc.env:...}` work."""
+    """Read a folder's name, in which Hydra's `${now:...}` and `${oc.env:...}` work."""
     with _hydra():
         return Path(OmegaConf.create({"path": unquote(value)}).path).expanduser()
 
@@ -102,26 +120,32 @@ def known_keys(section: type[BaseModel] = Settings, prefix: str = "") -> list[st
     return keys
 
 
-def _canonical(override: tuple[str, str]) -> str:
-    """A model's id or the user's own learner may be given in place of a preset."""
-    key, value = override
-    return f"{key}.name" if (key == "task_lm" and "/" in value) or (key == "learner" and ":" in value) else key
+def _canonical(overrides: Overrides) -> Overrides:
+    """A model's id or the user's own learner may stand for a preset, and our learners' names pick their presets."""
+    typed = dict(overrides)
+    if "/" in typed.get("task_lm", ""):
+        typed["task_lm.name"] = typed.pop("task_lm")
+    if ":" in typed.get("learner", ""):
+        typed["learner.name"] = typed.pop("learner")
+    if unquote(typed.get("learner.name", "")) in LEARNER_KEYS:
+        typed["learner"] = unquote(typed.pop("learner.name"))
+    return {"learner": "sql"} | typed if "learner.name" in typed else typed
 
 
 def _by_recipe(overrides: Overrides) -> dict[str, Any]:
-    overrides = {_canonical(override): override[1] for override in overrides.items()}
     if any(key in overrides for key in (*DATA_PATHS, "data.hub")):
         overrides = {"task": "classify", **overrides}
     if overrides.get("task_lm.url", "null") != "null":
         overrides = {"task_lm": "endpoint", **overrides}
     if overrides.get("proposer.url", "null") != "null":
         overrides = {"proposer": "endpoint", **overrides}
-    recipe, decided = choose_recipe(Asked(_compose(overrides), overrides))
+    recipe, decided = choose_recipe(_compose(overrides), overrides)
     return _compose(decided) | {"recipe": recipe}
 
 
 def _compose(overrides: Overrides) -> dict[str, Any]:
-    arguments, texts = [], dict[str, Value | None]()
+    arguments = []
+    texts: dict[str, Value | None] = {}
     for key, value in overrides.items():
         _check(key, value)
         if key in TEXT_KEYS | LIST_KEYS:
@@ -147,7 +171,7 @@ def _compose(overrides: Overrides) -> dict[str, Any]:
 
 
 def _resolved(arguments: list[str]) -> Any:
-    """The chosen presets, with the other overrides set on top of them as Hydra would."""
+    """Compose the chosen presets, and set the other overrides on top of them as Hydra would."""
     chosen = tuple(each for each in arguments if each.partition("=")[0] in GROUPS)
     with _hydra():
         config = copy.deepcopy(_presets_composed(CONFIGS, chosen))
@@ -167,7 +191,7 @@ def _presets_composed(folder: Path, chosen: tuple[str, ...]) -> DictConfig:
 def _set_extra(content: Any, key: str, text: str) -> None:
     *sections, name = key.split(".")
     with suppress(UserError, AttributeError, TypeError):  # those messages would quote the text, which may hold a key
-        value = typed(text)
+        value = as_json(text)
         _section(content, sections)[name] = {**(value or {})} if key in EXTRAS else value
         return
     raise UserError(f"Could not read {key}. Write it as in task_lm.extra='{{reasoning_effort:low,top_k:20}}'.")
@@ -198,7 +222,7 @@ def _check(key: str, value: str) -> None:
         raise UserError(f"There is no {key} {value!r}. Choose from: {', '.join(presets(key))}.{other}")
 
 
-def _validate(content: Mapping[str, Any]) -> Settings:
+def _validate(content: Mapping[str, Any], typed: Overrides) -> Settings:
     try:
         settings = Settings.model_validate(content)
     except ValidationError as error:
@@ -211,7 +235,7 @@ def _validate(content: Mapping[str, Any]) -> Settings:
         ) from error
     if settings.prompt.mode == "per_input":
         settings = settings.model_copy(update={"search": settings.search.model_copy(update={"shared": False})})
-    check_together(settings)
+    check_together(settings, typed)
     return settings
 
 
@@ -223,7 +247,8 @@ def _section(content: Any, path: list[str]) -> Any:
 def _hydra() -> Iterator[None]:
     """Use Hydra without disturbing a caller who uses it too."""
     shared = GlobalHydra.instance()
-    theirs, shared.hydra = shared.hydra, None
+    theirs = shared.hydra
+    shared.hydra = None
     try:
         with hydra.initialize_config_dir(str(CONFIGS), job_name="promptopt", version_base="1.3"):
             yield

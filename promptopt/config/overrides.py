@@ -196,15 +196,15 @@ def parse(text: str) -> Value:
     return {unquote(key.strip()): parse(":".join(rest)) for key, *rest in entries}
 
 
-def typed(value: Value) -> Any:
+def as_json(value: Value) -> Any:
     """The value, with each text that is valid JSON, such as `0.5` or `false`, read as JSON."""
     if isinstance(value, dict):
-        return {key: typed(item) for key, item in value.items()}
+        return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(typed, value))
+        return list(map(as_json, value))
     with suppress(ValueError):
         return json.loads(value)
-    return typed(parse(value)) if value.startswith(("[", "{")) else unquote(value)
+    return as_json(parse(value)) if value.startswith(("[", "{")) else unquote(value)
 
 
 def render(value: object) -> str:

@@ -13,8 +13,6 @@ from promptopt.tensors import under, with_prefix
 
 # The policy's entropy falls evenly from its prior's to this many nats a word.
 LAST_ENTROPY = 1.0
-# Its targets carry no sampling noise, so this learner takes larger steps than `learner.lr` gives the others.
-RATE_GAIN = 10.0
 
 
 class FittedQ(Learner):
@@ -37,9 +35,6 @@ class FittedQ(Learner):
             log_probs = self.policy.logits(rollout).log_softmax(-1)
             losses.append(self.descend((target.exp() * (target - log_probs)).sum((-1, -2)).mean()))
         return sum(losses) / len(losses)
-
-    def set_rate(self, rate: float) -> None:
-        super().set_rate(RATE_GAIN * rate)
 
     def state(self) -> dict[str, Tensor]:
         return super().state() | with_prefix("critic", self.critic.state())

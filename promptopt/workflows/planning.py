@@ -53,9 +53,7 @@ def plan_run(settings: Settings, splits: Splits, revisions: Mapping[str, str]) -
     """`revisions` are those of a run that has begun."""
     prompt, wording = settings.prompt, Wording(settings.prompt)
     check_tracker(settings.tracker)
-    learner = learner_class(
-        "fitted_q" if settings.learner.critic and settings.learner.name == "sql" else settings.learner.name
-    )
+    learner = learner_class(settings.learner.name)
     plan = task_of(settings.task.kind).plan(settings, splits, revisions)
     settings = settings.model_copy(update={"budget": plan.sized(settings, splits)})
     for slot in (f"{{{name}}}" for name in ("prompt", "mask", *plan.template.slots)):

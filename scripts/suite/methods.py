@@ -31,7 +31,7 @@ MANUAL = {
 }
 NO_SEARCH = {"budget.steps": 0}
 # Where the prompt is all that is learned: the labels' names are the only label words.
-TAUGHT = {"task.words": "names", "task.calibrate": True}
+TAUGHT = {"task.verbalizer": "words", "task.words": "names", "task.calibrate": True}
 FEW_LABELS = 8
 
 
@@ -128,7 +128,7 @@ def no_labels(case: Case) -> dict[str, Any]:
     return ours(case, NO_SEARCH | {"data.train": None, "task.labels": case.names})
 
 
-def taught(case: Case, learner: str = "sql") -> dict[str, Any]:
+def taught(case: Case, learner: str = "fitted_q") -> dict[str, Any]:
     started = time.process_time()
     found = ours(case, TAUGHT | {"task.manual": MANUAL[case.task], "learner": learner})
     return found | {"cached_seconds": round(time.process_time() - started)}

@@ -36,13 +36,12 @@ def evaluated(cli, *arguments):
         ({"task": "sst2"}, "words", "task.verbalizer=words"),
         ({"task": "messages"}, "taught", "can label more rows"),
         ({"experiment": "paper"}, "paper", "experiment=paper"),
-        ({"task.calibrate": "true"}, "words", "task.calibrate"),
-        ({"search.layouts": "true"}, "words", "search.layouts"),
-        ({"search.objective": "gap"}, "words", "search.objective"),
-        ({"search.examples": "2"}, "words", "search.examples"),
-        ({"task.reward": "a.py:f"}, "words", "task.reward"),
+        ({"search.objective": "gap"}, "head", "local model"),
+        ({"search.lenient_start": "false"}, "head", "local model"),
+        ({"search.examples": "2"}, "head", "local model"),
+        ({"experiment": "taught", "data.unlabelled": "texts.csv"}, "taught", "task.verbalizer=words"),
         ({"task_lm.url": "http://localhost:1/v1", "task_lm.name": "m"}, "instruction", "follows instructions"),
-        ({"task_lm.url": "http://localhost:1/v1", "task_lm.name": "m", "prompt.length": "4"}, "words", "prompt.length"),
+        ({"task_lm.url": "http://localhost:1/v1", "task_lm.name": "m", "prompt.style": "words"}, "words", "endpoint"),
     ],
 )
 def test_each_recipe_names_the_setting_that_chose_it(overrides, recipe, reason):
@@ -153,7 +152,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(cli, train, fitted):
     assert resumed.result().seconds > resumed.steps()[2].seconds > part.seconds
 
 
-@pytest.mark.parametrize("reading", [[], ["task.calibrate=true"]])
+@pytest.mark.parametrize("reading", [[], ["task.verbalizer=words", "task.calibrate=true"]])
 def test_no_steps_keeps_the_users_prompt_and_scores_it_as_eval_does(cli, train, fitted, reading):
     finished, result, _ = train(*fitted, *reading, "task.words=names", "prompt.init=It was so", "budget.steps=0")
     assert (result.prompt, result.steps) == ("It was so", 0) and "learning step" not in finished.err
@@ -178,8 +177,8 @@ def test_a_model_without_states_is_read_with_words(cli, train, fitted, monkeypat
 
 
 def test_a_budget_too_small_to_learn_is_named_in_a_run_and_in_a_sweep(cli, train, fitted):
-    finished = cli("train", "-m", *fitted, "budget.queries=1", "learner=sql,random", "hydra.sweep.dir=sweep")
-    (needed,) = re.findall(r"Job 0 learner=sql took only 0 learning steps.*budget.queries=(\d+)", finished.out)
+    finished = cli("train", "-m", *fitted, "budget.queries=1", "learner=fitted_q,random", "hydra.sweep.dir=sweep")
+    (needed,) = re.findall(r"Job 0 learner=fitted_q took only 0 learning steps.*budget.queries=(\d+)", finished.out)
     assert f"budget.queries={needed}" in finished.err and "Job 1 learner=random took" not in finished.out
     assert RunFolder(Path("sweep/0")).result().queries <= 1
     assert train(*fitted, f"budget.queries={needed}")[1].steps >= 3

@@ -73,6 +73,7 @@ def train_on_a_planted_prompt(problem, *overrides):
     "learner",
     [
         ["learner=sql"],
+        ["learner=fitted_q"],
         ["learner=reinforce", "learner.lr=5e-4"],
         ["learner=ppo", "learner.lr=2e-4"],
         ["learner=sql", "learner.lr=2e-4", "learner.replay=0", "learner.updates=3", "learner.max_boost=1"],
@@ -88,6 +89,27 @@ def test_the_random_control_does_not(problem):
     found, planted = train_on_a_planted_prompt(problem, "learner=random")
     # A policy that is still flat picks its first word at every position.
     assert found == [next(iter(problem().backbone.words)).strip()] * 4 != planted
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_fitted_q_beats_random_sampling_on_a_noisy_reward(problem, seed):
+    def last_reward(*overrides):
+        """The mean number of planted words in the last steps' prompts. The learner sees that number plus noise."""
+        built = problem("policy_lm.hidden=128", f"seed={seed}", *overrides)
+        policy = built.proposer.policy(Vocabulary(list(built.backbone.words)[:20]))
+        learner = learner_class(built.settings.learner.name)(policy, built.settings.learner)
+        means = []
+        for step in range(60):
+            random = generator(seed, step)
+            _, rollout = policy.sample(24, random)
+            hits = (rollout.actions == torch.tensor([11, 3, 17, 6])).sum(1).float()
+            learner.update(rollout, hits + torch.randn(24, generator=random), step / 60, random)
+            means.append(hits.mean().item())
+        return sum(means[-5:]) / 5
+
+    # Chance is 4 / 20.
+    assert last_reward("learner=random") < 0.4
+    assert last_reward("learner=fitted_q") > 2
 
 
 def test_the_target_follows_the_adaptor_slowly(problem):

@@ -8,6 +8,9 @@ import torch
     params=[
         ("roberta", "learner=sql"),
         ("gpt2", "learner=sql"),
+        ("gpt2", "learner=fitted_q"),
+        ("roberta", "experiment=taught"),  # learner=fitted_q, on estimated scores
+        ("bert", "search.estimate=true"),
         ("bert", "learner=ppo"),
         ("neox", "learner=reinforce"),  # the plain path
         ("roberta", "experiment=paper"),
@@ -31,6 +34,7 @@ def trained_names(built):
 def run(built):
     search = built.search()
     before = {name: tensor.clone() for name, tensor in search.learner.policy.adaptor.state_dict().items()}
+    assert search.problem.objective.is_estimate == built.settings.search.estimate
     assert len(list(search.steps())) == 3
     list(search.selection.run(search.stop_reason))
     return search, before

@@ -34,10 +34,14 @@ def test_a_student_imitates_its_teacher_and_is_reported_beside_it(cli, taught):
 
 
 @pytest.mark.parametrize(
-    "more", [["task.calibrate=true"], ["prompt.style=instruction", "prompt.length=3", "search.prompts=2"]]
+    "more",
+    [
+        ["task.calibrate=true", "task.verbalizer=words"],
+        ["prompt.style=instruction", "prompt.length=3", "search.prompts=2"],
+    ],
 )
 def test_a_teacher_teaches_a_prompt(cli, taught, tiny, more):
-    long = [f"{key}.name={tiny('long_instruct')}" for key in ("task_lm", "policy_lm")] if more[1:] else []
+    long = [f"{key}.name={tiny('long_instruct')}" for key in ("task_lm", "policy_lm")] if more[2:] else []
     cli("train", *taught, *more, *long)
     assert STUDENT.export().head is None and STUDENT.result().steps == 2 and Pool.load(STUDENT.pool_file).from_teacher
 

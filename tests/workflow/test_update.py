@@ -55,7 +55,7 @@ def test_a_run_from_names_alone_takes_its_first_labels(cli, models):
 
 
 def test_label_words_and_several_labels_are_updated_too(cli, models, data):
-    cli("train", *models, *data, "task.calibrate=true", "run.dir=old")
+    cli("train", *models, *data, "task.verbalizer=words", "task.calibrate=true", "run.dir=old")
     cli("update", "old", write_csv(Path("more.csv"), MARKED[100:110]), "run.dir=new")
     assert NEW.export().prompt == OLD.export().prompt and NEW.export().offsets
     rows = [(text, f"{label}; short" if len(text) < 20 else label) for text, label in MARKED]
