@@ -3,26 +3,23 @@
 python scripts/settings_page.py
 """
 
-import re
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from promptopt.config.compose import known_keys
+from promptopt.config import DocumentedKey, documented_keys
 from promptopt.settings import Settings
 
 ROOT = Path(__file__).parent.parent
-KEY = re.compile(r"( *)(?:# (?=\w+: \(from))?(\w+):(?: (.*))?")
 OPENING = """# Settings
 
 <!-- scripts/settings_page.py writes this page. Edit configs/config.yaml instead. -->
 
 [Commands](commands.md#settings-and-presets) says how to write a value, and [the glossary](glossary.md) explains the
 terms. A preset or [a recipe](commands.md#recipes) may change a default. The first limit of the budget that is reached
-ends the search.
-
-| Key | Default | Named values | Meaning |
-|---|---|---|---|
+ends the search. A key of `learner` that the run's learner would ignore is refused.
 """
+TITLES = {"main": "The main settings", None: "Other settings"}
+HEADER = "| Key | Default | Named values | Meaning |\n|---|---|---|---|\n"
 
 
 def named_values(kind: Any) -> list[str]:
@@ -38,20 +35,19 @@ def type_of(key: str) -> Any:
     return kind
 
 
+def row(setting: DocumentedKey) -> str:
+    values = ", ".join(f"`{each}`" for each in named_values(type_of(setting.key)))
+    default = setting.default if setting.default.startswith("(") else f"`{setting.default}`"
+    return f"| `{setting.key}` | {default} | {values} | {setting.meaning} |\n"
+
+
 def page() -> str:
-    rows, section, comment, known = [], "", list[str](), known_keys()
-    for line in (ROOT / "configs" / "config.yaml").read_text(encoding="utf-8").splitlines():
-        if found := KEY.fullmatch(line):
-            indent, name, default = found.groups()
-            key, section = (f"{section}.{name}", section) if indent else (name, name)
-            if key in known:
-                values = ", ".join(f"`{each}`" for each in named_values(type_of(key)))
-                shown = default if default.startswith("(") else f"`{default}`"
-                rows.append(f"| `{key}` | {shown} | {values} | {' '.join(comment)} |\n")
-            comment = []
-        elif line.lstrip().startswith("#"):
-            comment.append(line.lstrip().removeprefix("# "))
-    return OPENING + "".join(rows)
+    settings = documented_keys()
+    presets = sorted({each.listing for each in settings if each.listing and each.listing not in TITLES})
+    text = OPENING
+    for listing, title in (TITLES | {name: f"`{name}`" for name in presets}).items():
+        text += f"\n## {title}\n\n{HEADER}" + "".join(row(each) for each in settings if each.listing == listing)
+    return text
 
 
 if __name__ == "__main__":

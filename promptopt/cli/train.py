@@ -5,12 +5,13 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from promptopt.cli.arguments import add_config, add_overrides, overrides_of
+from promptopt.config import documented_keys
 from promptopt.errors import UserError
 from promptopt.interrupts import holding
 
-EPILOG = """examples:
+EXAMPLES = """examples:
   promptopt train                                      the bundled sample
-  promptopt train task=classify data.train=reviews.csv
+  promptopt train data.train=reviews.csv
   promptopt train task=style data.train=texts.csv task.target=formal
   promptopt train task=generate data.train=questions.csv
   promptopt train task=custom task.reward=file.py:function
@@ -18,20 +19,14 @@ EPILOG = """examples:
   promptopt train task=sst2 task_lm=roberta-large budget.minutes=30
   promptopt train -m task=sst2,trec seed=0,1           a sweep of four runs
 
-common keys (docs/reference/settings.md has them all, and `promptopt list` the presets):
-  task=, task_lm=, learner=, experiment=, workers=     presets
-  data.train, data.dev, data.test, data.dir, data.hub  where the data is
-  data.text, data.label                                its columns
-  data.unlabelled, data.teacher                        texts without labels, and a run that labels them
-  task.effort                                          fast, balanced or accurate
-  task.template, task.words, task.manual               '{text} {prompt} {mask} .', [bad,good], 'It was'
-  task_lm.name                                         any hub id or folder
-  budget.queries, .minutes, .steps, .patience          the first one reached ends the run
-  prompt.length, seed, device, run.dir"""
+task=, task_lm=, learner= and experiment= pick presets, which `promptopt list` shows.
+docs/reference/settings.md has every setting, and those of PPO, style transfer and endpoints under their presets."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.epilog = EPILOG
+    main_keys = [each for each in documented_keys() if each.listing == "main"]
+    lines = [f"  {each.key:19}{each.meaning.split('. ')[0].rstrip('.')}" for each in main_keys]
+    parser.epilog = "\n".join(["main settings:", *lines, "", EXAMPLES])
     add_overrides(parser, "settings, as Hydra overrides")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     add_config(parser)

@@ -1,3 +1,4 @@
+import re
 import runpy
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from promptopt.cli.main import main
 from promptopt.config import presets
 from promptopt.config.compose import amend, choices, compose, known_keys
 from promptopt.config.overrides import GROUPS, from_arguments, from_file, parse, render, updated
@@ -23,7 +25,7 @@ def test_every_preset_composes(preset):
         "task=custom": ["task.reward=mine.py:reward"],
         "task=style": ["task.target=formal"],
         "task_lm=endpoint": ["task_lm.url=http://127.0.0.1:1/v1", "task_lm.name=any"],
-        "proposer=endpoint": ["proposer.url=http://127.0.0.1:1/v1", "proposer.name=any"],
+        "proposer=endpoint": ["proposer.url=http://127.0.0.1:1/v1", "proposer.name=any", "task=generate"],
         "experiment=paper_style": ["task=yelp_to_negative"],
     }
     task = settings(preset, *needed.get(preset, [])).task
@@ -121,7 +123,18 @@ def test_the_reference_of_settings_is_current():
     page = (ROOT / "docs" / "reference" / "settings.md").read_text(encoding="utf-8")
     assert page == runpy.run_path(ROOT / "scripts" / "settings_page.py")["page"](), "run scripts/settings_page.py"
     assert {"seed", "budget.queries"} <= set(known_keys())
-    assert [key for key in known_keys() if f"| `{key}` |" not in page] == []
+    assert [key for key in known_keys() if page.count(f"\n| `{key}` |") != 1] == []
+
+
+def test_help_and_the_reference_open_with_the_same_few_settings(capsys):
+    page = (ROOT / "docs" / "reference" / "settings.md").read_text(encoding="utf-8")
+    sections = {part.split("\n")[0]: re.findall(r"^\| `(\S+)`", part, re.MULTILINE) for part in page.split("\n## ")[1:]}
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    shown = [word for word in re.findall(r"^  (\S+)  ", capsys.readouterr().out, re.MULTILINE) if word in known_keys()]
+    assert shown == next(iter(sections.values())) and len(shown) == 25
+    assert "learner.kl_weight" in sections["`learner=ppo`"] and "task.judge" in sections["`task=style`"]
+    assert "task_lm.retries" in sections["`task_lm=endpoint`"]
 
 
 def test_a_new_preset_replaces_the_keys_of_its_section():

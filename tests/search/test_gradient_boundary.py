@@ -1,5 +1,6 @@
 """The proof, on real searches, that no gradient passes through the task LM."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -41,28 +42,36 @@ def run(built):
 
 
 def test_the_task_lm_runs_with_grad_off_and_saves_nothing_for_backward(built, monkeypatch):
-    lm, grad_modes, saved = built.lm, [], {"task": 0, "elsewhere": 0}
-    read, where = lm.reader.read, ["elsewhere"]
-    reads = []
+    grad_modes = []
+    saved = {"task": 0, "elsewhere": 0}
+    running = []
+    called = set()
 
-    def watched(*arguments):
-        where[0] = "task"
-        reads.append(1)
-        output = read(*arguments)
-        where[0] = "elsewhere"
-        assert output.grad_fn is None
-        return output
+    def watch(name):
+        method = getattr(built.lm, name)
+
+        def watched(*arguments):
+            called.add(name)
+            running.append(name)
+            output = method(*arguments)
+            running.pop()
+            assert isinstance(output, np.ndarray)
+            return output
+
+        monkeypatch.setattr(built.lm, name, watched)
 
     def pack(tensor):
-        saved[where[0]] += 1
+        saved["task" if running else "elsewhere"] += 1
         return tensor
 
-    monkeypatch.setattr(lm.reader, "read", watched)
-    for module in lm.model.modules():
+    for name in ("score", "estimate", "fill"):
+        watch(name)
+    for module in built.lm.model.modules():
         module.register_forward_hook(lambda *_: grad_modes.append(torch.is_grad_enabled()))
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         run(built)
-    assert reads and grad_modes and not any(grad_modes)
+    assert "score" in called and ("estimate" in called) == built.settings.search.estimate
+    assert grad_modes and not any(grad_modes)
     assert saved["task"] == 0 < saved["elsewhere"]
 
 
