@@ -1,4 +1,4 @@
-"""The type and range of every config key. Values and their explanations live in configs/.
+"""This file gives the type and range of every setting. Values and their explanations live in configs/.
 
 Runs store these settings, so a key that is added later needs a default here.
 """
@@ -21,17 +21,18 @@ Words = str | list[str]
 Phrase = Annotated[str, Field(pattern=r"\S")]
 # file.py:name or module:name.
 UserCode = Annotated[str, Field(pattern=r".:\w+$")]
-MAX_PROMPT_TOKENS, MAX_SHOTS = 64, 16
+MAX_PROMPT_TOKENS = 64
+MAX_SHOTS = 16
 
 
 class Section(BaseModel):
-    """The keys that share a prefix, such as `task.`."""
+    """A section holds the keys that share a prefix, such as `task.`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class HubSource(Section):
-    """Where a preset's data lies on the hub, and how its columns map to ours."""
+    """`task.hub` says where a preset's data lies on the hub, and how its columns map to ours."""
 
     id: str
     text: str
@@ -41,7 +42,7 @@ class HubSource(Section):
 
 
 class TaskSettings(Section):
-    """`task`: what the prompt is for, and how its answers are read and judged."""
+    """`task` says what the prompt is for, and how its answers are read and judged."""
 
     name: str
     template: str | None
@@ -58,24 +59,18 @@ class TaskSettings(Section):
     # Composing the settings decides `auto`.
     verbalizer: Literal["words", "fitted", "auto"] = "words"
     embedder: str | None = "auto"
-    # The readers of a head beside the task LM and the embedder, and how much time they may take.
     readers: list[str] | Literal["auto"] | None = "auto"
     effort: Literal["fast", "balanced", "accurate"] = "balanced"
     question: Phrase | None = None
-    # How common each label is where the classifier will be used.
     shares: dict[str, PositiveFloat] | list[PositiveFloat] | Literal["auto", "labelled"] = "auto"
-    # What the task is, in a sentence or two, for the policy that writes instructions.
     description: Phrase | None = None
-    # A sentence for each label, or for some of them.
     descriptions: dict[str, Phrase] | None = None
-    # Decoding.
     samples: Annotated[int, Field(ge=1, le=1024)] = 1
     groups: Annotated[int, Field(ge=1, le=64)] = 1
     top_k: PositiveInt = 1
     stop: str | None = None
     max_new_tokens: PositiveInt | None = None
     lowercase: bool = False
-    # Style transfer.
     target: str | None = None
     source: str | None = None
     judge: str | None = None
@@ -84,13 +79,12 @@ class TaskSettings(Section):
     fluency_model: str | None = None
     fluency_label: str | None = None
     perplexity_model: str = "distilbert/distilgpt2"
-    # The rewards of `generate` and `custom`. A head is fitted to one of the last two, and else to their sum.
     metric: Literal["exact_match", "token_f1", "chrf", "rouge_l", "accuracy", "macro_f1"] = "token_f1"
     reward: str | None = None
 
 
 class DataSettings(Section):
-    """Where the data is, how to read it and how to split it."""
+    """`data` says where the data is, how to read it and how to split it."""
 
     dir: str | None = None
     train: str | Annotated[list[str], Field(min_length=1)] | None = None
@@ -108,7 +102,6 @@ class DataSettings(Section):
     encoding: str | None = None
     separator: Annotated[str, Field(pattern=r'^[^"\r\n]+$')] | None = None
     quote: Literal["double", "single"] = "double"
-    # The labels that mean "no label". Unset, the usual markers are recognised or warned about.
     no_label: str | list[str] | None = None
     shots: PositiveInt | None = None
     seed: Seed = 0
@@ -116,7 +109,7 @@ class DataSettings(Section):
 
 
 class TaskLMSettings(Section):
-    """The frozen model that a prompt is learned for, which is local or behind an endpoint."""
+    """`task_lm` is the frozen model that a prompt is learned for. It is local or behind an endpoint."""
 
     name: str
     revision: str | None
@@ -125,18 +118,16 @@ class TaskLMSettings(Section):
     batch_tokens: PositiveInt | None
     prefix_cache_mb: NonNegativeInt
     chat: bool | Literal["auto"] = "auto"
-    # An endpoint.
     url: str | None = None
     logprobs: NonNegativeInt | Literal["auto"] = "auto"
     concurrency: Annotated[int, Field(ge=1, le=512)] = 8
     timeout: PositiveFloat = 60.0
     retries: NonNegativeInt = 6
-    # Fields that are added to every request.
     extra: dict[str, JsonValue] = {}
 
 
 class PolicySettings(Section):
-    """`policy_lm`: the frozen model that writes prompts, and its adaptor."""
+    """`policy_lm` is the frozen model that writes prompts, and its adaptor."""
 
     name: str
     revision: str | None
@@ -150,17 +141,16 @@ class PolicySettings(Section):
 
 
 class ProposerSettings(Section):
-    """`proposer`: a model behind an API, whose drafts of an instruction compete with the policy's."""
+    """`proposer` is a model behind an API, whose drafts of an instruction compete with the policy's."""
 
     kind: Literal["none", "endpoint"] = "none"
     url: str | None = None
     name: str | None = None
-    # Fields that are added to every request.
     extra: dict[str, JsonValue] = {}
 
 
 class PromptSettings(Section):
-    """`prompt`: the style and the length of a prompt, and the words that it may use."""
+    """`prompt` gives the style and the length of a prompt, and the words that it may use."""
 
     length: Annotated[int, Field(ge=1, le=MAX_PROMPT_TOKENS)]
     tokens: Literal["words", "all", "task_lm"]
@@ -180,7 +170,7 @@ class PromptSettings(Section):
 
 
 class LearnerSettings(Section):
-    """`learner`: the rule that updates the adaptor."""
+    """`learner` is the rule that updates the adaptor."""
 
     name: Literal["fitted_q", "sql", "reinforce", "ppo", "random"] | UserCode
     lr: PositiveFloat
@@ -206,7 +196,7 @@ class LearnerSettings(Section):
 
 
 class SearchSettings(Section):
-    """`search`: the size of a step, the proposal and selection."""
+    """`search` sets the size of a step, the proposal and selection."""
 
     prompts: Annotated[int, Field(ge=2)]
     examples: PositiveInt | Literal["auto", "all"]
@@ -222,7 +212,7 @@ class SearchSettings(Section):
 
 
 class BudgetSettings(Section):
-    """`budget`: the limits that end a search."""
+    """`budget` has the limits that end a search."""
 
     queries: PositiveInt | Literal["auto"] | None
     minutes: PositiveFloat | None
@@ -232,7 +222,7 @@ class BudgetSettings(Section):
 
 
 class CacheSettings(Section):
-    """`cache`: the scores that are kept on disk between runs."""
+    """`cache` keeps scores on disk between runs."""
 
     enabled: bool
     dir: str | None
@@ -240,21 +230,21 @@ class CacheSettings(Section):
 
 
 class RunSettings(Section):
-    """`run`: the run's folder and its checkpoints."""
+    """`run` sets the run's folder and its checkpoints."""
 
     dir: str | None
     checkpoint_seconds: NonNegativeFloat
 
 
 class TrackerSettings(Section):
-    """`tracker`: where metrics are logged, beside the run's folder."""
+    """`tracker` says where metrics are logged, beside the run's folder."""
 
     name: Literal["none", "tensorboard", "wandb"]
     project: str
 
 
 class WorkerSettings(Section):
-    """`workers`: the processes that share the task LM's work."""
+    """`workers` are the processes that share the task LM's work."""
 
     name: Literal["none", "ray"] = "none"
     count: PositiveInt | None = None
@@ -263,14 +253,14 @@ class WorkerSettings(Section):
 
 
 class Recipe(Section):
-    """The kind of run that the other settings called for, and why. It cannot be set."""
+    """`recipe` records the kind of run that the other settings called for, and why. It cannot be set."""
 
     name: str
     reason: str
 
 
 class Settings(Section):
-    """All the settings of one run."""
+    """These are all the settings of one run."""
 
     task: TaskSettings
     data: DataSettings

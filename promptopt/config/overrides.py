@@ -16,16 +16,17 @@ import yaml
 
 from promptopt.errors import UserError
 
-# Key -> the value as it would be typed.
+# Each key's value is the text that would be typed.
 Overrides = dict[str, str]
 
 GROUPS = ("task", "task_lm", "learner", "experiment", "tracker", "workers", "proposer")
 CONFIG = "config"
-# These never reach Hydra.
-TEXT_KEYS = {"task.template", "task.masked_template", "task.manual", "data.text", "data.label"}
-TEXT_KEYS |= {"prompt.init", "policy_lm.context", "data.reference", "data.separator", "task.stop", "task.description"}
-TEXT_KEYS |= {"task.question"}
-TEXT_KEYS |= {"task.target", "task.source", "task.judge_label", "task.fluency_label"}
+# These keys hold text or lists of it, and never reach Hydra.
+TEXT_KEYS = {
+    *("task.template", "task.masked_template", "task.manual", "task.stop", "task.description", "task.question"),
+    *("task.target", "task.source", "task.judge_label", "task.fluency_label", "prompt.init", "policy_lm.context"),
+    *("data.text", "data.label", "data.reference", "data.separator"),
+}
 WORD_RULES = {"prompt.banned", "prompt.required"}
 LIST_KEYS = {
     "task.labels",
@@ -34,23 +35,16 @@ LIST_KEYS = {
     "task.readers",
     "task.shares",
     "data.no_label",
-    *WORD_RULES,
-}
+} | WORD_RULES
 DATA_PATHS = ("data.dir", "data.train", "data.dev", "data.test", "data.unlabelled", "data.teacher", "data.root")
 DATA_SOURCES = (*(key for key in DATA_PATHS if key not in ("data.unlabelled", "data.teacher")), "data.hub")
 # The models that a task may use beside the task LM.
 TASK_MODELS = ("task.judge", "task.content_model", "task.fluency_model", "task.perplexity_model", "task.embedder")
 # These reach Hydra in quotes, so that any file name works, and `${seed}` does too.
-NAME_KEYS = {*DATA_PATHS, "data.hub", "data.split", "run.dir", "cache.dir", "task_lm.name", "policy_lm.name"}
-NAME_KEYS |= {"task_lm.revision", "policy_lm.revision", "task.name", "tracker.project", "hydra.sweep.dir"}
-NAME_KEYS |= {
-    *TASK_MODELS,
-    "task.reward",
-    "learner.name",
-    "task_lm.url",
-    "workers.address",
-    "proposer.url",
-    "proposer.name",
+NAME_KEYS = {
+    *(*DATA_PATHS, "data.hub", "data.split", "run.dir", "cache.dir", "hydra.sweep.dir", "tracker.project"),
+    *(*TASK_MODELS, "task.name", "task.reward", "learner.name", "policy_lm.name", "policy_lm.revision"),
+    *("task_lm.name", "task_lm.revision", "task_lm.url", "proposer.name", "proposer.url", "workers.address"),
 }
 # These keys and those under them hold any JSON, and never reach Hydra either.
 EXTRAS = ("task_lm.extra", "proposer.extra")
@@ -116,7 +110,7 @@ def _read_yaml(path: Path, loader: Any) -> Any:
 
 
 def from_file(path: Path) -> Overrides:
-    """A user's YAML. Its data paths may be relative to it, and `defaults` picks presets."""
+    """Read a user's YAML. Its data paths may be relative to it, and `defaults` picks presets."""
     content = _read_yaml(path, _TextLoader)
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold keys and values, such as `task: classify`.")
@@ -140,14 +134,14 @@ def from_file(path: Path) -> Overrides:
 
 
 def listed_files(key: str, value: str) -> list[str] | None:
-    """The files of `data.train=[a.csv,b.csv]`. None for any other key, and for one file."""
+    """List the files of `data.train=[a.csv,b.csv]`. Any other key, or one file, gives None."""
     if key != "data.train" or value[:1] + value[-1:] != "[]" or os.path.exists(value):  # noqa: PTH110 (long names)
         return None
     return list(map(str, parse(value)))
 
 
 def with_config(overrides: Overrides) -> Overrides:
-    """The settings of the file that the key `config` names, under the other overrides. A sweep may vary that key."""
+    """Put the settings of the file that the key `config` names under the others. A sweep may vary that key."""
     if CONFIG not in overrides:
         return overrides
     rest = {key: value for key, value in overrides.items() if key != CONFIG}
@@ -165,11 +159,14 @@ def unquote(text: str) -> str:
 
 def split(text: str, separator: str) -> list[str]:
     """Split where the separator is outside brackets and quotes. A quote counts only at the start of an item."""
-    items, start, depth, at, fresh = [], 0, 0, 0, True
+    items = []
+    start = depth = at = 0
+    fresh = True
     while at < len(text):
         char = text[at]
         if fresh and (quoted := _QUOTED.match(text, at)):
-            at, fresh = quoted.end(), False
+            at = quoted.end()
+            fresh = False
             continue
         depth += (char in "[{") - (char in "]}")
         if char == separator and depth <= 0:
@@ -181,7 +178,7 @@ def split(text: str, separator: str) -> list[str]:
 
 
 def parse(text: str) -> Value:
-    """Text, or nested `[a, b]` lists and `{a: b}` maps of it."""
+    """Read text, or nested `[a, b]` lists and `{a: b}` maps of it."""
     text = text.strip()
     if not text.startswith(("[", "{")):
         return unquote(text)
@@ -197,7 +194,7 @@ def parse(text: str) -> Value:
 
 
 def as_json(value: Value) -> Any:
-    """The value, with each text that is valid JSON, such as `0.5` or `false`, read as JSON."""
+    """Read each text in the value that is valid JSON, such as `0.5` or `false`, as JSON."""
     if isinstance(value, dict):
         return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -208,7 +205,7 @@ def as_json(value: Value) -> Any:
 
 
 def render(value: object) -> str:
-    """The text that `parse` reads back as this value, with its numbers as text."""
+    """Write the text that `parse` reads back as this value, with its numbers as text."""
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{render(key)}:{render(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):

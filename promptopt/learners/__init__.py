@@ -27,7 +27,7 @@ SCALE_FACTOR = "throttle"
 
 
 class Learner:
-    """A rule that updates the policy's adaptor. To write one, subclass this and override `update`.
+    """A learner is a rule that updates the policy's adaptor. To write one, subclass this and override `update`.
 
     This class itself never updates, which makes it the `random` control.
     """
@@ -67,7 +67,7 @@ class Learner:
         self.optimizer.param_groups[0]["lr"] = rate
 
     def state(self) -> dict[str, Tensor]:
-        """All that a checkpoint must hold for the run to go on."""
+        """Return all that a checkpoint must hold for the run to go on."""
         tensors = with_prefix("adaptor", self.policy.adaptor.state_dict()) | {SCALE_FACTOR: self._scale_factor}
         for index, moments in self.optimizer.state_dict()["state"].items():
             tensors |= with_prefix(f"optimizer.{index}", moments)
@@ -80,11 +80,12 @@ class Learner:
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
 
     def _scale(self, rollout: Rollout, progress: float) -> float:
-        """This step's reward scale. It is an inverse temperature, so lowering it widens a narrow policy."""
+        """Return this step's reward scale. It is an inverse temperature, so lowering it widens a narrow policy."""
         settings = self.settings
         change = SCALE_DOWN if rollout.entropies.mean() < settings.min_entropy else SCALE_UP
         self._scale_factor = (self._scale_factor * change).clamp(0.05, settings.max_boost)
-        first, last = settings.reward_scale, settings.final_reward_scale or settings.reward_scale
+        first = settings.reward_scale
+        last = settings.final_reward_scale or first
         return (first + progress * (last - first)) * self._scale_factor.item()
 
 
@@ -108,12 +109,12 @@ def learning_rate(settings: LearnerSettings, progress: float, plateaus: int) -> 
 
 
 def z_scores(rewards: Tensor) -> Tensor:
-    """Rewards relative to their group (Deng et al. 2022)."""
+    """Standardise rewards within each group of prompts that were scored on the same rows (Deng et al. 2022)."""
     return (rewards - rewards.mean(-1, keepdim=True)) / (rewards.std(-1, correction=0, keepdim=True) + 1e-4)
 
 
 def standardised(rewards: Tensor, prompts: int) -> Tensor:
-    """[prompts]: z-scores from rewards [prompts], or for each input from [prompts, inputs, groups of samples].
+    """Return z-scores [prompts] from rewards [prompts], or for each input from [prompts, inputs, groups of samples].
 
     An input's mean and deviation are over all its groups. Where each input has prompts of its own, there are
     `prompts * inputs` of them, in that order.

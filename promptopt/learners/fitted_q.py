@@ -1,4 +1,7 @@
-"""Fitted Q-values: the adaptor is trained towards the soft policy of a critic that uses every sample of the run."""
+"""`learner=fitted_q` fits Q-values to all the samples of a run, and trains the adaptor towards their soft policy.
+
+It shares the form of that policy, prior * exp(beta * Q), with soft Q-learning, but has no Bellman equation.
+"""
 
 import math
 from collections.abc import Mapping
@@ -13,24 +16,33 @@ from promptopt.tensors import under, with_prefix
 
 # The policy's entropy falls evenly from its prior's to this many nats a word.
 LAST_ENTROPY = 1.0
+# The critic describes a word by this many principal components of its embedding.
+COMPONENTS = 32
+# A step's samples count this much less with each later step, since the words that they met have changed.
+DECAY = 0.995
+KEPT_STEPS = 256
+# A step's prompts share a few rows, and so share their luck. That calls for far more shrinkage than their number does.
+PENALTY = 120.0
+CARRY_OVER = 0.15
+ITERATIONS = 12
 
 
 class FittedQ(Learner):
-    """`learner=sql` with `learner.critic=true`."""
+    """At each step it refits the critic, and lowers the KL divergence from its soft policy to the adaptor's."""
 
     def __init__(self, policy: Policy, settings: LearnerSettings) -> None:
         super().__init__(policy, settings)
         assert isinstance(policy, WordPolicy)
         self.critic = Critic(policy.rows, policy.prompt.length)
+        self._prior = policy.log_prior.cpu()
 
     def update(self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator) -> float:
         values = self.critic.learn(rollout.actions, standardised(rewards, len(rollout.actions)))
-        prior = self.policy.prior(rollout)
-        assert prior is not None
-        prior = prior.cpu().expand_as(values)
+        prior = self._prior.expand_as(values)
         first = entropy(prior)
-        target = soft_policy(prior, values, first + progress * (min(LAST_ENTROPY, first) - first))
-        target, losses = target.to(rollout.actions.device), []
+        wanted_entropy = first + progress * (min(LAST_ENTROPY, first) - first)
+        target = soft_policy(prior, values, wanted_entropy).to(rollout.actions.device)
+        losses = []
         for _ in range(self.settings.updates):
             log_probs = self.policy.logits(rollout).log_softmax(-1)
             losses.append(self.descend((target.exp() * (target - log_probs)).sum((-1, -2)).mean()))
@@ -45,32 +57,32 @@ class FittedQ(Learner):
 
 
 def entropy(logits: Tensor) -> float:
-    """In nats, as the mean over all but the last dimension."""
+    """Return the entropy in nats, as the mean over all but the last dimension."""
     log_probs = logits.log_softmax(-1)
     return -(log_probs.exp() * log_probs).sum(-1).mean().item()
 
 
 def soft_policy(prior: Tensor, values: Tensor, wanted_entropy: float) -> Tensor:
-    """The log of prior * exp(beta * Q), normalised, with the inverse temperature beta that gives this entropy."""
-    low, high = -5.0, 8.0  # of log(beta)
+    """Return the log of prior * exp(beta * Q), normalised, with the beta that gives this entropy."""
+    # This is a bisection on log(beta).
+    low = -5.0
+    high = 8.0
     for _ in range(16):
         middle = (low + high) / 2
         logits = prior + math.exp(middle) * values
-        low, high = (middle, high) if entropy(logits) > wanted_entropy else (low, middle)
+        if entropy(logits) > wanted_entropy:
+            low = middle
+        else:
+            high = middle
     return logits.log_softmax(-1)
 
 
-COMPONENTS = 32
-# A step's samples count this much less with each later step, since the words that they met have changed.
-DECAY, KEPT_STEPS = 0.995, 256
-# A step's prompts share a few rows, and so share their luck. That calls for far more shrinkage than their number does.
-PENALTY = 120.0
-CARRY_OVER = 0.15
-ITERATIONS = 12
-
-
 class Critic:
-    """It remembers each step's prompts and their z-scores."""
+    """The critic gives each word at each position a Q-value, by ridge regression on the z-scores of past prompts.
+
+    A prompt's value is the sum of its words'. A word's is one number of its own, plus a linear function of its
+    embedding, so that each sample also says something about similar words. A part carries over to other positions.
+    """
 
     def __init__(self, embeddings: Tensor, positions: int) -> None:
         """`embeddings` is [words, width]."""
@@ -88,7 +100,7 @@ class Critic:
         """Add a step, and give the Q-values [positions, words]."""
         self._actions = torch.stack([*self._actions, actions.cpu()])[-KEPT_STEPS:]
         self._scores = torch.stack([*self._scores, scores.cpu()])[-KEPT_STEPS:]
-        # Conjugate gradients, from the last step's solution.
+        # The solver is conjugate gradients, which starts from the last step's solution.
         residual = self._gradient(self._scores - self._predict(self._weights)) - PENALTY * self._weights
         direction = residual
         for _ in range(ITERATIONS):
@@ -96,7 +108,8 @@ class Critic:
                 break
             curved = self._gradient(self._predict(direction)) + PENALTY * direction
             step = size / (direction * curved).sum()
-            self._weights, residual = self._weights + step * direction, residual - step * curved
+            self._weights = self._weights + step * direction
+            residual = residual - step * curved
             direction = residual + residual.square().sum() / size * direction
         return self._values(self._weights)
 
@@ -104,25 +117,26 @@ class Critic:
         return {"weights": self._weights, "actions": self._actions, "scores": self._scores}
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        self._weights, self._actions, self._scores = tensors["weights"], tensors["actions"], tensors["scores"]
+        self._weights = tensors["weights"]
+        self._actions = tensors["actions"]
+        self._scores = tensors["scores"]
 
     def _values(self, weights: Tensor) -> Tensor:
         own, shared = _across_positions(weights).split(list(self._features.shape), 1)
         return own + shared @ self._features.T
 
     def _predict(self, weights: Tensor) -> Tensor:
-        """[steps, prompts]. Each step had rows of its own, so only the differences within one count."""
+        """Return [steps, prompts]. Each step had rows of its own, so only the differences within one count."""
         values = self._values(weights)
         predicted = values[torch.arange(len(values)), self._actions].sum(-1)
         return predicted - predicted.mean(1, keepdim=True)
 
     def _gradient(self, errors: Tensor) -> Tensor:
-        """The transpose of `_predict`, for errors that sum to 0 in each step."""
+        """This is the transpose of `_predict`, for errors that sum to 0 in each step."""
         weighted = errors * DECAY ** torch.arange(len(errors) - 1, -1, -1)[:, None]
         places = self._actions.flatten(0, 1).T
-        by_word = torch.zeros(len(places), len(self._features)).scatter_add(
-            1, places, weighted.flatten().expand_as(places)
-        )
+        by_word = torch.zeros(len(places), len(self._features))
+        by_word.scatter_add_(1, places, weighted.flatten().expand_as(places))
         return _across_positions(torch.cat([by_word, by_word @ self._features], 1))
 
 

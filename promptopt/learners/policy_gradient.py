@@ -1,4 +1,4 @@
-"""The policy-gradient learners, REINFORCE and PPO.
+"""`learner=reinforce` and `learner=ppo` follow the policy gradient.
 
 Shapes: logits [..., prompts, positions, choices], actions [..., prompts, positions], rewards [..., prompts].
 Prompts that share their leading indices were scored on the same examples, and form a group.
@@ -6,7 +6,6 @@ Prompts that share their leading indices were scored on the same examples, and f
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,19 +16,12 @@ from promptopt.settings import LearnerSettings
 
 # The adaptive KL weight (Ziegler et al. 2019) moves by at most this share a step, and this factor in all.
 # Every run starts below its target, so without a floor the weight would be gone before it was needed.
-KL_STEP, KL_RANGE = 0.1, 10
-
-
-@dataclass(frozen=True)
-class Targets:
-    """What one batch's updates aim at."""
-
-    advantages: Tensor  # [prompts, positions]
-    returns: Tensor
+KL_STEP = 0.1
+KL_RANGE = 10
 
 
 class PPO(Learner):
-    """Several clipped policy-gradient steps on each batch, with a learned value of each state."""
+    """PPO takes several clipped steps on each batch, with a value head and a KL penalty to the starting policy."""
 
     needs_values = True
 
@@ -45,24 +37,24 @@ class PPO(Learner):
         token_rewards = -self.kl_weight.item() * drift
         token_rewards[:, -1] += self._scale(rollout, progress) * standardised(rewards.to(drift.device), len(drift))
         advantages = generalized_advantages(token_rewards, rollout.values, self.settings.gae_lambda)
+        returns = advantages + rollout.values
         # Whitening the whole batch, rather than each minibatch, lets a minibatch be a single prompt.
-        targets = Targets(whitened(advantages), advantages + rollout.values)
+        advantages = z_scores(advantages.flatten()).view_as(advantages)
         losses = [
-            self.descend(self._loss(rollout, targets, rows.to(drift.device)))
+            self.descend(self._loss(rollout.select(rows), advantages[rows], returns[rows]))
             for _ in range(self.settings.epochs)
-            for rows in torch.randperm(len(drift), generator=generator).split(self.settings.minibatch)
+            for rows in torch.randperm(len(drift), generator=generator).to(drift.device).split(self.settings.minibatch)
         ]
         if self.settings.kl_target is not None:
             excess = drift.mean().item() / self.settings.kl_target - 1
-            moved, given = self.kl_weight * (1 + max(-KL_STEP, min(KL_STEP, excess))), self.settings.kl_weight
-            self.kl_weight = moved.clamp(given / KL_RANGE, given * KL_RANGE)
+            moved = self.kl_weight * (1 + max(-KL_STEP, min(KL_STEP, excess)))
+            self.kl_weight = moved.clamp(self.settings.kl_weight / KL_RANGE, self.settings.kl_weight * KL_RANGE)
         return sum(losses) / len(losses)
 
-    def _loss(self, rollout: Rollout, targets: Targets, rows: Tensor) -> Tensor:
-        batch = rollout.select(rows)
+    def _loss(self, batch: Rollout, advantages: Tensor, returns: Tensor) -> Tensor:
         ratios = (taken(self.policy.logits(batch).log_softmax(-1), batch.actions) - batch.log_probs).exp()
-        errors = self.policy.values(batch) - targets.returns[rows]
-        policy_loss = clipped_loss(ratios, targets.advantages[rows], self.settings.clip_range)
+        errors = self.policy.values(batch) - returns
+        policy_loss = clipped_loss(ratios, advantages, self.settings.clip_range)
         return policy_loss + self.settings.value_weight * errors.square().mean()
 
     def state(self) -> dict[str, Tensor]:
@@ -74,7 +66,7 @@ class PPO(Learner):
 
 
 class Reinforce(Learner):
-    """The policy gradient, with the batch's mean reward as its baseline."""
+    """REINFORCE takes one policy-gradient step on each batch."""
 
     def update(self, rollout: Rollout, rewards: Tensor, progress: float, generator: torch.Generator) -> float:
         logits = self.policy.logits(rollout)
@@ -83,7 +75,7 @@ class Reinforce(Learner):
 
 
 def reinforce_loss(logits: Tensor, actions: Tensor, rewards: Tensor, entropy_bonus: float) -> Tensor:
-    """REINFORCE (Williams 1992), with the group's mean reward as the baseline, and an entropy bonus."""
+    """The loss of REINFORCE (Williams 1992) has the group's mean reward as its baseline, and an entropy bonus."""
     log_probs = logits.log_softmax(-1)
     advantages = rewards - rewards.mean(-1, keepdim=True)
     entropies = -(log_probs.exp() * log_probs).sum((-1, -2))
@@ -91,7 +83,7 @@ def reinforce_loss(logits: Tensor, actions: Tensor, rewards: Tensor, entropy_bon
 
 
 def generalized_advantages(rewards: Tensor, values: Tensor, decay: float) -> Tensor:
-    """GAE (Schulman et al. 2016), undiscounted. All are [..., positions], and a value precedes its token."""
+    """This is GAE (Schulman et al. 2016), undiscounted. All are [..., positions], and a value precedes its token."""
     next_values = torch.cat([values[..., 1:], torch.zeros_like(values[..., :1])], dim=-1)
     advantages = rewards + next_values - values
     for position in reversed(range(values.shape[-1] - 1)):
@@ -99,10 +91,6 @@ def generalized_advantages(rewards: Tensor, values: Tensor, decay: float) -> Ten
     return advantages
 
 
-def whitened(advantages: Tensor) -> Tensor:
-    return z_scores(advantages.flatten()).view_as(advantages)
-
-
 def clipped_loss(ratios: Tensor, advantages: Tensor, clip_range: float) -> Tensor:
-    """PPO's objective (Schulman et al. 2017): no credit for moving a probability past the clip range."""
+    """PPO's objective (Schulman et al. 2017) gives no credit for moving a probability past the clip range."""
     return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip_range, 1 + clip_range) * advantages).mean()

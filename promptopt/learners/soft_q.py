@@ -1,4 +1,4 @@
-"""Soft Q-learning, with a slowly moving target adaptor and replay of past steps.
+"""`learner=sql` is soft Q-learning, with a slowly moving target adaptor and replay of past steps.
 
 Shapes: logits [..., prompts, positions, choices], actions [..., prompts, positions], rewards [..., prompts].
 Prompts that share their leading indices were scored on the same examples, and form a group.
@@ -20,7 +20,7 @@ REPLAY_STEPS = 64
 
 
 class SoftQ(Learner):
-    """The learner of RLPrompt, which treats the policy's logits as soft Q-values."""
+    """This is the learner of RLPrompt, which treats the policy's logits as soft Q-values."""
 
     def __init__(self, policy: Policy, settings: LearnerSettings) -> None:
         super().__init__(policy, settings)
@@ -35,17 +35,17 @@ class SoftQ(Learner):
             drawn = torch.randperm(len(self.memory), generator=generator)[: self.settings.replay].tolist()
             rollouts, scores = zip(newest, *(self.memory[i] for i in drawn), strict=True)
             shaped = scale * torch.stack(scores) + self.settings.reward_shift
-            losses.append(self.descend(self._loss(Rollout.stack(rollouts), shaped)))
+            batch = Rollout.stack(rollouts)
+            logits = self.policy.logits(batch)
+            target_logits = self.policy.logits(batch, self.target)
+            centre = self.settings.replay > 0
+            loss = soft_q_loss(logits, target_logits, batch.actions, shaped, self.policy.prior(batch), centre)
+            losses.append(self.descend(loss))
             with torch.no_grad():
                 for target, trained in zip(self.target.parameters(), self.policy.adaptor.parameters(), strict=True):
                     target.lerp_(trained, self.settings.target_rate)
         self.memory.append(newest)
         return sum(losses) / len(losses)
-
-    def _loss(self, batch: Rollout, rewards: Tensor) -> Tensor:
-        logits, target_logits = self.policy.logits(batch), self.policy.logits(batch, self.target)
-        prior = self.policy.prior(batch)
-        return soft_q_loss(logits, target_logits, batch.actions, rewards, prior, self.settings.replay > 0)
 
     def state(self) -> dict[str, Tensor]:
         tensors = super().state() | with_prefix("target", self.target.state_dict())
@@ -72,7 +72,7 @@ def soft_q_loss(
     prior: Tensor | None = None,
     centre: bool = False,
 ) -> Tensor:
-    """Soft Q-learning (Guo et al. 2021): the mean of the one-step and multi-step losses.
+    """The loss of soft Q-learning (Guo et al. 2021) is the mean of the one-step and multi-step losses.
 
     The best policy is proportional to exp(reward). With `prior`, the log-probabilities that the logits
     include, it is prior * exp(reward). `centre` gives each group an offset of its own, which replay needs:
@@ -91,11 +91,11 @@ def soft_q_loss(
 
 
 def one_step_residuals(advantages: Tensor, target_values: Tensor, rewards: Tensor) -> Tensor:
-    """A_t - (W_{t+1} - W_t), where the value after the last token is the reward."""
+    """Return A_t - (W_{t+1} - W_t), where the value after the last token is the reward."""
     next_values = torch.cat([target_values[..., 1:], rewards[..., None]], dim=-1)
     return advantages - (next_values - target_values)
 
 
 def multi_step_residuals(advantages: Tensor, target_values: Tensor, rewards: Tensor) -> Tensor:
-    """The sum of A_k over k >= t, less (R - W_t)."""
+    """Return the sum of A_k over k >= t, less (R - W_t)."""
     return advantages.flip(-1).cumsum(-1).flip(-1) - (rewards[..., None] - target_values)

@@ -1,1 +1,1 @@
-"""The frozen backbone, the adaptor, and the sampling of prompts."""
+"""A policy samples prompts from a frozen backbone and a trained adaptor."""

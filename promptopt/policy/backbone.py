@@ -1,4 +1,4 @@
-"""The frozen causal LM under the adaptor. It is not a torch module, so `train()` and `state_dict()` miss it."""
+"""The backbone is the frozen LM under the adaptor. It is no torch module, so `train()` and `state_dict()` miss it."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -39,13 +39,14 @@ def prompt_tokens(tokenizer: Any, prompt: str) -> list[int]:
 
 
 class Backbone:
-    """The policy LM, with the tokens that a prompt may use."""
+    """The backbone holds the policy LM, and knows the tokens that a prompt may use."""
 
     def __init__(self, source: Pretrained, device: torch.device, bans: Callable[[str], bool] | None = None) -> None:
         self._bans = bans or (lambda text: False)
         self.tokenizer = source.tokenizer
         self.device = device
-        self.source, self.revision = source, source.hub_revision
+        self.source = source
+        self.revision = source.hub_revision
 
     @cached_property
     def model(self) -> Any:
@@ -56,12 +57,12 @@ class Backbone:
 
     @property
     def head(self) -> Tensor:
-        """[vocabulary, width]."""
+        """The output layer's weights are [vocabulary, width]."""
         return self.model.get_output_embeddings().weight
 
     @cached_property
     def pieces(self) -> dict[str, int]:
-        """Every token that may be sampled, by its text: not special or banned, printable, and whole after decoding."""
+        """These tokens may be sampled. They are printable, are not special or banned, and survive decoding."""
         backend = self.tokenizer.backend_tokenizer
         ids = sorted(set(range(backend.get_vocab_size())) - set(self.tokenizer.all_special_ids))
         texts = backend.decode_batch([[i] for i in ids])
@@ -75,11 +76,11 @@ class Backbone:
 
     @cached_property
     def words(self) -> dict[str, int]:
-        """The pieces that are a space and a whole, inoffensive word."""
+        """These are the pieces that are a space and a whole, inoffensive word."""
         return {text: i for text, i in self.pieces.items() if is_whole_word(text)}
 
     def tokens_and_rows(self, pieces: Sequence[str]) -> tuple[Tensor, Tensor]:
-        """Each piece's token and its row of the head. A piece of several has its last token, and their mean row."""
+        """Return each piece's token and row of the head. A piece of several tokens has the last, and their mean row."""
         split = [[self.pieces[piece]] if piece in self.pieces else self.encode(piece) for piece in pieces]
         tokens = torch.tensor([each[-1] for each in split], device=self.device)
         rows = self.head[tokens]
@@ -92,43 +93,42 @@ class Backbone:
         return list(self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids)
 
     def split(self, prompt: str) -> list[str | None]:
-        """A prompt as the pieces that would write it, with None for a token that is never sampled."""
+        """Split a prompt into the pieces that would write it, with None for a token that is never sampled."""
         texts = self.tokenizer.backend_tokenizer.decode_batch([[i] for i in prompt_tokens(self.tokenizer, prompt)])
         return [text if text in self.pieces else None for text in texts]
 
     def start(self, context: str) -> list[int]:
-        """What a prompt of words follows."""
+        """Return the tokens that a prompt of words follows."""
         return [self.tokenizer.eos_token_id or 0, *prompt_tokens(self.tokenizer, context)]
 
-    def decoding(self, context: str, texts: Sequence[str] = ("",), room: int = 0) -> "Decoding":
-        """For each text, a sequence that has read the context and the text's start, with `room` for more tokens."""
+    def decoding(self, context: str, texts: Sequence[str] = ("",), room: int = 0) -> "Sequences":
+        """Start a sequence for each text, which has read the context and the text's start, with `room` for more."""
         start = self.start(context)
         limit = min(INPUT_TOKENS, self.source.positions - len(start) - room)
         rows = [torch.tensor(start + prompt_tokens(self.tokenizer, text)[:limit]) for text in texts]
         ids, mask = (pad_sequence(each, True, 0, "left") for each in (rows, [torch.ones_like(row) for row in rows]))
-        return Decoding(self.model, ids.to(self.device), None if mask.all() else mask.to(self.device))
+        return Sequences(self.model, ids.to(self.device), None if mask.all() else mask.to(self.device))
 
-    def reading(self, tokens: Sequence[int], count: int) -> "Decoding | Rereading":
-        """`count` sequences that have read these tokens."""
-        start = torch.tensor([tokens], device=self.device)
-        if self._has_plain_cache:
-            return Decoding(self.model, start, None).repeated(count)
-        return Rereading(self.model, start.repeat(count, 1))
+    def reading(self, tokens: Sequence[int], count: int) -> "Sequences":
+        """Start `count` sequences that have read these tokens."""
+        return Sequences(self.model, torch.tensor([tokens], device=self.device), None, self._has_plain_cache).repeated(
+            count
+        )
 
     @cached_property
     def _has_plain_cache(self) -> bool:
-        """Whether `Decoding` gives the model's own states. It does not for a recurrent model, such as Mamba."""
+        """A key-value cache gives most models' own states, but not those of a recurrent one, such as Mamba."""
         tokens = torch.arange(1, 4, device=self.device)[None]
         try:
-            decoding = Decoding(self.model, tokens[:, :2], None).repeated(2)
-            decoding.advance(tokens[0, 2].repeat(2))
+            cached = Sequences(self.model, tokens[:, :2], None).repeated(2)
+            cached.advance(tokens[0, 2].repeat(2))
         except Exception:  # each model family fails in its own way
             return False
-        return torch.allclose(decoding.hidden, Rereading(self.model, tokens).hidden, atol=1e-2)
+        return torch.allclose(cached.hidden, Sequences(self.model, tokens, None, use_cache=False).hidden, atol=1e-2)
 
     @torch.no_grad()
     def next_log_probs(self, contexts: Sequence[Sequence[int]], tokens: Sequence[int]) -> Tensor:
-        """[contexts, tokens]: the frozen model's own predictions, after contexts of one length."""
+        """Return the frozen model's own predictions [contexts, tokens], after contexts of one length."""
         found = []
         for batch in torch.tensor(contexts, device=self.device).split(256):
             hidden = self.model.base_model(input_ids=batch, use_cache=False).last_hidden_state[:, -1]
@@ -136,48 +136,38 @@ class Backbone:
         return torch.cat(found).cpu()
 
 
-class Decoding:
-    """Sequences that grow one token at a time. Each token passes through the backbone once."""
+class Sequences:
+    """These sequences grow one token at a time. With a cache, each token passes through the backbone once."""
 
-    def __init__(self, model: Any, start: Tensor, mask: Tensor | None) -> None:
+    def __init__(self, model: Any, start: Tensor, mask: Tensor | None, use_cache: bool = True) -> None:
         """`mask` is 0 where a shorter sequence is padded on the left."""
-        self._model, self._mask = model, mask
-        self._cache = DynamicCache(config=model.config)
-        self._read(start)
+        self._model = model
+        self._tokens = start
+        self._mask = mask
+        self._cache = DynamicCache(config=model.config) if use_cache else None
+        self.hidden = self._read(start)  # [sequences, width]
 
-    def repeated(self, count: int) -> "Decoding":
-        """`count` copies of all the sequences, one after another, to go on in different ways."""
+    def repeated(self, count: int) -> "Sequences":
+        """Return `count` copies of all the sequences, one after another, to go on in different ways."""
+        rows = torch.arange(len(self.hidden), device=self.hidden.device).repeat(count)
         copies = copy.copy(self)
-        copies._cache, copies.hidden = copy.deepcopy(self._cache), self.hidden.repeat(count, 1)
-        copies._cache.batch_select_indices(torch.arange(len(self.hidden), device=self.hidden.device).repeat(count))
-        copies._mask = None if self._mask is None else self._mask.repeat(count, 1)
+        copies.hidden = self.hidden[rows]
+        copies._tokens = self._tokens[rows]
+        copies._mask = None if self._mask is None else self._mask[rows]
+        if self._cache is not None:
+            copies._cache = copy.deepcopy(self._cache)
+            copies._cache.batch_select_indices(rows)
         return copies
 
     def advance(self, tokens: Tensor) -> None:
+        self._tokens = torch.cat([self._tokens, tokens[:, None]], 1)
         self._mask = None if self._mask is None else functional.pad(self._mask, (0, 1), value=1)
-        self._read(tokens[:, None])
+        self.hidden = self._read(self._tokens if self._cache is None else tokens[:, None])
 
     @torch.no_grad()
-    def _read(self, tokens: Tensor) -> None:
-        mask = self._mask
-        positions = None if mask is None else (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        output = self._model.base_model(
-            input_ids=tokens, attention_mask=mask, position_ids=positions, cache=self._cache, use_cache=True
-        )
-        self.hidden: Tensor = output.last_hidden_state[:, -1]  # [sequences, width]
-
-
-class Rereading:
-    """A `Decoding` without a cache, which reads each whole sequence again for every new token."""
-
-    def __init__(self, model: Any, tokens: Tensor) -> None:
-        self._model = model
-        self._read(tokens)
-
-    def advance(self, tokens: Tensor) -> None:
-        self._read(torch.cat([self._tokens, tokens[:, None]], 1))
-
-    @torch.no_grad()
-    def _read(self, tokens: Tensor) -> None:
-        self._tokens = tokens
-        self.hidden: Tensor = self._model.base_model(input_ids=tokens).last_hidden_state[:, -1]
+    def _read(self, tokens: Tensor) -> Tensor:
+        options = {} if self._cache is None else {"cache": self._cache, "use_cache": True}
+        if self._mask is not None:
+            positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+            options |= {"attention_mask": self._mask, "position_ids": positions}
+        return self._model.base_model(input_ids=tokens, **options).last_hidden_state[:, -1]

@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from promptopt.errors import UserError
 from promptopt.policy.backbone import Backbone
-from promptopt.policy.policy import Rollout, gumbel_noise
+from promptopt.policy.policy import Rollout, gumbel_noise, new_value_head
 from promptopt.prompts.words import Vocabulary, Wording
 from promptopt.settings import PolicySettings, PromptSettings
 
@@ -21,22 +21,20 @@ RANK = 8
 
 
 class Lora(nn.Module):
-    """The LoRA tensors alone. The frozen model that holds them is no part of this module, or of a copy of it."""
+    """This module holds the LoRA tensors alone. The frozen model is no part of it, or of a copy of it."""
 
     def __init__(self, layers: dict[str, nn.Module], width: int, value_head: bool) -> None:
         super().__init__()
         self.paths = list(layers)
         self.layers = nn.ModuleDict({path.removesuffix(".default").replace(".", "-"): layers[path] for path in layers})
-        self.value = nn.utils.skip_init(nn.Linear, width, 1) if value_head else None
-        for parameter in self.value.parameters() if self.value else ():
-            nn.init.zeros_(parameter)
+        self.value = new_value_head(width) if value_head else None
 
     def values(self, features: Tensor) -> Tensor:
         return features.new_zeros(features.shape[:-1]) if self.value is None else self.value(features)[..., 0]
 
 
 class LoraModel:
-    """A policy LM with LoRA in each of its linear layers. It runs with the trained tensors, a copy's, or none."""
+    """This policy LM has LoRA in each of its linear layers. It runs with the trained tensors, a copy's, or none."""
 
     def __init__(self, model: Any, generator: torch.Generator, checkpointing: bool, value_head: bool) -> None:
         from peft import LoraConfig, inject_adapter_in_model
@@ -59,14 +57,14 @@ class LoraModel:
         self.adaptor = Lora(layers, model.get_output_embeddings().weight.shape[1], value_head).to(model.device)
 
     def states(self, ids: Tensor, adaptor: nn.Module) -> Tensor:
-        """[sequences, tokens, width]: the last hidden states, with a graph only for the trained adaptor."""
+        """Return the last hidden states [sequences, tokens, width], with a graph only for the trained adaptor."""
         if adaptor is self.adaptor:
             return self._base(input_ids=ids, use_cache=False).last_hidden_state
         assert isinstance(adaptor, Lora)
         return self._with(ids, list(adaptor.layers.parameters()))
 
     def frozen_states(self, ids: Tensor) -> Tensor:
-        """The same with the adapter off."""
+        """Return the last hidden states with the adapter off."""
         return self._with(ids, [torch.zeros_like(each) for each in self.adaptor.layers.parameters()])
 
     @torch.no_grad()
@@ -92,7 +90,7 @@ def _checkpoint_layers(model: nn.Module) -> None:
 
 
 class LoraWordPolicy:
-    """A `Policy` whose logits are the vocabulary's prior, plus the change that LoRA makes in the policy LM's own.
+    """The logits of this `Policy` are the vocabulary's prior, plus the change that LoRA makes in the policy LM's own.
 
     Its rollouts' states are `frozen`, the hidden states with the adapter off.
     """
@@ -106,14 +104,15 @@ class LoraWordPolicy:
         generator: torch.Generator,
         value_head: bool = False,
     ) -> None:
-        self.vocabulary, self.prompt, device = vocabulary, prompt, backbone.device
+        self.vocabulary = vocabulary
+        self.prompt = prompt
         self._model = LoraModel(backbone.model, generator, settings.gradient_checkpointing, value_head)
         self.adaptor = self._model.adaptor
         self._tokens, rows = backbone.tokens_and_rows(vocabulary.pieces)
         self._rows = rows - rows.mean(0)
-        self._start = torch.tensor(backbone.start(settings.context or ""), device=device)
+        self._start = torch.tensor(backbone.start(settings.context or ""), device=backbone.device)
         prior = torch.zeros(prompt.length, len(self._tokens)) if vocabulary.prior is None else vocabulary.prior
-        self._prior = prior.log_softmax(-1).to(device)
+        self._prior = prior.log_softmax(-1).to(backbone.device)
 
     @torch.no_grad()
     def sample(
@@ -126,8 +125,7 @@ class LoraWordPolicy:
             frozen = self._model.frozen_states(self._ids(actions))[:, -self.prompt.length :]
             logits = self._logits(actions, frozen, self.adaptor)
             actions[:, position] = (logits + noise)[:, position].argmax(-1)
-        texts = ["".join(self.vocabulary.pieces[i] for i in row) for row in actions.tolist()]
-        texts = [Wording(self.prompt).enforce(text.strip() if self.prompt.strip else text) for text in texts]
+        texts = [self.vocabulary.spell(row, Wording(self.prompt)) for row in actions.tolist()]
         return texts, Rollout.sampled(logits, actions, self._values(frozen), {"frozen": frozen})
 
     def logits(self, rollout: Rollout, adaptor: nn.Module | None = None) -> Tensor:

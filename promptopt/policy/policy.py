@@ -21,7 +21,7 @@ from promptopt.settings import PolicySettings, PromptSettings
 
 @dataclass(frozen=True)
 class Rollout:
-    """A batch of sampled prompts, as the choices that made them. Each tensor starts with [prompts, positions].
+    """A rollout holds the choices that made a batch of prompts. Each tensor starts with [prompts, positions].
 
     Nothing here has a graph. An update asks the policy for the logits of these states again.
     """
@@ -30,20 +30,20 @@ class Rollout:
     log_probs: Tensor
     entropies: Tensor
     values: Tensor  # of the state before each token
-    # Whatever the policy needs to compute its logits again.
+    # These are whatever the policy needs to compute its logits again.
     states: Mapping[str, Tensor]
 
     @staticmethod
     def of(tensors: Mapping[str, Tensor]) -> "Rollout":
-        """The inverse of `tensors`."""
+        """This is the inverse of `tensors`."""
         rest = dict(tensors)
         return Rollout(rest.pop("actions"), rest.pop("log_probs"), rest.pop("entropies"), rest.pop("values"), rest)
 
     @staticmethod
     def sampled(logits: Tensor, actions: Tensor, values: Tensor, states: Mapping[str, Tensor]) -> "Rollout":
         log_probs = logits.log_softmax(-1)
-        taken, entropies = log_probs.gather(-1, actions[..., None])[..., 0], -(log_probs.exp() * log_probs).sum(-1)
-        return Rollout(actions, taken, entropies, values, states)
+        entropies = -(log_probs.exp() * log_probs).sum(-1)
+        return Rollout(actions, taken(log_probs, actions), entropies, values, states)
 
     def tensors(self) -> dict[str, Tensor]:
         own = {"actions": self.actions, "log_probs": self.log_probs, "entropies": self.entropies, "values": self.values}
@@ -68,7 +68,7 @@ def gumbel_noise(shape: Sequence[int], generator: torch.Generator | None) -> Ten
 
 
 class Policy(Protocol):
-    """A distribution over prompts, whose `adaptor` is the only thing that a run trains."""
+    """A policy is a distribution over prompts, whose `adaptor` is the only thing that a run trains."""
 
     @property
     def adaptor(self) -> nn.Module: ...
@@ -76,42 +76,38 @@ class Policy(Protocol):
     def sample(
         self, count: int, generator: torch.Generator | None, inputs: Sequence[str] = ()
     ) -> tuple[list[str], Rollout]:
-        """The texts of `count` prompts, and how they came about. Without a generator, decoding is greedy.
+        """Return the texts of `count` prompts, and how they came about. Without a generator, decoding is greedy.
 
         With `inputs`, the policy reads each and writes `count` prompts for it, in the order [count, inputs].
         """
 
     def logits(self, rollout: Rollout, adaptor: nn.Module | None = None) -> Tensor:
-        """[..., positions, choices]: the logits in a rollout's states, under the adaptor or a copy of it."""
+        """Return the logits [..., positions, choices] in a rollout's states, under the adaptor or a copy of it."""
 
     def prior(self, rollout: Rollout) -> Tensor | None:
-        """The fixed log-probabilities that the logits include, in a shape that broadcasts against them."""
+        """Return the fixed log-probabilities that the logits include, in a shape that broadcasts against them."""
 
     def values(self, rollout: Rollout) -> Tensor:
-        """[..., positions]: the reward expected from each state on, with a graph."""
+        """Return the reward [..., positions] that is expected from each state on, with a graph."""
 
     def constants(self) -> dict[str, Tensor]:
-        """What a checkpoint needs, beside the adaptor, to build this policy again."""
-
-
-class PerInputPolicy(Policy, Protocol):
-    """A policy that can be kept as it is now, and exported, so that it writes a prompt for each input in use."""
-
-    def weights(self) -> dict[str, Tensor]:
-        """A copy of all that `with_weights` needs to write as this policy does now."""
-
-    def with_weights(self, weights: Mapping[str, Tensor]) -> Self: ...
-
-    def exported(self) -> dict[str, Any]:
-        """The `policy` field of the export of a run that writes a prompt for each input."""
+        """Return what a checkpoint needs, beside the adaptor, to build this policy again."""
 
 
 def taken(values: Tensor, actions: Tensor) -> Tensor:
     return values.gather(-1, actions[..., None])[..., 0]
 
 
+def new_value_head(width: int) -> nn.Module:
+    """Return a value head that starts at 0."""
+    layer = nn.utils.skip_init(nn.Linear, width, 1)
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
 class Adaptor(nn.Module):
-    """Two linear layers, and a value head for the learners that need one."""
+    """The adaptor is all that is trained: two linear layers, and a value head for the learners that need one."""
 
     def __init__(
         self,
@@ -127,19 +123,17 @@ class Adaptor(nn.Module):
         # skip_init leaves torch's global random state alone.
         self.first = nn.utils.skip_init(nn.Linear, inputs, hidden)
         self.last = nn.utils.skip_init(nn.Linear, hidden, outputs)
-        gains, bias = ((1e-4, 1e-4), -1e-4) if init == "paper" else ((1.0, 0.0), 0.0)
+        gains = (1e-4, 1e-4) if init == "paper" else (1.0, 0.0)
         for layer, gain in zip((self.first, self.last), gains, strict=True):
             nn.init.xavier_uniform_(layer.weight, gain, generator)
-            nn.init.constant_(layer.bias, bias)
-        self.value = nn.utils.skip_init(nn.Linear, hidden, 1) if value_head else None
-        for parameter in self.value.parameters() if self.value else ():
-            nn.init.zeros_(parameter)
+            nn.init.constant_(layer.bias, -1e-4 if init == "paper" else 0.0)
+        self.value = new_value_head(hidden) if value_head else None
 
     def forward(self, features: Tensor) -> Tensor:
         return self.last(self.first(features).relu())
 
     def values(self, features: Tensor) -> Tensor:
-        """The reward expected from each state on. Without a value head, it is 0."""
+        """Return the reward that is expected from each state on. Without a value head, it is 0."""
         if self.value is None:
             return features.new_zeros(features.shape[:-1])
         return self.value(self.first(features).relu())[..., 0]
@@ -151,7 +145,7 @@ POSITION_WEIGHT = 8.0
 
 
 class WordPolicy:
-    """A `Policy` that picks each of a prompt's tokens from a vocabulary.
+    """This `Policy` picks each of a prompt's tokens from a vocabulary.
 
     Its rollouts' states are `features`, the adaptor's inputs. In fluent mode the choices depend on the state, so
     `allowed` holds their indices in the vocabulary and `prior` their log-prior. Otherwise those two are empty.
@@ -175,20 +169,21 @@ class WordPolicy:
         self._start = backbone.decoding(settings.context or "")
         self._paper = settings.init == "paper"
         flat = torch.full((prompt.length, 1), 0.0 if self._paper else -math.log(len(self.tokens)))
-        self._prior = (flat if vocabulary.prior is None else vocabulary.prior.log_softmax(-1)).to(backbone.device)
+        self.log_prior = (flat if vocabulary.prior is None else vocabulary.prior.log_softmax(-1)).to(backbone.device)
         self._choice_count = min(FLUENT_CHOICES, len(self.tokens)) if prompt.fluent else len(self.tokens)
         width = self.rows.shape[1]
         inputs = width if self._paper else width + prompt.length
         self.adaptor = Adaptor(inputs, settings.hidden, width, settings.init, generator, value_head)
         self.adaptor.to(backbone.device)
+        self._scaling: dict[str, Tensor] = {}
         if not self._paper:
             # GPT-2's states and rows share a few huge directions, which would drown what tells tokens apart.
             self.rows = self.rows - self.rows.mean(0)
             states = self._typical_states(generator)
-            self._mean, self._deviation = states.mean(0), states.std(0) + 1e-3
+            self._scaling = {"mean": states.mean(0), "deviation": states.std(0) + 1e-3}
 
     def prior(self, rollout: Rollout) -> Tensor:
-        return rollout.states["prior"] if self.prompt.fluent else self._prior
+        return rollout.states["prior"] if self.prompt.fluent else self.log_prior
 
     def logits(self, rollout: Rollout, adaptor: nn.Module | None = None) -> Tensor:
         states = rollout.states
@@ -203,45 +198,44 @@ class WordPolicy:
     ) -> tuple[list[str], Rollout]:
         context = self.settings.context or ""
         start = self.backbone.decoding(context, inputs, self.prompt.length) if inputs else self._start
-        decoding = start.repeated(count)
-        steps, chosen = [], []
-        noise = gumbel_noise((self.prompt.length, len(decoding.hidden), self._choice_count), generator)
+        sequences = start.repeated(count)
+        steps = []
+        chosen = []
+        noise = gumbel_noise((self.prompt.length, len(sequences.hidden), self._choice_count), generator)
         noise = noise.to(self.backbone.device)
         for position in range(self.prompt.length):
-            features = self._features(decoding.hidden, position)
-            own_prior, allowed = self._choices(decoding.hidden)
-            prior = own_prior if self.prompt.fluent else self._prior[position]
-            log_probs = self._logits(features, prior, allowed, self.adaptor).log_softmax(-1)
-            actions = (_top_k(log_probs, self.settings.top_k) + noise[position]).argmax(-1, keepdim=True)
-            entropies = -(log_probs.exp() * log_probs).sum(-1)
-            taken = log_probs.gather(-1, actions)
+            features = self._features(sequences.hidden, position)
+            own_prior, allowed = self._choices(sequences.hidden)
+            prior = own_prior if self.prompt.fluent else self.log_prior[position]
+            logits = self._logits(features, prior, allowed, self.adaptor)
+            actions = (_top_k(logits.log_softmax(-1), self.settings.top_k) + noise[position]).argmax(-1)
             states = {"features": features, "prior": own_prior, "allowed": allowed}
-            steps.append(Rollout(actions[:, 0], taken[:, 0], entropies, self.adaptor.values(features), states))
-            chosen.append((allowed.gather(-1, actions) if self.prompt.fluent else actions)[:, 0])
+            steps.append(Rollout.sampled(logits, actions, self.adaptor.values(features), states))
+            chosen.append(taken(allowed, actions) if self.prompt.fluent else actions)
             if position + 1 < self.prompt.length:
-                decoding.advance(self.tokens[chosen[-1]])
-        texts = ["".join(self.vocabulary.pieces[i] for i in row) for row in torch.stack(chosen, 1).tolist()]
-        texts = [self._wording.enforce(text.strip() if self.prompt.strip else text) for text in texts]
+                sequences.advance(self.tokens[chosen[-1]])
+        texts = [self.vocabulary.spell(row, self._wording) for row in torch.stack(chosen, 1).tolist()]
         return texts, Rollout.stack(steps, dim=1)
 
     def constants(self) -> dict[str, Tensor]:
         return {} if self.vocabulary.prior is None else {"prior": self.vocabulary.prior.contiguous()}
 
     def weights(self) -> dict[str, Tensor]:
-        scaling = {} if self._paper else {"mean": self._mean, "deviation": self._deviation}
+        """Copy all that `with_weights` needs to write as this policy does now."""
         own = {name: tensor for name, tensor in self.adaptor.state_dict().items() if not name.startswith("value")}
-        return {name: tensor.to("cpu", copy=True) for name, tensor in (own | scaling).items()}
+        return {name: tensor.to("cpu", copy=True) for name, tensor in (own | self._scaling).items()}
 
     def with_weights(self, weights: Mapping[str, Tensor]) -> Self:
-        other, tensors = copy.copy(self), {name: tensor.to(self.backbone.device) for name, tensor in weights.items()}
+        tensors = {name: tensor.to(self.backbone.device) for name, tensor in weights.items()}
+        other = copy.copy(self)
+        other._scaling = {name: tensors.pop(name) for name in self._scaling}
         other.adaptor = copy.deepcopy(self.adaptor)
         other.adaptor.value = None
-        if not self._paper:
-            other._mean, other._deviation = tensors.pop("mean"), tensors.pop("deviation")
         other.adaptor.load_state_dict(tensors)
         return other
 
     def exported(self) -> dict[str, Any]:
+        """Return the `policy` field of the export of a run that writes a prompt for each input."""
         return {
             "policy_lm": self.settings.model_copy(update={"revision": self.backbone.revision}),
             "prompt": self.prompt,
@@ -261,7 +255,8 @@ class WordPolicy:
             raise UserError(f"The export's policy is damaged, or was not made for {policy_lm.name}: {error}") from error
 
     def _logits(self, features: Tensor, prior: Tensor, allowed: Tensor, adaptor: nn.Module) -> Tensor:
-        output, prior = adaptor(features), prior + self.settings.logit_bias
+        output = adaptor(features)
+        prior = prior + self.settings.logit_bias
         if self.prompt.fluent:
             return prior + (self.rows[allowed] @ output[..., None])[..., 0]
         return prior + output @ self.rows.T
@@ -269,23 +264,24 @@ class WordPolicy:
     def _features(self, hidden: Tensor, position: int) -> Tensor:
         if self._paper:
             return hidden
-        features = functional.pad((hidden - self._mean) / self._deviation, (0, self.prompt.length))
+        standardised = (hidden - self._scaling["mean"]) / self._scaling["deviation"]
+        features = functional.pad(standardised, (0, self.prompt.length))
         features[:, hidden.shape[1] + position] = POSITION_WEIGHT
         return features
 
     def _choices(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """In fluent mode: the prior over the tokens that may come next, and which those are."""
+        """In fluent mode, return the prior over the tokens that may come next, and which those are."""
         if not self.prompt.fluent:
             return hidden.new_empty(len(hidden), 0), self.tokens.new_empty(len(hidden), 0)
         prior, allowed = (hidden @ self.backbone.head.T)[:, self.tokens].topk(self._choice_count)
         return torch.zeros_like(prior) if self._paper else prior.log_softmax(-1), allowed
 
     def _typical_states(self, generator: torch.Generator) -> Tensor:
-        decoding = self._start.repeated(64)
+        sequences = self._start.repeated(64)
         states = []
         for drawn in torch.randint(len(self.tokens), (self.prompt.length, 64), generator=generator):
-            decoding.advance(self.tokens[drawn.to(self.tokens.device)])
-            states.append(decoding.hidden)
+            sequences.advance(self.tokens[drawn.to(self.tokens.device)])
+            states.append(sequences.hidden)
         return torch.cat([*states, self._start.hidden.expand(64, -1)])
 
 

@@ -1,1 +1,1 @@
-"""Prompts, their templates and words, and the verbalizers that read their answers."""
+"""This package has prompts, their templates and words, and the verbalizers that read their answers."""

@@ -1,4 +1,4 @@
-"""The parts of an instruction prompt, and the brief from which a model writes one."""
+"""A model writes an instruction from a brief. The labels and the demonstrations then follow its sentences."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _SENTENCES = re.compile(r".*[.?!。]['\")]?(?=\s|$)", re.DOTALL)
 
 
 class Shown(NamedTuple):
-    """An example in a brief. `said` is the wrong answer that it got under the current instruction, if that is known."""
+    """A brief shows this example. `said` is its wrong answer under the current instruction, if that is known."""
 
     text: str
     answer: str
@@ -23,7 +23,7 @@ class Shown(NamedTuple):
 
 @dataclass(frozen=True)
 class Brief:
-    """What the writer of an instruction is told."""
+    """A brief is what the writer of an instruction is told."""
 
     description: str | None
     current: str | None
@@ -32,7 +32,8 @@ class Brief:
     mistakes: Sequence[Shown] = ()
 
     def text(self) -> str:
-        given, wanted = ("Text", "Label") if self.labels else ("Input", "Output")
+        given = "Text" if self.labels else "Input"
+        wanted = "Label" if self.labels else "Output"
 
         def listed(title: str, rows: Sequence[Shown]) -> str:
             blocks = (
@@ -54,7 +55,7 @@ class Brief:
         return "\n\n".join(filter(None, parts))
 
     def shorter(self) -> "Brief | None":
-        """The brief with one part less, or None if only the description and the request are left."""
+        """Return the brief with one part less, or None if only the description and the request are left."""
         if self.examples or self.mistakes:
             fewer = "examples" if len(self.examples) >= len(self.mistakes) else "mistakes"
             return replace(self, **{fewer: getattr(self, fewer)[:-1]})
@@ -65,7 +66,7 @@ class Brief:
 
 @dataclass(frozen=True)
 class Parts:
-    """What follows the policy's own sentences in a prompt: the labels, and `shots` of the demonstrations."""
+    """The labels, and `shots` of the demonstrations, follow the policy's own sentences in a prompt."""
 
     labels: Sequence[str] = ()
     demonstrations: Sequence[str] = ()
@@ -74,7 +75,7 @@ class Parts:
     glossary: str = ""
 
     def joined(self, sentences: str, labels: Sequence[int], demonstrations: Sequence[int]) -> str:
-        """With the labels and the demonstrations in these orders. Sentences that name every label need no list."""
+        """Add the labels and the demonstrations in these orders. Sentences that name every label need no list."""
         named = all(re.search(rf"(?<!\w){re.escape(label)}(?!\w)", sentences, re.I) for label in self.labels)
         closing = "" if named else f"Answer with only {either([self.labels[i] for i in labels], 'or')}."
         return "\n\n".join(
@@ -82,11 +83,11 @@ class Parts:
         )
 
     def around(self, sentences: str) -> str:
-        """With the labels and the demonstrations as they come."""
+        """Add the labels and the demonstrations as they come."""
         return self.joined(sentences, range(len(self.labels)), range(self.shots))
 
     def sentences(self, prompt: str) -> str:
-        """The inverse of `joined`."""
+        """This is the inverse of `joined`."""
         for demonstration in sorted(self.demonstrations, key=len, reverse=True):
             prompt = prompt.replace(f"\n\n{demonstration}", "")
         prompt = prompt.removesuffix(self.glossary)
@@ -94,7 +95,7 @@ class Parts:
 
 
 def whole_sentences(text: str) -> str:
-    """A written instruction on one line, without quotes around it and without a last sentence that was cut off."""
+    """Put a written instruction on one line, without quotes around it or a last sentence that was cut off."""
     found = _SENTENCES.match(" ".join(text.split()).strip('"“”'))
     return found[0] if found else ""
 

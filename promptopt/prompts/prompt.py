@@ -1,4 +1,4 @@
-"""A prompt, the template that places it beside a row's text, and the verbalizer that reads the answer."""
+"""A template places a prompt beside a row's text, and a verbalizer reads the answer."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ _SLOT = re.compile(r"\{([^\W\d][\w .-]*)\}")
 
 
 class Part(NamedTuple):
-    """A slot or a stretch of literal text."""
+    """A part of a template is a slot or a stretch of literal text."""
 
     is_slot: bool
     text: str  # a slot's name, or literal text
@@ -25,7 +25,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Template:
-    """Literal text, with slots for the row's fields, the `{prompt}` and the answer, which is `{mask}`."""
+    """A template is literal text, with slots for the row's fields, the `{prompt}` and the answer, which is `{mask}`."""
 
     parts: tuple[Part, ...]
 
@@ -48,17 +48,17 @@ class Template:
 
     @property
     def slots(self) -> list[str]:
-        """The slots that the data fills."""
+        """The data fills these slots."""
         return list(dict.fromkeys(p.text for p in self.parts if p.is_slot and p.text not in ("prompt", "mask")))
 
     @property
     def stop(self) -> str:
-        """What ends a generated answer: the text after it, the quote that it opens with, or a line break."""
+        """A generated answer ends at the text after it, the quote that it opens with, or a line break."""
         before, _, after = self.text().partition("{mask}")
         return after.strip(" ") or ('"' if before.endswith('"') and before.count('"') % 2 else "\n")
 
     def for_causal(self) -> "Template":
-        """Without the text after the answer, which a causal model never sees."""
+        """Drop the text after the answer, which a causal model never sees."""
         end = self.parts.index(Part(True, "mask")) + 1
         if late := [part.text for part in self.parts[end:] if part.is_slot]:
             raise UserError(
@@ -71,11 +71,12 @@ class Template:
         return Template(tuple(takewhile(Part(True, "mask").__ne__, self.parts)))
 
     def around(self, prompt: str) -> tuple[Part, ...]:
-        """The parts to use with this prompt. An empty prompt takes its slot and one neighbouring space away."""
+        """Return the parts to use with this prompt. An empty prompt takes its slot and one neighbouring space away."""
         if prompt:
             return self.parts
         at = self.parts.index(Part(True, "prompt"))
-        before, after = list(self.parts[:at]), list(self.parts[at + 1 :])
+        before = list(self.parts[:at])
+        after = list(self.parts[at + 1 :])
         if before and not before[-1].is_slot and before[-1].text.endswith(" "):
             before[-1] = Part(False, before[-1].text[:-1])
         elif after and not after[0].is_slot:
@@ -83,18 +84,18 @@ class Template:
         return tuple(part for part in before + after if part.text)
 
     def text(self, prompt: str | None = None) -> str:
-        """The template as a string, with the prompt filled in if there is one."""
+        """Write the template as a string, with the prompt filled in if there is one."""
         parts = self.parts if prompt is None else self.around(prompt)
         fills = {} if prompt is None else {"prompt": prompt}
         return "".join(fills.get(text, f"{{{text}}}") if is_slot else text for is_slot, text in parts)
 
 
 class PromptSource(Protocol):
-    """Whatever gives each row its prompt: a fixed `Prompt`, or a policy that writes one for each input."""
+    """A source gives each row its prompt. It is a fixed `Prompt`, or a policy that writes one for each input."""
 
     @property
     def text(self) -> str:
-        """The prompt's words or, where they vary from row to row, a name for the source."""
+        """This is the prompt's words or, where they vary from row to row, a name for the source."""
 
     @property
     def template(self) -> Template: ...
@@ -102,12 +103,12 @@ class PromptSource(Protocol):
     def for_rows(self, rows: Sequence[Example]) -> list["Prompt"]: ...
 
     def exported(self) -> dict[str, Any]:
-        """The fields that an export needs for this source, beside its text and its template."""
+        """Return the fields that an export needs for this source, beside its text and its template."""
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """The words that the search learns, with the template that places them beside the text and the answer."""
+    """A prompt is the words that the search learns, with the template that places them."""
 
     text: str
     template: Template
@@ -131,7 +132,7 @@ def paired(source: PromptSource, rows: Sequence[Example]) -> list[Pair]:
 
 
 def segments(parts: Sequence[Part], row: Example, fills: Mapping[str, list[Segment]]) -> Input:
-    """A template's parts as an input. A slot takes its entry in `fills`, or else the row's field of that name."""
+    """Turn a template's parts into an input. A slot takes its entry in `fills`, or else the row's field."""
     found = []
     for is_slot, text in parts:
         if is_slot:
@@ -147,7 +148,7 @@ LabelWords = Mapping[str, Sequence[str]]
 
 @dataclass(frozen=True)
 class Verbalizer:
-    """Each label's words, and the offsets that calibration adds to the labels' scores."""
+    """A verbalizer has each label's words, and the offsets that calibration adds to the labels' scores."""
 
     words: LabelWords
     offsets: dict[str, float] | None = None
@@ -157,7 +158,7 @@ class Verbalizer:
 
 
 def listed_words(words: LabelWords) -> dict[str, list[str]]:
-    """The form in which label words are stored."""
+    """Return label words in the form in which they are stored."""
     return {label: list(synonyms) for label, synonyms in words.items()}
 
 
@@ -173,7 +174,7 @@ _MASKED = (
 
 
 def layouts(template: Template, causal: bool) -> list[Template]:
-    """The template itself, then its texts with the prompt and the answer in each usual place."""
+    """List the template itself, then its texts with the prompt and the answer in each usual place."""
     places = [i for i, part in enumerate(template.parts) if part.is_slot and part not in _OWN_SLOTS]
     span = template.parts[places[0] : places[-1] + 1]
     if any(part in span for part in _OWN_SLOTS):
@@ -185,7 +186,7 @@ def layouts(template: Template, causal: bool) -> list[Template]:
 
 
 def demonstration(template: Template, fields: dict[str, str], answer: str) -> str:
-    """A row with its answer, laid out as the template lays out the row that is asked about."""
+    """Lay out a row with its answer, as the template lays out the row that is asked about."""
     at = template.parts.index(Part(True, "prompt"))
     if any(part.is_slot for part in template.parts[:at]):
         raise UserError("With prompt.shots, task.template must have {prompt} before the text, as the default has.")

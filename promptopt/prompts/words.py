@@ -1,4 +1,4 @@
-"""The words that a prompt may use: whole and inoffensive ones, under the user's own rules."""
+"""A prompt is made of whole and inoffensive words, under the user's own rules."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from promptopt.writing_systems import is_letters, is_unspaced
 if TYPE_CHECKING:
     from torch import Tensor
 
-# English only, and a floor rather than a guarantee. Stems match anywhere; the rest match whole words.
+# This list is English only, and is a floor rather than a guarantee. Stems match anywhere; the rest match whole words.
 _OFFENSIVE = re.compile(
     r"fuck|shit|bitch|cunt|nigg|fagg|whore|slut|porn|masturb|asshole|bastard|retard|dildo|pedoph|paedoph"
     r"|^(god)?damn|^piss|^crap|^rap(e|es|ed|ing|ist|ists)$|^douche|^wank|^molest|^incest|^orgasm|^ejac"
@@ -30,7 +30,7 @@ SHREDDED = 1.55
 
 
 def is_plain_word(piece: str) -> bool:
-    """Whether a token's text is a space followed by letters, and inoffensive. It may be only the start of a word.
+    """Say whether a token's text is a space followed by letters, and inoffensive. It may be only the start of a word.
 
     In a script without spaces, it needs no space.
     """
@@ -48,7 +48,7 @@ def is_whole_word(piece: str) -> bool:
 
 
 def is_shredded(texts: Sequence[str], token_count: Callable[[str], int]) -> bool:
-    """Whether a tokenizer needs far more tokens for a byte of these texts' words than for a byte of English."""
+    """Say whether a tokenizer needs far more tokens for a byte of these texts' words than for a byte of English."""
     pieces = (piece for text in texts for piece in text[:400].split() if not re.search(r"[@#/_\d]", piece[:40]))
     words = " ".join(filter(None, ("".join(filter(is_letters, piece)) for piece in pieces))).lower()
     english = token_count(_ENGLISH) / len(_ENGLISH)
@@ -67,13 +67,17 @@ OUT_OF_PLACE = -30.0
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The texts of the tokens that a prompt may use, and how promising each is at each position."""
+    """A vocabulary has the tokens that a prompt may use, and says how promising each is at each position."""
 
     pieces: Sequence[str]
     prior: Tensor | None = None  # [positions, pieces], unnormalised log-probabilities
 
+    def spell(self, choices: Sequence[int], wording: Wording) -> str:
+        text = "".join(self.pieces[choice] for choice in choices)
+        return wording.enforce(text.strip() if wording.settings.strip else text)
+
     def likeliest(self) -> str:
-        """The prompt that takes the prior's best unused word at each position, from the last to the first."""
+        """Return the prompt that takes the prior's best unused word at each position, from the last to the first."""
         assert self.prior is not None
         chosen: list[int] = []
         for ranking in self.prior.argsort(descending=True, stable=True).flip(0).tolist():
@@ -82,7 +86,7 @@ class Vocabulary:
 
 
 class Wording:
-    """The words that a prompt must and must not hold. They match as whole words, in any case."""
+    """These are the words that a prompt must and must not hold. They match as whole words, in any case."""
 
     def __init__(self, settings: PromptSettings) -> None:
         self.settings = settings

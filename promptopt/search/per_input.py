@@ -11,7 +11,7 @@ from torch import Tensor
 
 from promptopt.data.examples import Example
 from promptopt.policy.backbone import Backbone, find_backbone
-from promptopt.policy.policy import PerInputPolicy, Rollout, WordPolicy
+from promptopt.policy.policy import Rollout, WordPolicy
 from promptopt.prompts.prompt import Prompt, PromptSource, Template
 from promptopt.runs.export import Export
 from promptopt.runs.records import CANDIDATES
@@ -32,7 +32,7 @@ class PerInputPrompt:
 
     text: str
     template: Template
-    policy: PerInputPolicy = field(compare=False)
+    policy: WordPolicy = field(compare=False)
 
     def for_rows(self, rows: Sequence[Example]) -> list[Prompt]:
         inputs = _inputs(rows, self.template)
@@ -55,7 +55,7 @@ def exported_prompt(export: Export, device: torch.device, template: Template | N
 class Snapshots(Candidates):
     """The candidates of a per-input run: copies of the policy as it was at several steps."""
 
-    policy: PerInputPolicy
+    policy: WordPolicy
 
     @cached_property
     def _kept(self) -> dict[int, PerInputPrompt]:

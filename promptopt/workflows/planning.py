@@ -1,4 +1,4 @@
-"""All that can be checked about a run before any weights load."""
+"""Planning checks all that can be checked about a run before any weights load."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ from promptopt.tasks.base import Need, Plan
 
 @dataclass(frozen=True)
 class RunPlan:
-    """A run that has passed every check: its settings and rows, its task's plan, its policy LM and its learner."""
+    """This run has passed every check."""
 
     settings: Settings
     splits: Splits
@@ -51,7 +51,8 @@ def plan_new_run(settings: Settings, splits: Splits, revisions: Mapping[str, str
 
 def plan_run(settings: Settings, splits: Splits, revisions: Mapping[str, str]) -> RunPlan:
     """`revisions` are those of a run that has begun."""
-    prompt, wording = settings.prompt, Wording(settings.prompt)
+    prompt = settings.prompt
+    wording = Wording(prompt)
     check_tracker(settings.tracker)
     learner = learner_class(settings.learner.name)
     plan = task_of(settings.task.kind).plan(settings, splits, revisions)
@@ -78,14 +79,14 @@ def plan_run(settings: Settings, splits: Splits, revisions: Mapping[str, str]) -
 
 
 def probed(settings: Settings) -> Settings:
-    """The settings with an endpoint's mode decided."""
+    """Return the settings with an endpoint's mode decided."""
     generates = task_of(settings.task.kind).generates or settings.prompt.is_instruction
     task_lm = plans.probed(settings.task_lm, not generates)
     return settings.model_copy(update={"task_lm": task_lm})
 
 
 def pinned(settings: Settings, revisions: Mapping[str, str]) -> Settings:
-    """The settings with the models at the revisions that a run used."""
+    """Return the settings with the models at the revisions that a run used."""
     return settings.model_copy(
         update={
             key: getattr(settings, key).model_copy(update={"revision": hub_revision(revision)})
@@ -98,7 +99,8 @@ def pinned(settings: Settings, revisions: Mapping[str, str]) -> Settings:
 def _check_budget(budget: Budget, needs: list[Need]) -> None:
     least = sum(need.queries for need in needs)
     if budget.max_queries < least:
-        stages, fixes = " and ".join(need.stage for need in needs), ", or ".join(need.fix for need in needs)
+        stages = " and ".join(need.stage for need in needs)
+        fixes = ", or ".join(need.fix for need in needs)
         raise UserError(f"{stages[0].upper()}{stages[1:]} needs budget.queries={least} or more. Raise it, or {fixes}.")
 
 
@@ -106,17 +108,16 @@ def _check_policy_room(policy: Pretrained, prompt: PromptSettings, context: str)
     init = len(prompt_tokens(policy.tokenizer, prompt.init or ""))
     if init > MAX_PROMPT_TOKENS:
         raise UserError(f"prompt.init has {init} tokens, and the limit is {MAX_PROMPT_TOKENS}.")
-    length, room = (
-        len(prompt_tokens(policy.tokenizer, context)),
-        policy.positions - 1 - max(init, prompt.length),
-    )
+    length = len(prompt_tokens(policy.tokenizer, context))
+    room = policy.positions - 1 - max(init, prompt.length)
     if length > room:
         raise UserError(f"policy_lm.context has {length} tokens, and {policy.name} has room for {room}.")
 
 
 def _check_instruction_room(settings: Settings, splits: Splits, plan: Plan, policy: Pretrained) -> None:
     """The policy must be able to read the description, and the task LM the longest prompt that may be written."""
-    prompt, description = settings.prompt, settings.task.description
+    prompt = settings.prompt
+    description = settings.task.description
     room = min(policy.positions, LONGEST_READ) - prompt.length
     for key, text in (("the labels", None), ("task.description", description), ("prompt.init", prompt.init)):
         if not fitted(Brief(text and text[: 64 * room], None, splits.labels), policy.tokenizer, room):
