@@ -21,7 +21,8 @@ LEARNERS = {
     "random": "promptopt.learners:Learner",
 }
 # The reward scale is multiplied by the first after a step below `learner.min_entropy`, and else by the second.
-SCALE_DOWN, SCALE_UP = 0.9, 1.05
+SCALE_DOWN = 0.9
+SCALE_UP = 1.05
 # Checkpoints of format 1 hold the scale factor under this name.
 SCALE_FACTOR = "throttle"
 

@@ -50,10 +50,10 @@ def test_the_task_lm_runs_with_grad_off_and_saves_nothing_for_backward(built, mo
     def watch(name):
         method = getattr(built.lm, name)
 
-        def watched(*arguments):
+        def watched(*arguments, **options):
             called.add(name)
             running.append(name)
-            output = method(*arguments)
+            output = method(*arguments, **options)
             running.pop()
             assert isinstance(output, np.ndarray)
             return output
