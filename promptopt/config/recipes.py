@@ -105,7 +105,6 @@ def check_together(settings: Settings, typed: Overrides) -> None:
     Wording(settings.prompt).check()
     _check_budget(settings)
     _check_task(settings)
-    _check_policy(settings)
     if settings.prompt.is_instruction and not task.takes_instructions:
         raise Mismatch("prompt.style=instruction is for classification and task=generate.", {"prompt.style": "words"})
     if settings.prompt.is_instruction:
@@ -113,6 +112,9 @@ def check_together(settings: Settings, typed: Overrides) -> None:
     else:
         _check_words(settings, typed)
     task.check(settings)
+    _check_policy(settings)
+    if settings.task.top_k == 1 and settings.task.samples * settings.task.groups > 1:
+        raise UserError("With task.top_k=1 all samples are the same. Raise it, or set task.samples=1 task.groups=1.")
 
 
 def check_learner_keys(runs: Sequence[Settings], typed: Overrides) -> None:
@@ -218,5 +220,3 @@ def _check_task(settings: Settings) -> None:
         owners = [kind for kind, each in TASKS.items() if key in each.own_keys]
         if owners and value is not None and task.kind not in owners:
             raise UserError(f"task.{key} is for task={' or '.join(owners)}, and task={task.name} would ignore it.")
-    if task.top_k == 1 and task.samples * task.groups > 1:
-        raise UserError("With task.top_k=1 all samples are the same. Raise it, or set task.samples=1 task.groups=1.")
