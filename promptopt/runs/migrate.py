@@ -46,7 +46,11 @@ def _tensor_name(name: str) -> str:
 
 
 def _settings(old: Json) -> Json:
-    return old
+    learner = dict(old["learner"])
+    # `fitted_q` was `sql` with a critic, and took ten times the stored learning rate.
+    if learner.pop("critic", False) and learner["name"] == "sql":
+        learner |= {"name": "fitted_q", "lr": 10 * learner["lr"]}
+    return old | {"learner": learner}
 
 
 def _export(old: Json, path: Path) -> Json:
