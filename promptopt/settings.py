@@ -23,6 +23,7 @@ Phrase = Annotated[str, Field(pattern=r"\S")]
 UserCode = Annotated[str, Field(pattern=r".:\w+$")]
 MAX_PROMPT_TOKENS = 64
 MAX_SHOTS = 16
+DEFAULT_TASK_LM = "distilbert/distilroberta-base"
 
 
 class Section(BaseModel):
@@ -54,8 +55,7 @@ class TaskSettings(Section):
     calibrate: bool | Literal["auto"]
     folder: str | None
     hub: HubSource | None
-    # A key of the registry in tasks/.
-    kind: str = "classify"
+    kind: Literal["classify", "multilabel", "generate", "style", "custom"] = "classify"
     # Composing the settings decides `auto`.
     verbalizer: Literal["words", "fitted", "auto"] = "words"
     embedder: str | None = "auto"
@@ -81,6 +81,11 @@ class TaskSettings(Section):
     perplexity_model: str = "distilbert/distilgpt2"
     metric: Literal["exact_match", "token_f1", "chrf", "rouge_l", "accuracy", "macro_f1"] = "token_f1"
     reward: str | None = None
+
+    @property
+    def generates(self) -> bool:
+        """Whether the task LM is asked to write text. If not, it is asked for a label."""
+        return self.kind not in ("classify", "multilabel")
 
 
 class DataSettings(Section):

@@ -1,4 +1,4 @@
-"""Fitting heads to labelled rows, and to the guessed labels of unlabelled ones."""
+"""Fitting heads to labelled rows, and to the pseudo-labels of unlabelled ones."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from promptopt.heads.head import Head
 from promptopt.heads.names import Names
 from promptopt.heads.readers import Reader
 from promptopt.heads.windows import Windows
-from promptopt.search.pool import Pool
+from promptopt.heads.pseudo_labels import PseudoLabels
 
 # Self-training adds this share of the unlabelled rows, and is judged by cross-validation in this many folds.
 SURER, FOLDS = 0.5, 8
@@ -42,8 +42,13 @@ class Fitter:
         self.targets = targets_of(self.rows, names.labels)
         self.windows = Windows()
         self._metric = metric
-        self._calibrate = calibration.for_several_labels if several else calibration.for_one_label
+        self._several = several
         self._fits: dict[Reader, ridge.Fit] = {}
+
+    def with_rows(self, more: Sequence[Example]) -> "Fitter":
+        fitter = Fitter(self.names, [*self.labelled, *more], self._metric, self._several)
+        fitter.windows = self.windows
+        return fitter
 
     def features(self, reader: Reader, more: Sequence[Example] = ()) -> np.ndarray:
         """Return [rows, width] for each group of labelled rows, and then for each row of `more`."""
@@ -61,12 +66,12 @@ class Fitter:
     def fit(self, readers: Sequence[Reader]) -> Head:
         return self._calibrated(*self._plain(readers))
 
-    def student(self, readers: Sequence[Reader], pool: Pool) -> Head:
+    def student(self, readers: Sequence[Reader], pool: PseudoLabels) -> Head:
         """A head that imitates the pool's probabilities, and is as sure as they are."""
         targets = np.vstack([self.targets, pool.probabilities])
         fits = [ridge.regress(self.features(each, pool.rows), each.prior(self.names), targets) for each in readers]
-        head, held_out = _stacked(readers, fits, targets, self.windows, self._shares(readers, fits, targets))
-        head = replace(head, held_out=self._by_text(held_out), guessed_rows=len(pool.rows))
+        head, held_out = _stacked(readers, fits, targets, self.windows, self._stacking(readers, fits, targets))
+        head = replace(head, held_out=self._by_text(held_out), pseudo_labelled=len(pool.rows))
         return head.rescaled(calibration.sharpness(held_out[len(self.rows) :], pool.probabilities), 0.0)
 
     def self_trained(self, readers: Sequence[Reader], unlabelled: Sequence[Example]) -> Head | None:
@@ -75,7 +80,7 @@ class Fitter:
         Each fold guesses anew, so that no row's label reaches its own score through a guess.
         """
         fits = [self._fit(each) for each in readers]
-        shares = self._shares(readers, fits, self.targets)
+        stacking = self._stacking(readers, fits, self.targets)
         features = [self.features(each, unlabelled) for each in readers]
         count = len(self.rows)
 
@@ -84,16 +89,16 @@ class Fitter:
                 ridge.regress(own[places], reader.prior(self.names), targets, [fit.penalty])
                 for reader, own, fit in zip(readers, features, fits, strict=True)
             ]
-            head, _ = _stacked(readers, again, targets, self.windows, shares)
+            head, _ = _stacked(readers, again, targets, self.windows, stacking)
             return head, sum(own @ weights.T for own, weights in zip(features, head.weights, strict=True)) + head.bias
 
         def both(places: np.ndarray) -> tuple[np.ndarray, np.ndarray, Head]:
             _, before = refit(places, self.targets[places])
-            pool = Pool(unlabelled, self.names.labels, special.softmax(before[count:], 1))
+            pool = PseudoLabels(unlabelled, self.names.labels, special.softmax(before[count:], 1))
             kept = np.array(pool.surer_places(SURER), int)
             guesses = np.eye(len(self.names.labels))[pool.probabilities[kept].argmax(1)]
             head, after = refit(np.append(places, count + kept), np.vstack([self.targets[places], guesses]))
-            return before[:count], after[:count], replace(head, guessed_rows=len(kept))
+            return before[:count], after[:count], replace(head, pseudo_labelled=len(kept))
 
         folds = np.argsort(np.argsort(self.targets.argmax(1), kind="stable")) % FOLDS
         held_out = np.empty((2, *self.targets.shape))
@@ -106,9 +111,9 @@ class Fitter:
 
     def _plain(self, readers: Sequence[Reader]) -> tuple[Head, np.ndarray]:
         fits = [self._fit(each) for each in readers]
-        return _stacked(readers, fits, self.targets, self.windows, self._shares(readers, fits, self.targets))
+        return _stacked(readers, fits, self.targets, self.windows, self._stacking(readers, fits, self.targets))
 
-    def _shares(self, readers: Sequence[Reader], fits: Sequence[ridge.Fit], targets: np.ndarray) -> np.ndarray:
+    def _stacking(self, readers: Sequence[Reader], fits: Sequence[ridge.Fit], targets: np.ndarray) -> np.ndarray:
         """A reader that was asked a real question is expected to count for more than the others."""
         trust = np.maximum([reader.trust(self.names) for reader in readers], 1.0)
         return ridge.stacking_weights(fits, targets, trust / trust.sum())
@@ -119,7 +124,8 @@ class Fitter:
         return self._fits[reader]
 
     def _calibrated(self, head: Head, held_out: np.ndarray) -> Head:
-        slopes, shift, threshold = self._calibrate(held_out, self.targets, self._metric)
+        calibrate = calibration.for_several_labels if self._several else calibration.for_one_label
+        slopes, shift, threshold = calibrate(held_out, self.targets, self._metric)
         return replace(head, held_out=self._by_text(held_out), threshold=threshold).rescaled(slopes, shift)
 
     def _by_text(self, held_out: np.ndarray) -> dict[tuple[str, ...], np.ndarray]:
@@ -128,10 +134,10 @@ class Fitter:
 
 
 def _stacked(
-    readers: Sequence[Reader], fits: Sequence[ridge.Fit], targets: np.ndarray, windows: Windows, shares: np.ndarray
+    readers: Sequence[Reader], fits: Sequence[ridge.Fit], targets: np.ndarray, windows: Windows, stacking: np.ndarray
 ) -> tuple[Head, np.ndarray]:
     """The weighted sum of the readers' fits, and its held-out estimates."""
-    rest = (1 - shares.sum()) * targets.mean(0)
-    weights = [share * fit.weights for share, fit in zip(shares, fits, strict=True)]
-    bias, held_out = shares @ [fit.bias for fit in fits], np.tensordot(shares, [fit.held_out for fit in fits], 1)
+    rest = (1 - stacking.sum()) * targets.mean(0)
+    weights = [weight * fit.weights for weight, fit in zip(stacking, fits, strict=True)]
+    bias, held_out = stacking @ [fit.bias for fit in fits], np.tensordot(stacking, [fit.held_out for fit in fits], 1)
     return Head(tuple(readers), weights, bias + rest, windows), held_out + rest

@@ -1,19 +1,35 @@
-"""A head: a linear function of its readers' features."""
+"""A head is a linear function of its readers' features. It is stored as the `head` of an export."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from promptopt.data.examples import Example
 from promptopt.data.sameness import TextKey, text_key
 from promptopt.errors import UserError
-from promptopt.heads.readers import Reader
+from promptopt.heads.readers import (
+    EmbeddingReader,
+    EncoderDecoderReader,
+    EntailmentReader,
+    NgramReader,
+    Reader,
+    StateReader,
+)
 from promptopt.heads.windows import Windows
+from promptopt.models.embedder import Embedder
+from promptopt.models.model import TaskLM
+from promptopt.models.opening import open_lm
+from promptopt.models.store import Store
 from promptopt.predictor import Advance, ignore
+from promptopt.prompts.prompt import Prompt, Template
+from promptopt.runs.export import Export, ReaderExport
+from promptopt.settings import TaskLMSettings
 
 BATCH_ROWS = 128
+READER_TOKENS = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,12 +43,12 @@ class Head:
     # For each labelled row of the fit, by its text, the scores of a head that was fitted without that row.
     held_out: Mapping[TextKey, np.ndarray] = field(default_factory=dict)
     # The unlabelled rows that it learned from.
-    guessed_rows: int = 0
+    pseudo_labelled: int = 0
     # With several labels a row, the probability from which one is given.
     threshold: float = 0.5
-    # The labels' shares that the bias is set for, and where those came from.
-    shares: np.ndarray | None = None
-    shares_source: str = "labelled"
+    # The class priors that the bias is set for, and where those came from.
+    priors: np.ndarray | None = None
+    priors_source: str = "labelled"
 
     @property
     def reading(self) -> str:
@@ -46,7 +62,7 @@ class Head:
 
     def load(self) -> None:
         for model in filter(None, (reader.model for reader in self.readers)):
-            model()
+            model.load()
 
     def close(self) -> None:
         """Free its models' memory. They load again if they are needed."""
@@ -91,3 +107,69 @@ class Head:
         held_out = {key: slopes * scores + shift for key, scores in self.held_out.items()}
         weights = [np.reshape(slopes, (-1, 1)) * each for each in self.weights]
         return replace(self, weights=weights, bias=slopes * self.bias + shift, held_out=held_out)
+
+    def exported(self, lm: TaskLM, labels: Sequence[str]) -> dict[str, Any]:
+        """Return the fields of a `HeadExport` that the head itself decides. `lm` is the export's own task LM."""
+        readers = []
+        for reader, weights in zip(self.readers, self.weights, strict=True):
+            readers.append({"kind": reader.kind, "weights": _listed(weights), **reader.exported()})
+            if (model := reader.model) and model is not lm:
+                readers[-1] |= {"name": model.name, "revision": model.hub_revision, "fingerprint": model.fingerprint()}
+        return {
+            "labels": labels,
+            "kinds": [reader.kind for reader in self.readers],
+            "readers": readers,
+            "bias": _listed(self.bias),
+            "excerpt": self.windows.excerpt,
+            "window": self.windows.size,
+            "lm_windows": self.windows.lm_windows,
+            "centroids": None if self.windows.centroids is None else _listed(self.windows.centroids),
+            "unlabelled_rows": self.pseudo_labelled,
+            "shares": None if self.priors is None else dict(zip(labels, _listed(self.priors), strict=True)),
+        }
+
+
+def open_head(export: Export, lm: TaskLM, device: str, store: Store) -> Head:
+    """No weights load yet."""
+    spec = export.head
+    assert spec is not None
+    slots = tuple(Template.unchecked(export.source_template).slots)
+    embedder = None
+    readers: list[Reader] = []
+    for each in spec.readers:
+        if each.kind == "embedding":
+            options = {"applies": each.applies, "prefix": each.prompt, "max_length": each.max_length}
+            model = Embedder(str(each.name), each.revision, device, store, key=None, **options)  # type: ignore[arg-type]
+            model.expected = each.fingerprint
+            embedder = EmbeddingReader(model, slots)
+            readers.append(embedder)
+        elif each.kind == "ngrams":
+            readers.append(NgramReader(slots))
+        else:
+            readers.append(_prompted_reader(each, lm, embedder, device, store))
+    centroids = np.array(spec.centroids) if spec.centroids else None
+    windows = Windows(spec.excerpt, spec.window, spec.lm_windows, embedder, centroids)
+    return Head(readers, [np.array(each.weights) for each in spec.readers], np.array(spec.bias), windows)
+
+
+def open_reader_lm(name: str, revision: str | None, device: str, store: Store, key: str | None, **more: Any) -> TaskLM:
+    """Open a language model that reads beside the task LM. `more` holds other settings of its own."""
+    own = {"max_length": READER_TOKENS, "precision": "fp32", "prefix_cache_mb": 64, "batch_tokens": None} | more
+    return open_lm(TaskLMSettings.model_validate({"name": name, "revision": revision, **own}), device, store, key=key)
+
+
+def _prompted_reader(
+    spec: ReaderExport, lm: TaskLM, embedder: EmbeddingReader | None, device: str, store: Store
+) -> Reader:
+    if spec.name:
+        lm = open_reader_lm(spec.name, spec.revision, device, store, None, max_length=spec.max_length or READER_TOKENS)
+        lm.expected = spec.fingerprint
+    prompt = Prompt(spec.prompt or "", Template.unchecked(spec.source_template))
+    if spec.kind == "entailment":
+        return EntailmentReader(lm, prompt, tuple(spec.claims), spec.shortlist, embedder)
+    return (StateReader if spec.kind == "state" else EncoderDecoderReader)(lm, prompt)
+
+
+def _listed(values: np.ndarray) -> list:
+    """Round to seven digits, which is all that the features have."""
+    return list(np.char.mod("%.7g", values).astype(float).tolist())

@@ -38,6 +38,7 @@ def upgraded_checkpoint(version: int, state: str, tensors: Json, path: Path) -> 
         content["history"] = {"step": step, "best_trend_step": step}
         content["scored_prompts"] = []
         content["setup"]["words"] = {}
+    content["choices"] = content.pop("setup")
     return json.dumps(content), {_tensor_name(name): tensor for name, tensor in tensors.items()}
 
 

@@ -1,1 +1,1 @@
-"""Proposal, the sample-score-update loop, the race and the budget."""
+"""The search: the proposal, the loop that samples, scores and updates, selection, and the budget."""

@@ -3,9 +3,8 @@
 import math
 import time
 from collections.abc import Callable
-from fractions import Fraction
 
-from promptopt.models.interface import Usage
+from promptopt.models.model import Usage
 from promptopt.search.state import History
 from promptopt.settings import BudgetSettings
 
@@ -19,22 +18,22 @@ IDLE_STEPS = 25
 SPENT = ("queries", "minutes", "tokens")
 
 
-# How a run divides its queries. `search.race` is kept for selection, and the steps get all that is left.
-SHARES = {
-    # Choosing label words and a layout: the rows of one trial.
-    "label words": Fraction(1, 56),
-    "label words without steps": Fraction(1, 16),
-    "layout": Fraction(1, 240),
+# These fractions of the queries go to work before the steps. `search.race` is kept for selection.
+FRACTIONS = {
+    # The rows of one trial, in choosing label words and a layout.
+    "label words": 1 / 56,
+    "label words without steps": 1 / 16,
+    "layout": 1 / 240,
     # Proposing a vocabulary, in one of these ways.
-    "likely words": Fraction(1, 50),
-    "cloze": Fraction(1, 25),
-    "screening": Fraction(1, 4),
-    "climbing to an answer": Fraction(1, 2),
-    "climbing to a rewrite": Fraction(9, 10),
-    "precision": Fraction(1, 10),
-    # The rows of one validation, and the guessed rows on which a new instruction must beat the starting one.
-    "validation": Fraction(1, 4),
-    "duel": Fraction(1, 16),
+    "likely words": 1 / 50,
+    "cloze": 1 / 25,
+    "screening": 1 / 4,
+    "climbing to an answer": 1 / 2,
+    "climbing to a rewrite": 9 / 10,
+    "precision": 1 / 10,
+    # The rows of one validation, and the pseudo-labelled rows on which a new instruction must beat the starting one.
+    "validation": 1 / 4,
+    "duel": 1 / 16,
 }
 # However long start-up and the final evaluation take, the search keeps this share of `budget.minutes`.
 LEAST_TIME = 0.1
@@ -79,15 +78,15 @@ class Budget:
     @property
     def search_seconds(self) -> float:
         """The time limit, less what `work_after` will take at the pace so far."""
-        return _less(self.max_seconds, self.seconds_after + self.work_after * self._pace())
+        return _less(self.max_seconds, self.seconds_after + self.work_after * (self._pace() if self.queries else 0))
 
-    def share(self, use: str) -> int:
-        return int(SHARES[use] * self.nominal)
+    def queries_for(self, use: str) -> int:
+        return int(round(FRACTIONS[use] * self.nominal, 6))
 
     def _pace(self) -> float:
         """The seconds that a query takes."""
         queries, seconds = self.paced_from if self.queries > self.paced_from[0] else (0, 0.0)
-        return (self.seconds - seconds) / (self.queries - queries) if self.queries else 0.0
+        return (self.seconds - seconds) / max(self.queries - queries, 1)
 
     def start_clock(self, waited: float) -> None:
         """`waited` is the time that the command has taken so far, which counts towards `budget.minutes`."""
@@ -113,8 +112,7 @@ class Budget:
 
     def left(self) -> float:
         """The queries that still fit: in number and, at the pace so far, in time and in tokens."""
-        queries, seconds = self.paced_from if self.queries > self.paced_from[0] else (0, 0.0)
-        in_time = (self.search_seconds - self.seconds) * max(self.queries - queries, 1) / (self.seconds - seconds)
+        in_time = (self.search_seconds - self.seconds) / self._pace()
         in_tokens = (self.max_tokens - self.tokens) / self.tokens_for(1) if self.tokens else math.inf
         return max(0.0, min(self.max_queries - self.queries, in_time, in_tokens))
 

@@ -41,9 +41,9 @@ class Instructions(Candidates):
 
     def rivals(self) -> list[str]:
         """The first step scores the starting instruction, so that its mistakes are known."""
-        problem, step, parts = self.problem, self.history.step, self.policy.parts
-        starts = [] if step or not problem.start else [parts.around(problem.start)]
-        if (drafter := problem.context.drafter) is None or step % DRAFT_EVERY:
+        task, step, parts = self.task, self.history.step, self.policy.parts
+        starts = [] if step or not task.first_instruction else [parts.around(task.first_instruction)]
+        if (drafter := task.drafter) is None or step % DRAFT_EVERY:
             return starts
         brief, seed = self._brief().text() + ONLY_THE_INSTRUCTION, seeded(self.seed, "draft", step).getrandbits(30)
         drafts = filter(None, map(_instruction_in, drafter.drafts(brief, LATER_DRAFTS if step else FIRST_DRAFTS, seed)))
@@ -54,8 +54,8 @@ class Instructions(Candidates):
 
     def entrants(self) -> list[PromptSource]:
         """Writing is slow, so fresh samples enter only if there was no step."""
-        problem, ranking = self.problem, self.history.ranking()
-        starts = [problem.init.text, self.policy.parts.around(problem.start)] if problem.init and problem.start else []
+        task, ranking = self.task, self.history.ranking()
+        starts = [task.init.text, self.policy.parts.around(task.first_instruction)] if task.init and task.first_instruction else []
         fresh = [] if ranking else self._write(self.settings.prompts, generator(self.seed, "race"))[0]
         return [
             self.named(text) for text in dict.fromkeys([*starts, *ranking[:1], self.greedy().text, *ranking, *fresh])
@@ -69,19 +69,19 @@ class Instructions(Candidates):
         return self.policy.sample(count, random, [brief.text()])
 
     def _brief(self) -> Brief:
-        problem, step, parts = self.problem, self.history.step, self.policy.parts
+        task, step, parts = self.task, self.history.step, self.policy.parts
         best, random = next(iter(self.history.ranking(1)), None), seeded(self.seed, "brief", step)
-        wrong = problem.mistakes(problem.prompt(best)) if best else []
-        examples = [(row, "") for row in problem.context.minibatches[step]]
+        wrong = task.mistakes(task.prompt(best)) if best else []
+        examples = [(row, "") for row in task.minibatches[step]]
 
         def shown(rows: Sequence[tuple[Example, str]], count: int) -> list[Shown]:
             drawn = random.sample(list(rows), min(count, len(rows)))
-            return [Shown(row.text(problem.template.slots), problem.answer(row), said) for row, said in drawn]
+            return [Shown(row.text(task.template.slots), task.answer(row), said) for row, said in drawn]
 
         mistakes = shown(wrong, SHOWN_MISTAKES)
         return Brief(
-            problem.context.settings.task.description,
-            problem.start if best is None else parts.sentences(best),
+            task.settings.task.description,
+            task.first_instruction if best is None else parts.sentences(best),
             parts.labels,
             shown(examples, SHOWN_EXAMPLES + SHOWN_MISTAKES - len(mistakes)),
             mistakes,

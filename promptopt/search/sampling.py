@@ -3,15 +3,21 @@
 import math
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import zip_longest
 
 import torch
 
-from promptopt.data.examples import Example
+from promptopt.data.examples import Example, Splits
+from promptopt.data.sameness import text_key
+from promptopt.errors import UserError
 
 MINIBATCH, LARGEST_MINIBATCH = 6, 24
 # Cheap steps take fewer rows.
 SMALL_MINIBATCH, LARGEST_SMALL_MINIBATCH = 4, 8
+# The policy chooses its demonstrations among at most this many rows, and among this many for each.
+MOST_SET_ASIDE = 32
+SET_ASIDE_A_SHOT = 3
 
 
 def generator(seed: int, *purpose: object) -> torch.Generator:
@@ -70,3 +76,26 @@ def by_class(examples: Sequence[Example], seed: int) -> list[list[Example]]:
 
 def seeded(seed: int, *purpose: object) -> random.Random:
     return random.Random(repr((seed, *purpose)))
+
+
+def set_aside(splits: Splits, shots: int, seed: int) -> tuple[list[Example], Splits]:
+    """Return the rows that may serve as demonstrations, and the splits without them.
+
+    No row is then scored with itself in the prompt. They are at most half of train, and the shorter rows.
+    """
+    if not shots:
+        return [], splits
+    scored = set(map(text_key, [*splits.dev, *splits.test]))
+    free = [row for key, row in {text_key(row): row for row in splits.train}.items() if key not in scored]
+    # In the exported text, such a row would read as a slot.
+    free = [row for row in free if not any(f"{{{slot}}}" in f"{row}" for slot in row.fields)]
+    if len(free) < 2 * shots:
+        raise UserError(
+            f"prompt.shots={shots} needs {2 * shots} training rows that are in neither dev nor test, and there are "
+            f"{len(free)}. Lower it, or add rows."
+        )
+    size = min(MOST_SET_ASIDE, len(free) // 2, max(SET_ASIDE_A_SHOT * shots, 2 * len(splits.labels)))
+    shorter = sorted(free, key=lambda row: sum(map(len, row.fields.values())))[: max(size, 2 * len(free) // 3)]
+    rows = balanced(shorter, seed)[:size]
+    taken = set(map(text_key, rows))
+    return rows, replace(splits, train=[row for row in splits.train if text_key(row) not in taken])

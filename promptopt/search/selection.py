@@ -1,13 +1,13 @@
-"""Selection: picking the run's result from all that the search has tried."""
+"""Selection picks the run's result from all that the search has tried."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from promptopt.data.examples import Example
 from promptopt.interrupts import holding
+from promptopt.prompts.prompt import PromptSource
 from promptopt.search.budget import SPENT
-from promptopt.search.candidates import Candidates
-from promptopt.search.evaluator import grid
-from promptopt.search.reading import Reading
-from promptopt.search.successive_halving import Standing, successive_halving
+from promptopt.search.candidates import Candidates, Standing
+from promptopt.search.evaluator import Evaluator, Objective, grid
 
 VALIDATION_ROWS = 512
 
@@ -18,84 +18,113 @@ class Selection:
     The paper scores the policy's greedy prompt on dev every few steps, and keeps the best of those.
     """
 
-    def __init__(self, candidates: Candidates, reading: Reading) -> None:
-        self.reading = reading
-        self.candidates, self.problem, self.history = candidates, candidates.problem, candidates.history
-        self.settings, self.context = candidates.settings, self.problem.context
-        self._validation = self.context.dev[: min(VALIDATION_ROWS, self.context.budget.share("validation"))]
+    def __init__(self, candidates: Candidates) -> None:
+        self.candidates = candidates
+        self.task = task = candidates.task
+        self.history = candidates.history
+        self.settings = candidates.settings
+        # This much of the budget is kept for halving. A task without data has one row, which cannot be doubled.
+        self.fraction = self.settings.race if len(task.train) > 1 else 0.0
+        self._validation = task.dev[: min(VALIDATION_ROWS, task.budget.queries_for("validation"))]
         self._ranked: list[Standing] = []
-        # The share of the budget that is kept for halving. A task without data has one row, which cannot be doubled.
-        self.share = self.settings.race if len(self.context.train) > 1 else 0.0
 
     @property
     def reserved(self) -> int:
-        """The queries that the steps must leave over, beside the share of successive halving."""
+        """The steps must leave these queries over, beside the fraction for successive halving."""
         if not self.settings.race:
-            return self.reading.choice_cost + len(self._validation)
-        return self.reading.choice_cost + (
-            0 if self.share else min(self.settings.prompts, self.context.budget.nominal // 4)
-        )
+            return self.task.choice_cost + len(self._validation)
+        one_round = min(self.settings.prompts, self.task.budget.nominal // 4)
+        return self.task.choice_cost + (0 if self.fraction else one_round)
 
     def validate_if_due(self) -> None:
         if not self.settings.race and self.history.step >= self.history.validated_step + self.settings.validate_every:
             self._validate()
 
-    def run(self, stop_reason: str) -> Iterator[None]:
-        """Settle the standings, yielding after each round of successive halving."""
-        if self.context.budget.settings.steps == 0:
-            self._ranked = [Standing(self.reading.start, 0.0, 0)]
-        elif self.settings.race:
-            yield from self._halve(stop_reason)
-        else:
+    def rounds(self, stop_reason: str) -> Iterator[Standing]:
+        """Settle the standings, and yield the leader after each round of successive halving."""
+        task = self.task
+        if not self.settings.race:
             self._validate()
-        standings = self.standings(None)
-        best = self.reading.choose(standings[0].prompt)
-        first = next((each for each in standings if each.prompt == best), Standing(best, 0.0, 0))
-        self._ranked = [first, *(each for each in standings if each is not first)]
+            return
+        queries = task.budget.left() - task.choice_cost
+        # A search that stopped early gets a selection of a matching size.
+        if stop_reason not in SPENT:
+            queries = min(queries, task.budget.queries * self.settings.race / (1 - self.settings.race))
+        first = max(2 * min(task.minibatches.size, 24), task.fewest_rows)
+        rows = last_round_rows(task.train, task.dev, int(queries), first, task.last_round_prompts)
+        entrants = self.candidates.entrants()
+        for standings in successive_halving(entrants, rows, task.evaluator, task.exact_objective, int(queries), first):
+            self._ranked = standings
+            yield standings[0]
 
     def standings(self, count: int | None) -> list[Standing]:
-        """The best candidates, by the best evidence that there is so far."""
+        """Return the best candidates, by the best evidence that there is so far."""
         return self._ranked[:count] or self._validated(count) or self.candidates.unranked(count)
 
     def leader(self) -> Standing:
-        """What the log of a step names as the best so far."""
+        """Return what the log of a step names as the best so far."""
         return (self._validated(1) or self.candidates.by_steps(1))[0]
 
     def _validated(self, count: int | None) -> list[Standing]:
         ranked = sorted(self.history.validated.items(), key=lambda item: item[1], reverse=True)[:count]
         return [Standing(self.candidates.named(text), reward, len(self._validation)) for text, (_, reward) in ranked]
 
-    def _halve(self, stop_reason: str) -> Iterator[None]:
-        problem, context, share = self.problem, self.context, self.settings.race
-        queries = context.budget.left() - self.reading.choice_cost
-        # A search that stopped early gets a selection of a matching size.
-        if stop_reason not in SPENT:
-            queries = min(queries, context.budget.queries * share / (1 - share))
-        first = max(2 * min(context.minibatches.size, 24), problem.fewest_rows)
-        asking = (context.evaluator, problem.selection_objective)
-        rounds = successive_halving(
-            self.candidates.entrants(),
-            context.train,
-            context.dev,
-            *asking,
-            int(queries),
-            first,
-            problem.last_round_prompts,
-        )
-        for standings in rounds:
-            self._ranked = standings
-            yield
-
     def _validate(self) -> None:
-        evaluator, objective, history = self.context.evaluator, self.problem.selection_objective, self.history
-        prompt, rows = self.candidates.greedy(), self._validation
+        task = self.task
+        rows = self._validation
+        prompt = self.candidates.greedy()
         queries = grid([prompt], rows)
-        room = evaluator.budget.max_queries - evaluator.budget.queries - self.reading.choice_cost
+        room = task.budget.max_queries - task.budget.queries - task.choice_cost
+        is_affordable = task.evaluator.cost(task.exact_objective.question, queries) <= room
         with holding():
-            if rows and prompt.text not in history.validated and evaluator.cost(objective.question, queries) <= room:
-                replies = evaluator.ask(objective.question, queries)
-                history.validated[prompt.text] = (
-                    self.problem.validation_score(replies, rows),
-                    objective.reward(replies, rows),
-                )
-            history.validated_step = history.step
+            if rows and is_affordable and prompt.text not in self.history.validated:
+                replies = task.evaluator.ask(task.exact_objective.question, queries)
+                reward = task.exact_objective.reward(replies, rows)
+                self.history.validated[prompt.text] = (task.validation_score(replies, rows), reward)
+            self.history.validated_step = self.history.step
+
+
+def last_round_rows(
+    train: Sequence[Example], dev: Sequence[Example], queries: int, first: int, finalists: int
+) -> list[Example]:
+    """Return the starts of train and dev. They are so few that `queries` would pay for `finalists` prompts on all."""
+    total = min(len(train) + len(dev), max(queries // finalists, min(first, queries)))
+    from_dev = min(len(dev), max(total // 2, total - len(train)))
+    return [*train[: total - from_dev], *dev[:from_dev]]
+
+
+def successive_halving(
+    entrants: Sequence[PromptSource],
+    rows: Sequence[Example],
+    evaluator: Evaluator,
+    objective: Objective,
+    queries: int,
+    first: int,
+) -> Iterator[list[Standing]]:
+    """Score many prompts on a few rows, and the better ones on more. Yield the standings after each round.
+
+    `entrants` comes best guess first. The rounds begin with `first` rows or more, and double them.
+    """
+    sizes = [len(rows)]
+    while sizes[0] // 2 >= first:
+        sizes.insert(0, sizes[0] // 2)
+
+    budget = evaluator.budget
+    end = budget.queries + queries
+    standings: list[Standing] = []
+    for index, size in enumerate(sizes if rows else []):
+        # With half the prompts on twice the rows, each later round costs half of what the first does.
+        fraction = 2 / (len(sizes) + 1) if index == 0 else 1 / (len(sizes) - index)
+        left, affordable = min(end - budget.queries, budget.left()) * fraction, []
+        for prompt in entrants:
+            left -= evaluator.cost(objective.question, grid([prompt], rows[:size]))
+            if left < 0:
+                break
+            affordable.append(prompt)
+        if not affordable:
+            return
+        rewards = evaluator.rewards(objective, affordable, rows[:size])
+        ranked = sorted(zip(affordable, rewards.tolist(), strict=True), key=lambda pair: -pair[1])
+        entrants = [prompt for prompt, _ in ranked]
+        standings = [Standing(prompt, reward, size) for prompt, reward in ranked] + standings[len(ranked) :]
+        yield standings

@@ -4,7 +4,7 @@ import heapq
 
 from pydantic import BaseModel
 
-from promptopt.models.interface import Precision
+from promptopt.models.model import Precision
 
 # How fast the trend follows the steps' rewards. Cheap steps have so few rows that it must be slower.
 TREND_RATE, CHEAP_TREND_RATE = 0.15, 0.04
@@ -12,8 +12,8 @@ TREND_RATE, CHEAP_TREND_RATE = 0.15, 0.04
 KEPT_TALLIES = 256
 
 
-class Setup(BaseModel):
-    """What was settled before the first step."""
+class Choices(BaseModel):
+    """These were settled before the first step."""
 
     words: dict[str, list[str]] = {}
     calibrate: bool = False
@@ -74,7 +74,9 @@ class History(BaseModel):
             self.plateaus += 1
         for prompt, reward in dict(zip(prompts, rewards, strict=True)).items():
             tally = self.tallies.setdefault(prompt, Tally())
-            tally.lead, tally.steps, tally.level = tally.lead + reward - mean, tally.steps + 1, self.trend
+            tally.lead += reward - mean
+            tally.steps += 1
+            tally.level = self.trend
         if cheap:
             self.tallies = {prompt: self.tallies[prompt] for prompt in self.ranking(KEPT_TALLIES)}
 
@@ -86,7 +88,7 @@ class History(BaseModel):
 class State(BaseModel):
     """The JSON part of a checkpoint."""
 
-    setup: Setup
+    choices: Choices
     history: History
     queries: int
     seconds: float

@@ -1,4 +1,4 @@
-"""The pool: unlabelled rows, the probabilities that a predictor gave their labels, and which predictor that was."""
+"""The pool's pseudo-labels, which are the probabilities that a classifier gave to unlabelled rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,13 +15,13 @@ from promptopt.runs.records import StoredPool
 from promptopt.runs.storage import read_record, write_atomically
 from promptopt.settings import TaskSettings
 
-# The chance of finding uneven shares where the labels are equally common.
+# The chance of finding uneven class priors where the labels are equally common.
 FALSE_ALARM = 0.001
 
 
 @dataclass(frozen=True, eq=False)
-class Pool:
-    """Every guessed label in a run comes from one of these."""
+class PseudoLabels:
+    """Every pseudo-label in a run comes from one of these."""
 
     rows: Sequence[Example]
     labels: Sequence[str]
@@ -29,17 +29,17 @@ class Pool:
     source: str = ""
     from_teacher: bool = False
 
-    def surer_places(self, share: float) -> list[int]:
-        """Of the rows that each label is guessed for, this share with the highest probability."""
+    def surer_places(self, fraction: float) -> list[int]:
+        """Of the rows that each label is guessed for, this fraction with the highest probability."""
         ranked = np.argsort(-self.probabilities.max(1), kind="stable")
         guesses = self.probabilities.argmax(1)
         groups = (ranked[guesses[ranked] == label] for label in range(len(self.labels)))
-        return sorted(int(row) for group in groups for row in group[: int(share * len(group))])
+        return sorted(int(row) for group in groups for row in group[: int(fraction * len(group))])
 
-    def surer(self, share: float) -> list[Example]:
-        """Those rows, under their guessed labels."""
+    def surer(self, fraction: float) -> list[Example]:
+        """Those rows, under their pseudo-labels."""
         guesses = self.probabilities.argmax(1)
-        return [replace(self.rows[row], label=self.labels[guesses[row]]) for row in self.surer_places(share)]
+        return [replace(self.rows[row], label=self.labels[guesses[row]]) for row in self.surer_places(fraction)]
 
     def stand_ins(self, missing: Sequence[str], fewest: int, most: int) -> list[Example]:
         """For each label without examples, the rows that are most like it, under that label."""
@@ -66,26 +66,26 @@ class Pool:
         write_atomically(file, stored.model_dump_json())
 
     @staticmethod
-    def load(file: Path) -> "Pool":
+    def load(file: Path) -> "PseudoLabels":
         stored = read_record(file, StoredPool)
         rows = [Example(fields, "") for fields in stored.rows]
-        return Pool(rows, stored.labels, np.array(stored.probabilities), stored.source, stored.from_teacher)
+        return PseudoLabels(rows, stored.labels, np.array(stored.probabilities), stored.source, stored.from_teacher)
 
 
-def stated_shares(task: TaskSettings, labels: Sequence[str]) -> np.ndarray | None:
+def stated_priors(task: TaskSettings, labels: Sequence[str]) -> np.ndarray | None:
     if isinstance(given := task.shares, str):
         return None
     if isinstance(given, dict):
-        by_key = {label_key(label): share for label, share in given.items()}
+        by_key = {label_key(label): fraction for label, fraction in given.items()}
         given = [by_key[key] for key in map(label_key, labels) if key in by_key] if len(given) == len(labels) else []
     if len(given) != len(labels):
         raise UserError(f"task.shares needs one number for each of the labels {listed(labels, 20)}.")
     return np.array(given) / sum(given)
 
 
-def shares_in_use(pool: Pool | None, task: TaskSettings, labels: Sequence[str]) -> dict[str, float] | None:
-    """How common each label is, for calibration: as the user states, or as in the pool if they clearly differ there."""
-    if (stated := stated_shares(task, labels)) is not None:
+def priors_in_use(pool: PseudoLabels | None, task: TaskSettings, labels: Sequence[str]) -> dict[str, float] | None:
+    """Return the class priors for calibration: the user's, or the pool's if those are clearly uneven."""
+    if (stated := stated_priors(task, labels)) is not None:
         return dict(zip(labels, stated.tolist(), strict=True))
     if pool is None or task.shares == "labelled":
         return None

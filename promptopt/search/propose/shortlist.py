@@ -1,4 +1,4 @@
-"""Proposing a small vocabulary, so that the policy starts among a hundred words rather than fifty thousand."""
+"""The words that the policy LM suggests for a prompt, and the policy over those that are chosen."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from promptopt.settings import PolicySettings, PromptSettings
 COMMON_WORDS, BROAD_WORDS = 2000, 10_000
 CONTEXT_TOKENS = 16
 # At its position, a token of the starting prompt has this probability.
-INIT_SHARE = 0.5
+INIT_PROBABILITY = 0.5
 
 
 class Suggestions(NamedTuple):
@@ -32,7 +32,7 @@ class Suggestions(NamedTuple):
         return Vocabulary(interleaved(*self)[: 2 * width])
 
 
-class Proposer:
+class Shortlist:
     """It suggests words from what the policy LM knows, and builds the policy over the chosen ones."""
 
     def __init__(self, backbone: Backbone, policy_lm: PolicySettings, prompt: PromptSettings, seed: int) -> None:
@@ -92,12 +92,12 @@ class Proposer:
         prior = torch.nn.functional.pad(prior, (0, len(added)), value=OUT_OF_PLACE)
         for piece in required:
             prior[:, pieces.index(piece)] = -torch.tensor(float(prompt.length)).log()
-        shares = prior.softmax(-1)
+        probs = prior.softmax(-1)
         for position, each in enumerate(init, prompt.length - len(init)):
             if each:
-                shares[position] *= 1 - INIT_SHARE
-                shares[position, pieces.index(each)] += INIT_SHARE
-        return Vocabulary(pieces, shares.log().clamp(min=OUT_OF_PLACE))
+                probs[position] *= 1 - INIT_PROBABILITY
+                probs[position, pieces.index(each)] += INIT_PROBABILITY
+        return Vocabulary(pieces, probs.log().clamp(min=OUT_OF_PLACE))
 
     def _openers(self, rows: Sequence[Example]) -> list[str]:
         """All words, by how likely the policy LM thinks them after the rows' texts."""

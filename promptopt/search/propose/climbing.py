@@ -12,15 +12,15 @@ from promptopt.data.examples import Example
 from promptopt.prompts.prompt import Prompt, Template
 from promptopt.prompts.words import OUT_OF_PLACE, Vocabulary
 from promptopt.search.evaluator import Evaluator, Objective
-from promptopt.search.proposal import BROAD_WORDS, Proposer
-from promptopt.search.screening import SCREENING_SHARE
+from promptopt.search.propose.shortlist import BROAD_WORDS, Shortlist
+from promptopt.search.propose.screening import SCREENING_FRACTION
 
 # A round tries words that did well before, their neighbours and new ones on a few examples, and the best on more.
 PROVEN, NEAR, NEW, FINALISTS = 8, 16, 32, 6
 FEW, MORE = 2, 6
 ROUND_QUERIES = (PROVEN + NEAR + NEW) * FEW + (FINALISTS + 1) * MORE
 # In the prior, the probability of the word that holds a position at the end.
-WINNER_SHARE = 0.6
+WINNER_PROBABILITY = 0.6
 MILESTONES = 6
 
 
@@ -32,7 +32,7 @@ class Climb:
     objective: Objective
     template: Template
     rows: Sequence[Example]
-    proposer: Proposer
+    shortlist: Shortlist
     random: random.Random
     # For each position, its finalists, the latest and best first. The first is the prompt's word there.
     finalists: list[list[str]] = field(init=False)
@@ -41,25 +41,25 @@ class Climb:
     _proven: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.finalists = [[] for _ in range(self.proposer.prompt.length)]
+        self.finalists = [[] for _ in range(self.shortlist.prompt.length)]
 
     def run(self, queries: float) -> None:
         """Rounds go from the last position to the first, and around again. Every position gets one."""
         budget, length = self.evaluator.budget, len(self.finalists)
         end = budget.queries + queries
         for number in count():
-            spent = budget.queries + ROUND_QUERIES > end or budget.fraction_paced() > SCREENING_SHARE
+            spent = budget.queries + ROUND_QUERIES > end or budget.fraction_paced() > SCREENING_FRACTION
             if (number >= length and spent) or not self._round((-1 - number) % length):
                 return
 
     def vocabulary(self, width: int) -> Vocabulary:
         kept = [each[:width] for each in self.finalists]
         words = list(dict.fromkeys(word for each in kept for word in each))
-        shares = torch.zeros(len(kept), len(words))
+        probs = torch.zeros(len(kept), len(words))
         for position, own in enumerate(kept):
-            shares[position, [words.index(word) for word in own]] = (1 - WINNER_SHARE) / len(own)
-            shares[position, words.index(own[0])] += WINNER_SHARE
-        return Vocabulary(words, shares.log().clamp(min=OUT_OF_PLACE))
+            probs[position, [words.index(word) for word in own]] = (1 - WINNER_PROBABILITY) / len(own)
+            probs[position, words.index(own[0])] += WINNER_PROBABILITY
+        return Vocabulary(words, probs.log().clamp(min=OUT_OF_PLACE))
 
     def milestones(self) -> list[str]:
         """Prompts from along the way, the last first. The true reward may peak before the likelihood does."""
@@ -67,8 +67,8 @@ class Climb:
         return path[:: -(-len(path) // MILESTONES)] if path else []
 
     def _round(self, position: int) -> bool:
-        current, common = self.finalists[position][:1], list(islice(self.proposer.words, BROAD_WORDS))
-        near = self.proposer.neighbours([*current, *self._proven[:5]]) if self._proven else []
+        current, common = self.finalists[position][:1], list(islice(self.shortlist.words, BROAD_WORDS))
+        near = self.shortlist.neighbours([*current, *self._proven[:5]]) if self._proven else []
         words: list[str] = []
         for source, size in ((self._proven, PROVEN), (near, NEAR), (self.random.sample(common, len(common)), NEW)):
             words += islice((w for w in source if (position, w) not in self._tried and w not in words), size)

@@ -6,6 +6,7 @@ the effect of every word at once.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from promptopt.data.examples import Example
 from promptopt.errors import UserError
-from promptopt.models.interface import Input, Segment, TaskLM
+from promptopt.models.model import Input, Segment, TaskLM
 from promptopt.prompts.prompt import LabelWords, Template, segments
 from promptopt.prompts.words import Vocabulary
 from promptopt.search.evaluator import Evaluator
@@ -33,29 +34,17 @@ def groups(examples: Sequence[Example], seed: int, queries: int) -> list[list[Ex
     return [[members[turn % len(members)] for members in classes] for turn in range(count)]
 
 
+@dataclass(frozen=True)
 class Cloze:
     """It asks the model to fill blanks in the prompt's place, and keeps the `width` best words for each."""
 
-    def __init__(
-        self,
-        evaluator: Evaluator,
-        lm: TaskLM,
-        template: Template,
-        answers: LabelWords,
-        words: Sequence[str],
-        length: int,
-    ) -> None:
-        """`words` are those that a prompt may use."""
-        self._evaluator, self._lm, self._template, self._answers, self._length = (
-            evaluator,
-            lm,
-            template,
-            answers,
-            length,
-        )
-        self._words = words
-        if len(self._words) < 2:
-            raise UserError("The task LM and the policy share no whole words. Set search.propose=false.")
+    evaluator: Evaluator
+    lm: TaskLM
+    template: Template
+    answers: LabelWords
+    # The words that a prompt may use, and how many it has.
+    words: Sequence[str]
+    length: int
 
     def likely(self, examples: Sequence[Example], width: int) -> Vocabulary:
         return self._best(self._mean_log_probs(_labelled(examples)), width)
@@ -66,26 +55,28 @@ class Cloze:
             return self.likely(examples, width)
         likelihood = self._mean_log_probs(_labelled(examples))
         contrast = likelihood - self._mean_log_probs(_mislabelled(groups))
-        usual = contrast.gather(1, likelihood.topk(min(LIKELY_WORDS, len(self._words))).indices)
+        usual = contrast.gather(1, likelihood.topk(min(LIKELY_WORDS, len(self.words))).indices)
         contrast = (contrast - usual.mean(1, keepdim=True)) / (usual.std(1, keepdim=True) + 1e-6)
         return self._best(likelihood + CONTRAST_WEIGHT * contrast.clamp(-LARGEST_CONTRAST, LARGEST_CONTRAST), width)
 
     def _mean_log_probs(self, answered: Sequence[tuple[Example, str]]) -> Tensor:
         """[positions, words]. A rare class's examples recur, and are asked once."""
+        if len(self.words) < 2:
+            raise UserError("The task LM and the policy share no whole words. Set search.propose=false.")
         inputs = [self._input(example, label) for example, label in answered]
         distinct = list(dict.fromkeys(inputs))
         weights = torch.tensor([inputs.count(each) / len(inputs) for each in distinct])
-        log_probs = self._evaluator.ask_once(partial(self._lm.fill, words=self._words), distinct)
+        log_probs = self.evaluator.ask_once(partial(self.lm.fill, words=self.words), distinct)
         return torch.tensordot(weights, torch.from_numpy(log_probs), 1)
 
     def _input(self, example: Example, label: str) -> Input:
         """The example with a label's word as the answer, and blanks where the prompt goes."""
-        word = Segment("prompt", self._answers[label][0].strip())
-        return segments(self._template.parts, example, {"prompt": [Segment("answer")] * self._length, "mask": [word]})
+        word = Segment("prompt", self.answers[label][0].strip())
+        return segments(self.template.parts, example, {"prompt": [Segment("answer")] * self.length, "mask": [word]})
 
     def _best(self, scores: Tensor, width: int) -> Vocabulary:
-        kept = scores.topk(min(width, len(self._words))).indices.unique()
-        return Vocabulary([self._words[i] for i in kept], PRIOR_WEIGHT * scores[:, kept])
+        kept = scores.topk(min(width, len(self.words))).indices.unique()
+        return Vocabulary([self.words[i] for i in kept], PRIOR_WEIGHT * scores[:, kept])
 
 
 def _labelled(examples: Sequence[Example]) -> list[tuple[Example, str]]:

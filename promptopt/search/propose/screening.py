@@ -10,11 +10,11 @@ from promptopt.data.examples import Example
 from promptopt.learners import z_scores
 from promptopt.prompts.prompt import Prompt, Template
 from promptopt.prompts.words import Vocabulary
-from promptopt.search.budget import SHARES
+from promptopt.search.budget import FRACTIONS
 from promptopt.search.evaluator import Evaluator, Question, Reward, grid
-from promptopt.search.proposal import Proposer, Suggestions, interleaved
+from promptopt.search.propose.shortlist import Shortlist, Suggestions, interleaved
 
-SCREENING_SHARE = float(SHARES["screening"])
+SCREENING_FRACTION = FRACTIONS["screening"]
 
 
 @dataclass(frozen=True)
@@ -27,19 +27,19 @@ class Screening:
     template: Template
     rows: Sequence[Example]
 
-    def vocabulary(self, proposer: Proposer, width: int, suggested: Suggestions) -> Vocabulary:
+    def vocabulary(self, shortlist: Shortlist, width: int, suggested: Suggestions) -> Vocabulary:
         """The last word of a prompt matters most, so words are screened for that place first.
 
         The suggestions come first, then the neighbours of the best. Then words are screened in front of the winner.
         """
-        budget, length = self.evaluator.budget, proposer.prompt.length
-        count = budget.share("screening") // (3 * len(self.rows))
+        budget, length = self.evaluator.budget, shortlist.prompt.length
+        count = budget.queries_for("screening") // (3 * len(self.rows))
         if count < 4:
             return suggested.vocabulary(width)
         last = self._screen(interleaved(*suggested)[:count], "", 1 / 3)
-        fresh = [word for word in proposer.neighbours(list(last)[:8]) if word not in last]
+        fresh = [word for word in shortlist.neighbours(list(last)[:8]) if word not in last]
         front = last = self._screen([*last, *fresh[:count]], "", 2 / 3)
-        if length > 1 and budget.fraction_paced() < SCREENING_SHARE:
+        if length > 1 and budget.fraction_paced() < SCREENING_FRACTION:
             front = self._screen(interleaved(list(last), suggested.anywhere)[:count], next(iter(last)), 1)
         words = interleaved(list(last)[:width], list(front)[:width])
         priors = [torch.tensor([scores.get(word, 0.0) for word in words]) for scores in (front, last)]
@@ -52,7 +52,7 @@ class Screening:
         batch = 2 if budget.settings.tokens else 16 if budget.settings.minutes else 64
         for start in range(0, len(words), batch):
             prompts = [Prompt((word + after).strip(), self.template) for word in words[start : start + batch]]
-            late = budget.fraction_paced() > SCREENING_SHARE * until
+            late = budget.fraction_paced() > SCREENING_FRACTION * until
             if start and late and evaluator.cost(self.question, grid(prompts, self.rows)):
                 break
             replies += evaluator.replies(self.question, prompts, self.rows)
