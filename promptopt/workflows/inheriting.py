@@ -20,7 +20,7 @@ def inherit(folder: RunFolder, parent: RunFolder, splits: Splits) -> None:
     # The parent's readers, label words and pool know nothing of a new class.
     if list(splits.labels) != parent.manifest().labels:
         return
-    write_atomically(folder.parent_export_file, to_json(parent.export()))
+    write_atomically(folder.parent_export_file, to_json(parent.export().with_scope(None)))
     if parent.pool_file.is_file() and (pool := Pool.load(parent.pool_file)).from_teacher:
         unlabelled = set(map(text_key, splits.unlabelled))
         if kept := [index for index, row in enumerate(pool.rows) if text_key(row) in unlabelled]:

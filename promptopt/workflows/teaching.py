@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 
 TAUGHT_ROWS = 1000
 TIMED_ROWS = 32
-TEACHER_FILE = "teacher-prompt.json"
 
 
 def taught_pool(context: Context, folder: RunFolder) -> Pool | None:
@@ -82,12 +81,12 @@ def beside_teacher(context: Context, folder: RunFolder, result: Result) -> Resul
 
 def keep_teacher(folder: RunFolder, settings: Settings, splits: Splits) -> None:
     """The student keeps a copy of its teacher's export, so that it can finish wherever the teacher's run has gone."""
-    if settings.data.teacher and not (folder.path / TEACHER_FILE).is_file():
-        write_atomically(folder.path / TEACHER_FILE, to_json(teacher_of(settings, splits)))
+    if settings.data.teacher and not folder.teacher_export_file.is_file():
+        write_atomically(folder.teacher_export_file, to_json(teacher_of(settings, splits).with_scope(None)))
 
 
 def _teacher(context: Context, folder: RunFolder, cache: Cache | None = None) -> SavedPredictor:
-    export = read_record(folder.path / TEACHER_FILE, Export)
+    export = read_record(folder.teacher_export_file, Export)
     return SavedPredictor(folder.path, export, context.settings.device, None, cache)
 
 

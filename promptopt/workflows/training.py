@@ -37,7 +37,7 @@ from promptopt.workflows.inheriting import inherit, what_changed
 from promptopt.workflows.planning import RunPlan, plan_new_run, probed
 from promptopt.workflows.splits import as_read
 from promptopt.workflows.stored_rows import by_split, store_splits
-from promptopt.workflows.teaching import TEACHER_FILE, beside_teacher, keep_teacher, taught_pool
+from promptopt.workflows.teaching import beside_teacher, keep_teacher, taught_pool
 
 log = logging.getLogger(__name__)
 
@@ -141,7 +141,7 @@ def open_context(plan: RunPlan, folder: RunFolder | None = None, show_progress: 
 
 def _remove_first_files(folder: RunFolder) -> None:
     """The order leaves a run that can resume, or a folder that counts as unused, whenever the process is killed."""
-    for file in (folder.steps_file, folder.manifest_file, folder.path / TEACHER_FILE, *reversed(folder.first_files)):
+    for file in (folder.steps_file, folder.manifest_file, *reversed(folder.first_files)):
         file.unlink(missing_ok=True)
 
 

@@ -2,12 +2,11 @@
 
 import re
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 from promptopt.config.overrides import DATA_SOURCES, Overrides, render
-from promptopt.data.columns import find_column, label_column, slot_columns
+from promptopt.data.columns import find_column, guess_labels, label_column, slot_columns
 from promptopt.data.labels import label_key
 from promptopt.data.loading import Loaded
 from promptopt.data.nested import merge_flags
@@ -22,7 +21,10 @@ from promptopt.tasks import task_of
 # These settings describe one file. They have the values that leave everything to be detected.
 DETECTED = {"text": None, "label": None, "header": None, "encoding": None, "separator": None, "quote": "double"}
 MOST_ADVISED = 20
-_PREDICTED = re.compile(r"(input_)*(prediction|cut|p_.+|nearest_\d.*)(\..+)?")
+
+
+class _OnlyPredictions(UserError):
+    """The file is the output of `predict`, and any other way to read it would only hide that."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ def read_update_file(file: str, settings: Settings, manifest: Manifest, override
     for data in _ways_to_read(file, settings.data, overrides):
         try:
             attempts.append(_attempt(data, task, manifest, "data.label" in overrides))
+        except _OnlyPredictions:
+            raise
         except UserError as error:
             errors.append(error)
     if not attempts:
@@ -65,48 +69,40 @@ def read_update_file(file: str, settings: Settings, manifest: Manifest, override
     return replace(loaded, notes=best.remarks.notes + loaded.notes, warnings=best.remarks.warnings + warnings)
 
 
-def _ways_to_read(file: str, data: DataSettings, overrides: Overrides) -> Iterator[DataSettings]:
-    """The run's settings were made for another file, so they come second. `suggest` always writes UTF-8."""
+def _ways_to_read(file: str, data: DataSettings, overrides: Overrides) -> list[DataSettings]:
+    """The run's layout was set for another file, so it comes second. Its encoding gives way to UTF-8 by itself."""
     sources = dict.fromkeys([*(key.removeprefix("data.") for key in DATA_SOURCES), "unlabelled", "shots"])
     own = data.model_copy(update=sources | {"test": file})
-    detected = {key: value for key, value in DETECTED.items() if f"data.{key}" not in overrides}
-    layouts = [own.model_copy(update=detected), own]
-    is_utf8_first = data.encoding and "encoding" in detected
-    for encoding in ("utf-8", data.encoding, None) if is_utf8_first else (data.encoding,):
-        ways = [layout.model_copy(update={"encoding": encoding}) for layout in layouts]
-        yield from ways[:1] if ways[0] == ways[1] else ways
+    detected = own.model_copy(update={key: value for key, value in DETECTED.items() if f"data.{key}" not in overrides})
+    ways = [detected.model_copy(update={"encoding": data.encoding}), own, detected]
+    return [way for index, way in enumerate(ways) if way not in ways[:index]]
 
 
 def _attempt(data: DataSettings, task: TaskSettings, manifest: Manifest, is_label_asked_for: bool) -> _Attempt:
     slots = task_of(task.kind).slots(task)
     options = read_options(data, [*slots, *manifest.columns.values(), manifest.label_column])
-    whole = read_source(data, task, options, None)[0]["test"]
-    if not whole.rows:
-        raise UserError(f"{whole.source} is empty. It needs rows with a text and a label.")
-    table = whole if is_label_asked_for else _without_predictions(whole, manifest)
-    if not data.label:
-        table = merge_flags({"test": table}, options.remarks)["test"]
+    tables = read_source(data, task, options, None)[0]
+    if not tables["test"].rows:
+        raise UserError(f"{tables['test'].source} is empty. It needs rows with a text and a label.")
+    table = (tables if data.label else merge_flags(tables, options.remarks))["test"]
     columns = slot_columns(table, slots, data, manifest.columns)
-    try:
-        label = label_column(table, data, columns.values(), manifest.label_column)
-    except UserError as error:
-        if "prediction" in table.columns or "prediction" not in whole.columns:
-            raise
-        raise UserError(
-            f"{whole.source} has the model's own predictions, and no column of your labels. Add a column named "
-            f"'label', or set data.label to the column that you have checked."
-        ) from error
+    if not is_label_asked_for and _has_only_predictions(table, manifest):
+        raise _OnlyPredictions(
+            f"{table.source} has the model's own predictions, and no column of your labels. Add a column named "
+            "'label', or set data.label to the column that you have checked."
+        )
+    label = label_column(table, data, columns.values(), manifest.label_column)
     found = data.model_copy(update={"text": columns.get("text"), "label": label})
     return _Attempt(found, table, label, options.remarks)
 
 
-def _without_predictions(table: Table, manifest: Manifest) -> Table:
-    """Drops the columns that `predict` added. A run's own labels may be in a column named `prediction`, though."""
-    has_probabilities = any(f"p_{label}" in table.columns for label in manifest.labels)
-    if not has_probabilities and (manifest.label_column == "prediction" or not find_column(table, "prediction")):
-        return table
-    kept = [name for name in table.columns if name in manifest.columns.values() or not _PREDICTED.fullmatch(name)]
-    return replace(table, columns=kept, rows=list(zip(*map(table.cells, kept), strict=True)))
+def _has_only_predictions(table: Table, manifest: Manifest) -> bool:
+    """A run's own labels may be in a column named `prediction`, but not beside the probabilities of `predict`."""
+    if "prediction" not in table.columns:
+        return False
+    if manifest.label_column == "prediction":
+        return any(f"p_{label}" in table.columns for label in manifest.labels)
+    return not (find_column(table, manifest.label_column) or guess_labels(table, table.columns))
 
 
 def _labelled_part(attempt: _Attempt) -> Table:

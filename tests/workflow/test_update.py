@@ -116,6 +116,8 @@ def test_settings_for_the_first_file_do_not_misread_the_next(cli, fast):
     cli("train", *fast, "data.train=old.txt", *layout)
     cli("update", "old", write_csv(Path("more.csv"), [("très bien", "positive")]), "run.dir=new")
     Path("same.txt").write_bytes("negative^gâché\npositive^ça va\n".encode("cp1252"))
+    Path("out.csv").write_text(cli("predict", "new", "more.csv").out.replace("label", "note"), encoding="utf-8")
+    assert "model's own predictions" in cli("update", "new", "out.csv", "run.dir=last", code=2).err
     cli("update", "new", "same.txt", "run.dir=last")
     added = {"très bien": ["positive"], "gâché": ["negative"], "ça va": ["positive"]}
     assert labels_of(RunFolder(Path("last"))) == labels_of(OLD) | added
@@ -128,7 +130,7 @@ def test_a_new_copy_of_a_test_row_takes_it_out_of_the_score(cli, fast):
     assert stored_splits(NEW).test == rest and len(labels_of(NEW)) == 61
 
 
-@pytest.mark.parametrize("written", ["run-data.json", "run.json"])
+@pytest.mark.parametrize("written", ["run-data.json", "parent-predictions.jsonl", "parent-prompt.json", "run.json"])
 def test_a_kill_among_the_first_files_loses_nothing(cli, fast, data, monkeypatch, written):
     class Killed(BaseException):
         pass
