@@ -5,7 +5,6 @@ import re
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from statistics import median_high, mode
 
 from promptopt.data.cells import is_categorical, is_number, tally
@@ -37,7 +36,10 @@ def read_delimited(lines: Iterator[Line], source: str, suffix: str, options: Rea
     sample, lines = peek(lines, options.sample_rows)
     given = {"tab": "\t", "\\t": "\t", "space": " "}.get(str(options.separator), options.separator)
     if sample and (excel_hint := re.fullmatch(r'(?i)"?sep=([^" ])"?[,;\t]*\n', sample[0][1])):
-        given, sample, lines, suffix = given or excel_hint[1], sample[1:], islice(lines, 1, None), ".csv"
+        given = given or excel_hint[1]
+        sample = sample[1:]
+        next(lines)
+        suffix = ".csv"
     texts = [text.strip() for _, text in sample if text.strip()]
     if 2 * sum(1 for text in texts if _FASTTEXT.search(text)) > len(texts):
         tagged = ((n, {"text": _FASTTEXT.sub("", text).strip(), "label": _FASTTEXT.findall(text)}) for n, text in lines)
@@ -104,7 +106,8 @@ def _is_table(dialect: _Dialect, is_table_file: bool, starts_with_name: bool, op
             return dialect.header == 0 or not has_prose_commas
     if options.labelled or dialect.regular <= 0.5:
         return dialect.regular > 0.5
-    whole, has_tabs = [row for row in dialect.rows if len(row.cells) == dialect.width], dialect.separator == "\t"
+    whole = [row for row in dialect.rows if len(row.cells) == dialect.width]
+    has_tabs = dialect.separator == "\t"
     has_header = options.header is None and not dialect.spaced and looks_like_header(whole[0], whole[1:]) is True
     if starts_with_name:
         return has_header
@@ -119,7 +122,8 @@ def _is_table(dialect: _Dialect, is_table_file: bool, starts_with_name: bool, op
 def _split_rows(lines: Iterator[Line], dialect: _Dialect) -> Iterator[Row]:
     """Rows by CSV's rules. Where those fail, the row's first line is read alone, and the others are read again."""
     csv.field_size_limit(MAX_FILE_BYTES)
-    again, taken = deque[Line](), list[Line]()
+    again: deque[Line] = deque()
+    taken: list[Line] = []
     failures = []  # a bad line is reported only after the rows before it
 
     def texts(length: int = 0) -> Iterator[str]:

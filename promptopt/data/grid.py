@@ -48,22 +48,25 @@ def read_grid(rows: Iterable[Row], source: str, options: ReadOptions, *, delimit
     """In a `delimited` grid a cell too many shifts the rest. In a sheet it is a note in the margin."""
     sample, rows = peek((row for row in rows if row.filled), options.sample_rows)
     index = _find_header(sample, source, options) if sample and options.header is not False else None
-    top, start = ([], 0) if index is None else (sample[index].cells, index + 1)
+    top = [] if index is None else sample[index].cells
+    start = 0 if index is None else index + 1
     if index:
         above = listed([" ".join(row.cells).strip() for row in sample[:index]], 3)
         options.remarks.warnings.append(f"{source}: skipped {counted(index, 'row')} above the header: {above}")
     if top and sample[start:] and re.fullmatch(r"[-:+ ]{6,}", "".join(sample[start].cells)):
         start += 1  # Markdown and database shells draw a line under the header
     if extra := _extra_headers(top, sample[start:]):
-        more = f"{counted(extra, 'more header row')}, such as {listed(sample[start].cells, 3)}"
+        more = f"{counted(extra, 'more header row')}, such as {listed(list(filter(None, sample[start].cells)), 3)}"
         options.remarks.notes.append(f"{source}: skipped {more}")
         start += extra
-    header, body = _trimmed(top), sample[start:]
+    header = _trimmed(top)
+    body = sample[start:]
     width = max(len(header), (median_high if delimited else max)([len(_trimmed(row.cells)) for row in body] or [0]))
     if delimited and top and width > len(top):
         # R leaves its first column, of row numbers, out of the header.
         numbered = len({row.cells[0] for row in body if row.cells[0].isdigit()}) == len(body) > 1
-        header, width = (["", *top], width) if numbered and width == len(top) + 1 else (top, len(top))
+        header = ["", *top] if numbered and width == len(top) + 1 else top
+        width = len(header)
     columns = column_names(["text"] if not top and width == 1 else header + [""] * (width - len(header)))
     usual_length = mode([len(row.cells) for row in body] or [width])
     last_column = tally([row.cells[width - 1] for row in body if len(_trimmed(row.cells)) == width])
@@ -99,8 +102,10 @@ def read_grid(rows: Iterable[Row], source: str, options: ReadOptions, *, delimit
 
 def named_header(rows: Sequence[Row], options: ReadOptions) -> int | None:
     """The row with the most familiar names, unless taking it would pass over rows of data."""
-    known, narrowest = known_names(options.names), min(max(multimode(row.filled for row in rows)), 2)
-    best, best_score = None, 0
+    known = known_names(options.names)
+    narrowest = min(max(multimode(row.filled for row in rows)), 2)
+    best = None
+    best_score = 0
     for index, row in enumerate(rows[:_SEARCHED_ROWS]):
         # A label may be a familiar name too, such as `question`, but then it comes again.
         score = sum(name_key(cell) in known and not _recurs(row, column, rows) for column, cell in enumerate(row.cells))
@@ -112,7 +117,8 @@ def named_header(rows: Sequence[Row], options: ReadOptions) -> int | None:
         else:
             fits = score > 1 or all(above.filled < row.filled for above in rows[:index])
         if (fits and score > best_score) or (score == 1 and _ends_preamble(rows, index)):
-            best, best_score = index, score
+            best = index
+            best_score = score
     return best
 
 
@@ -187,7 +193,9 @@ def _extra_headers(top: Sequence[str], body: Sequence[Row]) -> int:
 
 def _ends_preamble(rows: Sequence[Row], index: int) -> bool:
     """Whether this row is a header that a blank row sets apart from details above it, such as an export's date."""
-    row, last, below = rows[index], rows[index - 1], rows[index + 1 :]
+    row = rows[index]
+    last = rows[index - 1]
+    below = rows[index + 1 :]
     if index == 0 or row.filled < 2 or row.number <= last.number + 1 + "".join(last.cells).count("\n"):
         return False
     has_data_above = any(_recurs(above, at, below) for above in rows[:index] for at in range(len(above.cells)))

@@ -56,9 +56,8 @@ def _by_split_column(table: Table, options: ReadOptions) -> dict[str, Table]:
         if is_named and len(set(splits := list(map(split_of, table.cells(column)))) - {None}) > 1:
             parts = {}
             for split in set(splits):
-                kept = [at for at, each in enumerate(splits) if each == split]
-                rows, numbers = [table.rows[at] for at in kept], [table.numbers[at] for at in kept]
-                parts[split or ""] = replace(table, source=f"{table.source} ({split})", rows=rows, numbers=numbers)
+                part = table.only([at for at, each in enumerate(splits) if each == split])
+                parts[split or ""] = replace(part, source=f"{table.source} ({split})")
             if lost := parts.pop("", None):
                 problem = f"{table.source}: left out the rows whose {column!r} is not train, dev or test"
                 options.remarks.warnings.append(f"{problem} ({table.unit} {listed(lost.numbers)})")
@@ -159,7 +158,8 @@ def read_hub(name: str, options: ReadOptions, pool_seed: int | None) -> dict[str
             if is_local and all(len(paths) == 1 for paths in files.values()):
                 paths = [(split, Path(files[key][0])) for split, key in _keys(files, name, options)]
                 return {split: replace(collect(open_records(at, options)), class_names=names) for split, at in paths}
-            builder.config.keep_default_na, builder.config.na_values = False, [""]
+            builder.config.keep_default_na = False
+            builder.config.na_values = [""]
         builder.download_and_prepare()
         splits = builder.as_dataset()
         tables = {}

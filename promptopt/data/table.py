@@ -122,6 +122,9 @@ class Table:
     def fields(self, index: int, columns: Mapping[str, str]) -> dict[str, str]:
         return {slot: self.rows[index][self.columns.index(column)] for slot, column in columns.items()}
 
+    def only(self, kept: Sequence[int]) -> "Table":
+        return replace(self, rows=[self.rows[at] for at in kept], numbers=[self.numbers[at] for at in kept])
+
     def check_flat(self, column: str, key: str) -> None:
         if number := self.nested.get(column):
             problem = f"{self.source}, {self.unit} {number}: {column!r} holds a list or an object, not one text"

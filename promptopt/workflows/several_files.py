@@ -73,7 +73,7 @@ def _without_corrected(earlier: Table, later: Table, remarks: Remarks) -> Table:
     kept = [at for at, (own, new) in enumerate(labels) if not new or own in new]
     if count := len(earlier.rows) - len(kept):
         remarks.notes.append(f"{later.source} replaces the label of {counted(count, 'row')} of {earlier.source}")
-    return replace(earlier, rows=[earlier.rows[at] for at in kept], numbers=[earlier.numbers[at] for at in kept])
+    return earlier.only(kept)
 
 
 def _joined(first: Table, second: Table, needed: int) -> Table:

@@ -96,6 +96,7 @@ def test_among_several_labels_a_placeholder_leaves_the_row_out():
     file = tagged(["a; b", "a", "b", "", "TODO", "a; ???", "n/a", "skip"])
     with pytest.raises(UserError, match=r"data\.no_label=\[n/a,skip\]"):
         rows_of(file, task="multilabel")
+    assert TEXTS[6] not in rows_of(file, **{"task": "multilabel", "task.labels": "[a,b]"})
     found = rows_of(file, **{"data.no_label": "[n/a,skip]"})
     assert [found.get(text) for text in TEXTS[:8]] == [["a", "b"], ["a"], ["b"], [], None, None, [], None]
 

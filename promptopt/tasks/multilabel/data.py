@@ -69,14 +69,15 @@ class LabelSetParser(ClassParser):
     marks: Sequence[str] = MARKS
 
     def labels(self, table: Table, column: str, cells: list[str], classes: Collection[str]) -> list[list[str] | None]:
-        """A row is left out if a placeholder shows that nobody finished it. `n/a` and the like are an empty cell."""
+        """A row with a placeholder is left out. Only data.no_label can make `n/a` and the like mean that none fits."""
         split = _split(table, column, cells, classes, self.marks)
         markers = placeholders(table, column, cells, split, self.data, classes, self.remarks)
         # Beside empty lists, or in a labelling tool's file, an empty cell is a row that nobody has labelled.
         needs_label = "[]" in split or is_annotated(table)
         found: dict[str, list[str] | None] = {}
         for cell, names in split.items():
-            is_open = any(label_key(name) in markers and UNDECIDED.fullmatch(label_key(name)) for name in names)
+            held = markers.intersection(map(label_key, names))
+            is_open = any(UNDECIDED.fullmatch(key) or not self.data.no_label for key in held)
             is_empty = not tidy(cell) and (needs_label or bool(cell.strip()))
             found[cell] = None if is_open or is_empty else [name for name in names if label_key(name) not in markers]
         return [found[cell] for cell in cells]
