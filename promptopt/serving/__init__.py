@@ -1,5 +1,6 @@
 """`promptopt serve`: a saved run behind HTTP, with the routes of Text Embeddings Inference."""
 
+import gc
 import logging
 import math
 import socket
@@ -246,6 +247,8 @@ def serve(path: Path, overrides: Overrides, host: str, port: int, usual: Asking)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         saved = SavedPredictor(path, export, settings.device, settings.task_lm.url)
         saved.load()
+        # A body of many small lists sets off collections, each of which would go through all of torch's objects.
+        gc.freeze()
         app = make_app(saved, usual, path.resolve().name)
         name = f"[{host}]" if ":" in host else host
         if ip_address(listener.getsockname()[0]).is_loopback:
