@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from promptopt.config.compose import choices, compose, resolve_path
+from promptopt.config.compose import check_sweep, choices, compose, resolve_path
 from promptopt.config.overrides import Overrides, from_arguments, updated
 from promptopt.errors import UserError
 from promptopt.interrupts import holding
@@ -72,13 +72,16 @@ def _planned(overrides: Overrides) -> tuple[Path, Sweep, Engines]:
         if not swept:
             raise UserError("Optuna has nothing to tune. Give a key some room, as in learner.lr='interval(1e-5,1e-3)'.")
         first = common | {key: each[0] for key, each in swept.items()}
-        _check((first | {key: value} for key, each in swept.items() for value in each), engines)
+        ends = [first | {key: value} for key, each in swept.items() for value in each]
+        check_sweep(ends)
+        _check(ends, engines)
         sweep = sweep.model_copy(update={"space": {key: overrides[key] for key in swept}})
         jobs = _next_trials(path, sweep, engines)
     else:
         jobs = _grid(swept)
+        check_sweep([common | job.overrides for job in jobs])
     _check((common | job.overrides for job in jobs), engines)
-    if engines.tuning and not read_splits(compose(common | jobs[0].overrides)).splits.dev:
+    if engines.tuning and not read_splits(compose(common | jobs[0].overrides, in_sweep=True)).splits.dev:
         raise UserError(NO_DEV_SCORE.format(job_name(jobs[0])))
     return path, sweep.model_copy(update={"jobs": jobs}), engines
 
@@ -193,7 +196,7 @@ def _next_trials(path: Path, sweep: Sweep, engines: Engines) -> list[Job]:
 
 
 def _check(jobs: Iterable[Overrides], engines: Engines) -> None:
-    for settings in map(compose, jobs):
+    for settings in (compose(job, in_sweep=True) for job in jobs):
         template_slots(settings.task)
         if settings.workers != WorkerSettings():  # importing the check loads torch, which is slow
             from promptopt.models.workers import check_workers

@@ -63,7 +63,8 @@ def attempt(request: JobRequest, show_progress: bool = True) -> str | None:
             if folder.manifest_file.exists():
                 resuming.resume(folder, request.changes, show_progress)
             else:
-                settings = compose(request.overrides | {"run.dir": render(str(folder.path).replace("${", "\\${"))})
+                run_dir = render(str(folder.path).replace("${", "\\${"))
+                settings = compose(request.overrides | {"run.dir": run_dir}, in_sweep=True)
                 training.start(settings, read_splits(settings), show_progress)
     except (UserError, RunError) as error:
         log.error("The job failed: %s", error)

@@ -14,8 +14,8 @@ from typing import Any
 
 from promptopt import optimize
 from promptopt.config.overrides import from_mapping
+from promptopt.report.predictions import find_confidence
 from promptopt.runs.folder import RunFolder
-from promptopt.tasks.classification.report import find_confidence
 
 # What a person might write after a look at each task. The product never sees these.
 MANUAL = {

@@ -15,9 +15,9 @@ from scipy import special
 
 from promptopt import optimize
 from promptopt.heads.scope import in_scope
+from promptopt.report.predictions import suspects
 from promptopt.runs.folder import RunFolder
 from promptopt.search.pool import Pool
-from promptopt.tasks.classification.report import suspects
 from promptopt.workflows.suggesting import suggest
 
 # Labelling starts from this many rows a class, and each round adds as many.

@@ -152,6 +152,18 @@ def test_the_sweepers_params_are_swept(caplog):
     assert "hydra.sweeper.params.seed takes the place of seed" in caplog.text
 
 
+def test_a_learners_key_must_suit_some_job_of_the_sweep(cli):
+    assert (
+        len(
+            read(plan_sweep({"learner": "sql,random", "learner.lr": "1e-3", "hydra.sweep.dir": "s"}) / "sweep.json")[
+                "jobs"
+            ]
+        )
+        == 2
+    )
+    assert "learner.lr" in cli("train", "-m", "learner=random", "learner.lr=1e-3", "seed=0,1", code=2).err
+
+
 def test_the_memory_is_known_without_sysconf_as_on_windows(monkeypatch):
     monkeypatch.delattr(os, "sysconf")
     assert launchers.memory() > 2**28
