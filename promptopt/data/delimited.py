@@ -9,7 +9,7 @@ from statistics import median_high, mode
 
 from promptopt.data.cells import is_categorical, is_number, tally
 from promptopt.data.columns import known_names, name_key
-from promptopt.data.grid import Row, looks_like_header, named_header, read_grid
+from promptopt.data.grid import GridRow, looks_like_header, named_header, read_grid
 from promptopt.data.remarks import quoted
 from promptopt.data.table import MAX_FILE_BYTES, MAX_ROW_CHARS, Line, ReadOptions, Records, peek
 from promptopt.errors import UserError
@@ -25,7 +25,7 @@ class _Dialect:
 
     separator: str
     spaced: bool = False  # whether a space follows every separator, and so is no part of the cells
-    rows: Sequence[Row] = ()
+    rows: Sequence[GridRow] = ()
     header: int | None = None  # the row that holds familiar column names
     width: int = 0  # the usual number of cells
     regular: float = 0  # the share of rows of that width, in which one with a stray quote counts half
@@ -119,7 +119,7 @@ def _is_table(dialect: _Dialect, is_table_file: bool, starts_with_name: bool, op
     return any((options.header, has_tabs, has_header, has_numbers, is_tight, has_labels))
 
 
-def _split_rows(lines: Iterator[Line], dialect: _Dialect) -> Iterator[Row]:
+def _split_rows(lines: Iterator[Line], dialect: _Dialect) -> Iterator[GridRow]:
     """Rows by CSV's rules. Where those fail, the row's first line is read alone, and the others are read again."""
     csv.field_size_limit(MAX_FILE_BYTES)
     again: deque[Line] = deque()
@@ -137,7 +137,7 @@ def _split_rows(lines: Iterator[Line], dialect: _Dialect) -> Iterator[Row]:
 
     while (cells := _parse(texts(), dialect.separator, dialect.spaced)) is not None or taken:
         if cells is not None and _is_one_row(cells, taken, dialect):
-            yield Row(taken[0][0], cells)
+            yield GridRow(taken[0][0], cells)
         else:
             again.extendleft(reversed(taken[1:]))
             yield _single_line(taken[0], dialect)
@@ -153,14 +153,14 @@ def _parse(texts: Iterable[str], separator: str, spaced: bool = False) -> list[s
         return None
 
 
-def _single_line(line: Line, dialect: _Dialect) -> Row:
+def _single_line(line: Line, dialect: _Dialect) -> GridRow:
     """Spaces around a quoted cell are a slip of typing. Any other misplaced quote is part of the text."""
     number, text = line
     tight = re.sub(rf'" +(?={re.escape(dialect.separator)}|$)', '"', text)
     if (cells := _parse([tight], dialect.separator, spaced=True)) is not None:
-        return Row(number, cells)
+        return GridRow(number, cells)
     cells = [_unquoted(cell.lstrip(" ") if dialect.spaced else cell) for cell in text[:-1].split(dialect.separator)]
-    return Row(number, cells, stray_quote=True)
+    return GridRow(number, cells, stray_quote=True)
 
 
 def _is_one_row(cells: list[str], lines: list[Line], dialect: _Dialect) -> bool:
@@ -181,7 +181,7 @@ def _unquoted(cell: str) -> str:
     return (_parse([cell.strip(" ")], _NO_SEPARATOR) or [cell])[0] if cell.lstrip(" ").startswith('"') else cell
 
 
-def _split_at_label(sample: Sequence[str], lines: Iterator[Line], separator: str) -> Iterator[Row] | None:
+def _split_at_label(sample: Sequence[str], lines: Iterator[Line], separator: str) -> Iterator[GridRow] | None:
     """Splits at the end where the labels are, since the text may hold the separator too. None for a CSV."""
     usual = median_high(counts := [text.count(separator) for text in sample] or [0])
     if usual == 0 or (len(separator) == 1 and separator != " " and (usual > 1 or 0 in counts)):
@@ -189,7 +189,7 @@ def _split_at_label(sample: Sequence[str], lines: Iterator[Line], separator: str
     first, last = ({text.split(separator)[end] for text in sample} for end in (0, -1))
     split = str.split if separator == " " or len(first) <= len(last) else str.rsplit
     most = 1 if usual == 1 or separator == " " else -1
-    return (Row(n, [_unquoted(cell.strip()) for cell in split(text.strip(), separator, most)]) for n, text in lines)
+    return (GridRow(n, [_unquoted(cell.strip()) for cell in split(text.strip(), separator, most)]) for n, text in lines)
 
 
 def _check_unusual_separator(sample: Sequence[str], source: str) -> None:

@@ -32,7 +32,7 @@ _ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")  # Excel stores a control character
 
 
 @dataclass(frozen=True)
-class Row:
+class GridRow:
     """The cells of one row of a grid, before the columns have names."""
 
     number: int
@@ -44,7 +44,7 @@ class Row:
         return sum(1 for cell in self.cells if cell.strip())
 
 
-def read_grid(rows: Iterable[Row], source: str, options: ReadOptions, *, delimited: bool = True) -> Records:
+def read_grid(rows: Iterable[GridRow], source: str, options: ReadOptions, *, delimited: bool = True) -> Records:
     """In a `delimited` grid a cell too many shifts the rest. In a sheet it is a note in the margin."""
     sample, rows = peek((row for row in rows if row.filled), options.sample_rows)
     index = _find_header(sample, source, options) if sample and options.header is not False else None
@@ -71,7 +71,7 @@ def read_grid(rows: Iterable[Row], source: str, options: ReadOptions, *, delimit
     usual_length = mode([len(row.cells) for row in body] or [width])
     last_column = tally([row.cells[width - 1] for row in body if len(_trimmed(row.cells)) == width])
 
-    def is_broken(row: Row, cells: list[str]) -> bool:
+    def is_broken(row: GridRow, cells: list[str]) -> bool:
         """Whether an unquoted separator or line break has put cells into the wrong columns."""
         if len(cells) <= width:
             return len(row.cells) > max(usual_length, width) > 2 or (options.labelled and len(row.cells) == 1 < width)
@@ -100,7 +100,7 @@ def read_grid(rows: Iterable[Row], source: str, options: ReadOptions, *, delimit
     return Records(source, columns, records(), has_header=bool(top))
 
 
-def named_header(rows: Sequence[Row], options: ReadOptions) -> int | None:
+def named_header(rows: Sequence[GridRow], options: ReadOptions) -> int | None:
     """The row with the most familiar names, unless taking it would pass over rows of data."""
     known = known_names(options.names)
     narrowest = min(max(multimode(row.filled for row in rows)), 2)
@@ -122,7 +122,7 @@ def named_header(rows: Sequence[Row], options: ReadOptions) -> int | None:
     return best
 
 
-def looks_like_header(row: Row, below: Sequence[Row]) -> bool | None:
+def looks_like_header(row: GridRow, below: Sequence[GridRow]) -> bool | None:
     """Compares a row with the columns under it. None when they do not tell."""
     if [cell.strip() for cell in row.cells] == [str(column) for column in range(max(len(row.cells), 2))]:
         return True  # pandas writes these for columns that have no names
@@ -144,7 +144,7 @@ def looks_like_header(row: Row, below: Sequence[Row]) -> bool | None:
     return True if foreign > 1 else None if foreign or short else False
 
 
-def _find_header(rows: Sequence[Row], source: str, options: ReadOptions) -> int | None:
+def _find_header(rows: Sequence[GridRow], source: str, options: ReadOptions) -> int | None:
     if (index := named_header(rows, options)) is not None:
         return index
     if all(row.filled == 1 for row in rows):
@@ -166,11 +166,11 @@ def _find_header(rows: Sequence[Row], source: str, options: ReadOptions) -> int 
     return first if verdict else None
 
 
-def _extra_headers(top: Sequence[str], body: Sequence[Row]) -> int:
+def _extra_headers(top: Sequence[str], body: Sequence[GridRow]) -> int:
     """How many rows under the header describe the columns again, as in a survey's export."""
     below = body[_EXTRA_HEADERS:]
 
-    def is_header(row: Row) -> bool:
+    def is_header(row: GridRow) -> bool:
         if all(re.fullmatch(r'\{"ImportId".*\}', cell) for cell in row.cells if cell):
             return True
         columns = [_other_cells(row, column, below) for column, cell in enumerate(row.cells) if cell.strip()]
@@ -191,7 +191,7 @@ def _extra_headers(top: Sequence[str], body: Sequence[Row]) -> int:
     return found[-1] if found and is_run else 0
 
 
-def _ends_preamble(rows: Sequence[Row], index: int) -> bool:
+def _ends_preamble(rows: Sequence[GridRow], index: int) -> bool:
     """Whether this row is a header that a blank row sets apart from details above it, such as an export's date."""
     row = rows[index]
     last = rows[index - 1]
@@ -202,18 +202,18 @@ def _ends_preamble(rows: Sequence[Row], index: int) -> bool:
     return not has_data_above and looks_like_header(row, below) is True
 
 
-def _recurs(row: Row, column: int, rows: Sequence[Row]) -> bool:
+def _recurs(row: GridRow, column: int, rows: Sequence[GridRow]) -> bool:
     return row.cells[column].strip() in map(str.strip, _other_cells(row, column, rows))
 
 
-def _other_cells(row: Row, column: int, rows: Sequence[Row]) -> list[str]:
+def _other_cells(row: GridRow, column: int, rows: Sequence[GridRow]) -> list[str]:
     """The column's filled cells in the other rows. Joined files repeat their header, so such copies don't count."""
     is_names = _are_names(row)
     others = (other.cells for other in rows if other is not row and not (is_names and other.cells == row.cells))
     return [cells[column] for cells in others if column < len(cells) and cells[column].strip()]
 
 
-def _are_names(row: Row) -> bool:
+def _are_names(row: GridRow) -> bool:
     return all(0 < mean_words([cell]) <= 3 and cell[-1] not in ".!?。" for cell in map(str.strip, row.cells) if cell)
 
 
@@ -227,13 +227,13 @@ def read_workbook(stream: BinaryIO, source: str, options: ReadOptions) -> Record
 
     failure = f"{source} cannot be read as xlsx", "If it is a zip archive, unpack it. Otherwise save it again."
 
-    def rows(sheet: Any) -> Iterator[Row]:
+    def rows(sheet: Any) -> Iterator[GridRow]:
         sheet.reset_dimensions()  # some writers state too small a range, and the rows past it would be lost
         with explained(*failure):
             for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
                 check_length(f"{source}, row {number}", sum(len(value) for value in values if isinstance(value, str)))
                 cells = (_ESCAPE.sub(lambda match: chr(int(match[1], 16)), cell_text(value)) for value in values)
-                if (row := Row(number, list(map(cell_text, cells)))).filled:
+                if (row := GridRow(number, list(map(cell_text, cells)))).filled:
                     yield row
 
     # openpyxl warns about styles and extensions, which don't matter here.

@@ -11,7 +11,7 @@ from typing import Any
 from promptopt.data.cells import cell_text, parsed
 from promptopt.data.columns import RESPONSES, guess_labels, is_id, is_predicted, name_key
 from promptopt.data.examples import split_of
-from promptopt.data.grid import Row, read_grid
+from promptopt.data.grid import GridRow, read_grid
 from promptopt.data.labels import label_key
 from promptopt.data.remarks import Remarks, counted, explained, listed, quoted
 from promptopt.data.table import Line, ReadOptions, Records, Table, check_size, collect, peek
@@ -114,7 +114,7 @@ def _records(values: Iterator[tuple[int, Any]], source: str, options: ReadOption
     if kind is list and list(map(type, sample[0][1])) == [str, dict]:  # spaCy's pairs of a text and its annotations
         return Records(source, [], ((n, dict(zip(("text", "label"), pair, strict=False))) for n, pair in rows), unit)
     if kind is list:
-        grid = read_grid((Row(number, list(map(cell_text, cells))) for number, cells in rows), source, options)
+        grid = read_grid((GridRow(number, list(map(cell_text, cells))) for number, cells in rows), source, options)
         return replace(grid, unit=unit, is_json=True)
     return Records(source, [], (row for row in rows if row[1]), unit, is_json=True)
 

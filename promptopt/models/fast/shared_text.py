@@ -26,7 +26,7 @@ LARGEST_GROUP = 96
 
 
 @dataclass(frozen=True)
-class Group:
+class TextGroup:
     """The tokens that are computed for some rows of one text."""
 
     members: Sequence[int]
@@ -54,7 +54,7 @@ class SharedText:
     def release(self) -> None:
         """Nothing is kept between calls."""
 
-    def _run(self, groups: list[Group]) -> Tensor:
+    def _run(self, groups: list[TextGroup]) -> Tensor:
         sizes = [len(group.ids) for group in groups]
         starts = np.cumsum([0, *sizes])
 
@@ -89,7 +89,7 @@ def _alike(rows: Sequence[Row]) -> Iterator[list[list[int]]]:
             yield [members.tolist() for members in part if len(members)]
 
 
-def _group(rows: Sequence[Row], lengths: list[list[int]]) -> Group:
+def _group(rows: Sequence[Row], lengths: list[list[int]]) -> TextGroup:
     """Each token is computed once, and attends to the tokens of the first row that has it."""
     numbers: dict[Hashable, int] = {}
     ids: list[int] = []
@@ -117,7 +117,7 @@ def _group(rows: Sequence[Row], lengths: list[list[int]]) -> Group:
     sees = np.zeros((len(ids), len(ids)), bool)
     for token, sight in enumerate(sights):
         sees[token, sight] = True
-    return Group(list(chain(*lengths)), np.array(ids), np.array(positions), np.array(reads), torch.from_numpy(sees))
+    return TextGroup(list(chain(*lengths)), np.array(ids), np.array(positions), np.array(reads), torch.from_numpy(sees))
 
 
 def _reference(rows: Sequence[Row]) -> tuple[Row, list[int]]:

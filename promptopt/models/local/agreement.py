@@ -14,7 +14,7 @@ from promptopt.models.fast.architectures import describe
 from promptopt.models.fast.packed import PackedRows
 from promptopt.models.fast.prefixes import PrefixTries
 from promptopt.models.interface import Input, Kind, Segment
-from promptopt.models.local.readers import FastReader, PlainReader, Reader, T5Reader, UncachedStepper
+from promptopt.models.local.readers import Backend, FastReader, PlainReader, T5Reader, UncachedStepper
 from promptopt.models.local.steppers import Stepper
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ PROBES: list[Input] = [
 
 
 @torch.no_grad()
-def choose_reader(model: Any, kind: Kind, max_length: int, cache_bytes: int, probes: Sequence[Row]) -> Reader:
+def choose_reader(model: Any, kind: Kind, max_length: int, cache_bytes: int, probes: Sequence[Row]) -> Backend:
     """The fastest reader that gives the model's own logits on `probes`."""
     name, alone, batched = model.config.model_type, PlainReader(model, batched=False), PlainReader(model)
     try:
@@ -56,7 +56,7 @@ def choose_reader(model: Any, kind: Kind, max_length: int, cache_bytes: int, pro
 
 
 @torch.no_grad()
-def can_step(model: Any, reader: Reader, probes: Sequence[Row]) -> bool:
+def can_step(model: Any, reader: Backend, probes: Sequence[Row]) -> bool:
     """Whether the reader's stepper, with its cache, gives the logits that reading each whole row again does."""
 
     def logits(stepper: Stepper) -> Tensor:
@@ -92,7 +92,7 @@ def _fast_reader(
     return None
 
 
-def _logits(reader: Reader, rows: Sequence[Row]) -> Tensor:
+def _logits(reader: Backend, rows: Sequence[Row]) -> Tensor:
     return reader.read(rows, slice(None), False, BATCH_TOKENS)
 
 

@@ -19,8 +19,8 @@ from promptopt.models.fingerprints import rounded
 from promptopt.models.interface import Decoding, Input, Precision, Request, source_text
 from promptopt.models.local.agreement import PROBES, can_step, choose_reader
 from promptopt.models.local.precisions import computing_in
-from promptopt.models.local.readers import EstimatingReader, FastReader, PlainReader, Reader, UncachedStepper
-from promptopt.models.local.sampling import Job, sample
+from promptopt.models.local.readers import Backend, EstimatingReader, FastReader, PlainReader, UncachedStepper
+from promptopt.models.local.sampling import SamplingJob, sample
 from promptopt.models.local.steppers import Stepper
 from promptopt.models.outputs import MAX_NEW_TOKENS, token_limit
 
@@ -49,7 +49,7 @@ class LocalLM:
         self._probes = encoder.encode(PROBES, max_length)
         with computing_in("fp32", model.device):
             self.reader = choose_reader(model, self.kind, self.positions, prefix_cache_bytes, self._probes)
-        self._plain, self._can_step = PlainReader(model, narrow=True), dict[Reader, bool]()
+        self._plain, self._can_step = PlainReader(model, narrow=True), dict[Backend, bool]()
         self._tokenize = lru_cache(maxsize=4096)(encoder.word)
         self._precision: Precision = "fp32"
         self._calibrated = False
@@ -126,7 +126,7 @@ class LocalLM:
         for request, row, text in zip(requests, rows, texts, strict=True):
             room = self.positions - (len(self.encoder.decoder_start) or len(row.ids) - 1)
             limit = min(token_limit(decoding, self.encoder.count(text, MAX_NEW_TOKENS)), room)
-            jobs.append(Job(row, request.samples, request.seed, limit, text))
+            jobs.append(SamplingJob(row, request.samples, request.seed, limit, text))
         ends = self.model.generation_config.eos_token_id
         end_ids = frozenset(ends if isinstance(ends, list) else [ends]) | {self.encoder.end_id}
 
@@ -139,11 +139,11 @@ class LocalLM:
 
         return self._compute(run, rows, "fp32")
 
-    def _reader_of(self, rows: Sequence[Row], more_tokens: int = 0) -> Reader:
+    def _reader_of(self, rows: Sequence[Row], more_tokens: int = 0) -> Backend:
         fits = all(len(row.ids) + more_tokens <= self.reader.longest for row in rows)
         return self.reader if fits else self._plain
 
-    def _stepper(self, jobs: Sequence[Job]) -> Stepper:
+    def _stepper(self, jobs: Sequence[SamplingJob]) -> Stepper:
         reader = self._reader_of([job.row for job in jobs], max(job.max_tokens for job in jobs))
         if reader not in self._can_step:
             self._can_step[reader] = can_step(self.model, reader, self._probes)
@@ -158,7 +158,7 @@ class LocalLM:
         return [row if uses[row.ids[: row.shared]] > 1 else replace(row, shared=0) for row in rows]
 
     def _score(
-        self, rows: Sequence[Row], words: Sequence[str], precision: Precision, reader: Reader | None = None
+        self, rows: Sequence[Row], words: Sequence[str], precision: Precision, reader: Backend | None = None
     ) -> np.ndarray:
         phrases = [self._tokenize(word) for word in words]
         longest = max(map(len, phrases))
@@ -183,7 +183,7 @@ class LocalLM:
         )
 
     def _read(
-        self, rows: list[Row], tokens: list[int], normalize: bool, precision: Precision, reader: Reader | None = None
+        self, rows: list[Row], tokens: list[int], normalize: bool, precision: Precision, reader: Backend | None = None
     ) -> np.ndarray:
         columns, read = torch.tensor(tokens, device=self.model.device), (reader or self._reader_of(rows)).read
         found = self._compute(lambda: read(rows, columns, normalize, self.batch_tokens), rows, precision)

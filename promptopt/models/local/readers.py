@@ -23,7 +23,7 @@ LOGIT_ROWS = 256
 LIKELY_WORDS = 4000
 
 
-class Reader(Protocol):
+class Backend(Protocol):
     """A way to run a model on rows of tokens."""
 
     # The most tokens that a row may have.
@@ -192,7 +192,7 @@ def _output(layer: Any, features: Tensor, tokens: Tensor | slice, normalize: boo
 class UncachedStepper:
     """A stepper that reads each whole row again for every new token. It is slow, but needs no cache of the model's."""
 
-    def __init__(self, reader: Reader, batch_tokens: int) -> None:
+    def __init__(self, reader: Backend, batch_tokens: int) -> None:
         self.reader, self.batch_tokens = reader, batch_tokens
 
     def start(self, rows: Sequence[Row]) -> Tensor:

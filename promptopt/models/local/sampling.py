@@ -13,7 +13,7 @@ from promptopt.models.outputs import cut
 
 
 @dataclass(frozen=True)
-class Job:
+class SamplingJob:
     """One input to sample from. `source` is the user's text in it."""
 
     row: Row
@@ -34,7 +34,7 @@ class _Branch:
 
 def sample(
     stepper: Stepper,
-    jobs: Sequence[Job],
+    jobs: Sequence[SamplingJob],
     decoding: Decoding,
     decode: Callable[[list[Tokens]], list[str]],
     end_ids: frozenset[int | None],
