@@ -42,7 +42,11 @@ def test_the_public_names_and_signatures():
     assert parameters(promptopt.optimize) == "(data, labels=None, *, dev=None, test=None, settings=None, progress=True)"
     assert parameters(promptopt.load) == "(path, *, device='auto', url=None, eager=False)"
     asking = "self, texts, *, min_confidence=None, in_scope=False"
-    common = {"predict": f"({asking})", "answers": f"({asking}, explain=False)", "save": "(self, path)"}
+    common = {
+        "predict": f"({asking})",
+        "answers": f"({asking}, explain=False)",
+        "save": "(self, path, *, in_scope=False)",
+    }
     for kind, own in ((promptopt.Classifier, "predict_proba"), (promptopt.Generator, "prompts")):
         methods = {name: parameters(f) for name, f in inspect.getmembers(kind, inspect.isfunction) if name[0] != "_"}
         assert methods == common | {own: "(self, texts)"}
