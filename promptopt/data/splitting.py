@@ -7,10 +7,7 @@ from dataclasses import replace
 
 from promptopt.data.examples import Example, Splits
 from promptopt.data.remarks import Remarks, counted, listed, quoted
-from promptopt.data.sameness import TextKey as TextKey
-from promptopt.data.sameness import copy_groups, unseen
-from promptopt.data.sameness import folded as folded
-from promptopt.data.sameness import text_key as text_key
+from promptopt.data.sameness import copy_groups, text_key, unseen
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings
 

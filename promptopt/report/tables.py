@@ -111,7 +111,7 @@ def interval_of(metrics: Metrics, stored: Interval | None) -> Interval | None:
 
 
 def has_head(result: Result) -> bool:
-    return "head" in result.readings.get("learned", "")
+    return any(word in result.readings.get("learned", "") for word in ("head", "combines"))
 
 
 def why_stopped(result: Result) -> str:

@@ -3,9 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Container, Iterable, Sequence
-
-from promptopt.data.splitting import TextKey, folded
+from collections.abc import Container, Sequence
 
 MISSING = "-"
 LABEL_SCORES = ("accuracy", "macro_f1")
@@ -37,11 +35,6 @@ def spreadsheet_text(cell: str) -> str:
     """Keep a spreadsheet from running a cell as a formula. A signed number is harmless, and stays one."""
     is_number = re.fullmatch(r"[+-]\d+(\.\d*)?([eE][+-]?\d+)?", cell)
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) and not is_number else cell
-
-
-def spreadsheet_key(texts: Iterable[str]) -> TextKey:
-    """Like `text_key`. A text that came back from a spreadsheet may still have the apostrophe that it was given."""
-    return tuple(folded(spreadsheet_text(text)) for text in texts)
 
 
 def percent(share: float | None) -> str:

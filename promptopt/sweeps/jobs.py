@@ -48,7 +48,7 @@ class JobRequest(Record):
 class JobReply(Record):
     """How a job in another process ended. A crash leaves none."""
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     error: str | None
 
 

@@ -144,7 +144,7 @@ def write_run(path, outcome, steps=(), predictions=(), words=None, warnings=()):
     if outcome is not None:
         folder.result_file.write_text(to_json(outcome), encoding="utf-8")
         export = Export(
-        task="classify",
+            task="classify",
             kind="masked",
             prompt=outcome.prompt,
             template=f"{{text}} {outcome.prompt} {{mask}}",
