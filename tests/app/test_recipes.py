@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from promptopt.config.compose import check_sweep, compose
+from promptopt.config.compose import compose
 from promptopt.config.overrides import from_arguments
 from promptopt.errors import UserError
+from promptopt.runs.folder import RunFolder
 
 OWN = "data.train=rows.csv"
 FLAN = f"{OWN} task_lm=flan-t5-base"
@@ -90,7 +91,9 @@ def test_a_users_learner_takes_any_key_and_has_the_defaults_of_sql_in_every_reci
     assert own == settings("learner=sql").learner.model_copy(update={"name": "mine.py:Mine", "epochs": 9})
 
 
-def test_a_sweep_takes_a_key_that_any_of_its_learners_reads():
-    check_sweep([{"learner": name, "learner.lr": "0.1"} for name in ("random", "sql")])
-    with pytest.raises(UserError, match="learner=random or sql would ignore it"):
-        check_sweep([{"learner": name, "learner.epochs": "2"} for name in ("random", "sql")])
+def test_a_sweep_takes_a_key_that_any_of_its_learners_reads(cli, quick):
+    sweep = ["train", "-m", *quick, "learner=random,sql", "budget.steps=1", "hydra.sweep.dir=sweep"]
+    assert "learner=random or sql would ignore it" in cli(*sweep, "learner.epochs=2", code=2).err
+    assert not Path("sweep").exists()
+    cli(*sweep, "learner.lr=0.01")
+    assert [RunFolder(Path("sweep", job)).steps()[0].lr for job in "01"] == [None, 0.01]
