@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from promptopt.data.examples import Example
-from promptopt.models.interface import Input
+from promptopt.models.model import Input
 from promptopt.models.ngrams import ngram_vectors
 from promptopt.prompts.prompt import PromptSource, paired
 from promptopt.runs.records import Metrics, Record

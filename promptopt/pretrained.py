@@ -1,15 +1,21 @@
 """Finding a pretrained model on the hub or on disk, and loading it frozen, without pickles or remote code."""
 
 import hashlib
+import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
+import jinja2
 import torch
+import transformers
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors import SafetensorError
@@ -27,6 +33,13 @@ SAFE_LOADING = {
     "attn_implementation": None,
     "experts_implementation": None,
 }
+# Some templates print today's date, which would change a model's answers every day.
+DATE = datetime(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+_TAG = r"[\w:]*(?:think|thought|reason)\w*"
+_OPENING = rf"<{_TAG}>|\[THINK\]|<\|channel>(?:thought)?"
+_OPEN_THOUGHT = re.compile(rf"({_OPENING})\s*$")
+_MESSAGE = "\ufdd3"
 
 
 @dataclass(frozen=True)
@@ -57,6 +70,48 @@ class Pretrained:
         """About how many weights each token of an input passes through."""
         config = self.config.get_text_config()
         return int(12 * getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) ** 2)
+
+    def kind(self) -> Literal["masked", "causal", "seq2seq"]:
+        config = self.config
+        if config.is_encoder_decoder:
+            if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+                return "seq2seq"
+        elif type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+            if self.tokenizer.mask_token is not None:
+                return "masked"
+        elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return "causal"
+        raise UserError(
+            f"{self.name} is a {config.model_type} model. The task LM must be a masked model with a mask token "
+            "(such as RoBERTa), a causal one (such as GPT-2) or a seq2seq one (such as T5). Check task_lm.name."
+        )
+
+    def decoder_start(self) -> tuple[int, ...]:
+        """The tokens that transformers' `generate` gives a decoder before the first one that it may choose."""
+        read = partial(transformers.GenerationConfig.from_pretrained, self.name, revision=self.hub_revision)
+        try:
+            generation = read()
+        except OSError:  # older checkpoints keep these settings with the model's
+            generation = read(config_file_name="config.json")
+        decoder = self.config.get_text_config(decoder=True)
+        places = [(each, key) for key in ("decoder_start_token_id", "bos_token_id") for each in (generation, decoder)]
+        start = next((token for each, key in places if (token := getattr(each, key, None)) is not None), None)
+        if start is None:
+            raise UserError(f"{self.name} does not say how its decoder starts: it needs a decoder_start_token_id.")
+        return (start,) if generation.forced_bos_token_id is None else (start, generation.forced_bos_token_id)
+
+    def chat(self, guesses_thought: bool) -> tuple[str, str]:
+        """Return what the chat template puts before and after a user's message."""
+        try:
+            before, after = around_a_message(self.tokenizer)
+        except (ValueError, jinja2.TemplateError) as error:
+            raise UserError(
+                f"Cannot use the chat template of {self.name} ({error}). Set task_lm.chat=false."
+            ) from error
+        # Exports without a fingerprint were made under this guess, and their heads need the same input.
+        if guesses_thought and "</think>" in self.tokenizer.get_chat_template() and "</think>" not in after:
+            after += empty_thought("<think>")
+        return before, after
 
     def file(self, name: str) -> Path | None:
         """Return one of the model's files, or None if it has none. A file that cannot be fetched is an error."""
@@ -145,6 +200,38 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
+def around_a_message(tokenizer: Any) -> tuple[str, str]:
+    """It raises ValueError or jinja2's TemplateError for a template that cannot be used."""
+    before, after = tokenizer.apply_chat_template(
+        [{"role": "user", "content": _MESSAGE}],
+        tokenize=False,
+        add_generation_prompt=True,
+        chat_template=_TODAY.sub(lambda call: json.dumps(DATE.strftime(call[2])), tokenizer.get_chat_template()),
+        # Templates differ in what they call this switch.
+        enable_thinking=False,
+        thinking=False,
+    ).split(_MESSAGE)
+    if opened := _OPEN_THOUGHT.search(after):
+        if re.fullmatch(f"<{_TAG}>", opened[1]):  # DeepSeek-R1, QwQ
+            return before, f"{after}\n</{opened[1][1:]}\n\n"
+        return before, after[: opened.start()] + empty_thought(opened[1])
+    if "<|channel|>final<|message|>" in tokenizer.get_chat_template() and "<|channel|>" not in after:  # gpt-oss
+        return before, f"{after}<|channel|>final<|message|>"
+    return before, after
+
+
+def empty_thought(reply: str) -> str:
+    """If a reply starts by opening a thought, the empty one that makes the model go straight to its answer."""
+    opened = re.match(_OPENING, reply.lstrip())
+    if opened is None:
+        return ""
+    if opened[0] == "[THINK]":  # Ministral
+        return "[THINK][/THINK]"
+    if opened[0].startswith("<|channel>"):  # Gemma 4
+        return "<|channel>thought\n<channel|>"
+    return f"{opened[0]}\n\n</{opened[0][1:]}\n\n"
+
+
 def _folder_revision(folder: Path) -> str:
     """Hash the model's files. Large ones are sampled, so that a copied folder keeps its revision cheaply."""
     digest = hashlib.sha256()
@@ -159,7 +246,9 @@ def _folder_revision(folder: Path) -> str:
     return f"local-{digest.hexdigest()[:16]}"
 
 
-_READ_WHOLE, _STRIDE, _SAMPLE = 2**30, 2**18, 2**12
+_READ_WHOLE = 2**30
+_STRIDE = 2**18
+_SAMPLE = 2**12
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""Task LMs: frozen models that take text and return numbers."""
+"""Frozen models that take text and return numbers."""

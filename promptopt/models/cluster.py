@@ -7,8 +7,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from promptopt.errors import RunError, UserError
@@ -21,8 +20,7 @@ OBJECT_STORE_BYTES = 256 * 2**20
 NO_TPUS = {"TPU": 0}
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(NamedTuple):
     """The resources of one machine in a Ray cluster."""
 
     cpus: int

@@ -10,13 +10,14 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from itertools import compress
 from typing import Any
 
 from tokenizers import AddedToken, Encoding, Tokenizer
 from tokenizers.processors import TemplateProcessing
 
 from promptopt.errors import UserError
-from promptopt.models.interface import Input, Kind, Segment, before_answer
+from promptopt.models.model import Input, Kind, Segment, before_answer
 from promptopt.writing_systems import is_letters, is_unspaced
 
 Tokens = tuple[int, ...]
@@ -24,7 +25,11 @@ Tokens = tuple[int, ...]
 Chat = tuple[str, str]
 MAX_WORD_TOKENS = 32
 # Cutting or joining strings changes their tokens for at most this far. WordPiece gives a word up to 100 tokens.
-SEAM_TOKENS, SEAM_CHARACTERS = 128, 256
+SEAM_TOKENS = 128
+SEAM_CHARACTERS = 256
+# The most tokens that a segment gains in a whole input, from special tokens and from joining its neighbours.
+SEGMENT_SLACK = 8
+MAX_REMEMBERED = 100_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,10 +77,12 @@ class Encoder:
         )
         self._real_ids = {self._backend.token_to_id(self._aliases[t.content]): i for i, t in control.items()}
         self._control_ids = set(control)
+        # Token counts are kept by hash, so that long texts do not stay in memory.
+        self._counts: dict[tuple[int, int], int] = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Workers get a pickled copy, and a pickled tokenizer forgets that control tokens are off."""
-        vars(self).update(state)
+        vars(self).update(state, _counts={})
         self._backend.encode_special_tokens = True
 
     def encode(self, inputs: Sequence[Input], max_length: int) -> list[Row]:
@@ -93,7 +100,8 @@ class Encoder:
 
     def pairs(self, texts: Sequence[str], seconds: Sequence[str | None], max_length: int) -> list[Encoding]:
         """Each text, cut to fit, with its second text. The tokenizer's own limit is never set, as threads share it."""
-        backend, found = self._backend, []
+        backend = self._backend
+        found = []
         firsts = backend.encode_batch([self._abridged(text, max_length) for text in texts], add_special_tokens=False)
         for first, second in zip(firsts, seconds, strict=True):
             other = None if second is None else backend.encode(second, add_special_tokens=False)
@@ -121,10 +129,8 @@ class Encoder:
         if prefix:
             steps = [{"type": "Prepend", "prepend": prefix}, *filter(None, [description["normalizer"]])]
             description["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        tokenizer, names = (
-            Tokenizer.from_str(json.dumps(description)),
-            {token: f"<{token}>" for token in [*before, *after]},
-        )
+        tokenizer = Tokenizer.from_str(json.dumps(description))
+        names = {token: f"<{token}>" for token in [*before, *after]}
         single = [*map(names.get, before), "$A", *map(names.get, after)]
         tokenizer.post_processor = TemplateProcessing(single, None, [(name, token) for token, name in names.items()])
         tokenizer.enable_truncation(max_length)
@@ -133,7 +139,19 @@ class Encoder:
 
     def count(self, text: str, limit: int) -> int:
         """The number of tokens in a text, or `limit` if it has more."""
-        return min(limit, len(self.words([self._abridged(text, limit)])[0]))
+        if (key := (hash(text), limit)) not in self._counts:
+            if len(self._counts) > MAX_REMEMBERED:
+                self._counts.clear()
+            self._counts[key] = min(limit, len(self.words([self._abridged(text, limit)])[0]))
+        return self._counts[key]
+
+    def cut_texts(self, segments: Input, max_length: int) -> list[str]:
+        """Return the texts that lose their ends. Segments recur, so their own lengths clear most inputs cheaply."""
+        room = max_length - sum(self.count(text, max_length) for text in self.chat or ())
+        if sum(self.count(text, max_length) + SEGMENT_SLACK for _, text in segments) <= room:
+            return []
+        (row,) = self.encode([segments], max_length)
+        return list(compress((text for role, text in segments if role == "text"), row.cut))
 
     def decode(self, rows: list[Tokens]) -> list[str]:
         return list(self._decoder.decode_batch(rows, skip_special_tokens=True))
@@ -200,7 +218,8 @@ class Encoder:
 
     def _row(self, segments: Input, pieces: list[str], encoding: Any, max_length: int) -> Row:
         ids = [self._real_ids.get(token, token) for token in encoding.ids] or [self._start_id]
-        spans, position = [], 0
+        spans = []
+        position = 0
         for segment, piece in zip(segments, pieces, strict=True):
             spans.append((segment.role, position, position + len(piece)))
             position += len(piece)
@@ -208,7 +227,8 @@ class Encoder:
         cut: tuple[bool, ...] = ()
         if len(ids) > max_length:
             keep, cut = _shorten(ends, [(start, end) for role, start, end in spans if role == "text"], max_length)
-            ids, ends = [ids[i] for i in keep], [ends[i] for i in keep]
+            ids = [ids[i] for i in keep]
+            ends = [ends[i] for i in keep]
         if self.kind == "masked":
             return Row(tuple(ids), tuple(i for i, token in enumerate(ids) if token == self.mask_id), 0, cut)
         if self.kind == "seq2seq":

@@ -40,6 +40,12 @@ _KEY_NAMES = ("key", "token", "secret", "apikey", "api-key", "api_key")
 _approvals: set[Path] = set()
 
 
+def default_folder() -> Path:
+    """Return the folder of the cache and of the approvals."""
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("PROMPTOPT_CACHE") or Path(base) / "promptopt")
+
+
 def secret_in(variable: str) -> str:
     return os.environ.get(variable, "").strip()
 
@@ -88,8 +94,6 @@ def is_approved(url: str, secret: str) -> bool:
 
 def _approval(url: str, secret: str) -> Path:
     """An approval is an empty file. Its name is a hash, which nobody can make without the key."""
-    from promptopt.models.cache import default_folder
-
     address = url.rstrip("/")
     return default_folder() / "endpoints" / hashlib.sha256(json.dumps([address, secret]).encode()).hexdigest()
 

@@ -3,15 +3,21 @@
 import re
 import unicodedata
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from promptopt.chat import without_thought
 from promptopt.writing_systems import WORD_CHARACTER
 
 Label = TypeVar("Label", bound=Hashable)
 
+# A reply may have this many tokens before its label.
+LEAD_TOKENS = 32
+# The chat template may have opened a reply's thought, and the output limit may have cut it.
+_THOUGHT = re.compile(
+    r".*(?:</(?:\w+:)?(?:think|thinking|thought)>|\[/THINK\]|<channel\|>|<\|channel\|>final<\|message\|>)\s*"
+    r"|\s*(?:<(?:\w+:)?(?:think|thinking|thought)>|\[THINK\]|<\|channel\|?>).*",
+    re.DOTALL,
+)
 # An underscore is no part of a word, since Markdown uses it for emphasis.
 _LETTER = rf"(?:(?!_){WORD_CHARACTER})"
 _SEPARATOR = re.compile(r"(?<=\w)[\s_./-]+(?=\w)|(?<=[a-z])(?=[A-Z])")
@@ -43,13 +49,17 @@ _SCALE = re.compile(
 _SYNTAX = re.compile(r"""```\w+(?=\s+[^\s`])|"[^"\n]*"\s*:(?=\s*(?:false|null))""")
 
 
-@dataclass(frozen=True)
-class _Mention:
+class _Mention(NamedTuple):
     """A place in a reply at which a label word stands."""
 
     label: Any
     start: int
     end: int
+
+
+def without_thought(reply: str) -> str:
+    """What follows the reply's thought is its answer. Nothing follows a thought that never ends."""
+    return reply[thought.end() :] if (thought := _THOUGHT.match(reply)) else reply
 
 
 def word_key(word: str) -> str:

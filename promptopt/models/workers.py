@@ -1,29 +1,28 @@
-"""A local task LM whose work is spread over Ray actors."""
+"""A local model's work, spread over Ray actors."""
 
-import itertools
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from functools import partial
 from logging.handlers import BufferingHandler
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from promptopt.errors import RunError, UserError
 from promptopt.extras import require
 from promptopt.models.cluster import Node, connected, live_nodes
-from promptopt.models.interface import Decoding, Input, Kind, Precision, Request, TaskLM
+from promptopt.models.model import Input, Kind, Request
 from promptopt.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
-
-Build = Callable[[torch.device], TaskLM]
+Build = Callable[[torch.device], Any]
+# These methods give an answer for each item of their first argument, so that can be divided.
+DIVISIBLE = ("score", "estimate", "fill", "states", "wide_states", "generate")
 # Small batches gain little from more threads than this, and every further worker is a copy of the model.
 USUAL_THREADS = 4
 # How long the first worker that is ready waits for the others. Later ones join as they come.
@@ -36,8 +35,7 @@ SPARE_TRIES = 2
 FIXED_COST = 12
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(NamedTuple):
     """How many workers there are, and what each one gets."""
 
     count: int
@@ -70,43 +68,52 @@ def choose_shape(nodes: Sequence[Node], settings: WorkerSettings) -> Shape:
     return Shape(settings.count or fitting, threads, gpu)
 
 
-@dataclass(frozen=True)
-class WorkerReply:
-    """What a worker sends back. It carries any error as a value, since Ray would bury its message in a traceback."""
+def check_workers(settings: WorkerSettings) -> None:
+    if settings.name == "ray":
+        require("ray", "workers=ray")
+    elif given := [key for key in ("count", "threads", "address") if getattr(settings, key) is not None]:
+        raise UserError(f"workers.{given[0]} has no effect without workers=ray. Add that, or unset it.")
 
-    value: Any
-    error: UserError | RunError | None
-    warnings: list[str]
+
+@contextmanager
+def on_workers(build: Build, kind: Kind, settings: WorkerSettings, device: torch.device) -> Iterator["ActorPool"]:
+    """`build` is pickled, and loads the model in each actor.
+
+    `device` is the driver's. A private Ray offers GPUs only if that is one; a cluster's GPUs are always used.
+    """
+    with connected(settings.address, "workers.address", gpus=device.type == "cuda"):
+        shape = choose_shape(live_nodes(), settings)
+        each = f"{'a GPU and ' if shape.gpu else ''}{shape.threads} thread{'s' * (shape.threads > 1)}"
+        log.info("Ray workers: %d, each with %s", shape.count, each)
+        with closing(ActorPool(build, kind, shape)) as pool:
+            for _ in range(shape.count):
+                pool.add()
+            pool.gather()
+            yield pool
 
 
 class Host:
-    """The object inside a Ray actor, which holds one copy of the task LM."""
+    """The object inside a Ray actor, which holds one copy of the model."""
 
     def __init__(self) -> None:
         self._warnings = BufferingHandler(1000)
         self._warnings.setLevel(logging.WARNING)
         logging.getLogger("promptopt").addHandler(self._warnings)
 
-    def load(self, build: Build, shape: Shape) -> WorkerReply:
-        def load() -> None:
-            # Ray shows each actor its own GPU alone.
-            self._lm = build(torch.device("cuda" if shape.gpu else "cpu"))
-
+    def load(self, build: Build, shape: Shape) -> None:
         torch.set_num_threads(shape.threads)
-        return self._reply(load)
+        # Ray shows each actor its own GPU alone.
+        self._runner = build(torch.device("cuda" if shape.gpu else "cpu"))
 
-    def call(self, method: str, *arguments: Any) -> WorkerReply:
-        return self._reply(lambda: getattr(self._lm, method)(*arguments))
-
-    def _reply(self, action: Callable[[], Any]) -> WorkerReply:
-        value = error = None
+    def call(self, method: str, *arguments: Any) -> tuple[Any, list[str]]:
+        """Return the answer and any warnings. An error comes as the answer, since Ray would bury it in a traceback."""
         try:
-            value = action()
-        except (UserError, RunError) as explained:
-            error = explained
+            answer = getattr(self if method == "load" else self._runner, method)(*arguments)
+        except (UserError, RunError) as error:
+            answer = error
         warnings = [record.getMessage() for record in self._warnings.buffer]
         self._warnings.flush()
-        return WorkerReply(value, error, warnings)
+        return answer, warnings
 
 
 class WorkerDied(Exception):
@@ -114,25 +121,30 @@ class WorkerDied(Exception):
 
 
 class ActorPool:
-    """The workers of a run, each known by a number.
+    """The workers of a run. It has the methods of the model that each one holds.
 
     Ray's own pool does not replace dead workers, and its restarts would stall the run until a lost node came back.
     All waiting is on futures: `ray.get` would turn SIGTERM's `Interrupted` into a plain Ctrl-C.
     """
 
-    def __init__(self, build: Build, shape: Shape) -> None:
+    def __init__(self, build: Build, kind: Kind, shape: Shape) -> None:
         self.build = build
+        self.kind = kind
         self.shape = shape
-        self._numbers = itertools.count()
-        self._actors: dict[int, Any] = {}
-        self._loading: dict[int, Future[WorkerReply]] = {}
+        self._actors: list[Any] = []
+        self._loading: dict[Any, Future] = {}
         self._failed_loads = 0
         self._warned: set[str] = set()
 
-    def start(self) -> None:
-        for _ in range(self.shape.count):
-            self._add()
-        self.gather()
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self._spread if method in DIVISIBLE else self._ask_one, method)
+
+    def add(self) -> None:
+        import ray
+
+        worker = ray.remote(Host).options(num_cpus=self.shape.threads, num_gpus=int(self.shape.gpu)).remote()
+        self._actors.append(worker)
+        self._loading[worker] = _send(worker, "load", self.build, self.shape)
 
     def gather(self) -> None:
         """Wait for one worker to be ready, and a while longer for all."""
@@ -144,7 +156,7 @@ class ActorPool:
         if self._loading:
             log.warning("%d of %d workers are not ready. They will join later.", len(self._loading), self.shape.count)
 
-    def ready(self) -> list[int]:
+    def ready(self) -> list[Any]:
         """The workers that have their model. If there are none, this waits for one."""
         while True:
             for worker in [worker for worker, loaded in self._loading.items() if loaded.done()]:
@@ -156,47 +168,64 @@ class ActorPool:
             if not wait(self._loading.values(), REMINDER_SECONDS, FIRST_COMPLETED).done:
                 log.info("Waiting for a worker: it is loading the model, or the cluster is busy.")
 
-    def send(self, worker: int, method: str, *arguments: Any) -> Future[WorkerReply]:
-        return self._actors[worker].call.remote(method, *arguments).future()
-
-    def receive(self, worker: int, sent: Future[WorkerReply]) -> Any:
-        """If the worker died, another is started, and `WorkerDied` is raised."""
-        from ray import exceptions, kill
-
-        try:
-            reply = sent.result()
-        except exceptions.RayTaskError as error:
-            raise RunError(f"A worker failed: {error}") from error
-        except exceptions.RayError as error:
-            kill(self._actors.pop(worker))
-            log.warning("A worker died (%s). Starting another.", type(error).__name__)
-            self._add()
-            raise WorkerDied from error
-        for warning in reply.warnings:
-            if warning not in self._warned:
-                self._warned.add(warning)
-                log.warning("%s", warning)
-        if reply.error:
-            raise reply.error
-        return reply.value
-
     def close(self) -> None:
         import ray
 
         while self._actors:
-            ray.kill(self._actors.popitem()[1])
+            ray.kill(self._actors.pop())
 
-    def _add(self) -> None:
-        import ray
+    def _ask_one(self, method: str, *arguments: Any) -> Any:
+        for _ in self._tries():
+            worker = self.ready()[0]
+            with suppress(WorkerDied):
+                return self._receive(worker, _send(worker, method, *arguments))
 
-        worker = next(self._numbers)
-        needs = {"num_cpus": self.shape.threads, "num_gpus": int(self.shape.gpu)}
-        self._actors[worker] = actor = ray.remote(Host).options(**needs).remote()
-        self._loading[worker] = actor.load.remote(self.build, self.shape).future()
+    def _spread(self, method: str, items: Sequence[Input] | Sequence[Request], *arguments: Any) -> list[Any]:
+        """Return an answer for each item. A dead worker's part is divided between the others."""
+        answers: dict[int, Any] = {}
+        tries = self._tries()
+        while left := [index for index in range(len(items)) if index not in answers]:
+            next(tries)
+            by_text = method == "estimate" and self.kind == "masked"
+            divided = divide([items[index] for index in left], self.ready(), by_text)
+            parts = {worker: [left[place] for place in part] for worker, part in divided.items()}
+            sent = {worker: _send(worker, method, [items[i] for i in parts[worker]], *arguments) for worker in parts}
+            for worker, part in parts.items():
+                with suppress(WorkerDied):
+                    answers.update(zip(part, self._receive(worker, sent[worker]), strict=True))
+        return [answers[index] for index in range(len(items))]
 
-    def _admit(self, worker: int) -> None:
+    def _tries(self) -> Iterator[int]:
+        yield from range(self.shape.count + SPARE_TRIES)
+        raise RunError(
+            "Workers keep dying on the same inputs, most likely for lack of memory. "
+            "Lower workers.count, task_lm.batch_tokens or task_lm.prefix_cache_mb."
+        )
+
+    def _receive(self, worker: Any, sent: Future) -> Any:
+        """If the worker died, another is started, and `WorkerDied` is raised."""
+        from ray import exceptions, kill
+
         try:
-            self.receive(worker, self._loading.pop(worker))
+            answer, warnings = sent.result()
+        except exceptions.RayTaskError as error:
+            raise RunError(f"A worker failed: {error}") from error
+        except exceptions.RayError as error:
+            self._actors.remove(worker)
+            kill(worker)
+            log.warning("A worker died (%s). Starting another.", type(error).__name__)
+            self.add()
+            raise WorkerDied from error
+        for warning in sorted(set(warnings) - self._warned):
+            log.warning("%s", warning)
+        self._warned.update(warnings)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _admit(self, worker: Any) -> None:
+        try:
+            self._receive(worker, self._loading.pop(worker))
             self._failed_loads = 0
         except WorkerDied as died:
             self._failed_loads += 1
@@ -207,103 +236,11 @@ class ActorPool:
                 ) from died
 
 
-def check_workers(settings: WorkerSettings) -> None:
-    if settings.name == "ray":
-        require("ray", "workers=ray")
-    elif given := [key for key in ("count", "threads", "address") if getattr(settings, key) is not None]:
-        raise UserError(f"workers.{given[0]} has no effect without workers=ray. Add that, or unset it.")
+def _send(worker: Any, method: str, *arguments: Any) -> Future:
+    return worker.call.remote(method, *arguments).future()
 
 
-@contextmanager
-def ray_lm(build: Build, kind: Kind, settings: WorkerSettings, device: torch.device) -> Iterator["RayLM"]:
-    """`build` is pickled, and loads the model in each actor.
-
-    `device` is the driver's. A private Ray offers GPUs only if that is one; a cluster's GPUs are always used.
-    """
-    with connected(settings.address, "workers.address", gpus=device.type == "cuda"):
-        shape = choose_shape(live_nodes(), settings)
-        each = f"{'a GPU and ' if shape.gpu else ''}{shape.threads} thread{'s' * (shape.threads > 1)}"
-        log.info("Ray workers: %d, each with %s", shape.count, each)
-        with closing(ActorPool(build, shape)) as pool:
-            pool.start()
-            yield RayLM(pool, kind)
-
-
-class RayLM:
-    """A task LM that divides each batch between the workers of a pool."""
-
-    def __init__(self, pool: ActorPool, kind: Kind) -> None:
-        self.pool = pool
-        self.kind = kind
-        self._whole_words: list[str] = []
-
-    def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision) -> np.ndarray:
-        rows = self._spread("score", inputs, list(words), precision)
-        return np.stack(rows) if rows else np.empty((0, len(words)), np.float32)
-
-    def estimate(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision) -> np.ndarray:
-        rows = self._spread("estimate", inputs, list(words), precision)
-        return np.stack(rows) if rows else np.empty((0, len(words)), np.float32)
-
-    def fill(self, inputs: Sequence[Input], words: Sequence[str]) -> np.ndarray:
-        rows = self._spread("fill", inputs, list(words))
-        return np.stack(rows) if rows else np.empty((0, 0, len(words)), np.float32)
-
-    def states(self, inputs: Sequence[Input], precision: Precision) -> np.ndarray:
-        return np.stack(self._spread("states", inputs, precision))
-
-    def wide_states(self, inputs: Sequence[Input]) -> np.ndarray:
-        return np.stack(self._spread("wide_states", inputs))
-
-    def fingerprint(self) -> list[float]:
-        return self._ask_one("fingerprint")
-
-    def output_rows(self, words: Sequence[str]) -> np.ndarray:
-        return self._ask_one("output_rows", list(words))
-
-    def has_states(self) -> bool:
-        return self._ask_one("has_states")
-
-    def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
-        return self._spread("generate", requests, decoding)
-
-    def whole_words(self) -> list[str]:
-        self._whole_words = self._whole_words or self._ask_one("whole_words")
-        return self._whole_words
-
-    def allows_padding(self) -> bool:
-        return self._ask_one("allows_padding")
-
-    def _ask_one(self, method: str, *arguments: Any) -> Any:
-        for _ in self._tries():
-            worker = self.pool.ready()[0]
-            with suppress(WorkerDied):
-                return self.pool.receive(worker, self.pool.send(worker, method, *arguments))
-
-    def _spread(self, method: str, items: Sequence[Input] | Sequence[Request], *arguments: Any) -> list[Any]:
-        """One answer an item. A dead worker's share is divided between the others."""
-        answers: dict[int, Any] = {}
-        tries = self._tries()
-        while left := [index for index in range(len(items)) if index not in answers]:
-            next(tries)
-            by_text = method == "estimate" and self.kind == "masked"
-            divided = divide([items[index] for index in left], self.pool.ready(), by_text)
-            shares = {worker: [left[place] for place in share] for worker, share in divided.items()}
-            sent = {w: self.pool.send(w, method, [items[i] for i in share], *arguments) for w, share in shares.items()}
-            for worker, share in shares.items():
-                with suppress(WorkerDied):
-                    answers.update(zip(share, self.pool.receive(worker, sent[worker]), strict=True))
-        return [answers[index] for index in range(len(items))]
-
-    def _tries(self) -> Iterator[int]:
-        yield from range(self.pool.shape.count + SPARE_TRIES)
-        raise RunError(
-            "Workers keep dying on the same inputs, most likely for lack of memory. "
-            "Lower workers.count, task_lm.batch_tokens or task_lm.prefix_cache_mb."
-        )
-
-
-def divide(items: Sequence[Input | Request], workers: Sequence[int], by_text: bool) -> dict[int, list[int]]:
+def divide(items: Sequence[Input | Request], workers: Sequence[Any], by_text: bool) -> dict[Any, list[int]]:
     """Each worker gets the indices of an equal part of the sorted inputs, so inputs that start alike stay together.
 
     With `by_text`, one worker gets all the prompts of a text, since their estimates depend on each other.
@@ -316,7 +253,7 @@ def divide(items: Sequence[Input | Request], workers: Sequence[int], by_text: bo
         # An output is taken to be about as long as its input.
         passes = 1 + item.samples if isinstance(item, Request) else 1
         costs.append(passes * (FIXED_COST + sum(len(each.text) for each in segments)))
-    parts: dict[int, list[int]] = defaultdict(list)
+    parts: dict[Any, list[int]] = defaultdict(list)
     even = sum(costs) / len(workers)
     done = 0
     for _, group in sorted(groups.items()):

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from promptopt import onednn
-from promptopt.chat import around_a_message
 from promptopt.errors import UserError
 from promptopt.policy.backbone import Backbone
 from promptopt.policy.lora import Lora, LoraModel
 from promptopt.policy.policy import Adaptor, Rollout, gumbel_noise, taken
+from promptopt.pretrained import around_a_message
 from promptopt.prompts.instructions import OPENING, Parts, whole_sentences
 from promptopt.prompts.words import Wording
 from promptopt.settings import PolicySettings, PromptSettings

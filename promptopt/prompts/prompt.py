@@ -10,7 +10,7 @@ import numpy as np
 
 from promptopt.data.examples import Example
 from promptopt.errors import UserError
-from promptopt.models.interface import Input, Segment
+from promptopt.models.model import Input, Segment
 
 # Braces around anything but a name are ordinary text.
 _SLOT = re.compile(r"\{([^\W\d][\w .-]*)\}")

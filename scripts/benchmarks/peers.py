@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from promptopt.data.examples import Splits
-from promptopt.models.fast.forward import by_tokens
+from promptopt.models.fast import by_tokens
 
 # Takes the inputs as strings, in one list for each prompt, and returns [pairs, labels] of logits.
 Scoring = Callable[[list[list[str]]], np.ndarray]

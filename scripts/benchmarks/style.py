@@ -17,8 +17,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_arguments
-from promptopt.models.interface import Decoding
-from promptopt.models.outputs import cut, token_limit
+from promptopt.models.generation import cut, token_limit
+from promptopt.models.model import Decoding
 from promptopt.prompts.prompt import Pair, Prompt
 from promptopt.search.sampling import Minibatches, generator
 from promptopt.tasks.generation.plan import GenerationPlan, plan_generation

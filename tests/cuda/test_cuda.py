@@ -10,10 +10,11 @@ import torch
 
 import promptopt
 from promptopt.data.examples import Example
-from promptopt.models.interface import Decoding, Request
-from promptopt.models.local import readers
-from promptopt.models.local.loading import plan_model
+from promptopt.models.backends import PlainBackend
+from promptopt.models.fast import FastBackend
+from promptopt.models.model import Decoding, Request
 from promptopt.prompts.prompt import Prompt, Template
+from tests.models.opened import opened
 from tests.tiny import CAUSAL, MASKED, OTHERS, ROWS, SHORT_ROWS, write_csv
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -25,7 +26,7 @@ INPUTS = [
 
 
 def on_both(folder):
-    return [plan_model(folder, None).load(torch.device(name), 80, None, 1) for name in ("cpu", "cuda")]
+    return [opened(folder, device=name, batch_tokens=None) for name in ("cpu", "cuda")]
 
 
 def host_syncs(work):
@@ -43,7 +44,7 @@ def host_syncs(work):
 @pytest.mark.parametrize("words", [[" terrible", " great"], [" great", " not quite it"]])
 def test_scores_are_the_cpus_in_every_precision(tiny, family, words):
     cpu, gpu = on_both(tiny(family))
-    assert isinstance(gpu.reader, readers.FastReader if family in MASKED + CAUSAL else readers.PlainReader)
+    assert isinstance(gpu.loaded.backend, FastBackend if family in MASKED + CAUSAL else PlainBackend)
     for on_cpu, on_gpu in ((cpu.score, gpu.score), (cpu.estimate, gpu.estimate)):
         expected = on_cpu(INPUTS, words)
         for precision, tolerance in (("bf16", 0.3), ("tf32", 0.03), ("fp32", 1e-3)):

@@ -1,4 +1,5 @@
 import json
+from contextlib import closing
 from email.utils import formatdate
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,12 +9,11 @@ import pytest
 import promptopt
 from promptopt.config.compose import compose
 from promptopt.models.endpoint.client import Client, retry_after
-from promptopt.models.endpoint.journal import Entry, Journal
-from promptopt.models.endpoint.lm import input_text
-from promptopt.models.endpoint.replies import scores_from_log_probs, scores_from_text
-from promptopt.models.interface import Segment
+from promptopt.models.endpoint.replies import Entry, Journal, scores_from_log_probs, scores_from_text
+from promptopt.models.model import Segment
 from promptopt.runs.folder import RunFolder
 from tests.endpoint.servers import MadeUp, Pauses, Proxy, free_port
+from tests.models.opened import opened
 
 KEY = "sk-made-up-0123456789"
 
@@ -180,9 +180,13 @@ def test_label_words_in_text():
     assert scores_from_text("Goodness, a badge.", words) is None
 
 
-def test_long_texts_lose_their_ends_and_the_prompt_stays():
+def test_long_texts_lose_their_ends_and_the_prompt_stays(server):
     segments = [Segment("text", "a" * 99), Segment("text", "bb"), Segment("prompt", " So "), Segment("answer")]
-    assert input_text(segments, 4) == "a" * 11 + "bb So"
+    lm = opened("made-up", url=server.url, chat=False, logprobs=0, max_length=16)
+    with closing(lm):
+        lm.score([tuple(segments)], [" great"])
+    assert [json.loads(each)["prompt"] for each in server.answered] == ["a" * 59 + "bb So"]
+    assert lm.usage.cut == {hash("a" * 99)}
 
 
 def test_a_journal_survives_a_cut_line():

@@ -1,7 +1,7 @@
 """Servers that behave as the providers' documents say that theirs do."""
 
 import json
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -12,8 +12,9 @@ from promptopt.config.overrides import from_file, from_mapping
 from promptopt.errors import RunError, ServerDown, UserError
 from promptopt.models.endpoint import client
 from promptopt.models.endpoint.replies import parse_reply, scores_from_log_probs
-from promptopt.models.interface import Decoding, Request, Segment
-from promptopt.models.plans import plan_lm, probed
+from promptopt.models.model import Decoding, Request, Segment
+from promptopt.models.opening import open_lm, probed
+from promptopt.models.store import Store
 from promptopt.runs.folder import RunFolder
 from tests.endpoint.servers import MadeUp, Pauses
 from tests.tiny import SHORT_ROWS
@@ -45,9 +46,10 @@ def connected(server, upstream, classifying=True, journal=None, **settings):
     """The task LM after its probe, and its usage."""
     server.upstream = upstream
     given = ENDPOINT | {"task_lm.url": server.url} | {f"task_lm.{key}": value for key, value in settings.items()}
-    plan = plan_lm(probed(compose(from_mapping(given)).task_lm, classifying), "cpu")
-    with plan.load(512, journal) as lm:
-        yield lm, plan.usage
+    lm = open_lm(probed(compose(from_mapping(given)).task_lm, classifying), "cpu", Store(None))
+    lm.journal = journal
+    with closing(lm):
+        yield lm, lm.usage
 
 
 def scores(server, upstream, inputs=INPUTS[:4], **settings):

@@ -6,27 +6,24 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from promptopt.models.cache import FILE_NAME, CachedLM, ScoreStore
-from promptopt.models.interface import Segment
-
-MB = 2**20
+from promptopt.models.model import Segment
+from promptopt.models.store import FILE_NAME, Store
+from tests.models.opened import on_disk, opened
 
 
 class Counting:
-    kind = "masked"
-    fill = generate = whole_words = None
-
     def __init__(self, value=0.5):
-        self.asked, self.value = 0, value
+        self.asked = 0
+        self.value = value
 
-    def score(self, inputs, words, precision):
-        self.asked += len(inputs)
-        return np.array([[self.value + len(each[0].text)] * len(words) for each in inputs], np.float32)
+    def __call__(self, texts):
+        self.asked += len(texts)
+        return np.array([[self.value + len(text)] for text in texts], np.float32)
 
 
-def ask(folder, lm, texts=("a", "bb"), role="text", words=("x",), precision="fp32", identity="model@1"):
-    with closing(ScoreStore(folder, MB)) as store:
-        return CachedLM(lm, store, identity).score([(Segment(role, text),) for text in texts], words, precision)
+def ask(folder, lm, texts=("a", "bb"), **options):
+    with closing(on_disk(folder, **options)) as store:
+        return store.features("model@1", "length", texts, lm)
 
 
 def test_only_what_is_missing_is_scored(tmp_path):
@@ -36,15 +33,44 @@ def test_only_what_is_missing_is_scored(tmp_path):
     assert lm.asked == 3
 
 
-@pytest.mark.parametrize(
-    "change",
-    [{"identity": "model@2"}, {"precision": "bf16"}, {"words": ("y",)}, {"role": "template"}, {"texts": ("a ", "Bb")}],
-)
-def test_any_difference_is_a_miss(tmp_path, change):
+def test_any_difference_is_a_miss(tiny, monkeypatch):
+    asked = []
+
+    def score(family="roberta", max_length=80, role="text", text="a", words=(" the",), precision="fp32"):
+        lm = opened(tiny(family), on_disk(), max_length=max_length)
+        monkeypatch.setattr(lm.loaded, "score", lambda *_: asked.append(1) or np.ones((1, 1)))
+        lm.score([(Segment(role, text), Segment("answer"))], words, precision)
+        return len(asked)
+
+    changes = {
+        "family": "bert",
+        "max_length": 70,
+        "role": "template",
+        "text": "a ",
+        "words": [" a"],
+        "precision": "bf16",
+    }
+    assert [score(), score()] == [1, 1]
+    assert [score(**{name: value}) for name, value in changes.items()] == [2, 3, 4, 5, 6, 7]
+
+
+def test_a_store_that_only_reads_adds_nothing_and_an_unused_one_makes_no_file(tmp_path):
+    on_disk(tmp_path).close()
+    assert not (tmp_path / FILE_NAME).exists()
     lm = Counting()
-    ask(tmp_path, lm)
-    ask(tmp_path, lm, **change)
-    assert lm.asked == 4
+    ask(tmp_path, lm, ["a"])
+    for _ in range(2):
+        assert ask(tmp_path, lm, writes=False).tolist() == [[1.5], [2.5]]
+    assert lm.asked == 3
+
+
+def test_memory_is_kept_for_the_same_rows_and_up_to_a_limit():
+    lm = Counting()
+    store = Store(None, most=2)
+    for rows, texts, asked in [(1, "aab", 2), (1, "ab", 2), (2, "ab", 4), (2, "abc", 5), (2, "a", 6)]:
+        store.keep_for(rows)
+        store.features("model@1", "length", list(texts), lm)
+        assert lm.asked == asked
 
 
 def test_nan_is_never_kept(tmp_path):
@@ -81,21 +107,22 @@ def test_a_folder_that_cannot_be_written_costs_only_a_warning(tmp_path, caplog):
 
 
 def test_the_size_is_bounded_and_the_oldest_go(tmp_path):
-    with closing(ScoreStore(tmp_path, 100_000)) as store:
+    lm = Counting()
+    with closing(on_disk(tmp_path, 0.1)) as store:
         for batch in range(60):
-            store.put({f"{batch}-{i}".encode(): np.ones(8) for i in range(100)})
-            assert store.path.stat().st_size <= 100_000
-        assert list(store.get([b"0-0", b"59-99"])) == [b"59-99"]
+            store.vectors("length", [f"{batch}-{i}" for i in range(100)], lm)
+            assert store.path.stat().st_size <= 0.1 * 2**20
+        assert np.ravel(store.vectors("length", ["0-0", "59-99"], Counting(100))).tolist() == [103, 5.5]
 
 
 WRITER = """
 import sys, numpy as np
-from pathlib import Path
-from promptopt.models.cache import ScoreStore
-store = ScoreStore(Path(sys.argv[1]), 2**24)
+from promptopt.models.store import Store
+from promptopt.settings import CacheSettings
+store = Store(CacheSettings(enabled=True, dir=sys.argv[1], max_mb=16))
 for i in range(40):
-    store.put({f"{who}-{i}".encode(): np.array([i]) for who in (sys.argv[2], "all")})
-    assert store.get([f"all-{i}".encode()])[f"all-{i}".encode()] == i
+    store.vectors("number", [f"{who}-{i}" for who in (sys.argv[2], "all")], lambda some: np.full((len(some), 1), i))
+    assert store.vectors("number", [f"all-{i}"], None) == [i]
 """
 
 
@@ -103,5 +130,6 @@ def test_concurrent_runs_share_it(tmp_path):
     names = "abcd"
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, tmp_path, n], stderr=subprocess.PIPE) for n in names]
     assert [(writer.communicate()[1], writer.returncode) for writer in writers] == [(b"", 0)] * 4
-    with closing(ScoreStore(tmp_path, 16 * MB)) as store:
-        assert len(store.get([f"{name}-{i}".encode() for name in names for i in range(40)])) == 160
+    with closing(on_disk(tmp_path, 16)) as store:
+        found = store.vectors("number", [f"{name}-{i}" for name in names for i in range(40)], None)
+    assert np.ravel(found).tolist() == [*range(40)] * 4

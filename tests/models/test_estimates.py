@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
-import torch
 
 from promptopt.data.examples import Example
-from promptopt.models.fast import shared_text
-from promptopt.models.local.loading import plan_model
+from promptopt.models import fast
 from promptopt.prompts.prompt import Prompt, Template
+from tests.models.opened import opened
 from tests.tiny import MASKED, SHORT_ROWS
 
 
@@ -14,7 +13,7 @@ from tests.tiny import MASKED, SHORT_ROWS
 def test_an_estimate_is_exact_in_one_layer_and_for_a_lone_prompt(tiny, family, template):
     """In one layer, the text's keys and values do not depend on the prompt."""
     for layers, count in ((1, 6), (1, 70), (2, 1)):
-        lm = plan_model(tiny(family, layers), None).load(torch.device("cpu"), 64, None, 1)
+        lm = opened(tiny(family, layers), max_length=64, batch_tokens=None)
         words = [word for word in lm.whole_words() if len(word) > 3]
         prompts = [Prompt(f"so{word}", Template.parse(template)) for word in words[:count]]
         inputs = [prompt.render(Example({"text": text}, "")) for prompt in prompts for text, _ in SHORT_ROWS[:3]]
@@ -24,9 +23,12 @@ def test_an_estimate_is_exact_in_one_layer_and_for_a_lone_prompt(tiny, family, t
 
 
 def test_a_longer_label_word_costs_only_its_own_masks_for_each_further_prompt(tiny, monkeypatch):
-    lm = plan_model(tiny("roberta", 2), None).load(torch.device("cpu"), 64, None, 1)
-    words, counts, run = [word for word in lm.whole_words() if len(word) > 3], [], shared_text.run
-    monkeypatch.setattr(shared_text, "run", lambda net, ids, *rest: counts.append(len(ids)) or run(net, ids, *rest))
+    lm = opened(tiny("roberta", 2), batch_tokens=None)
+    lm.load()
+    words, counts, run = [word for word in lm.whole_words() if len(word) > 3], [], fast.run
+    monkeypatch.setattr(
+        fast, "run", lambda net, ids, *rest, fold: counts.append(len(ids)) or run(net, ids, *rest, fold)
+    )
     template, example = Template.parse("{text} {prompt} {mask} ."), Example({"text": SHORT_ROWS[0][0]}, "")
     for count in (4, 5):
         inputs = [Prompt(f"so{word}{word}", template).render(example) for word in words[:count]]

@@ -11,13 +11,10 @@ import torch
 import transformers
 from transformers.integrations import hub_kernels
 
-from promptopt.config.compose import compose
 from promptopt.errors import UserError
-from promptopt.models.cache import CachedLM
-from promptopt.models.interface import Decoding, Request, Segment
-from promptopt.models.local.loading import plan_model
-from promptopt.models.plans import plan_lm
-from promptopt.settings import CacheSettings
+from promptopt.models.local import past_thought
+from promptopt.models.model import Decoding, Request, Segment
+from tests.models.opened import on_disk, opened
 
 TEXTS = ["Hm.", "The soup was cold and so on", "so great"]
 INPUTS = [(Segment("text", text), Segment("prompt", " It was"), Segment("answer")) for text in TEXTS]
@@ -25,8 +22,9 @@ USER = "{% for m in messages %}user\n{{ m.content }}\n{% endfor %}assistant\n"
 
 
 def load(folder):
-    plan = plan_model(str(folder), None, "auto")
-    return plan.load(torch.device("cpu"), 80, 200, 1), plan.source.tokenizer
+    lm = opened(folder)
+    lm.load()
+    return lm, lm.source.tokenizer
 
 
 def changed(folder, file, **fields):
@@ -39,7 +37,7 @@ def changed(folder, file, **fields):
 def own_generation(lm, tokenizer, text, count):
     ids = tokenizer(f"{text} It was", return_tensors="pt").input_ids
     options = {"do_sample": False, "forced_eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
-    output = lm.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options)
+    output = lm.loaded.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options)
     return output.sequences[0, 1 if lm.kind == "seq2seq" else ids.shape[1] :].tolist(), output.logits
 
 
@@ -69,7 +67,7 @@ def test_bart_is_read_after_its_forced_first_token(tiny, file):
 def test_t5_skips_its_own_decoder_for_the_first_token(tiny):
     lm, tokenizer = load(tiny("t5"))
     assert_matches_generate(lm, tokenizer)
-    lm.model.get_decoder().register_forward_pre_hook(lambda *_: pytest.fail("the whole decoder ran"))
+    lm.loaded.model.get_decoder().register_forward_pre_hook(lambda *_: pytest.fail("the whole decoder ran"))
     assert lm.score(INPUTS, [" the"]).shape == (3, 1) and lm.wide_states(INPUTS).shape == (3, 32)
 
 
@@ -77,7 +75,7 @@ def test_a_model_that_padding_changes_reads_one_input_at_a_time(tiny, caplog):
     lm, tokenizer = load(tiny("fnet"))
     rows = [tokenizer(f"{text} It was[MASK]").input_ids for text in TEXTS]
     (word,) = lm.encoder.word(" the")
-    expected = [lm.model(torch.tensor([ids])).logits[0, -2].log_softmax(-1)[word].item() for ids in rows]
+    expected = [lm.loaded.model(torch.tensor([ids])).logits[0, -2].log_softmax(-1)[word].item() for ids in rows]
     np.testing.assert_allclose(lm.score(INPUTS, [" the"])[:, 0], expected, atol=1e-3)
     assert "Padding changes" in caplog.text
 
@@ -91,10 +89,10 @@ def test_a_causal_model_that_reads_ahead_is_refused(tiny):
     ("family", "kept"), [("gpt2", True), ("t5", True), ("neox", True), ("t5gemma", False), ("fnet", False)]
 )
 def test_cached_scores_of_the_first_release_are_kept_unless_they_were_wrong(tiny, family, kept):
-    settings = compose({"task_lm.name": tiny(family)}).task_lm
-    plan = plan_lm(settings, "cpu", CacheSettings(enabled=True, dir="cache", max_mb=1))
-    with plan.load(80, None) as lm:
-        assert isinstance(lm.lm, CachedLM) and (lm.identity == f"{settings.name}@{plan.revision} 80 cpu") == kept
+    lm = opened(tiny(family), on_disk())
+    context = [f"{lm.name}@{lm.revision} 80 cpu", "fp32", [" the"]]
+    lm.store.vectors(context, INPUTS[:1], lambda _: np.array([[7.0]]))
+    assert (lm.score(INPUTS[:1], [" the"]).item() == 7) == kept
 
 
 @pytest.mark.parametrize(
@@ -116,7 +114,7 @@ def test_cached_scores_of_the_first_release_are_kept_unless_they_were_wrong(tiny
 def test_a_thinking_model_is_read_at_its_answer(tiny, template, opening):
     folder = shutil.copytree(tiny("chat"), Path("model"))
     (folder / "chat_template.jinja").write_text(template)
-    encoder = plan_model(str(folder), None, "auto").encoder
+    encoder = opened(folder).encoder
     (row,) = encoder.encode(INPUTS[:1], 90)
     assert encoder.decode([row.ids]) == [f"user\nHm. It was\nassistant\n{opening}"]
 
@@ -142,8 +140,8 @@ def test_only_a_model_that_opens_a_thought_gets_an_empty_one(tiny, reply, though
         return SimpleNamespace(logits=torch.eye(len(tokenizer))[None, [next(tokens, 0)]])
 
     model.device = "cpu"
-    plan = plan_model(str(folder), None, "auto")
-    assert plan.encoder_for(model, 40).chat[1] == plan.encoder.chat[1] + thought
+    lm = opened(folder)
+    assert past_thought(model, lm.source, lm.encoder, 40).chat[1] == lm.encoder.chat[1] + thought
 
 
 @pytest.mark.parametrize(
@@ -170,4 +168,8 @@ def test_no_kernel_is_fetched_from_the_hub(tiny, monkeypatch, family, fields):
     for name in ("is_ninja_available", "is_torch_cuda_available"):
         monkeypatch.setattr(transformers.models.rwkv.modeling_rwkv, name, lambda: True)
     lm, _ = load(folder)
-    assert not fetched and not lm.model.use_kernels and lm.model.config._attn_implementation in ("sdpa", "eager")
+    assert (
+        not fetched
+        and not lm.loaded.model.use_kernels
+        and lm.loaded.model.config._attn_implementation in ("sdpa", "eager")
+    )

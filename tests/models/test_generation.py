@@ -8,11 +8,11 @@ import torch
 
 from promptopt.data.examples import Example
 from promptopt.errors import RunError, UserError
-from promptopt.models.interface import Decoding, Request
-from promptopt.models.local import steppers
-from promptopt.models.local.loading import plan_model
-from promptopt.models.outputs import cut, token_limit
+from promptopt.models import generation
+from promptopt.models.generation import cut, token_limit
+from promptopt.models.model import Decoding, Request
 from promptopt.prompts.prompt import Prompt, Template
+from tests.models.opened import opened
 from tests.tiny import POSITIONS, SHORT_ROWS
 
 TEXTS = [text for text, _ in SHORT_ROWS[:3]] + ["Hm."]
@@ -21,8 +21,8 @@ GREEDY, SAMPLED = Decoding(1, "", 8, False), Decoding(3, "", 6, False)
 
 @cache
 def load(folder):
-    plan = plan_model(folder, None, "auto")
-    return plan.load(torch.device("cpu"), 60, 200, 1), plan.source.tokenizer
+    lm = opened(folder, max_length=60)
+    return lm, lm.source.tokenizer
 
 
 def inputs(template="{text} {prompt} {mask}", texts=TEXTS):
@@ -45,7 +45,9 @@ def test_greedy_outputs_are_those_of_generate(tiny, family, template):
     lm, tokenizer = load(tiny(family))
     expected = []
     for ids in (own_ids(tokenizer, each) for each in inputs(template)):
-        output = lm.model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=8)[0]
+        output = lm.loaded.model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=8)[
+            0
+        ]
         new = output[1 if family == "t5" else ids.shape[1] :]
         expected.append([tokenizer.backend_tokenizer.decode(new.tolist()).strip()])
     assert lm.generate([Request(each, 1, 0) for each in inputs(template)], GREEDY) == expected
@@ -62,9 +64,9 @@ def test_label_scores_match_the_models_own_forward(tiny, family):
         for word in words:
             wanted = tokenizer(word, add_special_tokens=False, return_tensors="pt").input_ids
             if family == "t5":
-                loss = lm.model(input_ids=ids, labels=wanted).loss
+                loss = lm.loaded.model(input_ids=ids, labels=wanted).loss
             else:
-                loss = lm.model(torch.cat([ids, wanted], 1), labels=torch.cat([0 * ids - 100, wanted], 1)).loss
+                loss = lm.loaded.model(torch.cat([ids, wanted], 1), labels=torch.cat([0 * ids - 100, wanted], 1)).loss
             expected.append(-loss.item())
     assert np.std(expected[::2]) > 0.01
     np.testing.assert_allclose(lm.score(batch, words).ravel(), expected, atol=1e-3)
@@ -78,11 +80,9 @@ def test_control_tokens_in_a_text_stay_text(tiny, family):
 
 
 def test_chat_is_detected_and_can_be_switched_off(tiny):
-    assert (
-        plan_model(tiny("chat"), None, "auto").encoder.chat and not plan_model(tiny("chat"), None, False).encoder.chat
-    )
+    assert opened(tiny("chat")).can.chat and not opened(tiny("chat"), chat=False).can.chat
     with pytest.raises(UserError, match="no chat template"):
-        plan_model(tiny("gpt2"), None, True)
+        opened(tiny("gpt2"), chat=True)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -90,7 +90,7 @@ def test_the_shared_cache_samples_what_the_models_own_cache_does(tiny, family, m
     lm, _ = load(tiny(family))
     requests, decoding = [Request(each, 12, seed) for seed, each in enumerate(inputs())], Decoding(3, "e", 12, False)
     fast = lm.generate(requests, decoding)
-    monkeypatch.setattr(lm.reader, "stepper", lambda: steppers.PlainStepper(lm.model))
+    monkeypatch.setattr(lm.loaded, "_stepper_of", lambda _: generation.PlainStepper)
     assert lm.generate(requests, decoding) == fast and len(set(fast[0])) > 2
 
 
@@ -106,7 +106,7 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(tiny, family):
 @torch.no_grad()
 def test_samples_follow_the_top_k_distribution(tiny):
     lm, tokenizer = load(tiny("gpt2"))
-    top = lm.model(own_ids(tokenizer, inputs()[0])).logits[0, -1].topk(3)
+    top = lm.loaded.model(own_ids(tokenizer, inputs()[0])).logits[0, -1].topk(3)
     (samples,) = lm.generate([Request(inputs()[0], 4000, 0)], Decoding(3, "", 1, False))
     shares = [samples.count(tokenizer.decode([token]).strip()) / 4000 for token in top.indices]
     np.testing.assert_allclose(shares, top.values.softmax(0), atol=0.03)
@@ -114,8 +114,9 @@ def test_samples_follow_the_top_k_distribution(tiny):
 
 def test_like_samples_share_a_row_and_finished_rows_leave(tiny, monkeypatch):
     lm, _ = load(tiny("gpt2"))
-    rows, advance = [], steppers.SharedStepper.advance
-    monkeypatch.setattr(steppers.SharedStepper, "advance", lambda *a: rows.append(len(a[1])) or advance(*a))
+    lm.generate([Request(inputs()[0], 1, 0)], GREEDY)  # The first call checks the stepper.
+    rows, advance = [], generation.SharedStepper.advance
+    monkeypatch.setattr(generation.SharedStepper, "advance", lambda *a: rows.append(len(a[1])) or advance(*a))
     lm.generate([Request(inputs()[0], 32, 0)], Decoding(3, "e", 30, False))
     assert rows[0] <= 3 and rows[-1] < max(rows)
 
@@ -123,12 +124,12 @@ def test_like_samples_share_a_row_and_finished_rows_leave(tiny, monkeypatch):
 def test_a_long_input_leaves_room_and_the_output_stays_within_the_model(tiny):
     lm, _ = load(tiny("gpt2"))
     ((text,),) = lm.generate([Request(inputs(texts=["on " * 500])[0], 1, 0)], Decoding(1, "", None, False))
-    assert text and lm.positions == POSITIONS
+    assert text and lm.loaded.positions == POSITIONS
 
 
 def test_nan_weights_are_reported(tiny):
     lm, _ = load.__wrapped__(tiny("gpt2"))
-    lm.model.transformer.ln_f.weight.fill_(torch.nan)
+    lm.loaded.model.transformer.ln_f.weight.fill_(torch.nan)
     with pytest.raises(RunError, match="NaN"):
         lm.generate([Request(inputs()[0], 2, 0)], SAMPLED)
 

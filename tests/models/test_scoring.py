@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 
 from promptopt.data.examples import Example
 from promptopt.errors import RunError, UserError
-from promptopt.models.fast import architectures, forward, prefixes
-from promptopt.models.local import agreement, readers
-from promptopt.models.local.loading import plan_model
+from promptopt.models import backends, fast, network
+from promptopt.models.backends import PlainBackend
+from promptopt.models.fast import FastBackend
 from promptopt.prompts.prompt import Prompt, Template
+from tests.models.opened import opened
 from tests.tiny import CAUSAL, MASKED, OTHERS, POSITIONS, ROWS
 
 TEXTS = [text for text, _ in ROWS[:6]] + ["Hm.", ROWS[0][0] + " Truly."]
@@ -24,9 +25,10 @@ PROMPTS = ["", "It was", "It was so", "It is", " spaced", "!?"]
 TEMPLATE = "{text} {prompt} {mask} ."
 
 
-def load(folder, max_length=90, batch_tokens=200, cache_mb=1):
-    plan = plan_model(folder, None)
-    return plan.load(torch.device("cpu"), max_length, batch_tokens, cache_mb), plan.source.tokenizer
+def load(folder, batch_tokens=200):
+    lm = opened(folder, max_length=90, batch_tokens=batch_tokens)
+    lm.load()
+    return lm, lm.source.tokenizer
 
 
 loaded = cache(load)
@@ -47,7 +49,7 @@ def own_score(lm, tokenizer, segments, word, normalize):
         before = segments[: [role for role, _ in segments].index("answer")]
         ids = tokenizer("".join(text for _, text in before).removesuffix(" ")).input_ids
         at, ids = len(ids) - 1, ids + wanted[:-1]
-    logits = lm.model(torch.tensor([ids])).logits[0, at : at + len(wanted)]
+    logits = lm.loaded.model(torch.tensor([ids])).logits[0, at : at + len(wanted)]
     return (logits.log_softmax(-1) if normalize else logits)[range(len(wanted)), wanted].mean().item()
 
 
@@ -56,7 +58,7 @@ def own_score(lm, tokenizer, segments, word, normalize):
 @pytest.mark.parametrize("words", [[" terrible", " great"], [" great", " so bad", " so good", " not quite it"]])
 def test_scores_match_the_models_own_forward(tiny, family, template, words):
     lm, tokenizer = loaded(tiny(family))
-    assert isinstance(lm.reader, readers.PlainReader if family in OTHERS else readers.FastReader)
+    assert isinstance(lm.loaded.backend, PlainBackend if family in OTHERS else FastBackend)
     batch = inputs(template, texts=TEXTS[::2])
     expected = [[own_score(lm, tokenizer, each, word, len(words) > 2) for word in words] for each in batch]
     assert np.std(expected, axis=0).min() > 0.01
@@ -65,7 +67,7 @@ def test_scores_match_the_models_own_forward(tiny, family, template, words):
 
 @pytest.mark.parametrize("family", ["roberta", "llama"])
 def test_a_model_of_one_layer_has_the_fast_path(tiny, family):
-    assert isinstance(load(tiny(family, layers=1))[0].reader, readers.FastReader)
+    assert isinstance(load(tiny(family, layers=1))[0].loaded.backend, FastBackend)
 
 
 @pytest.mark.parametrize("family", ["roberta", "gpt2", "llama"])
@@ -74,9 +76,9 @@ def test_the_fast_path_works_with_and_without_prepacked_weights(tiny, family, pr
     if prepack and platform.machine().lower() not in ("x86_64", "amd64"):
         pytest.skip("prepacking is for x86")
     expected = loaded(tiny(family))[0].score(inputs(TEMPLATE), [" bad", " good"])
-    monkeypatch.setattr(architectures, "can_prepack", lambda model: prepack)
+    monkeypatch.setattr(network, "can_prepack", lambda model: prepack)
     lm, _ = load(tiny(family))
-    assert isinstance(lm.reader, readers.FastReader)
+    assert isinstance(lm.loaded.backend, FastBackend)
     np.testing.assert_allclose(lm.score(inputs(TEMPLATE), [" bad", " good"]), expected, atol=1e-4)
 
 
@@ -95,9 +97,9 @@ def test_any_seam_and_any_batch_match(tiny, family, texts, prompts, template):
 
 
 def test_a_fast_path_that_disagrees_is_not_used(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(agreement, "describe", lambda *a: replace(architectures.describe(*a), norm_first=True))
+    monkeypatch.setattr(backends, "describe", lambda *a: replace(network.describe(*a), norm_first=True))
     lm, _ = load(tiny("roberta"))
-    assert isinstance(lm.reader, readers.PlainReader)
+    assert isinstance(lm.loaded.backend, PlainBackend)
     assert "does not match" in caplog.text
 
 
@@ -143,10 +145,11 @@ def test_of_two_texts_the_longer_is_cut(tiny):
 
 @pytest.mark.parametrize("family", ["roberta", "gpt2"])
 def test_the_longest_input_and_label_word_fit_the_model(tiny, family):
-    plan, words = plan_model(tiny(family), None), [" great", " so so bad"]
-    limit = plan.input_limit(512, len(plan.encoder.word(words[1])))
-    assert limit == POSITIONS - 2
-    scores = load(tiny(family), limit)[0].score(inputs(TEMPLATE, ["It"], ["on " * 500]), words)
+    lm = opened(tiny(family), max_length=512)
+    words = [" great", " so so bad"]
+    lm.leave_room(lm.token_count(words[1]))
+    assert lm.max_length == lm.exported()["max_length"] == POSITIONS - 2
+    scores = lm.score(inputs(TEMPLATE, ["It"], ["on " * 500]), words)
     assert np.isfinite(scores).all()
 
 
@@ -159,7 +162,7 @@ def test_a_prompt_that_leaves_no_room_is_refused(tiny):
 def tokens_run(monkeypatch):
     """The size of each causal forward pass."""
     sizes = []
-    monkeypatch.setattr(prefixes, "run", lambda n, ids, *rest: sizes.append(len(ids)) or forward.run(n, ids, *rest))
+    monkeypatch.setattr(fast, "run", lambda *given, fold: sizes.append(len(given[1])) or network.run(*given, fold))
     return sizes
 
 
@@ -180,26 +183,26 @@ def test_a_leading_prompt_runs_once(tiny, tokens_run):
 
 def test_the_prefix_cache_keeps_to_its_cap_and_changes_no_bit(tiny):
     roomy, small = load(tiny("llama"))[0], load(tiny("llama"))[0]
-    small.reader.engine.cache_bytes = 6000
+    small.loaded.backend.cache_bytes = 6000
     for _ in range(2):
         assert (roomy.score(inputs(TEMPLATE), [" great"]) == small.score(inputs(TEMPLATE), [" great"])).all()
-    assert 0 < small.reader.engine.cached_bytes <= 6000 < roomy.reader.engine.cached_bytes
+    assert 0 < small.loaded.backend.cached_bytes <= 6000 < roomy.loaded.backend.cached_bytes
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("can't allocate memory")])
 def test_batches_halve_until_they_fit(tiny, monkeypatch, caplog, error):
     lm, _ = load(tiny("roberta"), batch_tokens=800)
-    expected, run, room = lm.score(inputs(TEMPLATE), [" great"]), lm.reader.engine._run, [200]
+    expected, run, room = lm.score(inputs(TEMPLATE), [" great"]), network.run, [200]
 
-    def cramped(rows):
-        if sum(len(row.ids) for row in rows) > room[0]:
+    def cramped(*given, fold):
+        if len(given[1]) > room[0]:
             raise error
-        return run(rows)
+        return run(*given, fold)
 
-    monkeypatch.setattr(lm.reader.engine, "_run", cramped)
+    monkeypatch.setattr(fast, "run", cramped)
     with caplog.at_level(logging.WARNING):
         np.testing.assert_allclose(lm.score(inputs(TEMPLATE), [" great"]), expected, atol=1e-4)
-    assert lm.batch_tokens == 200 and "Out of memory" in caplog.text
+    assert lm.loaded.batch_tokens == 200 and "Out of memory" in caplog.text
     room[0] = 0
     with pytest.raises(RunError, match="single input"):
         lm.score(inputs(TEMPLATE), [" great"])
@@ -216,8 +219,8 @@ def test_bf16_is_close_and_leaves_fp32_exact(tiny, family):
 def test_pickled_weights_are_not_loaded(tiny, tmp_path):
     lm, tokenizer = loaded(tiny("gpt2"))
     tokenizer.save_pretrained(tmp_path)
-    lm.model.config.save_pretrained(tmp_path)
-    torch.save(lm.model.state_dict(), tmp_path / "pytorch_model.bin")
+    lm.loaded.model.config.save_pretrained(tmp_path)
+    torch.save(lm.loaded.model.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(UserError, match="safetensors"):
         load(str(tmp_path))
 
@@ -225,6 +228,6 @@ def test_pickled_weights_are_not_loaded(tiny, tmp_path):
 def test_a_model_without_its_head_is_refused(tiny, tmp_path):
     lm, tokenizer = loaded(tiny("roberta"))
     tokenizer.save_pretrained(tmp_path)
-    lm.model.base_model.save_pretrained(tmp_path)
+    lm.loaded.model.base_model.save_pretrained(tmp_path)
     with pytest.raises(UserError, match="has no weights for"):
         load(str(tmp_path))

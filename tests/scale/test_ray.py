@@ -15,10 +15,10 @@ import torch
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import Interrupted, catching_signals
 from promptopt.models.cluster import NO_TPUS, connected, on_loopback
-from promptopt.models.interface import Decoding, Request, Segment
-from promptopt.models.local.loading import plan_model
-from promptopt.models.workers import ray_lm
+from promptopt.models.model import Decoding, Request, Segment
+from promptopt.models.workers import on_workers
 from promptopt.settings import WorkerSettings
+from tests.models.opened import opened
 
 CPU = torch.device("cpu")
 INPUTS = [(Segment("text", "x" * length), Segment("prompt", "p"), Segment("answer")) for length in range(1, 21)]
@@ -62,15 +62,15 @@ def fake_lm():
         def generate(self, requests, decoding):
             return [[f"{each.seed}{decoding.stop}"] * each.samples for each in requests]
 
-        def whole_words(self):
-            return [" one", " two"]
+        def fingerprint(self):
+            return [1, 2]
 
     return Fake
 
 
 def processes(lm, *words):
     """Check the scores, and say which processes gave them."""
-    scores = lm.score(INPUTS, words, "fp32")
+    scores = np.array(lm.score(INPUTS, words, "fp32"))
     assert scores[:, 0].tolist() == LENGTHS
     return set(map(int, scores[:, 1]))
 
@@ -80,13 +80,13 @@ def test_a_private_ray_serves_the_whole_interface_and_ends_at_a_signal(caplog):
     import ray
 
     settings = WorkerSettings(name="ray", count=1, threads=1)
-    with pytest.raises(Interrupted) as caught, catching_signals(), ray_lm(fake_lm(), "causal", settings, CPU) as lm:
+    with pytest.raises(Interrupted) as caught, catching_signals(), on_workers(fake_lm(), "causal", settings, CPU) as lm:
         assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
         assert "dashboard" not in ray._private.worker.global_worker.node.all_processes
         assert "Loaded a fake." in caplog.text and os.getpid() not in processes(lm)
-        assert lm.whole_words() == [" one", " two"] and lm.score([], ["a"], "fp32").shape == (0, 1)
-        assert lm.estimate(INPUTS, ["a"], "fp32").tolist() == [[-n] for n in LENGTHS]
-        assert lm.fill(INPUTS, ["a", "b"]).tolist() == [[[n, n]] * 3 for n in LENGTHS]
+        assert lm.fingerprint() == [1, 2] and lm.score([], ["a"], "fp32") == []
+        assert np.array(lm.estimate(INPUTS, ["a"], "fp32")).tolist() == [[-n] for n in LENGTHS]
+        assert np.array(lm.fill(INPUTS, ["a", "b"])).tolist() == [[[n, n]] * 3 for n in LENGTHS]
         for name, kind, message in [("user", UserError, "^as raised$"), ("run", RunError, "^as raised$")]:
             with pytest.raises(kind, match=message):
                 processes(lm, "raise", name)
@@ -108,10 +108,10 @@ def test_mistakes_are_explained_before_anything_starts(cli, quick, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["roberta", "gpt2"])
-def test_a_pickled_model_plan_still_reads_control_tokens_as_text(tiny, family):
-    plan = plan_model(tiny(family), None)
+def test_a_pickled_encoder_still_reads_control_tokens_as_text(tiny, family):
+    encoder = opened(tiny(family)).encoder
     inputs = [(Segment("text", "a </s> <mask> <|endoftext|> b"), Segment("answer"))]
-    assert pickle.loads(pickle.dumps(plan)).encoder.encode(inputs, 90) == plan.encoder.encode(inputs, 90)
+    assert pickle.loads(pickle.dumps(encoder)).encode(inputs, 90) == encoder.encode(inputs, 90)
 
 
 @pytest.fixture
@@ -176,7 +176,7 @@ def _survives_a_killed_worker_and_a_killed_node(cluster):
     import ray
 
     with connected(cluster.address, "the caller's own"):
-        with ray_lm(fake_lm(), "causal", WorkerSettings(name="ray"), CPU) as lm:
+        with on_workers(fake_lm(), "causal", WorkerSettings(name="ray"), CPU) as lm:
             first = processes(lm)
             assert len(first) == 2
             requests = [Request(each, 1 + seed % 3, seed) for seed, each in enumerate(INPUTS)]
@@ -185,7 +185,7 @@ def _survives_a_killed_worker_and_a_killed_node(cluster):
 
             victim = min(first)
             assert victim not in processes(lm, "die", str(victim))
-            lm.pool.gather()
+            lm.gather()
             second = processes(lm)
             assert len(second) == 2 and victim not in second
 

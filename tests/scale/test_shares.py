@@ -4,7 +4,7 @@ import pytest
 
 from promptopt.errors import UserError
 from promptopt.models.cluster import Node
-from promptopt.models.interface import Request, Segment
+from promptopt.models.model import Request, Segment
 from promptopt.models.workers import Shape, choose_shape, divide
 from promptopt.settings import WorkerSettings
 

@@ -1,1 +1,316 @@
-"""A task LM behind an OpenAI-compatible server."""
+"""A model behind an OpenAI-compatible API: as the task LM, and as the writer of drafts of an instruction."""
+
+import hashlib
+import json
+import logging
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from promptopt.errors import RunError, ServerDown, UserError
+from promptopt.models.checks import about_the_proposer
+from promptopt.models.endpoint.client import Client, Refused
+from promptopt.models.endpoint.replies import (
+    CHARACTERS_A_TOKEN,
+    PLACES,
+    UNFINISHED_THOUGHT,
+    Entry,
+    Journal,
+    JsonRequest,
+    Reply,
+    first_token_scores,
+    listed_state,
+    scores_from_text,
+    word_row,
+)
+from promptopt.models.generation import cut, token_limit
+from promptopt.models.keys import shown_url
+from promptopt.models.mentions import LEAD_TOKENS, word_key
+from promptopt.models.model import (
+    Abilities,
+    Decoding,
+    Input,
+    Precision,
+    Request,
+    Segment,
+    TaskLM,
+    Usage,
+    before_answer,
+    source_text,
+)
+from promptopt.models.store import Store
+from promptopt.settings import ProposerSettings, TaskLMSettings
+
+log = logging.getLogger(__name__)
+
+# The API has no top-k, so sampling keeps this share of the probability instead.
+TOP_P = 0.9
+WARN_AFTER_INPUTS = 32
+# A run stops when most of its recent requests fail. They must be many, and for several texts, since one
+# refused text is sent with every prompt.
+RECENT_REQUESTS = 256
+MANY_FAILURES = 16
+MANY_TEXTS = 4
+# The longest list that the server accepts is used. OpenAI's limits are 20 for chat and 5 for completions.
+LIST_LENGTHS = (1000, 20, 5)
+BRIEF_TOKENS = 8192
+DRAFT_TOKENS = 160
+# For an endpoint, any top-k above 1 means sampling.
+SAMPLING = Decoding(top_k=2, stop="", max_new_tokens=DRAFT_TOKENS, first_sentence=False)
+
+
+def build_request(name: str, text: str, chat: bool, max_tokens: int, logprobs: int = 0) -> JsonRequest:
+    """Journal keys are hashes of this, so its fields and their order must stay. The client adapts it to a server."""
+    request: JsonRequest = {"model": name, "max_tokens": max_tokens, "temperature": 0}
+    request |= {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
+    if logprobs:
+        request |= {"logprobs": True, "top_logprobs": logprobs} if chat else {"logprobs": logprobs}
+    return request
+
+
+class EndpointLM(TaskLM):
+    """It sends only the requests that the journal cannot answer.
+
+    Its scores stay out of the shared cache, since a server may change its model and keep the name.
+    """
+
+    kind = "endpoint"
+    width = PLACES
+
+    def __init__(self, settings: TaskLMSettings, store: Store, is_proposer: bool = False) -> None:
+        """The settings name the route and the mode, as `probed` returns them."""
+        super().__init__(settings.name, store)
+        self.settings = settings
+        self.max_length = settings.max_length
+        chat = settings.chat is True
+        self.can = Abilities(generate=True, follow_instructions=chat, chat=chat, count_tokens=True)
+        self._is_proposer = is_proposer
+        self._warned = False
+        # For each of the latest requests, None if it was answered, and otherwise the hash of its text.
+        self._recent: deque[int | None] = deque(maxlen=RECENT_REQUESTS)
+
+    def exported(self) -> dict[str, Any]:
+        endpoint = {
+            "url": str(self.settings.url),
+            "logprobs": int(self.settings.logprobs),
+            "extra": self.settings.extra,
+        }
+        return super().exported() | {"endpoint": endpoint}
+
+    def word_key(self, word: str) -> Hashable:
+        """Words that share their first token are told apart by the reply's text."""
+        return word.strip() if self.settings.logprobs else word_key(word)
+
+    def token_count(self, text: str) -> int:
+        return len(text.encode()) // 3 + 2
+
+    def check_room(self, segments: Input) -> None:
+        self._longest_text(segments)
+
+    def score(self, inputs: Sequence[Input], words: Sequence[str], precision: Precision = "fp32") -> np.ndarray:
+        """The reply's text is read wherever the log-probabilities of its first token do not tell the label."""
+        found: list[Any] = [None] * len(inputs)
+        if self.settings.logprobs:
+            found = self._first_tokens(inputs, lambda reply: first_token_scores(reply.top, words, self.can.chat), words)
+        undecided = [index for index, scores in enumerate(found) if scores is None]
+        length = LEAD_TOKENS + max(map(len, words))
+        requests = [(self._request(inputs[index], length), source_text(inputs[index])) for index in undecided]
+        for index, text in zip(undecided, self._answers(requests, lambda reply: reply.text, None), strict=True):
+            found[index] = scores_from_text(text, words)
+            if found[index] is None:
+                self.usage.note_unanswered(inputs[index], text)
+        usage = self.usage
+        usage.searched += len(inputs)
+        if not self._warned and usage.searched >= WARN_AFTER_INPUTS and 2 * usage.unanswered > usage.searched:
+            self._warned = True
+            replace(usage, failed=Counter(), cut=set()).report(log.warning, quote=False)
+        return np.array([row or [0.0] * len(words) for row in found], np.float32).reshape(len(inputs), len(words))
+
+    def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[str]]:
+        sent = []
+        texts = [source_text(request.input) for request in requests]
+        for request, text in zip(requests, texts, strict=True):
+            greedy = self._request(request.input, token_limit(decoding, math.ceil(len(text) / CHARACTERS_A_TOKEN)))
+            # Not every server honours `n`, so each sample is a request.
+            for seed in range(request.seed, request.seed + request.samples):
+                sampling = {"temperature": 1, "top_p": TOP_P, "seed": seed % 2**31}
+                sent.append((greedy | sampling if decoding.top_k > 1 else greedy, text))
+        found = iter(self._answers(sent, lambda reply: reply.text, None))
+        return [
+            [cut(raw, decoding, text)[0] for raw in islice(found, request.samples)]
+            for request, text in zip(requests, texts, strict=True)
+        ]
+
+    def has_states(self) -> bool:
+        return bool(self.settings.logprobs)
+
+    def states(self, inputs: Sequence[Input]) -> np.ndarray:
+        """A server shows no hidden state, so the listed tokens' log-probabilities stand in for one."""
+
+        def listed(some: Sequence[Input]) -> list[np.ndarray]:
+            return [listed_state(top or {}) for top in self._first_tokens(some, lambda reply: reply.top, [])]
+
+        return self._states(f"state of {self.name}", inputs, listed)
+
+    def output_rows(self, words: Sequence[str]) -> np.ndarray:
+        return np.pad(np.stack([word_row(word) for word in words]), ((0, 0), (0, 1)))
+
+    def _open(self) -> Client:
+        client = self._resources.enter_context(closing(Client(self.settings, is_proposer=self._is_proposer)))
+        log.info("Sending requests for %s to %s", self.name, client.url)
+        self._paid_for  # noqa: B018 (reading the journal counts its tokens)
+        return client
+
+    @cached_property
+    def _paid_for(self) -> Journal:
+        journal = Journal(self.journal)
+        self.usage.paid += sum(entry.tokens for entry in journal.entries.values())
+        return journal
+
+    def _longest_text(self, segments: Input) -> int:
+        """The server's tokenizer is unknown, so the limit is in characters. The longest texts lose their ends."""
+        seen = before_answer(segments)
+        room = self.max_length * CHARACTERS_A_TOKEN - sum(len(text) for role, text in seen if role != "text")
+        if room <= 0:
+            raise UserError(
+                "The template and prompt leave no room for the text. Shorten them, or raise task_lm.max_length."
+            )
+        lengths = sorted(len(text) for role, text in seen if role == "text")
+        while len(lengths) > 1 and lengths[0] <= room // len(lengths):
+            room -= lengths.pop(0)
+        return room // max(len(lengths), 1)
+
+    def _cut_texts(self, segments: Input) -> list[str]:
+        longest = self._longest_text(segments)
+        return [text for role, text in before_answer(segments) if role == "text" and len(text) > longest]
+
+    def _request(self, segments: Input, max_tokens: int, logprobs: int = 0) -> JsonRequest:
+        self._count_cuts([segments])
+        longest = self._longest_text(segments)
+        text = "".join(text[:longest] if role == "text" else text for role, text in before_answer(segments))
+        return build_request(self.name, text, self.can.chat, max_tokens, logprobs)
+
+    def _first_tokens(self, inputs: Sequence[Input], read: Callable[[Reply], Any], words: Sequence[str]) -> list[Any]:
+        requests = [(self._request(each, 1, int(self.settings.logprobs)), source_text(each)) for each in inputs]
+        return self._answers(requests, read, list(words))
+
+    def _answers(
+        self, requests: Sequence[tuple[JsonRequest, str]], read: Callable[[Reply], Any], words: list[str] | None
+    ) -> list[Any]:
+        """What `read` makes of each reply, or "" where there was none to read. Each request comes with its text."""
+        contents = (json.dumps([request | self.settings.extra, words]) for request, _ in requests)
+        keys = [hashlib.blake2b(content.encode(), digest_size=12).hexdigest() for content in contents]
+        known = {key: self._paid_for.entries[key] for key in keys if key in self._paid_for.entries}
+        missing = list({key: each for key, each in zip(keys, requests, strict=True) if key not in known}.items())
+        failures: dict[str, str] = {}
+        self._recent.extend([None] * len(known))
+
+        def keep(index: int, reply: Reply) -> None:
+            key, (_, text) = missing[index]
+            known[key] = Entry("" if reply.failure else read(reply), reply.tokens)
+            self.usage.paid += reply.tokens
+            # A task without data has no texts, so there each request counts as its own.
+            self._recent.append(hash(text or key) if reply.failure else None)
+            if reply.failure:  # it stays out of the journal, so that a resumed run asks again
+                failures[key] = reply.failure
+                self.usage.failed_texts.add(hash(text))
+                self._check_failures(reply.failure)
+            else:
+                self._paid_for.add(key, known[key])
+
+        self.loaded.send_all([request for _, (request, _) in missing], keep)
+        # Answers from the journal count too, so that a resumed run stops where an unbroken one would.
+        self.usage.tokens += sum(entry.tokens for entry in known.values())
+        self.usage.inputs += len(keys)
+        self.usage.failed.update(failures[key] for key in keys if key in failures)
+        return [known[key].answer for key in keys]
+
+    def _check_failures(self, cause: str) -> None:
+        failed = [text for text in self._recent if text is not None]
+        count = len(self._recent)
+        if len(failed) >= MANY_FAILURES and 2 * len(failed) > count and len(set(failed)) >= MANY_TEXTS:
+            raise RunError(f"{len(failed)} of the last {count} requests to {self.loaded.url} went unanswered. {cause}")
+
+
+class Drafter:
+    """It sends a brief to the proposer's server, and adds the tokens to the run's `usage`."""
+
+    def __init__(self, proposer: ProposerSettings, task_lm: TaskLMSettings, journal: Path | None, usage: Usage) -> None:
+        """The proposer takes its timeout and its retries from `task_lm`."""
+        own = proposer.model_dump(exclude={"kind"}) | {"chat": True, "logprobs": 0, "max_length": BRIEF_TOKENS}
+        self._usage = usage
+        self._lm = EndpointLM(task_lm.model_copy(update=own), Store(None), is_proposer=True)
+        self._lm.journal = journal
+        with about_the_proposer():
+            self._lm.load()
+        usage.paid += self._lm.usage.paid
+
+    def drafts(self, brief: str, count: int, seed: int) -> list[str]:
+        self._lm.usage = Usage()
+        with about_the_proposer():
+            (found,) = self._lm.generate(
+                [Request((Segment("prompt", brief), Segment("answer")), count, seed)], SAMPLING
+            )
+        self._usage.tokens += self._lm.usage.tokens
+        self._usage.paid += self._lm.usage.paid
+        return found
+
+    def close(self) -> None:
+        self._lm.close()
+
+
+def probed(settings: TaskLMSettings, scores_words: bool) -> TaskLMSettings:
+    """Decide an endpoint's `chat` and `logprobs`, for a run to keep. Log-probabilities are preferred, then chat."""
+    if settings.url is None:
+        return settings
+    routes = [True, False] if settings.chat == "auto" else [settings.chat]
+    lengths = [0] if not scores_words else [*LIST_LENGTHS, 0] if settings.logprobs == "auto" else [settings.logprobs]
+    answering: list[bool] = []
+    refusals: dict[bool, UserError] = {}
+    with closing(Client(settings, probing=True)) as client:
+        for chat in routes:
+            for length in lengths:
+                try:
+                    reply = client.send(build_request(settings.name, "The capital of France is", chat, 1, length))
+                except Refused as refusal:
+                    if refusal.status in (401, 402) and not answering:
+                        raise
+                    refusals[chat] = refusal
+                    if refusal.status in (404, 405):
+                        break
+                    continue
+                except ServerDown as error:
+                    refusals[chat] = UserError(f"{error} Check that it is running, and task_lm.url and task_lm.name.")
+                    break
+                if reply.failure == UNFINISHED_THOUGHT:
+                    refusals[chat] = UserError(f"The server at {client.url} gave no answer. {reply.failure}")
+                    continue
+                if len(reply.top) > 1 or lengths == [0]:
+                    return _announce(settings, chat, length, scores_words)
+                answering.append(chat)
+                break
+    if not answering:
+        raise refusals[routes[0]]
+    if settings.logprobs != "auto":
+        raise UserError(f"The server at {client.url} gives no log-probabilities. Set task_lm.logprobs=auto.")
+    return _announce(settings, answering[0], 0, scores_words)
+
+
+def _announce(settings: TaskLMSettings, chat: bool, length: int, scores_words: bool) -> TaskLMSettings:
+    mode = f"the top {length} log-probabilities" if length else "the generated text, with no log-probabilities"
+    route = "chat" if chat else "completions"
+    log.info(
+        "Using the %s route of %s%s.",
+        route,
+        shown_url(settings.url),
+        f", and classifying from {mode}" if scores_words else "",
+    )
+    return settings.model_copy(update={"chat": chat, "logprobs": length})

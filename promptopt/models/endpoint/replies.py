@@ -1,16 +1,17 @@
-"""Reading a server's reply, and finding the label words in it."""
+"""Reading a server's reply, finding the label words in it, and keeping what was read."""
 
 import json
 import math
 import re
 import zlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from promptopt.chat import without_thought
-from promptopt.models.mentions import named_label, word_key
+from promptopt.errors import RunError, UserError
+from promptopt.models.mentions import named_label, without_thought, word_key
 
 # For a server that reports no usage.
 CHARACTERS_A_TOKEN = 4
@@ -33,6 +34,7 @@ FILTER = re.compile(
     r"content[ _-]?(filter|policy|management|exists risk)|invalid_prompt|moderation|flagged|data_inspection|prohibited",
     re.IGNORECASE,
 )
+JOURNAL_FORMAT = 1
 JsonRequest = dict[str, Any]
 
 
@@ -117,6 +119,14 @@ def _top(logprobs: Mapping[str, Any]) -> dict[str, float]:
     return top
 
 
+def first_token_scores(top: dict[str, float], words: Sequence[str], is_chat: bool) -> list[float] | None:
+    """Return the words' scores, or None if the first token does not tell the label."""
+    # Some tokenizers start a chat reply with a space, which its label words lack.
+    top = {token.lstrip(): value for token, value in top.items() if is_chat} | top
+    scores = scores_from_log_probs(top, words)
+    return None if scores is None or is_undecided(top, words, scores, is_chat) else scores
+
+
 def scores_from_log_probs(top: Mapping[str, float], words: Sequence[str]) -> list[float] | None:
     """A word scores its own token, or else the longest listed token that starts it and no other word.
 
@@ -180,3 +190,49 @@ def word_row(word: str) -> np.ndarray:
 
 def _place(token: str) -> int:
     return zlib.crc32(token.strip().encode(errors="replace")) % PLACES
+
+
+class Entry(NamedTuple):
+    """The scores or the text that were read from one reply, and the tokens that it cost."""
+
+    answer: Any
+    tokens: int
+
+
+class Journal:
+    """Every answer that a run has paid for, written down as it arrives, so that a resumed run asks for none again.
+
+    The file is JSON Lines: a header, then `[key, answer, tokens]`. Without a path, nothing is kept.
+    """
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.entries: dict[str, Entry] = {}
+        # A kill may have cut the last line short, so the next one starts on a line of its own.
+        self._start = json.dumps({"format": JOURNAL_FORMAT}) + "\n"
+        if path is not None and path.is_file():
+            self._start = "\n"
+            for line in path.read_bytes().splitlines():
+                self._read(line)
+
+    def add(self, key: str, entry: Entry) -> None:
+        if self.path is None:
+            return
+        try:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(self._start + json.dumps([key, *entry]) + "\n")
+        except OSError as error:
+            raise RunError(f"Could not write {self.path}: {error.strerror}. What was saved is intact.") from error
+        self._start = ""
+        self.entries[key] = entry
+
+    def _read(self, line: bytes) -> None:
+        try:
+            content = json.loads(line)
+        except ValueError:
+            return
+        match content:
+            case {"format": int(version)} if version > JOURNAL_FORMAT:
+                raise UserError(f"{self.path} has format {version}, from a newer promptopt. Upgrade to read it.")
+            case [str(key), answer, int(tokens)]:
+                self.entries[key] = Entry(answer, tokens)

@@ -1,20 +1,25 @@
-"""The only code that knows model families: it names their parts, for one shared forward pass.
+"""One forward pass for many model families, over a flat list of tokens, with no padding and no unread work.
 
-A family that is not here takes the plain path. One that is here is checked against its own forward on load.
+A family that is not named here takes the plain path. One that is here is checked against its own forward on load.
 """
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from promptopt.models.fast.dense import ACTIVATIONS, Dense, can_prepack
+from promptopt.onednn import ACTIVATIONS, Dense, can_prepack
 
 Layer = Callable[[Tensor], Tensor]
+# (layer, queries, keys, values) -> attended; each is [tokens, heads, head_dim]. This decides who sees whom.
+# In the last layer there are queries for the read tokens only.
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,88 @@ class Network:
     longest: float = math.inf
 
 
+def run(
+    network: Network,
+    ids: Sequence[int],
+    positions: Sequence[int],
+    reads: Sequence[int],
+    attend: Attend,
+    fold: bool = False,
+) -> Tensor:
+    """[reads, width]: the last block's output at the tokens that are read.
+
+    `fold` spares the last layer its keys and values. It has no effect with rotary positions.
+    """
+    device = network.blocks[0].query.weight.device
+    # Until the first attention, a token's state depends on its id and position alone, and an example's
+    # tokens recur with every prompt. `spread` maps each token to its distinct state.
+    distinct, inverse = np.unique(np.asarray(ids) << 32 | np.asarray(positions), return_inverse=True)
+    spread: Tensor | None = torch.as_tensor(inverse, device=device)
+    places = torch.as_tensor(distinct & 0xFFFFFFFF, device=device)
+    read = torch.as_tensor(reads, device=device)
+    x = network.embed(torch.as_tensor(distinct >> 32, device=device), places)
+
+    for layer, block in enumerate(network.blocks):
+        normed = block.attention_norm(x) if network.norm_first else x
+        if fold and block.rotary is None and block is network.blocks[-1] and spread is None:
+            attended = _attend_folded(network, block, normed, read, partial(attend, layer))
+            return _finish(network, block, x[read], attended)
+        keys = _rotate(block, block.key_norm, _heads(network, block.key(normed)), places)
+        values = _heads(network, block.value(normed))
+        if spread is not None:
+            keys = keys.index_select(0, spread)
+            values = values.index_select(0, spread)
+        if block is network.blocks[-1]:
+            rows = read if spread is None else spread[read]
+            x = x[rows]
+            normed = normed[rows]
+            places = places[rows]
+            spread = None
+        queries = _rotate(block, block.query_norm, _heads(network, block.query(normed)), places)
+        if spread is not None:
+            x, queries, places = (tensor.index_select(0, spread) for tensor in (x, queries, places))
+            spread = None
+        attended = attend(layer, queries, keys, values)
+        x = _finish(network, block, x, attended.flatten(1))
+    return x
+
+
+def _attend_folded(network: Network, block: Block, x: Tensor, read: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+    """Attention on the states themselves, with the key and value weights applied on the side of the few queries.
+
+    A key's bias adds the same to all of a query's logits, so it drops out.
+    """
+    to_keys, to_values = (
+        dense.weight.float().unflatten(0, (-1, network.head_dim)) for dense in (block.key, block.value)
+    )
+    queries = torch.einsum("rhd,hdw->rhw", _heads(network, block.query(x[read])), to_keys)
+    attended = torch.einsum("rhw,hdw->rhd", attend(queries, x[:, None], x[:, None]), to_values).flatten(1)
+    return attended if block.value.bias is None else attended + block.value.bias
+
+
+def _heads(network: Network, x: Tensor) -> Tensor:
+    return x.unflatten(1, (-1, network.head_dim))
+
+
+def _rotate(block: Block, norm: Layer | None, x: Tensor, positions: Tensor) -> Tensor:
+    x = norm(x) if norm else x
+    if block.rotary is None:
+        return x
+    cosines, sines = (table[positions, None].to(x.dtype) for table in block.rotary)
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([-second, first], dim=-1).mul_(sines).addcmul_(x, cosines)
+
+
+def _finish(network: Network, block: Block, x: Tensor, attended: Tensor) -> Tensor:
+    norms = block.output_norms
+    x = x + norms[0](block.attention_output(attended)) if norms else block.attention_output.multiply(attended, x)
+    x = x if network.norm_first else block.attention_norm(x)
+    normed = block.feed_forward_norm(x) if network.norm_first else x
+    inner = block.up(normed) if block.gate is None else block.up(normed).mul_(block.gate(normed))
+    x = x + norms[1](block.down(inner)) if norms else block.down.multiply(inner, x)
+    return x if network.norm_first else block.feed_forward_norm(x)
+
+
 def describe(model: Any, max_length: int) -> Network | None:
     config = model.config
     family = _FAMILIES.get(config.model_type)
@@ -80,7 +167,8 @@ def _bert(model: Any, dense: Callable[..., Dense], max_length: int) -> Network:
         head = nn.Sequential(model.lm_head.dense, nn.GELU(), model.lm_head.layer_norm)
         first = embeddings.padding_idx + 1
     else:
-        head, first = model.cls.predictions.transform, 0
+        head = model.cls.predictions.transform
+        first = 0
     head_dim = model.config.hidden_size // model.config.num_attention_heads
     blocks = [
         Block(
@@ -128,7 +216,8 @@ def _distilbert(model: Any, dense: Callable[..., Dense], max_length: int) -> Net
 
 
 def _gpt2(model: Any, dense: Callable[..., Dense], max_length: int) -> Network:
-    base, width = model.base_model, model.config.hidden_size
+    base = model.base_model
+    width = model.config.hidden_size
     blocks = [
         Block(
             query=dense(layer.attn.c_attn, part=slice(0, width)),
@@ -151,8 +240,10 @@ def _gpt2(model: Any, dense: Callable[..., Dense], max_length: int) -> Network:
 
 
 def _modernbert(model: Any, dense: Callable[..., Dense], max_length: int) -> Network:
-    base, config = model.base_model, model.config
-    width, inner = config.hidden_size, config.intermediate_size
+    base = model.base_model
+    config = model.config
+    width = config.hidden_size
+    inner = config.intermediate_size
     blocks = [
         Block(
             query=dense(layer.attn.Wqkv, part=slice(0, width)),
@@ -180,9 +271,11 @@ def _modernbert(model: Any, dense: Callable[..., Dense], max_length: int) -> Net
 
 def _llama(model: Any, dense: Callable[..., Dense], max_length: int) -> Network:
     """Qwen3 adds norms on the queries and keys, and Gemma 3 also on the outputs."""
-    base, blocks = model.base_model, []
+    base = model.base_model
+    blocks = []
     for layer, rotary in zip(base.layers, _rotaries(model, max_length), strict=True):
-        attention, sandwich = layer.self_attn, hasattr(layer, "pre_feedforward_layernorm")
+        attention = layer.self_attn
+        sandwich = hasattr(layer, "pre_feedforward_layernorm")
         block = Block(
             query=dense(attention.q_proj),
             key=dense(attention.k_proj),
@@ -210,7 +303,8 @@ def _llama(model: Any, dense: Callable[..., Dense], max_length: int) -> Network:
 
 def _rotaries(model: Any, max_length: int) -> list[tuple[Tensor, Tensor]]:
     """For each layer. In some families, local and global layers turn at different rates."""
-    base, positions = model.base_model, torch.arange(max_length, device=model.device)[None]
+    base = model.base_model
+    positions = torch.arange(max_length, device=model.device)[None]
     by_type = "layer_type" in inspect.signature(base.rotary_emb.forward).parameters
     kinds = [(kind,) for kind in model.config.layer_types] if by_type else [()] * len(base.layers)
     tables = {kind: base.rotary_emb(positions.float(), positions, *kind) for kind in set(kinds)}

@@ -11,7 +11,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 
 import promptopt
-from promptopt.models.embedder import Embedder, plan_embedder
+from promptopt.models.embedder import Embedder
+from promptopt.models.store import Store
 from tests.tiny import ROWS
 
 TEXTS = ["FINE, Really.", " ".join(text for text, _ in ROWS[:4])]
@@ -24,7 +25,7 @@ def saved(folder, transformer=None, pooling=None, layers=(), **options):
 
 
 def opened(name="embedder"):
-    return Embedder(plan_embedder(name, None), torch.device("cpu"))
+    return Embedder(name, None, "cpu", Store(None))
 
 
 PROMPTED = {"prompts": {"query": "so good: "}, "default_prompt_name": "query"}
@@ -46,9 +47,9 @@ def test_an_embedder_is_run_as_its_files_say(tiny, family, options):
     embedder = opened()
     wanted = torch.nn.functional.normalize(library.encode(TEXTS, convert_to_tensor=True))
     assert embedder.embed(TEXTS) == pytest.approx(wanted.numpy(), abs=1e-4)
-    assert bool(embedder.encoder.chat) == (family == "long_instruct")
+    assert bool(embedder.loaded.encoder.chat) == (family == "long_instruct")
     control = library.tokenizer.all_special_tokens
-    plain, hostile = embedder.tokens(["a", " ".join(control)], 500)
+    plain, hostile = embedder.loaded.tokens(["a", " ".join(control)], 500)
     ids = library.tokenizer.all_special_ids
     assert [token for token in hostile if token in ids] == [token for token in plain if token in ids]
 

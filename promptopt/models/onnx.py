@@ -5,15 +5,14 @@ from itertools import takewhile
 from typing import Any
 
 import torch
-import transformers
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from promptopt.models.embedder import Embedder, EmbedderPlan
-from promptopt.models.entailment import EntailmentLM, EntailmentPlan, statement
-from promptopt.models.interface import Input
-from promptopt.models.local.loading import AUTO_CLASSES, ModelPlan
-from promptopt.models.local.text_model import run_padded
+from promptopt.models.backends import run_padded
+from promptopt.models.embedder import Embedder, EmbedderModule
+from promptopt.models.local import load_model, past_thought
+from promptopt.models.model import Input
+from promptopt.models.text_model import EntailmentModule, statement
 
 CPU = torch.device("cpu")
 # It puts a text into a prompt's template.
@@ -29,11 +28,15 @@ class Graph(nn.Module):
 class StateGraph(Graph):
     """The input of a language model's output layer at the answer. With `wide`, its encoder's mean state too."""
 
-    def __init__(self, plan: ModelPlan, render: Render, max_length: int, wide: bool = False) -> None:
+    def __init__(self, lm: Any, render: Render, wide: bool = False) -> None:
         super().__init__()
-        self.model = plan.source.load(getattr(transformers, AUTO_CLASSES[plan.encoder.kind]), CPU)
-        encoder, layer = plan.encoder_for(self.model, max_length), self.model.get_output_embeddings()
-        self._output, self._wide, self._decoder_start = [layer], wide, encoder.decoder_start
+        max_length = lm.max_length
+        self.model = load_model(lm.source, lm.encoder, CPU)
+        encoder = past_thought(self.model, lm.source, lm.encoder, max_length) if lm.probes_thought else lm.encoder
+        layer = self.model.get_output_embeddings()
+        self._output = [layer]
+        self._wide = wide
+        self._decoder_start = encoder.decoder_start
         self.model.set_submodule(
             next(name for name, each in self.model.named_modules() if each is layer), nn.Identity()
         )
@@ -67,14 +70,13 @@ class StateGraph(Graph):
 class EmbeddingGraph(Graph):
     """What `Embedder` gives."""
 
-    def __init__(self, plan: EmbedderPlan) -> None:
+    def __init__(self, embedder: Embedder) -> None:
         super().__init__()
-        self.embedder = Embedder(plan, CPU)
-        encoder, limit = self.embedder.encoder, self.embedder.max_length
-        first, second = self.embedder.tokens(["a", "the"], limit)
-        prefix = "" if encoder.chat else plan.prefix
-        if not encoder.chat:
-            first, second = encoder.texts(["a", "the"], limit)
+        self.embedder = EmbedderModule(embedder, CPU)
+        encoder = self.embedder.encoder
+        limit = self.embedder.limit
+        first, second = (self.embedder.tokens if encoder.chat else encoder.texts)(["a", "the"], limit)
+        prefix = "" if encoder.chat else embedder.prefix
         self.tokenizer = encoder.for_texts(*_around(first, second, encoder.words(["a"])[0]), prefix, limit)
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
@@ -84,22 +86,26 @@ class EmbeddingGraph(Graph):
 class EntailmentGraph(Graph):
     """Each claim's log-odds. The tokenizer gives the premise, and the graph puts each hypothesis after it."""
 
-    def __init__(self, plan: EntailmentPlan, render: Render, claims: Sequence[str], max_length: int) -> None:
+    def __init__(self, lm: Any, render: Render, claims: Sequence[str]) -> None:
         super().__init__()
-        self.lm, self._max_length, encoder = EntailmentLM(plan, max_length), max_length, plan.encoder
-        tails, types = [], []
+        self.lm = EntailmentModule(lm, CPU)
+        self._max_length = lm.max_length
+        encoder = lm.encoder
+        tails = []
+        types = []
         for claim in claims:
             premises, hypotheses = zip(*(statement(render(text), claim) for text in ("a", "the")), strict=True)
-            first, second = encoder.pairs(premises, hypotheses, max_length)
+            first, second = encoder.pairs(premises, hypotheses, lm.max_length)
             before, after = _around(first.ids, second.ids, encoder.words(["a"])[0])
             tails.append(torch.tensor(after))
             types.append(torch.tensor(first.type_ids[-len(after) :]))
         self._lengths = torch.tensor(list(map(len, tails)))
         self._tails, self._types = (nn.utils.rnn.pad_sequence(each, batch_first=True) for each in (tails, types))
-        self.tokenizer = encoder.for_texts(before, [], _space_before(render), max_length)
+        self.tokenizer = encoder.for_texts(before, [], _space_before(render), lm.max_length)
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
-        (claims, longest), rows = self._tails.shape, ids.shape[0]
+        (claims, longest) = self._tails.shape
+        rows = ids.shape[0]
         ids = nn.functional.pad(ids, (0, longest))
         kept = torch.minimum(mask.sum(1, keepdim=True), self._max_length - self._lengths)
         # [rows, claims, tokens]: each position's place in the hypothesis, which is negative in the premise.
@@ -117,7 +123,8 @@ def _space_before(render: Render) -> str:
 
 def _around(first: Any, second: Any, word: Sequence[int]) -> tuple[list[int], list[int]]:
     """The tokens before and after the word in which two sequences differ. A bare space may start both words."""
-    before, after = _shared(first, second), _shared(first[::-1], second[::-1])[::-1]
+    before = _shared(first, second)
+    after = _shared(first[::-1], second[::-1])[::-1]
     return before[:-1] if len(word) > 1 and before[-1:] == [word[0]] else before, after
 
 

@@ -1,1 +1,0 @@
-"""A model whose weights are in this process: loading it, reading from it and sampling from it."""
