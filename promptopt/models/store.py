@@ -57,7 +57,7 @@ class Store:
     def keep_for(self, rows: object) -> None:
         """Forget what other rows left. A vector's last digits depend on its batch, and earlier calls must not show."""
         if rows != self._rows:
-            self._known = {}
+            self._memory = {}
             self._rows = rows
 
     def features(self, identity: str | None, what: str, items: Sequence[Any], compute: Compute) -> np.ndarray:
