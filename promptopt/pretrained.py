@@ -26,6 +26,7 @@ from transformers.utils import cached_file, logging
 from promptopt.errors import UserError
 
 SAFE_LOADING = {
+    "dtype": torch.float32,
     "use_safetensors": True,
     "trust_remote_code": False,
     "use_kernels": False,
@@ -39,6 +40,10 @@ _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _TAG = r"[\w:]*(?:think|thought|reason)\w*"
 _OPENING = rf"<{_TAG}>|\[THINK\]|<\|channel>(?:thought)?"
 _OPEN_THOUGHT = re.compile(rf"({_OPENING})\s*$")
+# Of a file larger than the first number of bytes, only the start of each stride is hashed.
+_READ_WHOLE = 2**30
+_STRIDE = 2**18
+_SAMPLE = 2**12
 _MESSAGE = "\ufdd3"
 
 
@@ -126,10 +131,10 @@ class Pretrained:
         except OSError as error:
             raise UserError(f"Could not fetch {name} of {self.name}. Go online, and try again.") from error
 
-    def load(self, auto_class: Any, device: torch.device, dtype: torch.dtype = torch.float32, **options: object) -> Any:
+    def load(self, auto_class: Any, device: torch.device, **options: object) -> Any:
         with self.loading():
             model, report = auto_class.from_pretrained(
-                self.name, revision=self.hub_revision, dtype=dtype, output_loading_info=True, **SAFE_LOADING, **options
+                self.name, revision=self.hub_revision, output_loading_info=True, **SAFE_LOADING, **options
             )
             model.to(device)
         # A pooler serves only classifiers, whose own head is then missing too.
@@ -148,7 +153,7 @@ class Pretrained:
             # transformers would load an unknown format's numbers as if they were plain weights.
             if quantised and not AutoHfQuantizer.supports_quant_method(quantised):
                 raise ValueError("transformers does not know its quantisation method.")
-            with _quiet(), _without_hub_kernels():
+            with _quietly_without_hub_kernels():
                 yield
         except (ImportError, OSError, RuntimeError, SafetensorError, ValueError) as error:
             if quantised:
@@ -246,28 +251,18 @@ def _folder_revision(folder: Path) -> str:
     return f"local-{digest.hexdigest()[:16]}"
 
 
-_READ_WHOLE = 2**30
-_STRIDE = 2**18
-_SAMPLE = 2**12
-
-
 @contextmanager
-def _without_hub_kernels() -> Iterator[None]:
+def _quietly_without_hub_kernels() -> Iterator[None]:
     """Kernels from the hub are remote code. RWKV and some quantisers fetch theirs in spite of `use_kernels`."""
-    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # for those that are fetched in the first forward pass
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Some are fetched in the first forward pass.
     refusal = ImportError("it needs a kernel from the hub, and promptopt loads no remote code.")
-    with mock.patch("transformers.integrations.hub_kernels.get_kernel_hub", side_effect=refusal, create=True):
-        yield
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Hide transformers' loading report and bar. The hub's download bars stay."""
+    # transformers' loading report and bar are hidden. The hub's download bars stay.
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     hook = logging.set_tqdm_hook(lambda factory, args, options: factory(*args, **{**options, "disable": True}))
     try:
-        yield
+        with mock.patch("transformers.integrations.hub_kernels.get_kernel_hub", side_effect=refusal, create=True):
+            yield
     finally:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(hook)

@@ -16,7 +16,7 @@ from promptopt import onednn
 from promptopt.errors import UserError
 from promptopt.models.encoding import Row
 from promptopt.models.fast import LOGIT_ROWS, FastBackend, Item, PrefixTries, by_tokens, output_logits
-from promptopt.models.model import Kind, Precision
+from promptopt.models.model import Input, Kind, Precision, Segment
 from promptopt.models.network import describe
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,25 @@ FAST_TOLERANCE = 1e-3
 PLAIN_TOLERANCE = 1e-2
 QUANTISED_TOLERANCE = 0.5
 PROBE_BATCH_TOKENS = 512
+# Mixed lengths, a shared text and prompts that share a start, so that every mechanism is exercised.
+PROBES: list[Input] = [
+    (Segment("text", text), Segment("prompt", prompt), Segment("answer"))
+    for text in ("Rain.", "The last train left before we had found the right platform.")
+    for prompt in (" It is", " It was")
+]
+# The layers are quantised for the ranges that they meet on these inputs.
+CALIBRATION: list[Input] = [
+    (Segment("text", text), Segment("prompt", prompt), Segment("answer"))
+    for text in (
+        "The last train left before we had found the right platform, so we walked.",
+        "Why does bread go stale faster in the fridge?",
+        "Prices rose by 3.5% in March, officials in Nairobi said on Tuesday.",
+        "loved it!! can't wait to go again :)",
+        "Please reset my password; the link you sent has expired.",
+        "A slow, clumsy and oddly moving story about two brothers.",
+    )
+    for prompt in (" It is", " This was about")
+]
 
 
 def lower_precisions(device: torch.device, width: int, rough: bool = False) -> tuple[Precision, ...]:

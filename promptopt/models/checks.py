@@ -9,14 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from promptopt.errors import RunError, UserError
-from promptopt.models.keys import (
-    KEY_VARIABLE,
-    PROPOSER_KEY_VARIABLE,
-    PROPOSER_URL_VARIABLE,
-    URL_VARIABLE,
-    check_no_secret,
-    check_no_secret_in_path,
-)
+from promptopt.models import keys
 from promptopt.settings import ProposerSettings, TaskLMSettings, WorkerSettings
 
 # Seq2seq models have no chat template, so only the name tells that one was tuned on instructions.
@@ -31,7 +24,7 @@ def check_task_lm(settings: TaskLMSettings, workers: WorkerSettings) -> None:
             raise UserError("task_lm.extra adds fields to an endpoint's requests. Set task_lm.url, or unset it.")
         return
     check_url(settings.url)
-    check_no_secret_in_path(settings.url)
+    keys.check_no_secret_in_path(settings.url)
     if not settings.name:
         raise UserError("An endpoint needs task_lm.name, the model's name on the server.")
     if workers.name != "none":
@@ -44,7 +37,7 @@ def check_proposer(settings: ProposerSettings) -> None:
         return
     with about_the_proposer():
         check_url(settings.url or "")
-        check_no_secret_in_path(settings.url or "")
+        keys.check_no_secret_in_path(settings.url or "")
         _check_extra(settings.extra)
     if not settings.name:
         raise UserError("proposer=endpoint needs proposer.name, the model's name on the server.")
@@ -57,8 +50,8 @@ def about_the_proposer() -> Iterator[None]:
         yield
     except (RunError, UserError) as error:
         message = re.sub(r"task_lm\.(?=url|name|extra)", "proposer.", str(error))
-        message = message.replace(KEY_VARIABLE, PROPOSER_KEY_VARIABLE)
-        error.args = (message.replace(URL_VARIABLE, PROPOSER_URL_VARIABLE),)
+        message = message.replace(keys.KEY_VARIABLE, keys.PROPOSER_KEY_VARIABLE)
+        error.args = (message.replace(keys.URL_VARIABLE, keys.PROPOSER_URL_VARIABLE),)
         raise
 
 
@@ -86,7 +79,7 @@ def follows_instructions(settings: Mapping[str, Any], look_up: bool) -> bool:
 
 
 def _check_extra(extra: Mapping[str, object]) -> None:
-    check_no_secret("task_lm.extra", json.dumps(extra))
+    keys.check_no_secret("task_lm.extra", json.dumps(extra))
     if own := [name for name in OWN_FIELDS if name in extra]:
         raise UserError(f"task_lm.extra cannot set {own[0]}, because promptopt decides that field. Remove it.")
 

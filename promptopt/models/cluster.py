@@ -100,7 +100,8 @@ def _join(address: str, key: str) -> None:
         raise UserError(f"{key} is {address!r}. Expected: the head node's HOST:PORT, or auto.")
     try:
         found = services.canonicalize_bootstrap_address(address) or address
-        socket.create_connection(_host_and_port(found), CONNECT_SECONDS).close()
+        host, _, port = found.rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
     except (OSError, ValueError, OverflowError) as error:
         raise UserError(f"No Ray cluster answers at {key}={address}. {fix}") from error
     if not services.find_node_ids():
@@ -118,11 +119,6 @@ def _init(address: str, **options: Any) -> None:
         raise Interrupted(signal.SIGTERM) from None
     except Exception as error:
         raise RunError(f"Could not use Ray ({address}): {error}") from error
-
-
-def _host_and_port(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    return host.strip("[]"), int(port)
 
 
 def _same_place(address: str, other: str) -> bool:

@@ -152,7 +152,7 @@ def _load(source: Pretrained, applies: Applies, device: torch.device) -> Any:
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 
-    options = SAFE_LOADING | {"dtype": torch.float32}
+    options = dict(SAFE_LOADING)
     with source.loading():
         if applies == "mean":
             pinned = {"revision": source.hub_revision, "trust_remote_code": False}

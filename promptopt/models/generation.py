@@ -15,15 +15,8 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from promptopt import onednn
 from promptopt.errors import RunError
-from promptopt.models.backends import (
-    PROBE_BATCH_TOKENS,
-    Backend,
-    all_logits,
-    encode_sources,
-    mismatch,
-    padded,
-    tolerance,
-)
+from promptopt.models import backends
+from promptopt.models.backends import Backend
 from promptopt.models.encoding import Row, Tokens
 from promptopt.models.fast import PrefixTries, TokenGroup, run_groups
 from promptopt.models.model import Decoding
@@ -79,7 +72,7 @@ class Stepper:
     This one reads each whole row again for every token. That is slow, but needs no cache of the model's.
     """
 
-    def __init__(self, backend: Any, batch_tokens: int = PROBE_BATCH_TOKENS) -> None:
+    def __init__(self, backend: Any, batch_tokens: int = backends.PROBE_BATCH_TOKENS) -> None:
         self.backend = backend
         self.model = backend.model
         self.batch_tokens = batch_tokens
@@ -87,7 +80,7 @@ class Stepper:
     def start(self, rows: Sequence[Row]) -> Tensor:
         """Return [rows, vocabulary]: the logits of each row's first new token."""
         self._rows = rows
-        return all_logits(self.backend, rows, self.batch_tokens)
+        return backends.all_logits(self.backend, rows, self.batch_tokens)
 
     def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> Tensor:
         """New row i is old row `parents[i]` and `tokens[i]`. Parents ascend, and may repeat or be left out."""
@@ -138,9 +131,9 @@ class PlainStepper(Stepper):
     def start(self, rows: Sequence[Row]) -> Tensor:
         self._cache: Any = None
         if self.model.config.is_encoder_decoder:
-            self._encoded, self._mask = encode_sources(self.model, rows)
+            self._encoded, self._mask = backends.encode_sources(self.model, rows)
             return self._run(torch.tensor([row.ids[row.shared :] for row in rows], device=self.model.device))
-        ids, self._mask = padded([row.ids for row in rows], self.model.device, "left")
+        ids, self._mask = backends.padded([row.ids for row in rows], self.model.device, "left")
         return self._run(ids)
 
     def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> Tensor:
@@ -174,7 +167,9 @@ def choose_stepper(backend: Backend, probes: Sequence[Row]) -> type[Stepper]:
         return torch.cat(steps)
 
     cached = SharedStepper if isinstance(backend, PrefixTries) else PlainStepper
-    if problem := mismatch(lambda: logits(cached(backend)) - logits(Stepper(backend)), tolerance(backend.model)):
+    if problem := backends.mismatch(
+        lambda: logits(cached(backend)) - logits(Stepper(backend)), backends.tolerance(backend.model)
+    ):
         log.warning("This model's cache cannot be used (%s). It generates without one, which is slow.", problem)
     return Stepper if problem else cached
 

@@ -15,14 +15,8 @@ import transformers
 
 from promptopt import onednn
 from promptopt.errors import RunError, UserError
-from promptopt.models.backends import (
-    BATCH_TOKENS,
-    Backend,
-    PlainBackend,
-    choose_backend,
-    computing_in,
-    lower_precisions,
-)
+from promptopt.models import backends
+from promptopt.models.backends import Backend, PlainBackend
 from promptopt.models.encoding import Encoder, Row, Tokens
 from promptopt.models.fast import FastBackend, SharedText, by_tokens
 from promptopt.models.generation import MAX_NEW_TOKENS, SamplingJob, choose_stepper, sample, token_limit
@@ -42,24 +36,6 @@ WINDOW = 1024
 # A step of generation runs one token a row, so a batch may hold this many times `batch_tokens` when it ends.
 GENERATION_ROOM = 8
 Value = TypeVar("Value")
-# Mixed lengths, a shared text and prompts that share a start, so that every mechanism is exercised.
-PROBES: list[Input] = [
-    (Segment("text", text), Segment("prompt", prompt), Segment("answer"))
-    for text in ("Rain.", "The last train left before we had found the right platform.")
-    for prompt in (" It is", " It was")
-]
-CALIBRATION: list[Input] = [
-    (Segment("text", text), Segment("prompt", prompt), Segment("answer"))
-    for text in (
-        "The last train left before we had found the right platform, so we walked.",
-        "Why does bread go stale faster in the fridge?",
-        "Prices rose by 3.5% in March, officials in Nairobi said on Tuesday.",
-        "loved it!! can't wait to go again :)",
-        "Please reset my password; the link you sent has expired.",
-        "A slow, clumsy and oddly moving story about two brothers.",
-    )
-    for prompt in (" It is", " This was about")
-]
 
 
 class LocalLM(TaskLM):
@@ -96,8 +72,8 @@ class LocalLM(TaskLM):
             follow_instructions=chat is not None or self.kind == "seq2seq",
             encodes=self.kind == "seq2seq",
             chat=chat is not None,
-            lower_precisions=lower_precisions(device, hidden),
-            rough_precisions=lower_precisions(device, hidden, rough=True),
+            lower_precisions=backends.lower_precisions(device, hidden),
+            rough_precisions=backends.lower_precisions(device, hidden, rough=True),
         )
         decoder = source.config.get_text_config(decoder=True)
         self.width = int(getattr(decoder, "embedding_size", 0) or getattr(decoder, "hidden_size", 1))
@@ -111,6 +87,7 @@ class LocalLM(TaskLM):
         return f"{self.name}@{self.revision} {self.max_length} {self.device.type}{framing}{start}"
 
     def leave_room(self, answer_tokens: int) -> None:
+        self.close()  # Loaded weights keep to the earlier limit.
         positions = self.source.positions
         kept = 0 if self.kind == "seq2seq" else min(answer_tokens, positions // 2) - 1
         self.max_length = min(self.settings.max_length, positions - kept)
@@ -145,62 +122,56 @@ class LocalLM(TaskLM):
         context = [self._score_identity(), "generate", decoding]
         return self.store.texts(context, keyed, lambda some: self.loaded.generate(some, decoding))
 
+    def load_weights(self, device: torch.device) -> tuple[Any, Encoder]:
+        """Return the model and its encoder, which writes an empty thought if the model would think first."""
+        source = self.source
+        model = source.load(getattr(transformers, AUTO_CLASSES[self.kind]), device)
+        if not (self.probes_thought and self.encoder.chat):
+            return model, self.encoder
+        (row,) = self.encoder.encode([(Segment("text", PROBE), Segment("answer"))], self.max_length)
+        reply: list[int] = []
+        for _ in range(min(THOUGHT_TOKENS, source.positions - len(row.ids))):
+            logits = model(input_ids=torch.tensor([[*row.ids, *reply]], device=device)).logits
+            reply.append(int(logits[0, -1].argmax()))
+            if source.tokenizer.decode(reply).lstrip()[:1] not in ("", "<", "["):
+                break
+        before, after = self.encoder.chat
+        encoder = copy.copy(self.encoder)
+        encoder.chat = (before, after + empty_thought(source.tokenizer.decode(reply)))
+        return model, encoder
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker's copy only loads weights, so it needs nothing that is open."""
+        return vars(self) | dict.fromkeys(["store", "takes_turns_with", "_resources", "_loaded"])
+
     def _cut_texts(self, segments: Input) -> list[str]:
         return self.encoder.cut_texts(segments, self.max_length)
 
     def _open(self) -> Any:
         log.info("Loading %s (%s) on %s", self.name, "chat" if self.can.chat else self.kind, self.device)
-        build = partial(Runner, self.settings, self.source, self.encoder, self.max_length, self.probes_thought)
+        build = partial(Runner, self)
         if self.workers.name == "ray":
             return self._resources.enter_context(on_workers(build, self.kind, self.workers, self.device))
         return build(self.device)
 
 
-def load_model(source: Pretrained, encoder: Encoder, device: torch.device) -> Any:
-    return source.load(getattr(transformers, AUTO_CLASSES[encoder.kind]), device)
-
-
-def past_thought(model: Any, source: Pretrained, encoder: Encoder, max_length: int) -> Encoder:
-    """Return a chat model's encoder, which writes an empty thought if the model would think first."""
-    (row,) = encoder.encode([(Segment("text", PROBE), Segment("answer"))], max_length)
-    reply: list[int] = []
-    for _ in range(min(THOUGHT_TOKENS, source.positions - len(row.ids))):
-        logits = model(input_ids=torch.tensor([[*row.ids, *reply]], device=model.device)).logits
-        reply.append(int(logits[0, -1].argmax()))
-        if source.tokenizer.decode(reply).lstrip()[:1] not in ("", "<", "["):
-            break
-    before, after = encoder.chat or ("", "")
-    encoder = copy.copy(encoder)
-    encoder.chat = (before, after + empty_thought(source.tokenizer.decode(reply)))
-    return encoder
-
-
 class Runner:
     """The loaded weights of a `LocalLM`. It computes what that class's methods of the same names return."""
 
-    def __init__(
-        self,
-        settings: TaskLMSettings,
-        source: Pretrained,
-        encoder: Encoder,
-        max_length: int,
-        probes_thought: bool,
-        device: torch.device,
-    ) -> None:
-        self.model = load_model(source, encoder, device)
+    def __init__(self, lm: LocalLM, device: torch.device) -> None:
+        self.model, self.encoder = lm.load_weights(device)
         onednn.speed_up(self.model)
-        self.max_length = max_length
+        self.max_length = lm.max_length
         # An input with a longer answer than one token may have this many.
-        self.positions = min(source.positions, max_length + MAX_NEW_TOKENS)
-        self.batch_tokens = settings.batch_tokens or BATCH_TOKENS[device.type]
-        with computing_in("fp32", device):
-            self.encoder = past_thought(self.model, source, encoder, max_length) if probes_thought else encoder
-            self._probes = self.encoder.encode(PROBES, max_length)
-            cache_bytes = settings.prefix_cache_mb * 2**20
-            self.backend = choose_backend(self.model, encoder.kind, self.positions, cache_bytes, self._probes)
+        self.positions = min(lm.source.positions, lm.max_length + MAX_NEW_TOKENS)
+        self.batch_tokens = lm.settings.batch_tokens or backends.BATCH_TOKENS[device.type]
+        self._probes = self.encoder.encode(backends.PROBES, lm.max_length)
+        cache_bytes = lm.settings.prefix_cache_mb * 2**20
+        with backends.computing_in("fp32", device):
+            self.backend = backends.choose_backend(self.model, lm.kind, self.positions, cache_bytes, self._probes)
         self._plain = PlainBackend(self.model, narrow=True)
         self._stepper_of = lru_cache(partial(choose_stepper, probes=self._probes))
-        self._tokenize = lru_cache(maxsize=4096)(encoder.word)
+        self._tokenize = lru_cache(maxsize=4096)(self.encoder.word)
         self._precision: Precision = "fp32"
         self._calibrated = False
 
@@ -257,7 +228,7 @@ class Runner:
         if not isinstance(layer, torch.nn.Linear) or layer.out_features <= max(self._probes[0].ids):
             return False
         try:
-            return bool(self.states(PROBES[:1]).shape == (1, layer.in_features))
+            return bool(self.states(backends.PROBES[:1]).shape == (1, layer.in_features))
         except LookupError:
             return False
 
@@ -299,7 +270,6 @@ class Runner:
         self, rows: Sequence[Row], words: Sequence[str], precision: Precision, backend: Backend | None = None
     ) -> np.ndarray:
         phrases = [self._tokenize(word) for word in words]
-        longest = max(map(len, phrases))
         # A phrase of n tokens is read at n masks, or after each of its own first tokens.
         stems = [(self.encoder.mask_id,) * (len(p) - 1) if self.encoder.kind == "masked" else p[:-1] for p in phrases]
         starts = {}
@@ -309,17 +279,15 @@ class Runner:
             reads += len(stem) + 1
         columns = {token: i for i, token in enumerate(dict.fromkeys(t for phrase in phrases for t in phrase))}
         # Among one-token words the normaliser cancels: the head needs their rows only.
-        normalize = longest > 1 or len(phrases) == 1
+        normalize = reads > 1 or len(phrases) == 1
         extended = [_extend(row, stem) for row in rows for stem in starts]
         found = self._read(extended, list(columns), normalize, precision, backend)
         found = found.reshape(len(rows), reads, len(columns))
-        return np.stack(
-            [
-                found[:, starts[stem] + np.arange(len(phrase)), [columns[token] for token in phrase]].mean(1)
-                for stem, phrase in zip(stems, phrases, strict=True)
-            ],
-            axis=1,
-        )
+        scores = [
+            found[:, starts[stem] + np.arange(len(phrase)), [columns[token] for token in phrase]].mean(1)
+            for stem, phrase in zip(stems, phrases, strict=True)
+        ]
+        return np.stack(scores, axis=1)
 
     def _read(
         self, rows: list[Row], tokens: list[int], normalize: bool, precision: Precision, backend: Backend | None = None
@@ -334,15 +302,15 @@ class Runner:
         if precision == "int8" and not self._calibrated:
             # Each layer of the fast path notes the range of its inputs, always on the same texts.
             self.backend.release()
-            with computing_in("calibrate", self.model.device):
-                self.backend.states(self.encoder.encode(CALIBRATION, self.max_length), sys.maxsize)
+            with backends.computing_in("calibrate", self.model.device):
+                self.backend.states(self.encoder.encode(backends.CALIBRATION, self.max_length), sys.maxsize)
             self._calibrated = True
         if precision != self._precision:
             self.backend.release()
             self._precision = precision
         while True:
             try:
-                with computing_in(precision, self.model.device):
+                with backends.computing_in(precision, self.model.device):
                     return work()
             except (MemoryError, RuntimeError) as error:
                 if not _is_out_of_memory(error):

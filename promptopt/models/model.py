@@ -207,7 +207,8 @@ class Model(ABC):
         return self.store.features(self.identity, what, items, compute)
 
     def _check_fingerprint(self, found: Any) -> None:
-        if np.shape(found) != np.shape(self.expected) or abs(np.subtract(found, self.expected)).max() > TOLERANCE:
+        expected = np.array(self.expected)
+        if np.shape(found) != expected.shape or not np.allclose(found, expected, rtol=0, atol=TOLERANCE):
             raise UserError(
                 f"{self.name} no longer computes what it did when this run was trained, so its predictions would be "
                 "wrong. Put that model back, or train again."
@@ -226,7 +227,7 @@ class TaskLM(Model):
     journal: Path | None = None
 
     def leave_room(self, answer_tokens: int) -> None:
-        """Set `max_length` so that an answer of this length fits. It must be called before the weights load."""
+        """Set `max_length` so that an answer of this length fits. It starts as for one token."""
 
     def exported(self) -> dict[str, Any]:
         """Return the fields of an export that name this model."""
@@ -310,7 +311,7 @@ class TaskLM(Model):
     def _states(self, what: str, inputs: Sequence[Input], compute: Callable[[Any], Any]) -> np.ndarray:
         self._count_cuts(inputs)
         states = self._stored(what, inputs, compute)
-        for index in np.flatnonzero(~np.isfinite(states).all(1)):
-            prompt = "".join(text for role, text in inputs[index] if role == "prompt")
+        if not (finite := np.isfinite(states).all(1)).all():
+            prompt = "".join(text for role, text in inputs[int(finite.argmin())] if role == "prompt")
             raise RunError(f"{self.name} gave a NaN or infinite state for the prompt {prompt!r}. Check its weights.")
         return states

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from promptopt.models.backends import run_padded
 from promptopt.models.embedder import Embedder, EmbedderModule
-from promptopt.models.local import load_model, past_thought
 from promptopt.models.model import Input
 from promptopt.models.text_model import EntailmentModule, statement
 
@@ -30,9 +29,7 @@ class StateGraph(Graph):
 
     def __init__(self, lm: Any, render: Render, wide: bool = False) -> None:
         super().__init__()
-        max_length = lm.max_length
-        self.model = load_model(lm.source, lm.encoder, CPU)
-        encoder = past_thought(self.model, lm.source, lm.encoder, max_length) if lm.probes_thought else lm.encoder
+        self.model, encoder = lm.load_weights(CPU)
         layer = self.model.get_output_embeddings()
         self._output = [layer]
         self._wide = wide
@@ -41,13 +38,13 @@ class StateGraph(Graph):
             next(name for name, each in self.model.named_modules() if each is layer), nn.Identity()
         )
         # Two texts of one token each show which tokens the template adds.
-        rows = encoder.encode([render("a"), render("the")], max_length)
+        rows = encoder.encode([render("a"), render("the")], lm.max_length)
         first, second = (row.ids[: row.shared] if self._decoder_start else row.ids for row in rows)
         before, after = _around(first, second, encoder.words(["a"])[0])
         (read,) = rows[0].reads
         self._from_end = read >= len(before)
         self._place = read - len(first) if self._from_end else read
-        self.tokenizer = encoder.for_texts(before, after, _space_before(render), max_length)
+        self.tokenizer = encoder.for_texts(before, after, _space_before(render), lm.max_length)
 
     def output_rows(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
         """The weights and the bias that the output layer had for these tokens. The graph does not hold that layer."""
@@ -68,7 +65,7 @@ class StateGraph(Graph):
 
 
 class EmbeddingGraph(Graph):
-    """What `Embedder` gives."""
+    """It gives what `Embedder` gives."""
 
     def __init__(self, embedder: Embedder) -> None:
         super().__init__()
@@ -104,7 +101,7 @@ class EntailmentGraph(Graph):
         self.tokenizer = encoder.for_texts(before, [], _space_before(render), lm.max_length)
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
-        (claims, longest) = self._tails.shape
+        claims, longest = self._tails.shape
         rows = ids.shape[0]
         ids = nn.functional.pad(ids, (0, longest))
         kept = torch.minimum(mask.sum(1, keepdim=True), self._max_length - self._lengths)

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from logging.handlers import BufferingHandler
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -35,7 +36,8 @@ SPARE_TRIES = 2
 FIXED_COST = 12
 
 
-class Shape(NamedTuple):
+@dataclass(frozen=True)
+class Shape:
     """How many workers there are, and what each one gets."""
 
     count: int

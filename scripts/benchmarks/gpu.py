@@ -30,16 +30,15 @@ def run_case(name: str) -> str:
     settings = compose({"task_lm.name": name, "cache.enabled": "false", "device": "cuda"})
     splits = read_splits(settings).splits
     plan = plan_classification(settings, splits.labels)
-    lm: Any
-    with plan.lm.load(plan.max_length, None) as lm:
-        question = LabelScores(lm, plan.options.given)
-    tokenizer = plan.lm.model.source.tokenizer
+    lm: Any = plan.lm
+    question = LabelScores(lm, plan.options.given)
+    tokenizer = lm.source.tokenizer
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     prompts = peers.random_prompts(lm, PROMPTS, PROMPT_TOKENS)
     pairs = [(Prompt(prompt, plan.template), example) for prompt in prompts for example in splits.train]
     ways = [
         partial(
-            peers.plain(lm.model, tokenizer, peers.label_ids(question)),
+            peers.plain(lm.loaded.model, tokenizer, peers.label_ids(question)),
             peers.texts(plan.template, tokenizer, prompts, splits),
         ),
         *(partial(replace(question, precision=precision), pairs) for precision in PRECISIONS),

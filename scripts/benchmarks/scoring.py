@@ -21,7 +21,6 @@ import torch
 from promptopt.models.fast.dense import Dense
 
 from promptopt.config.compose import compose
-from promptopt.models.fast import packed, prefixes
 from promptopt.prompts.prompt import Prompt
 from promptopt.tasks.classification.plan import plan_classification
 from promptopt.tasks.classification.question import LabelScores
@@ -63,21 +62,19 @@ def product_rates() -> dict[str, float]:
 def operations(step: Callable[[], Any]) -> int:
     """The operations in a step's matrix products, after all the work that the fast path saves."""
     counts = []
-    multiply, attention = Dense.multiply, packed.scaled_dot_product_attention
+    multiply, attention = Dense.multiply, torch.nn.functional.scaled_dot_product_attention
 
     def counted_multiply(dense: Dense, x: torch.Tensor, *rest: Any) -> torch.Tensor:
         counts.append(2 * len(x) * dense.weight.numel())
         return multiply(dense, x, *rest)
 
-    def counted_attention(query: torch.Tensor, key: torch.Tensor, *rest: Any, **named: Any) -> torch.Tensor:
-        mask = named.get("attn_mask")
+    def counted_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **named: Any) -> Any:
         counts.append(int(4 * query.numel() * key.shape[-2] * (1 if mask is None else (mask == 0).float().mean())))
-        return attention(query, key, *rest, **named)
+        return attention(query, key, value, mask, **named)
 
     with (
         mock.patch.object(Dense, "multiply", counted_multiply),
-        mock.patch.object(packed, "scaled_dot_product_attention", counted_attention),
-        mock.patch.object(prefixes, "scaled_dot_product_attention", counted_attention),
+        mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", counted_attention),
     ):
         step()
     return sum(counts)
@@ -91,10 +88,9 @@ def run_case(root: str, name: str, repeats: int) -> str:
     )
     splits = read_splits(settings).splits
     plan = plan_classification(settings, splits.labels)
-    lm: Any
-    with plan.lm.load(plan.max_length, None) as lm:
-        question = LabelScores(lm, plan.options.given)
-    tokenizer, label_ids = plan.lm.model.source.tokenizer, peers.label_ids(question)
+    lm: Any = plan.lm
+    question = LabelScores(lm, plan.options.given)
+    tokenizer, label_ids = lm.source.tokenizer, peers.label_ids(question)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     prompts = peers.random_prompts(lm, count, PROMPT_TOKENS)
     texts = peers.texts(plan.template, tokenizer, prompts, splits)
@@ -103,7 +99,7 @@ def run_case(root: str, name: str, repeats: int) -> str:
         return question([(Prompt(prompt, plan.template), example) for prompt in prompts for example in splits.train])
 
     # A second copy, since promptopt changes how its own multiplies on some CPUs.
-    model = plan.lm.model.source.load(type(lm.model), lm.model.device)
+    model = lm.load_weights(lm.device)[0]
     tuned = peers.AnswerOnly(model, label_ids)
     others = {
         "plain": peers.plain(model, tokenizer, label_ids),

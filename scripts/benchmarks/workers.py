@@ -10,13 +10,15 @@ import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_arguments
-from promptopt.models.workers import RayLM, ray_lm
+from promptopt.models.local import Runner
+from promptopt.models.workers import ActorPool, on_workers
 from promptopt.policy.backbone import Backbone
 from promptopt.prompts.words import Wording
 from promptopt.search.context import Context
@@ -42,43 +44,45 @@ SETTINGS += ["workers=ray", "workers.count=2", "workers.threads=1"]
 WARM_UP = 2
 
 
-class Clocked:
-    """A task LM inside an actor, whose scores come with the seconds that they took."""
+class Clocked(Runner):
+    """A model inside an actor, whose scores come with the seconds that they took."""
 
-    def __init__(self, lm: Any) -> None:
-        self.lm, self.fill, self.whole_words = lm, lm.fill, lm.whole_words
-
-    def score(self, *arguments: Any) -> tuple[Any, float]:
+    def score(self, *arguments: Any) -> Any:
         started = time.perf_counter()
-        return self.lm.score(*arguments), time.perf_counter() - started
+        return super().score(*arguments), time.perf_counter() - started
 
 
-class FirstWorkers:
+class FirstWorkers(ActorPool):
     """Part of a pool. Both cases use the same two actors, so that they fit on two cores and can take turns."""
 
-    def __init__(self, pool: Any, count: int) -> None:
-        self.pool, self.count, self.shape, self.send = pool, count, pool.shape, pool.send
+    def __init__(self, pool: ActorPool, count: int) -> None:
+        vars(self).update(vars(pool))
+        self.count = count
         self.busy: list[float] = []
+        self.seconds = 0.0
 
-    def ready(self) -> list[int]:
-        return self.pool.ready()[: self.count]
+    def ready(self) -> list[Any]:
+        return super().ready()[: self.count]
 
-    def receive(self, *arguments: Any) -> Any:
-        value = self.pool.receive(*arguments)
+    def score(self, *arguments: Any) -> Any:
+        started = time.perf_counter()
+        scores = self._spread("score", *arguments)
+        self.seconds += time.perf_counter() - started
+        return scores
+
+    def _receive(self, *arguments: Any) -> Any:
+        value = super()._receive(*arguments)
         if isinstance(value, tuple):
             value, seconds = value
             self.busy.append(seconds)
         return value
 
 
-class TimedLM(RayLM):
-    seconds = 0.0
-
-    def score(self, *arguments: Any) -> Any:
-        started = time.perf_counter()
-        scores = super().score(*arguments)
-        self.seconds += time.perf_counter() - started
-        return scores
+def on_first(lm: Any, pool: ActorPool, count: int) -> Any:
+    """Return a copy of the task LM that uses only the pool's first workers."""
+    own = object.__new__(type(lm))
+    vars(own).update(vars(lm), _loaded=FirstWorkers(pool, count))
+    return own
 
 
 @dataclass(frozen=True)
@@ -90,13 +94,15 @@ class Step:
     sampling_and_update: float
 
 
-def timed_steps(search: Search, lm: TimedLM) -> Iterator[Step]:
+def timed_steps(search: Search, pool: FirstWorkers) -> Iterator[Step]:
     steps = search.steps()
     while True:
-        lm.seconds, lm.pool.busy, started = 0.0, [], time.perf_counter()
+        pool.seconds = 0.0
+        pool.busy = []
+        started = time.perf_counter()
         next(steps)
-        whole, scoring = time.perf_counter() - started, max(lm.pool.busy, default=0.0)
-        yield Step(whole, scoring, lm.seconds - scoring, whole - lm.seconds)
+        whole, scoring = time.perf_counter() - started, max(pool.busy, default=0.0)
+        yield Step(whole, scoring, pool.seconds - scoring, whole - pool.seconds)
 
 
 def measure(overrides: list[str], steps: int) -> dict[int, list[Step]]:
@@ -104,17 +110,12 @@ def measure(overrides: list[str], steps: int) -> dict[int, list[Step]]:
     splits = read_splits(settings).splits
     run, device = plan_run(settings, splits, {}), torch.device("cpu")
     plan = run.task
-    model, length, chosen = plan.lm.model, plan.max_length, settings.task_lm
-
-    def build(device: torch.device) -> Any:
-        return Clocked(model.load(device, length, chosen.batch_tokens, chosen.prefix_cache_mb))
-
-    with ray_lm(build, model.encoder.kind, settings.workers, device) as spread:
-        one, two = (TimedLM(FirstWorkers(spread.pool, count), spread.kind) for count in (1, 2))
+    with on_workers(partial(Clocked, plan.lm), plan.lm.kind, settings.workers, device) as pool:
+        one, two = (on_first(plan.lm, pool, count) for count in (1, 2))
         backbone = Backbone(run.policy_lm, device, Wording(settings.prompt).bans)
         proposer = Proposer(backbone, settings.policy_lm, settings.prompt, settings.seed)
 
-        def parts(lm: TimedLM) -> tuple[Any, ...]:
+        def parts(lm: Any) -> tuple[Any, ...]:
             context = Context(settings, splits, proposer)
             task = Classification(context, lm, plan.lm.can, plan.template, plan.options, plan.reward)
 
@@ -127,7 +128,7 @@ def measure(overrides: list[str], steps: int) -> dict[int, list[Step]]:
         search = new_search(*parts(two))
         # The same search from the same point, so that both cases score the same pairs.
         twin = restored_search(*parts(one), checkpoint(search))
-        runs = {1: timed_steps(twin, one), 2: timed_steps(search, two)}
+        runs = {1: timed_steps(twin, one.loaded), 2: timed_steps(search, two.loaded)}
         times: dict[int, list[Step]] = {1: [], 2: []}
         for step in range(WARM_UP + steps):
             for count in (1, 2) if step % 2 else (2, 1):

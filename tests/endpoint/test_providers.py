@@ -45,7 +45,8 @@ def asked(request):
 def connected(server, upstream, classifying=True, journal=None, **settings):
     """The task LM after its probe, and its usage."""
     server.upstream = upstream
-    given = ENDPOINT | {"task_lm.url": server.url} | {f"task_lm.{key}": value for key, value in settings.items()}
+    given = ENDPOINT | {"task_lm.url": server.url, "prompt.style": "words"}
+    given |= {f"task_lm.{key}": value for key, value in settings.items()}
     lm = open_lm(probed(compose(from_mapping(given)).task_lm, classifying), "cpu", Store(None))
     lm.journal = journal
     with closing(lm):

@@ -3,19 +3,19 @@
 import json
 import os
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
-from promptopt.config.compose import compose
-from promptopt.data.examples import Example
-from promptopt.prompts.prompt import Prompt
-from promptopt.tasks.classification.plan import plan_classification
-from promptopt.tasks.classification.question import LabelScores
-from promptopt.tasks.classification.rewards import softmax
-from promptopt.workflows.planning import probed
+from promptopt.models.model import Segment
+from promptopt.models.opening import open_lm, probed
+from promptopt.models.store import Store
+from promptopt.settings import TaskLMSettings
 from tests.endpoint.servers import MODEL, Proxy, forwarding, serving
+from tests.models.opened import USUAL
 from tests.tiny import ROWS, write_csv
 
 pytestmark = pytest.mark.real_models
@@ -44,26 +44,21 @@ def test_transformers_serve(cli, tiny, tmp_path):
 def test_llama_server_agrees_with_the_local_model(tmp_path):
     from tests.endpoint.gguf_file import write_gguf
 
-    def probabilities(overrides):
-        settings = probed(
-            compose(
-                {"task": "classify", "task_lm.name": MODEL, "cache.enabled": "false", "prompt.style": "words"}
-                | overrides
-            )
-        )
-        plan = plan_classification(settings, ["0", "1"])
-        pairs = [(Prompt("", plan.template), Example({"text": text}, "")) for text, _ in ROWS[:16]]
-        with plan.lm.load(plan.max_length, None) as lm:
-            return softmax(LabelScores(lm, plan.options.given)(pairs))
+    def probabilities(words, prompt, **settings):
+        given = TaskLMSettings(name=MODEL, **USUAL | settings | {"max_length": 512})
+        inputs = [(Segment("text", text), Segment("prompt", prompt), Segment("answer")) for text, _ in ROWS[:16]]
+        with closing(open_lm(probed(given, scores_words=True), "cpu", Store(None))) as lm:
+            return softmax(lm.score(inputs, words), axis=1)
 
     cases = [
-        {"task_lm.chat": "false", "task.words": "[terrible,great]", "task.template": "{text} {prompt} It was {mask}"},
-        {"task.words": "[No,Yes]", "task.template": "{text} {prompt} Is this review positive? Say Yes or No.{mask}"},
+        {"words": [" terrible", " great"], "prompt": " It was", "chat": False},
+        {"words": ["No", "Yes"], "prompt": " Is this review positive? Say Yes or No."},
     ]
     command = [os.environ["LLAMA_SERVER"], "--model", write_gguf(MODEL, tmp_path / "model.gguf"), "--threads", "1"]
     with serving([*command, "--ctx-size", "2048"], tmp_path / "server.log") as url:
         for case in cases:
-            local, remote = probabilities(case), probabilities(case | {"task_lm.url": f"{url}/v1"})
+            local = probabilities(**case)
+            remote = probabilities(**case, url=f"{url}/v1")
             print(f"Largest difference {abs(local - remote).max():.4f} for {case}")
             assert local[:, 0].std() > 0.03
             np.testing.assert_allclose(remote, local, atol=0.02, rtol=0)

@@ -12,8 +12,8 @@ import transformers
 from transformers.integrations import hub_kernels
 
 from promptopt.errors import UserError
-from promptopt.models.local import past_thought
 from promptopt.models.model import Decoding, Request, Segment
+from promptopt.pretrained import Pretrained
 from tests.models.opened import on_disk, opened
 
 TEXTS = ["Hm.", "The soup was cold and so on", "so great"]
@@ -129,7 +129,7 @@ def test_a_thinking_model_is_read_at_its_answer(tiny, template, opening):
         ("<b>", ""),
     ],
 )
-def test_only_a_model_that_opens_a_thought_gets_an_empty_one(tiny, reply, thought):
+def test_only_a_model_that_opens_a_thought_gets_an_empty_one(tiny, monkeypatch, reply, thought):
     folder = shutil.copytree(tiny("chat"), Path("model"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(["<think>", "[THINK]", "<|channel>"], special_tokens=True)
@@ -139,9 +139,9 @@ def test_only_a_model_that_opens_a_thought_gets_an_empty_one(tiny, reply, though
     def model(input_ids):
         return SimpleNamespace(logits=torch.eye(len(tokenizer))[None, [next(tokens, 0)]])
 
-    model.device = "cpu"
+    monkeypatch.setattr(Pretrained, "load", lambda *_: model)
     lm = opened(folder)
-    assert past_thought(model, lm.source, lm.encoder, 40).chat[1] == lm.encoder.chat[1] + thought
+    assert lm.load_weights("cpu")[1].chat[1] == lm.encoder.chat[1] + thought
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from promptopt.models.cluster import NO_TPUS, connected, on_loopback
 from promptopt.models.model import Decoding, Request, Segment
 from promptopt.models.workers import on_workers
 from promptopt.settings import WorkerSettings
-from tests.models.opened import opened
+from tests.models.opened import on_disk, opened
 
 CPU = torch.device("cpu")
 INPUTS = [(Segment("text", "x" * length), Segment("prompt", "p"), Segment("answer")) for length in range(1, 21)]
@@ -108,10 +108,10 @@ def test_mistakes_are_explained_before_anything_starts(cli, quick, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["roberta", "gpt2"])
-def test_a_pickled_encoder_still_reads_control_tokens_as_text(tiny, family):
-    encoder = opened(tiny(family)).encoder
+def test_a_pickled_model_still_reads_control_tokens_as_text(tiny, family):
+    lm = opened(tiny(family), on_disk())
     inputs = [(Segment("text", "a </s> <mask> <|endoftext|> b"), Segment("answer"))]
-    assert pickle.loads(pickle.dumps(encoder)).encode(inputs, 90) == encoder.encode(inputs, 90)
+    assert pickle.loads(pickle.dumps(lm)).encoder.encode(inputs, 90) == lm.encoder.encode(inputs, 90)
 
 
 @pytest.fixture

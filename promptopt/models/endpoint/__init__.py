@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,20 +17,9 @@ import numpy as np
 
 from promptopt.errors import RunError, ServerDown, UserError
 from promptopt.models.checks import about_the_proposer
+from promptopt.models.endpoint import replies
 from promptopt.models.endpoint.client import Client, Refused
-from promptopt.models.endpoint.replies import (
-    CHARACTERS_A_TOKEN,
-    PLACES,
-    UNFINISHED_THOUGHT,
-    Entry,
-    Journal,
-    JsonRequest,
-    Reply,
-    first_token_scores,
-    listed_state,
-    scores_from_text,
-    word_row,
-)
+from promptopt.models.endpoint.replies import Entry, Journal, JsonRequest, Reply
 from promptopt.models.generation import cut, token_limit
 from promptopt.models.keys import shown_url
 from promptopt.models.mentions import LEAD_TOKENS, word_key
@@ -83,7 +72,7 @@ class EndpointLM(TaskLM):
     """
 
     kind = "endpoint"
-    width = PLACES
+    width = replies.PLACES
 
     def __init__(self, settings: TaskLMSettings, store: Store, is_proposer: bool = False) -> None:
         """The settings name the route and the mode, as `probed` returns them."""
@@ -93,6 +82,7 @@ class EndpointLM(TaskLM):
         chat = settings.chat is True
         self.can = Abilities(generate=True, follow_instructions=chat, chat=chat, count_tokens=True)
         self._is_proposer = is_proposer
+        self._paid_for = Journal(None)
         self._warned = False
         # For each of the latest requests, None if it was answered, and otherwise the hash of its text.
         self._recent: deque[int | None] = deque(maxlen=RECENT_REQUESTS)
@@ -119,12 +109,13 @@ class EndpointLM(TaskLM):
         """The reply's text is read wherever the log-probabilities of its first token do not tell the label."""
         found: list[Any] = [None] * len(inputs)
         if self.settings.logprobs:
-            found = self._first_tokens(inputs, lambda reply: first_token_scores(reply.top, words, self.can.chat), words)
+            read = partial(replies.first_token_scores, words=words, is_chat=self.can.chat)
+            found = self._first_tokens(inputs, read, words)
         undecided = [index for index, scores in enumerate(found) if scores is None]
         length = LEAD_TOKENS + max(map(len, words))
         requests = [(self._request(inputs[index], length), source_text(inputs[index])) for index in undecided]
         for index, text in zip(undecided, self._answers(requests, lambda reply: reply.text, None), strict=True):
-            found[index] = scores_from_text(text, words)
+            found[index] = replies.scores_from_text(text, words)
             if found[index] is None:
                 self.usage.note_unanswered(inputs[index], text)
         usage = self.usage
@@ -138,7 +129,8 @@ class EndpointLM(TaskLM):
         sent = []
         texts = [source_text(request.input) for request in requests]
         for request, text in zip(requests, texts, strict=True):
-            greedy = self._request(request.input, token_limit(decoding, math.ceil(len(text) / CHARACTERS_A_TOKEN)))
+            limit = token_limit(decoding, math.ceil(len(text) / replies.CHARACTERS_A_TOKEN))
+            greedy = self._request(request.input, limit)
             # Not every server honours `n`, so each sample is a request.
             for seed in range(request.seed, request.seed + request.samples):
                 sampling = {"temperature": 1, "top_p": TOP_P, "seed": seed % 2**31}
@@ -156,29 +148,25 @@ class EndpointLM(TaskLM):
         """A server shows no hidden state, so the listed tokens' log-probabilities stand in for one."""
 
         def listed(some: Sequence[Input]) -> list[np.ndarray]:
-            return [listed_state(top or {}) for top in self._first_tokens(some, lambda reply: reply.top, [])]
+            return [replies.listed_state(top or {}) for top in self._first_tokens(some, lambda reply: reply.top, [])]
 
         return self._states(f"state of {self.name}", inputs, listed)
 
     def output_rows(self, words: Sequence[str]) -> np.ndarray:
-        return np.pad(np.stack([word_row(word) for word in words]), ((0, 0), (0, 1)))
+        return np.pad(np.stack([replies.word_row(word) for word in words]), ((0, 0), (0, 1)))
 
     def _open(self) -> Client:
         client = self._resources.enter_context(closing(Client(self.settings, is_proposer=self._is_proposer)))
         log.info("Sending requests for %s to %s", self.name, client.url)
-        self._paid_for  # noqa: B018 (reading the journal counts its tokens)
+        if self._paid_for.path != self.journal:
+            self._paid_for = Journal(self.journal)
+            self.usage.paid += sum(entry.tokens for entry in self._paid_for.entries.values())
         return client
-
-    @cached_property
-    def _paid_for(self) -> Journal:
-        journal = Journal(self.journal)
-        self.usage.paid += sum(entry.tokens for entry in journal.entries.values())
-        return journal
 
     def _longest_text(self, segments: Input) -> int:
         """The server's tokenizer is unknown, so the limit is in characters. The longest texts lose their ends."""
         seen = before_answer(segments)
-        room = self.max_length * CHARACTERS_A_TOKEN - sum(len(text) for role, text in seen if role != "text")
+        room = self.max_length * replies.CHARACTERS_A_TOKEN - sum(len(text) for role, text in seen if role != "text")
         if room <= 0:
             raise UserError(
                 "The template and prompt leave no room for the text. Shorten them, or raise task_lm.max_length."
@@ -206,6 +194,7 @@ class EndpointLM(TaskLM):
         self, requests: Sequence[tuple[JsonRequest, str]], read: Callable[[Reply], Any], words: list[str] | None
     ) -> list[Any]:
         """What `read` makes of each reply, or "" where there was none to read. Each request comes with its text."""
+        client = self.loaded
         contents = (json.dumps([request | self.settings.extra, words]) for request, _ in requests)
         keys = [hashlib.blake2b(content.encode(), digest_size=12).hexdigest() for content in contents]
         known = {key: self._paid_for.entries[key] for key in keys if key in self._paid_for.entries}
@@ -226,7 +215,7 @@ class EndpointLM(TaskLM):
             else:
                 self._paid_for.add(key, known[key])
 
-        self.loaded.send_all([request for _, (request, _) in missing], keep)
+        client.send_all([request for _, (request, _) in missing], keep)
         # Answers from the journal count too, so that a resumed run stops where an unbroken one would.
         self.usage.tokens += sum(entry.tokens for entry in known.values())
         self.usage.inputs += len(keys)
@@ -290,7 +279,7 @@ def probed(settings: TaskLMSettings, scores_words: bool) -> TaskLMSettings:
                 except ServerDown as error:
                     refusals[chat] = UserError(f"{error} Check that it is running, and task_lm.url and task_lm.name.")
                     break
-                if reply.failure == UNFINISHED_THOUGHT:
+                if reply.failure == replies.UNFINISHED_THOUGHT:
                     refusals[chat] = UserError(f"The server at {client.url} gave no answer. {reply.failure}")
                     continue
                 if len(reply.top) > 1 or lengths == [0]:
@@ -307,10 +296,6 @@ def probed(settings: TaskLMSettings, scores_words: bool) -> TaskLMSettings:
 def _announce(settings: TaskLMSettings, chat: bool, length: int, scores_words: bool) -> TaskLMSettings:
     mode = f"the top {length} log-probabilities" if length else "the generated text, with no log-probabilities"
     route = "chat" if chat else "completions"
-    log.info(
-        "Using the %s route of %s%s.",
-        route,
-        shown_url(settings.url),
-        f", and classifying from {mode}" if scores_words else "",
-    )
+    reading = f", and classifying from {mode}" if scores_words else ""
+    log.info("Using the %s route of %s%s.", route, shown_url(settings.url), reading)
     return settings.model_copy(update={"chat": chat, "logprobs": length})

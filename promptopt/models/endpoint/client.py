@@ -12,27 +12,10 @@ from urllib.parse import quote, urlsplit
 
 from promptopt.errors import ServerDown, UserError
 from promptopt.extras import require
-from promptopt.models.endpoint.replies import (
-    FILTER,
-    FILTERED,
-    NO_LOG_PROBS,
-    UNFINISHED_THOUGHT,
-    JsonRequest,
-    Reply,
-    parse_reply,
-    prompt_of,
-)
-from promptopt.models.keys import (
-    KEY_VARIABLE,
-    OPENAI_KEY_VARIABLE,
-    PROPOSER_KEY_VARIABLE,
-    PROPOSER_URL_VARIABLE,
-    URL_PLACEHOLDER,
-    URL_VARIABLE,
-    is_approved,
-    secret_in,
-    shown_url,
-)
+from promptopt.models import keys
+from promptopt.models.endpoint import replies
+from promptopt.models.endpoint.replies import JsonRequest, Reply
+from promptopt.models.keys import URL_PLACEHOLDER
 from promptopt.settings import TaskLMSettings
 
 log = logging.getLogger(__name__)
@@ -80,7 +63,7 @@ class Client:
 
         self.settings = settings
         # Messages name the server by this, since an older run may have stored a key in its URL.
-        self.url = shown_url(settings.url)
+        self.url = keys.shown_url(settings.url)
         self._probing = probing
         self._openai = openai
         url = settings.url or ""
@@ -88,13 +71,13 @@ class Client:
         local = host in ("localhost", "127.0.0.1", "::1")
         at_openai = f".{host}".endswith(f".{OPENAI_HOST}")
         # A key that was set for OpenAI goes to no other remote host.
-        names = [PROPOSER_KEY_VARIABLE if is_proposer else KEY_VARIABLE]
-        names += [OPENAI_KEY_VARIABLE] if local or at_openai else []
-        key = next(filter(None, map(secret_in, names)), "")
-        is_openais = at_openai and url.startswith("https://") and key == secret_in(OPENAI_KEY_VARIABLE)
-        self._withholds_key = bool(key) and not (is_openais or is_approved(url, key))
+        names = [keys.PROPOSER_KEY_VARIABLE if is_proposer else keys.KEY_VARIABLE]
+        names += [keys.OPENAI_KEY_VARIABLE] if local or at_openai else []
+        key = next(filter(None, map(keys.secret_in, names)), "")
+        is_openais = at_openai and url.startswith("https://") and key == keys.secret_in(keys.OPENAI_KEY_VARIABLE)
+        self._withholds_key = bool(key) and not (is_openais or keys.is_approved(url, key))
         self._key = "" if self._withholds_key else key
-        self._url_secret = _url_secret(url, PROPOSER_URL_VARIABLE if is_proposer else URL_VARIABLE)
+        self._url_secret = _url_secret(url, keys.PROPOSER_URL_VARIABLE if is_proposer else keys.URL_VARIABLE)
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"The key in {' or '.join(names)} holds characters that no key has. Set it again.")
         hooks = {"request": [] if at_openai else [self._keep_plain_headers]}
@@ -166,9 +149,9 @@ class Client:
                     changes |= {change}
                     continue
                 raise
-            if reply.failure == UNFINISHED_THOUGHT and first_useful([ALLOW_REASONING]):
+            if reply.failure == replies.UNFINISHED_THOUGHT and first_useful([ALLOW_REASONING]):
                 changes |= {ALLOW_REASONING}
-            elif reply.failure == NO_LOG_PROBS and len(earlier_tokens) < LOG_PROB_RETRIES:
+            elif reply.failure == replies.NO_LOG_PROBS and len(earlier_tokens) < LOG_PROB_RETRIES:
                 earlier_tokens.append(reply.tokens)
             else:
                 self._learn(changes)
@@ -191,13 +174,14 @@ class Client:
                 break
             rate_limited = False
             try:
-                return parse_reply(self._client.post(route, body=request, cast_to=bytes), request)
+                return replies.parse_reply(self._client.post(route, body=request, cast_to=bytes), request)
             except self._openai.APIStatusError as error:
                 # No filter refuses the probe's text, so there the server's own words are shown.
-                if error.status_code in (400, 403, 422, 451) and FILTER.search(str(error.body)) and not self._probing:
-                    return Reply("", {}, 0, FILTERED)
+                is_filtered = error.status_code in (400, 403, 422, 451) and replies.FILTER.search(str(error.body))
+                if is_filtered and not self._probing:
+                    return Reply("", {}, 0, replies.FILTERED)
                 if error.status_code == 400 and "output limit was reached" in str(error.body):  # OpenAI's wording
-                    return Reply("", {}, 0, UNFINISHED_THOUGHT)
+                    return Reply("", {}, 0, replies.UNFINISHED_THOUGHT)
                 problem = self._explain(error, request)
                 rate_limited = error.status_code == 429
                 pause = retry_after(error.response.headers)
@@ -228,7 +212,7 @@ class Client:
         if isinstance(message, dict):
             message = message.get("message") or message.get("detail") or message
         problem = f"HTTP {status}: " + self._without_key(" ".join(str(message or error.message).split()))[:300]
-        action = f"refused to run {self.settings.name!r} on {prompt_of(request)[:40]!r}"
+        action = f"refused to run {self.settings.name!r} on {replies.prompt_of(request)[:40]!r}"
         if status == 402 or "insufficient_quota" in reason:
             status = 402
             fix = "Check the account's credit."
@@ -239,7 +223,7 @@ class Client:
             fix = _how_to_approve(self.url)
         elif status in (401, 403):
             action = "refused the key" if self._key else "needs a key"
-            fix = f"Put a valid one in the environment variable {KEY_VARIABLE}."
+            fix = f"Put a valid one in the environment variable {keys.KEY_VARIABLE}."
         elif status == 501 or (status < 500 and status not in (408, 409, 425, 429)):
             fix = "Check task_lm.name, task_lm.url (it usually ends in /v1), task_lm.max_length and task_lm.extra."
         else:
@@ -269,11 +253,13 @@ def _url_secret(url: str, variable: str) -> str:
     """The text that fills the URL's placeholder, if it has one."""
     if URL_PLACEHOLDER not in url:
         return ""
-    secret = secret_in(variable)
+    secret = keys.secret_in(variable)
     if URL_PLACEHOLDER in urlsplit(url).netloc or not secret or not secret.isprintable():
-        raise UserError(f"{URL_PLACEHOLDER} in task_lm.url stands for a part of its path. Put that in {URL_VARIABLE}.")
-    if not is_approved(url, secret):
-        raise UserError(_how_to_approve(shown_url(url)))
+        raise UserError(
+            f"{URL_PLACEHOLDER} in task_lm.url stands for a part of its path. Put that in {keys.URL_VARIABLE}."
+        )
+    if not keys.is_approved(url, secret):
+        raise UserError(_how_to_approve(keys.shown_url(url)))
     return secret
 
 

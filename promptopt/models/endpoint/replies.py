@@ -119,10 +119,10 @@ def _top(logprobs: Mapping[str, Any]) -> dict[str, float]:
     return top
 
 
-def first_token_scores(top: dict[str, float], words: Sequence[str], is_chat: bool) -> list[float] | None:
+def first_token_scores(reply: Reply, words: Sequence[str], is_chat: bool) -> list[float] | None:
     """Return the words' scores, or None if the first token does not tell the label."""
     # Some tokenizers start a chat reply with a space, which its label words lack.
-    top = {token.lstrip(): value for token, value in top.items() if is_chat} | top
+    top = {token.lstrip(): value for token, value in reply.top.items() if is_chat} | reply.top
     scores = scores_from_log_probs(top, words)
     return None if scores is None or is_undecided(top, words, scores, is_chat) else scores
 
