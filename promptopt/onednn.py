@@ -52,7 +52,7 @@ def can_prepack(model: nn.Module) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`functional.linear`. oneDNN's has no backward pass, and takes only plain fp32 tensors here."""
+    """This is `functional.linear`. oneDNN's has no backward pass, and takes only plain fp32 tensors here."""
     plain = type(weight) in (Tensor, nn.Parameter) and x.dtype == weight.dtype == torch.float32
     frozen = not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad))
     if beats_mkl() and plain and frozen and x.is_cpu and x.dim() > 1 and not torch.is_autocast_enabled("cpu"):
@@ -73,7 +73,7 @@ def speed_up(model: nn.Module) -> None:
 
 
 def _gelu_(x: Tensor) -> Tensor:
-    """In place. A transposed view keeps torch from oneDNN, whose kernel for each batch size fragments the heap."""
+    """It works in place. A transposed view keeps torch from oneDNN, whose many kernels fragment the heap."""
     torch.ops.aten.gelu_(x.T)
     return x
 
@@ -113,7 +113,7 @@ class Dense:
         return self.multiply(x, None)
 
     def multiply(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        """The layer's output, plus `residual` if there is one. A layer with a residual has no activation."""
+        """Return the layer's output, plus `residual` if there is one. A layer with a residual has no activation."""
         if MODE.get() == "calibrate" and self._int8 is None:
             self._int8 = Int8Linear(self.weight, self.bias, x)
         int8 = self._int8 if MODE.get() == "int8" else None

@@ -63,7 +63,7 @@ class Pretrained:
 
     @property
     def positions(self) -> int:
-        """The longest sequence that the model takes."""
+        """Return the longest sequence that the model takes."""
         config = self.config
         # XLNet, which has no limit, gives -1.
         positions = max(getattr(config, "max_position_embeddings", 0) or 0, 0) or self.tokenizer.model_max_length
@@ -72,7 +72,7 @@ class Pretrained:
 
     @property
     def size(self) -> int:
-        """About how many weights each token of an input passes through."""
+        """Return about how many weights each token of an input passes through."""
         config = self.config.get_text_config()
         return int(12 * getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) ** 2)
 
@@ -92,7 +92,7 @@ class Pretrained:
         )
 
     def decoder_start(self) -> tuple[int, ...]:
-        """The tokens that transformers' `generate` gives a decoder before the first one that it may choose."""
+        """Return the tokens that transformers' `generate` gives a decoder before the first one that it may choose."""
         read = partial(transformers.GenerationConfig.from_pretrained, self.name, revision=self.hub_revision)
         try:
             generation = read()
@@ -226,7 +226,7 @@ def around_a_message(tokenizer: Any) -> tuple[str, str]:
 
 
 def empty_thought(reply: str) -> str:
-    """If a reply starts by opening a thought, the empty one that makes the model go straight to its answer."""
+    """If a reply starts by opening a thought, return the empty one that makes the model go straight to its answer."""
     opened = re.match(_OPENING, reply.lstrip())
     if opened is None:
         return ""

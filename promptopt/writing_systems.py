@@ -11,7 +11,7 @@ WORD_CHARACTER = rf"[^\W{_RANGES}\uac00-\ud7af]"
 
 
 def is_unspaced(text: str) -> bool:
-    """Whether a text begins in a script that is written without spaces."""
+    """Return whether a text begins in a script that is written without spaces."""
     return bool(_UNSPACED.match(text))
 
 

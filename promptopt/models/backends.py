@@ -116,7 +116,7 @@ def run_padded(model: Any, ids: Tensor, mask: Tensor, **more: Any) -> Any:
 
 
 def encode_sources(model: Any, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
-    """A seq2seq model's encoder states and their mask, for each row. Each distinct input runs once."""
+    """Return a seq2seq model's encoder states and their mask, for each row. Each distinct input runs once."""
     sources = {ids: index for index, ids in enumerate(dict.fromkeys(row.ids[: row.shared] for row in rows))}
     ids, mask = padded(list(sources), model.device)
     states = model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state

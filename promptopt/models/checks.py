@@ -56,7 +56,7 @@ def about_the_proposer() -> Iterator[None]:
 
 
 def follows_instructions(settings: Mapping[str, Any], look_up: bool) -> bool:
-    """Whether `task_lm` is an endpoint, has a chat template, or is named as a model that was tuned on instructions.
+    """Return whether `task_lm` is an endpoint, has a chat template, or is named as an instruction-tuned model.
 
     With `look_up`, the model's files are read too, which may take a request to the hub.
     """
@@ -108,11 +108,11 @@ def check_same_model(began: TaskLMSettings, resumed: TaskLMSettings) -> None:
 
 
 def gives_states(url: str | None) -> bool:
-    """Whether a task LM with this `task_lm.url` can be expected to show its hidden states."""
+    """Return whether a task LM with this `task_lm.url` can be expected to show its hidden states."""
     return url is None
 
 
 def absolute_name(settings: TaskLMSettings) -> str:
-    """The model's name, as an absolute path if it names a local folder."""
+    """Return the model's name, as an absolute path if it names a local folder."""
     path = Path(settings.name).expanduser()
     return str(path.absolute()) if settings.url is None and path.exists() else settings.name

@@ -86,7 +86,7 @@ class Encoder:
         self._backend.encode_special_tokens = True
 
     def encode(self, inputs: Sequence[Input], max_length: int) -> list[Row]:
-        """Rows of at most `max_length` tokens that read each answer slot."""
+        """Return rows of at most `max_length` tokens that read each answer slot."""
         inputs = [self._visible(segments) for segments in inputs]
         piece = cache(partial(self._piece, max_length=max_length))
         pieces = [[piece(*segment) for segment in segments] for segments in inputs]
@@ -95,11 +95,11 @@ class Encoder:
         return [self._row(*each, max_length) for each in zip(inputs, pieces, encodings, strict=True)]
 
     def texts(self, texts: Sequence[str], max_length: int) -> list[list[int]]:
-        """Whole texts, with the model's own special tokens around them."""
+        """Return whole texts, with the model's own special tokens around them."""
         return [each.ids for each in self.pairs(texts, [None] * len(texts), max_length)]
 
     def pairs(self, texts: Sequence[str], seconds: Sequence[str | None], max_length: int) -> list[Encoding]:
-        """Each text, cut to fit, with its second text. The tokenizer's own limit is never set, as threads share it."""
+        """Return each text, cut to fit, with its second text. Threads share the tokenizer, so its limit stays unset."""
         backend = self._backend
         found = []
         firsts = backend.encode_batch([self._abridged(text, max_length) for text in texts], add_special_tokens=False)
@@ -113,7 +113,7 @@ class Encoder:
         return found
 
     def for_texts(self, before: Sequence[int], after: Sequence[int], prefix: str, max_length: int) -> Tokenizer:
-        """A tokenizer that needs no other code: it cuts a text to fit, puts these tokens around it, and pads.
+        """Return a tokenizer that needs no other code: it cuts a text to fit, puts these tokens around it, and pads.
 
         The text follows `prefix`. No text can become a control token.
         """
@@ -138,7 +138,7 @@ class Encoder:
         return tokenizer
 
     def count(self, text: str, limit: int) -> int:
-        """The number of tokens in a text, or `limit` if it has more."""
+        """Return the number of tokens in a text, or `limit` if it has more."""
         if (key := (hash(text), limit)) not in self._counts:
             if len(self._counts) > MAX_REMEMBERED:
                 self._counts.clear()
@@ -157,7 +157,7 @@ class Encoder:
         return list(self._decoder.decode_batch(rows, skip_special_tokens=True))
 
     def word(self, word: str) -> Tokens:
-        """The tokens of a label word where it follows other text."""
+        """Return the tokens of a label word where it follows other text."""
         (tokens,) = self.words([word])
         if not tokens or self._unknown_id in tokens:
             raise UserError(f"The task LM has no tokens for the label word {word!r}. Change it in task.words.")
@@ -197,7 +197,7 @@ class Encoder:
         return (Segment("template", self.chat[0]), *before_answer(segments), Segment("template", self.chat[1]))
 
     def _abridged(self, text: str, tokens: int) -> str:
-        """A text with the same first `tokens` tokens, which spares the tokenizer the middle of a very long one.
+        """Return a text with the same first `tokens` tokens, which spares the tokenizer the middle of a very long one.
 
         The last characters stay, since they can join the template's next characters in one token.
         """
@@ -255,7 +255,7 @@ def _without_control_tokens(backend: Tokenizer, control_ids: list[int]) -> Token
 
 
 def _shorten(ends: list[int], texts: list[tuple[int, int]], max_length: int) -> tuple[list[int], tuple[bool, ...]]:
-    """The indices of the tokens to keep, and which texts were cut. The longest text always loses the next token."""
+    """Return the indices of the tokens to keep, and which texts were cut. The longest always loses the next one."""
     owned = [[i for i, end in enumerate(ends) if start < end <= stop] for start, stop in texts]
     excess = len(ends) - max_length
     if sum(map(len, owned)) <= excess:

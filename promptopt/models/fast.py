@@ -187,7 +187,7 @@ class SharedText(FastBackend):
 
 
 def _alike(rows: Sequence[Row]) -> Iterator[list[list[int]]]:
-    """For each group, its members by their number of masks."""
+    """Yield each group's members by their number of masks."""
     alike: dict[Hashable, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index, row in enumerate(rows):
         alike[row.group, row.reads[0], len(row.ids) - len(row.reads)][len(row.reads)].append(index)
@@ -231,7 +231,7 @@ def _group(rows: Sequence[Row], lengths: list[list[int]]) -> TokenGroup:
 
 
 def _reference(rows: Sequence[Row]) -> tuple[Row, list[int]]:
-    """The row that has the most tokens in common with the others, and the positions that each row computes itself."""
+    """Return the row that is most like the others, and the positions that each row computes itself."""
     ids = np.array([row.ids for row in rows])
     differs = (ids != ids[0]).any(0)
     reference = rows[(ids[:, None, differs] == ids[:, differs]).sum((1, 2)).argmax()]

@@ -35,7 +35,7 @@ def token_limit(decoding: Decoding, text_tokens: int) -> int:
 
 
 def cut(raw: str, decoding: Decoding, source: str) -> tuple[str, bool]:
-    """The part of an output to keep, and whether more tokens could no longer change it.
+    """Return the part of an output to keep, and whether more tokens could no longer change it.
 
     With `first_sentence`, it is a rewrite of `source`: it keeps as many sentences, and loses any quotes around them.
     """

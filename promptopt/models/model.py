@@ -37,7 +37,7 @@ Input = tuple[Segment, ...]
 
 
 def before_answer(segments: Input) -> Input:
-    """All that a model without masks sees. A last space is left out, since it belongs to the answer."""
+    """Return all that a model without masks sees. A last space is left out, since it belongs to the answer."""
     seen = list(takewhile(lambda segment: segment.role != "answer", segments))
     return (*seen[:-1], *(Segment(role, text.removesuffix(" ")) for role, text in seen[-1:]))
 

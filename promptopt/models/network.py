@@ -68,7 +68,7 @@ def run(
     attend: Attend,
     fold: bool = False,
 ) -> Tensor:
-    """[reads, width]: the last block's output at the tokens that are read.
+    """Return [reads, width]: the last block's output at the tokens that are read.
 
     `fold` spares the last layer its keys and values. It has no effect with rotary positions.
     """
@@ -302,7 +302,7 @@ def _llama(model: Any, dense: Callable[..., Dense], max_length: int) -> Network:
 
 
 def _rotaries(model: Any, max_length: int) -> list[tuple[Tensor, Tensor]]:
-    """For each layer. In some families, local and global layers turn at different rates."""
+    """Return each layer's tables. In some families, local and global layers turn at different rates."""
     base = model.base_model
     positions = torch.arange(max_length, device=model.device)[None]
     by_type = "layer_type" in inspect.signature(base.rotary_emb.forward).parameters

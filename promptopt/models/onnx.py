@@ -47,7 +47,7 @@ class StateGraph(Graph):
         self.tokenizer = encoder.for_texts(before, after, _space_before(render), lm.max_length)
 
     def output_rows(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
-        """The weights and the bias that the output layer had for these tokens. The graph does not hold that layer."""
+        """Return the weights and the bias that the output layer had for these tokens. The graph lacks that layer."""
         (layer,) = self._output
         return layer.weight[tokens], torch.zeros(len(tokens)) if layer.bias is None else layer.bias[tokens]
 
@@ -119,12 +119,12 @@ def _space_before(render: Render) -> str:
 
 
 def _around(first: Any, second: Any, word: Sequence[int]) -> tuple[list[int], list[int]]:
-    """The tokens before and after the word in which two sequences differ. A bare space may start both words."""
+    """Return the tokens before and after the word in which two sequences differ. A bare space may start both words."""
     before = _shared(first, second)
     after = _shared(first[::-1], second[::-1])[::-1]
     return before[:-1] if len(word) > 1 and before[-1:] == [word[0]] else before, after
 
 
 def _shared(first: Any, second: Any) -> list[int]:
-    """The tokens that two sequences start with."""
+    """Return the tokens that two sequences start with."""
     return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]

@@ -107,7 +107,7 @@ class EntailmentLM(TaskLM):
 
 
 def statement(segments: Input, word: str) -> tuple[str, str]:
-    """The premise, which ends with the last text, and the hypothesis."""
+    """Return the premise, which ends with the last text, and the hypothesis."""
     end = max(index for index, (role, _) in enumerate(segments) if role == "text") + 1
     if any(role == "answer" for role, _ in segments[:end]):
         raise UserError("For an entailment model, task.template needs {mask} after the text: '{text} {prompt} {mask}.'")

@@ -159,7 +159,7 @@ class ActorPool:
             log.warning("%d of %d workers are not ready. They will join later.", len(self._loading), self.shape.count)
 
     def ready(self) -> list[Any]:
-        """The workers that have their model. If there are none, this waits for one."""
+        """Return the workers that have their model. If there are none, this waits for one."""
         while True:
             for worker in [worker for worker, loaded in self._loading.items() if loaded.done()]:
                 self._admit(worker)

@@ -18,9 +18,9 @@ from unittest import mock
 import numpy as np
 import peers
 import torch
-from promptopt.models.fast.dense import Dense
 
 from promptopt.config.compose import compose
+from promptopt.onednn import Dense
 from promptopt.prompts.prompt import Prompt
 from promptopt.tasks.classification.plan import plan_classification
 from promptopt.tasks.classification.question import LabelScores

@@ -3,14 +3,15 @@
 from typing import Any
 
 import gepa
-import torch
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_mapping
-from promptopt.models.interface import Decoding, Request, Segment
-from promptopt.models.local.loading import plan_model
+from promptopt.models.model import Decoding, Request, Segment
+from promptopt.models.opening import open_lm
+from promptopt.models.store import Store
 from promptopt.search.problem import Problem
 from promptopt.search.reading import Reading
+from promptopt.settings import TaskLMSettings
 from promptopt.workflows.planning import plan_new_run
 from promptopt.workflows.splits import read_splits
 from promptopt.workflows.training import open_context
@@ -45,7 +46,8 @@ def optimize(given: dict[str, Any]) -> tuple[str, dict[str, float], int]:
     """The best instruction, its test scores and the queries that it took."""
     settings = compose(from_mapping(given))
     plan = plan_new_run(settings, read_splits(settings).splits)
-    writer = plan_model(settings.policy_lm.name, None, "auto").load(torch.device("cpu"), 2048, None, 0)
+    limits = {"max_length": 2048, "precision": "fp32", "batch_tokens": None, "prefix_cache_mb": 0}
+    writer = open_lm(TaskLMSettings(name=settings.policy_lm.name, revision=None, **limits), "cpu", Store(None))
     seeds = iter(range(10**6))
 
     def reflect(brief: str) -> str:

@@ -193,7 +193,7 @@ class EndpointLM(TaskLM):
     def _answers(
         self, requests: Sequence[tuple[JsonRequest, str]], read: Callable[[Reply], Any], words: list[str] | None
     ) -> list[Any]:
-        """What `read` makes of each reply, or "" where there was none to read. Each request comes with its text."""
+        """Return what `read` makes of each reply, or "" where there was none. Each request comes with its text."""
         client = self.loaded
         contents = (json.dumps([request | self.settings.extra, words]) for request, _ in requests)
         keys = [hashlib.blake2b(content.encode(), digest_size=12).hexdigest() for content in contents]

@@ -131,7 +131,7 @@ class Client:
             raise errors[0]
 
     def send(self, request: JsonRequest, stop: threading.Event | None = None) -> Reply:
-        """The reply, after any changes to the request that the server turns out to need."""
+        """Return the reply, after any changes to the request that the server turns out to need."""
         stop = stop or threading.Event()
         changes = self._changes
         extra = self.settings.extra
@@ -250,7 +250,7 @@ class Client:
 
 
 def _url_secret(url: str, variable: str) -> str:
-    """The text that fills the URL's placeholder, if it has one."""
+    """Return the text that fills the URL's placeholder, if it has one."""
     if URL_PLACEHOLDER not in url:
         return ""
     secret = keys.secret_in(variable)
@@ -271,7 +271,7 @@ def _how_to_approve(url: str) -> str:
 
 
 def retry_after(headers: Mapping[str, str]) -> float:
-    """The seconds to wait, from a number or a date."""
+    """Return the seconds to wait, from a number or a date."""
     value = headers.get("retry-after", "0")
     try:
         return max(0.0, float(value))
@@ -294,7 +294,7 @@ def adapted(request: JsonRequest, changes: frozenset[str], extra: Mapping[str, A
 
 
 def remedies(request: JsonRequest, refusal: str) -> Iterator[str]:
-    """The changes that might get a request past this refusal."""
+    """Return the changes that might get a request past this refusal."""
     if "max_completion_tokens" in refusal and "messages" in request:
         yield RENAME_LIMIT
     if re.search(r"max_\w*tokens.{0,80}(below min|at least)", refusal):  # the model needs room to reason

@@ -97,7 +97,7 @@ def parse_reply(content: bytes, request: JsonRequest) -> Reply:
 
 
 def _text_of(content: Any) -> tuple[Any, bool]:
-    """The answer, and whether a thought came with it. Mistral's reasoning models give a list of typed chunks."""
+    """Return the answer, and whether a thought came with it. Mistral's reasoning models give a list of typed chunks."""
     if not isinstance(content, list):
         return content, False
     texts = (chunk["text"] for chunk in content if chunk["type"] in ("text", "output_text"))
@@ -172,7 +172,7 @@ def scores_from_text(text: str, words: Sequence[str]) -> list[float] | None:
 
 
 def listed_state(top: Mapping[str, float]) -> np.ndarray:
-    """A vector for a head: each token's lead over the least likely listed one, plus 1. An unlisted token has 0."""
+    """Return a state: each token's lead over the least likely listed one, plus 1. An unlisted token has 0."""
     state = np.zeros(PLACES, np.float32)
     lowest = min(top.values(), default=0.0)
     for token, log_prob in top.items():
@@ -181,7 +181,7 @@ def listed_state(top: Mapping[str, float]) -> np.ndarray:
 
 
 def word_row(word: str) -> np.ndarray:
-    """The weights that pick out a word, or any start of it that may be its first token."""
+    """Return the weights that pick out a word, or any start of it that may be its first token."""
     row = np.zeros(PLACES, np.float32)
     word = word.strip()
     row[[_place(word[:end]) for end in range(min(SHORTEST_START, len(word)), len(word) + 1)]] = 1
