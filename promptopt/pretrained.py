@@ -1,15 +1,21 @@
 """Finding a pretrained model on the hub or on disk, and loading it frozen, without pickles or remote code."""
 
 import hashlib
+import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
+import jinja2
 import torch
+import transformers
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors import SafetensorError
@@ -20,6 +26,7 @@ from transformers.utils import cached_file, logging
 from promptopt.errors import UserError
 
 SAFE_LOADING = {
+    "dtype": torch.float32,
     "use_safetensors": True,
     "trust_remote_code": False,
     "use_kernels": False,
@@ -27,6 +34,17 @@ SAFE_LOADING = {
     "attn_implementation": None,
     "experts_implementation": None,
 }
+# Some templates print today's date, which would change a model's answers every day.
+DATE = datetime(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+_TAG = r"[\w:]*(?:think|thought|reason)\w*"
+_OPENING = rf"<{_TAG}>|\[THINK\]|<\|channel>(?:thought)?"
+_OPEN_THOUGHT = re.compile(rf"({_OPENING})\s*$")
+# Of a file larger than the first number of bytes, only the start of each stride is hashed.
+_READ_WHOLE = 2**30
+_STRIDE = 2**18
+_SAMPLE = 2**12
+_MESSAGE = "\ufdd3"
 
 
 @dataclass(frozen=True)
@@ -45,7 +63,7 @@ class Pretrained:
 
     @property
     def positions(self) -> int:
-        """The longest sequence that the model takes."""
+        """Return the longest sequence that the model takes."""
         config = self.config
         # XLNet, which has no limit, gives -1.
         positions = max(getattr(config, "max_position_embeddings", 0) or 0, 0) or self.tokenizer.model_max_length
@@ -54,9 +72,51 @@ class Pretrained:
 
     @property
     def size(self) -> int:
-        """About how many weights each token of an input passes through."""
+        """Return about how many weights each token of an input passes through."""
         config = self.config.get_text_config()
         return int(12 * getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) ** 2)
+
+    def kind(self) -> Literal["masked", "causal", "seq2seq"]:
+        config = self.config
+        if config.is_encoder_decoder:
+            if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+                return "seq2seq"
+        elif type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+            if self.tokenizer.mask_token is not None:
+                return "masked"
+        elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return "causal"
+        raise UserError(
+            f"{self.name} is a {config.model_type} model. The task LM must be a masked model with a mask token "
+            "(such as RoBERTa), a causal one (such as GPT-2) or a seq2seq one (such as T5). Check task_lm.name."
+        )
+
+    def decoder_start(self) -> tuple[int, ...]:
+        """Return the tokens that transformers' `generate` gives a decoder before the first one that it may choose."""
+        read = partial(transformers.GenerationConfig.from_pretrained, self.name, revision=self.hub_revision)
+        try:
+            generation = read()
+        except OSError:  # older checkpoints keep these settings with the model's
+            generation = read(config_file_name="config.json")
+        decoder = self.config.get_text_config(decoder=True)
+        places = [(each, key) for key in ("decoder_start_token_id", "bos_token_id") for each in (generation, decoder)]
+        start = next((token for each, key in places if (token := getattr(each, key, None)) is not None), None)
+        if start is None:
+            raise UserError(f"{self.name} does not say how its decoder starts: it needs a decoder_start_token_id.")
+        return (start,) if generation.forced_bos_token_id is None else (start, generation.forced_bos_token_id)
+
+    def chat(self, guesses_thought: bool) -> tuple[str, str]:
+        """Return what the chat template puts before and after a user's message."""
+        try:
+            before, after = around_a_message(self.tokenizer)
+        except (ValueError, jinja2.TemplateError) as error:
+            raise UserError(
+                f"Cannot use the chat template of {self.name} ({error}). Set task_lm.chat=false."
+            ) from error
+        # Exports without a fingerprint were made under this guess, and their heads need the same input.
+        if guesses_thought and "</think>" in self.tokenizer.get_chat_template() and "</think>" not in after:
+            after += empty_thought("<think>")
+        return before, after
 
     def file(self, name: str) -> Path | None:
         """Return one of the model's files, or None if it has none. A file that cannot be fetched is an error."""
@@ -71,10 +131,10 @@ class Pretrained:
         except OSError as error:
             raise UserError(f"Could not fetch {name} of {self.name}. Go online, and try again.") from error
 
-    def load(self, auto_class: Any, device: torch.device, dtype: torch.dtype = torch.float32, **options: object) -> Any:
+    def load(self, auto_class: Any, device: torch.device, **options: object) -> Any:
         with self.loading():
             model, report = auto_class.from_pretrained(
-                self.name, revision=self.hub_revision, dtype=dtype, output_loading_info=True, **SAFE_LOADING, **options
+                self.name, revision=self.hub_revision, output_loading_info=True, **SAFE_LOADING, **options
             )
             model.to(device)
         # A pooler serves only classifiers, whose own head is then missing too.
@@ -93,7 +153,7 @@ class Pretrained:
             # transformers would load an unknown format's numbers as if they were plain weights.
             if quantised and not AutoHfQuantizer.supports_quant_method(quantised):
                 raise ValueError("transformers does not know its quantisation method.")
-            with _quiet(), _without_hub_kernels():
+            with _quietly_without_hub_kernels():
                 yield
         except (ImportError, OSError, RuntimeError, SafetensorError, ValueError) as error:
             if quantised:
@@ -145,6 +205,38 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
+def around_a_message(tokenizer: Any) -> tuple[str, str]:
+    """It raises ValueError or jinja2's TemplateError for a template that cannot be used."""
+    before, after = tokenizer.apply_chat_template(
+        [{"role": "user", "content": _MESSAGE}],
+        tokenize=False,
+        add_generation_prompt=True,
+        chat_template=_TODAY.sub(lambda call: json.dumps(DATE.strftime(call[2])), tokenizer.get_chat_template()),
+        # Templates differ in what they call this switch.
+        enable_thinking=False,
+        thinking=False,
+    ).split(_MESSAGE)
+    if opened := _OPEN_THOUGHT.search(after):
+        if re.fullmatch(f"<{_TAG}>", opened[1]):  # DeepSeek-R1, QwQ
+            return before, f"{after}\n</{opened[1][1:]}\n\n"
+        return before, after[: opened.start()] + empty_thought(opened[1])
+    if "<|channel|>final<|message|>" in tokenizer.get_chat_template() and "<|channel|>" not in after:  # gpt-oss
+        return before, f"{after}<|channel|>final<|message|>"
+    return before, after
+
+
+def empty_thought(reply: str) -> str:
+    """If a reply starts by opening a thought, return the empty one that makes the model go straight to its answer."""
+    opened = re.match(_OPENING, reply.lstrip())
+    if opened is None:
+        return ""
+    if opened[0] == "[THINK]":  # Ministral
+        return "[THINK][/THINK]"
+    if opened[0].startswith("<|channel>"):  # Gemma 4
+        return "<|channel>thought\n<channel|>"
+    return f"{opened[0]}\n\n</{opened[0][1:]}\n\n"
+
+
 def _folder_revision(folder: Path) -> str:
     """Hash the model's files. Large ones are sampled, so that a copied folder keeps its revision cheaply."""
     digest = hashlib.sha256()
@@ -159,26 +251,18 @@ def _folder_revision(folder: Path) -> str:
     return f"local-{digest.hexdigest()[:16]}"
 
 
-_READ_WHOLE, _STRIDE, _SAMPLE = 2**30, 2**18, 2**12
-
-
 @contextmanager
-def _without_hub_kernels() -> Iterator[None]:
+def _quietly_without_hub_kernels() -> Iterator[None]:
     """Kernels from the hub are remote code. RWKV and some quantisers fetch theirs in spite of `use_kernels`."""
-    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # for those that are fetched in the first forward pass
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Some are fetched in the first forward pass.
     refusal = ImportError("it needs a kernel from the hub, and promptopt loads no remote code.")
-    with mock.patch("transformers.integrations.hub_kernels.get_kernel_hub", side_effect=refusal, create=True):
-        yield
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Hide transformers' loading report and bar. The hub's download bars stay."""
+    # transformers' loading report and bar are hidden. The hub's download bars stay.
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     hook = logging.set_tqdm_hook(lambda factory, args, options: factory(*args, **{**options, "disable": True}))
     try:
-        yield
+        with mock.patch("transformers.integrations.hub_kernels.get_kernel_hub", side_effect=refusal, create=True):
+            yield
     finally:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(hook)

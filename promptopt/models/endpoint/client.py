@@ -2,37 +2,20 @@
 
 import logging
 import random
+import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import quote, urlsplit
 
 from promptopt.errors import ServerDown, UserError
 from promptopt.extras import require
-from promptopt.models.endpoint.dialect import ALLOW_REASONING, adapted, remedies
-from promptopt.models.endpoint.replies import (
-    FILTER,
-    FILTERED,
-    NO_LOG_PROBS,
-    UNFINISHED_THOUGHT,
-    JsonRequest,
-    Reply,
-    parse_reply,
-    prompt_of,
-)
-from promptopt.models.keys import (
-    KEY_VARIABLE,
-    OPENAI_KEY_VARIABLE,
-    PROPOSER_KEY_VARIABLE,
-    PROPOSER_URL_VARIABLE,
-    URL_PLACEHOLDER,
-    URL_VARIABLE,
-    is_approved,
-    secret_in,
-    shown_url,
-)
+from promptopt.models import keys
+from promptopt.models.endpoint import replies
+from promptopt.models.endpoint.replies import JsonRequest, Reply
+from promptopt.models.keys import URL_PLACEHOLDER
 from promptopt.settings import TaskLMSettings
 
 log = logging.getLogger(__name__)
@@ -48,6 +31,16 @@ PROBE_RETRIES = 2
 # A router may pass the next try to a provider that gives log-probabilities.
 LOG_PROB_RETRIES = 2
 PLAIN_HEADERS = {"host", "accept", "accept-encoding", "connection", "content-length", "content-type", "user-agent"}
+# The output tokens that a reasoning model gets for its thought, on top of those for the answer.
+REASONING_TOKENS = 4096
+# Each change to a request is named by the warning that tells the user of it.
+RENAME_LIMIT = "The server wants max_completion_tokens in place of max_tokens, so requests now use that name."
+ALLOW_REASONING = (
+    f"The model reasons before it answers, so each request now allows {REASONING_TOKENS:,} more output tokens. "
+    "To spend less, limit its reasoning with task_lm.extra, as docs/how-to/endpoints.md shows."
+)
+# The fields that a run can do without. Of two that a refusal names together, the earlier one goes.
+OPTIONAL = ("seed", "temperature", "top_p")
 
 
 class Refused(UserError):
@@ -70,7 +63,7 @@ class Client:
 
         self.settings = settings
         # Messages name the server by this, since an older run may have stored a key in its URL.
-        self.url = shown_url(settings.url)
+        self.url = keys.shown_url(settings.url)
         self._probing = probing
         self._openai = openai
         url = settings.url or ""
@@ -78,13 +71,13 @@ class Client:
         local = host in ("localhost", "127.0.0.1", "::1")
         at_openai = f".{host}".endswith(f".{OPENAI_HOST}")
         # A key that was set for OpenAI goes to no other remote host.
-        names = [PROPOSER_KEY_VARIABLE if is_proposer else KEY_VARIABLE]
-        names += [OPENAI_KEY_VARIABLE] if local or at_openai else []
-        key = next(filter(None, map(secret_in, names)), "")
-        is_openais = at_openai and url.startswith("https://") and key == secret_in(OPENAI_KEY_VARIABLE)
-        self._withholds_key = bool(key) and not (is_openais or is_approved(url, key))
+        names = [keys.PROPOSER_KEY_VARIABLE if is_proposer else keys.KEY_VARIABLE]
+        names += [keys.OPENAI_KEY_VARIABLE] if local or at_openai else []
+        key = next(filter(None, map(keys.secret_in, names)), "")
+        is_openais = at_openai and url.startswith("https://") and key == keys.secret_in(keys.OPENAI_KEY_VARIABLE)
+        self._withholds_key = bool(key) and not (is_openais or keys.is_approved(url, key))
         self._key = "" if self._withholds_key else key
-        self._url_secret = _url_secret(url, PROPOSER_URL_VARIABLE if is_proposer else URL_VARIABLE)
+        self._url_secret = _url_secret(url, keys.PROPOSER_URL_VARIABLE if is_proposer else keys.URL_VARIABLE)
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"The key in {' or '.join(names)} holds characters that no key has. Set it again.")
         hooks = {"request": [] if at_openai else [self._keep_plain_headers]}
@@ -138,7 +131,7 @@ class Client:
             raise errors[0]
 
     def send(self, request: JsonRequest, stop: threading.Event | None = None) -> Reply:
-        """The reply, after any changes to the request that the server turns out to need."""
+        """Return the reply, after any changes to the request that the server turns out to need."""
         stop = stop or threading.Event()
         changes = self._changes
         extra = self.settings.extra
@@ -156,9 +149,9 @@ class Client:
                     changes |= {change}
                     continue
                 raise
-            if reply.failure == UNFINISHED_THOUGHT and first_useful([ALLOW_REASONING]):
+            if reply.failure == replies.UNFINISHED_THOUGHT and first_useful([ALLOW_REASONING]):
                 changes |= {ALLOW_REASONING}
-            elif reply.failure == NO_LOG_PROBS and len(earlier_tokens) < LOG_PROB_RETRIES:
+            elif reply.failure == replies.NO_LOG_PROBS and len(earlier_tokens) < LOG_PROB_RETRIES:
                 earlier_tokens.append(reply.tokens)
             else:
                 self._learn(changes)
@@ -181,13 +174,14 @@ class Client:
                 break
             rate_limited = False
             try:
-                return parse_reply(self._client.post(route, body=request, cast_to=bytes), request)
+                return replies.parse_reply(self._client.post(route, body=request, cast_to=bytes), request)
             except self._openai.APIStatusError as error:
                 # No filter refuses the probe's text, so there the server's own words are shown.
-                if error.status_code in (400, 403, 422, 451) and FILTER.search(str(error.body)) and not self._probing:
-                    return Reply("", {}, 0, FILTERED)
+                is_filtered = error.status_code in (400, 403, 422, 451) and replies.FILTER.search(str(error.body))
+                if is_filtered and not self._probing:
+                    return Reply("", {}, 0, replies.FILTERED)
                 if error.status_code == 400 and "output limit was reached" in str(error.body):  # OpenAI's wording
-                    return Reply("", {}, 0, UNFINISHED_THOUGHT)
+                    return Reply("", {}, 0, replies.UNFINISHED_THOUGHT)
                 problem = self._explain(error, request)
                 rate_limited = error.status_code == 429
                 pause = retry_after(error.response.headers)
@@ -218,7 +212,7 @@ class Client:
         if isinstance(message, dict):
             message = message.get("message") or message.get("detail") or message
         problem = f"HTTP {status}: " + self._without_key(" ".join(str(message or error.message).split()))[:300]
-        action = f"refused to run {self.settings.name!r} on {prompt_of(request)[:40]!r}"
+        action = f"refused to run {self.settings.name!r} on {replies.prompt_of(request)[:40]!r}"
         if status == 402 or "insufficient_quota" in reason:
             status = 402
             fix = "Check the account's credit."
@@ -229,7 +223,7 @@ class Client:
             fix = _how_to_approve(self.url)
         elif status in (401, 403):
             action = "refused the key" if self._key else "needs a key"
-            fix = f"Put a valid one in the environment variable {KEY_VARIABLE}."
+            fix = f"Put a valid one in the environment variable {keys.KEY_VARIABLE}."
         elif status == 501 or (status < 500 and status not in (408, 409, 425, 429)):
             fix = "Check task_lm.name, task_lm.url (it usually ends in /v1), task_lm.max_length and task_lm.extra."
         else:
@@ -256,14 +250,16 @@ class Client:
 
 
 def _url_secret(url: str, variable: str) -> str:
-    """The text that fills the URL's placeholder, if it has one."""
+    """Return the text that fills the URL's placeholder, if it has one."""
     if URL_PLACEHOLDER not in url:
         return ""
-    secret = secret_in(variable)
+    secret = keys.secret_in(variable)
     if URL_PLACEHOLDER in urlsplit(url).netloc or not secret or not secret.isprintable():
-        raise UserError(f"{URL_PLACEHOLDER} in task_lm.url stands for a part of its path. Put that in {URL_VARIABLE}.")
-    if not is_approved(url, secret):
-        raise UserError(_how_to_approve(shown_url(url)))
+        raise UserError(
+            f"{URL_PLACEHOLDER} in task_lm.url stands for a part of its path. Put that in {keys.URL_VARIABLE}."
+        )
+    if not keys.is_approved(url, secret):
+        raise UserError(_how_to_approve(keys.shown_url(url)))
     return secret
 
 
@@ -275,7 +271,7 @@ def _how_to_approve(url: str) -> str:
 
 
 def retry_after(headers: Mapping[str, str]) -> float:
-    """The seconds to wait, from a number or a date."""
+    """Return the seconds to wait, from a number or a date."""
     value = headers.get("retry-after", "0")
     try:
         return max(0.0, float(value))
@@ -284,3 +280,29 @@ def retry_after(headers: Mapping[str, str]) -> float:
             return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
         except ValueError:
             return 0.0
+
+
+def adapted(request: JsonRequest, changes: frozenset[str], extra: Mapping[str, Any]) -> JsonRequest:
+    """The user's `extra` fields replace promptopt's, and a null removes any but the limit."""
+    sent = {name: value for name, value in request.items() if _omit(name, request) not in changes}
+    if ALLOW_REASONING in changes and "logprobs" not in request:
+        sent["max_tokens"] += REASONING_TOKENS
+    # Ollama ignores max_completion_tokens, so the limit goes as max_tokens too, until a server refuses that name.
+    limit = extra.get("max_completion_tokens") or extra.get("max_tokens") or sent.get("max_tokens")
+    limits = {"max_tokens": None, "max_completion_tokens": limit} if RENAME_LIMIT in changes else {"max_tokens": limit}
+    return {name: value for name, value in (sent | dict(extra) | limits).items() if value is not None}
+
+
+def remedies(request: JsonRequest, refusal: str) -> Iterator[str]:
+    """Return the changes that might get a request past this refusal."""
+    if "max_completion_tokens" in refusal and "messages" in request:
+        yield RENAME_LIMIT
+    if re.search(r"max_\w*tokens.{0,80}(below min|at least)", refusal):  # the model needs room to reason
+        yield ALLOW_REASONING
+    yield from (_omit(name, request) for name in OPTIONAL if re.search(rf"\b{name}\b", refusal, re.IGNORECASE))
+
+
+def _omit(name: str, request: JsonRequest) -> str:
+    # Claude refuses a temperature only beside top_p, and greedy requests should keep theirs.
+    kind = "sampled" if "top_p" in request else "greedy"
+    return f"The server refuses {name}, so {kind} requests now leave it out. Replies may differ from run to run."
