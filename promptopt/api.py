@@ -15,17 +15,15 @@ from promptopt.data.table import Table, table_from
 from promptopt.errors import UserError
 from promptopt.learners import Learner
 from promptopt.predictor import Answer
-from promptopt.prompts.prompt import Template
 from promptopt.report.tables import eval_table, outcome_rows
 from promptopt.runs.export import Export, Outcome
 from promptopt.runs.folder import RunFolder
+from promptopt.runs.loading import Asking, portable, read_export, unfinished
 from promptopt.runs.records import BySplit
 from promptopt.runs.storage import to_json, write_atomically
-from promptopt.workflows import training
-from promptopt.workflows.asking import Asking
-from promptopt.workflows.exports import portable, read_export, unfinished
 from promptopt.workflows.inference import SavedPredictor
 from promptopt.workflows.splits import read_splits
+from promptopt.workflows.starting import start
 
 __all__ = ["Answer", "Classifier", "Generator", "Learner", "load", "optimize"]
 
@@ -95,7 +93,8 @@ class _Learned:
         if isinstance(texts, str | Mapping):
             raise UserError("Pass a list of texts, even for one: predict([text]).")
         rows = texts.to_dict("records") if hasattr(texts, "columns") and hasattr(texts, "to_dict") else texts
-        examples, slots = [], Template.unchecked(self._export.source_template).slots or ["text"]
+        examples = []
+        slots = self._export.slots or ["text"]
         for number, row in enumerate(rows):
             cells: Any = {slots[0]: row} if isinstance(row, str) else row if isinstance(row, Mapping) else {}
             fields = {slot: cells.get(slot, cells.get(self._export.columns.get(slot))) for slot in slots}
@@ -178,7 +177,7 @@ def optimize(
     approve_urls(from_mapping(settings or {}))
     composed = compose({"task": "classify"} | from_mapping(settings or {}) | from_mapping(paths))
     tables = None if paths or not given else {split: _table(each, split) for split, each in given.items()}
-    folder = training.start(composed, read_splits(composed, tables), progress, started)
+    folder = start(composed, read_splits(composed, tables), progress, started)
     return load(folder.path, device=composed.device)
 
 

@@ -81,7 +81,7 @@ class Predictor(ABC):
     """A prompt, together with the way that the task LM's answers to it are read."""
 
     prompt: PromptSource
-    # It tells whether the task LM reads only a part of an input. A saved run sets it from the model's plan.
+    # It tells whether the task LM reads only a part of an input. A saved run sets it from that model.
     is_cut: Callable[[Input], bool] | None = field(default=None, kw_only=True)
     # `promptopt predict` writes its output in batches of this many rows.
     batch_rows: ClassVar[int] = 256

@@ -1,11 +1,20 @@
 """Print the best prompts."""
 
+import json
+import logging
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from promptopt.cli.arguments import add_folder, count
 from promptopt.errors import UserError
 from promptopt.interrupts import holding
+from promptopt.prompts.prompt import Template
+from promptopt.runs.export import Export
+from promptopt.runs.folder import RunFolder
+from promptopt.runs.loading import portable, top_exports
+from promptopt.runs.sweep import is_sweep, job_name, read_sweep
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -27,13 +36,67 @@ def run(arguments: Namespace) -> int:
         raise UserError("--in-scope is for --format json.")
     if arguments.format == "onnx":
         with holding():
-            from promptopt.workflows.onnx_export import export_onnx
+            from promptopt.workflows.onnx import export_onnx
 
         print(export_onnx(arguments.path, arguments.output, arguments.int8))
-        return 0
-
-    from promptopt.workflows.exports import export_lines
-
-    for line in export_lines(arguments.path, arguments.top, arguments.format, arguments.in_scope):
-        print(line)
+    elif is_sweep(arguments.path):
+        _print_sweep(arguments)
+    else:
+        _print_run(arguments.path, arguments)
     return 0
+
+
+def _print_sweep(arguments: Namespace) -> None:
+    jobs = read_sweep(arguments.path).jobs
+    failures = 0
+    for job in jobs:
+        try:
+            _print_run(arguments.path / job.folder, arguments, job_name(job))
+        except UserError as error:
+            log.warning("Job %s has no prompt: %s", job_name(job), job.error or error)
+            failures += 1
+    if failures == len(jobs):
+        raise UserError(f"No job in {arguments.path} has a prompt.")
+
+
+def _print_run(path: Path, arguments: Namespace, job: str | None = None) -> None:
+    best, *others = top_exports(RunFolder(path), arguments.top)
+    best = portable(path, best, arguments.in_scope)
+    if arguments.format == "json":
+        others = [] if best.policy else others
+    elif best.policy:
+        log.warning(
+            "%s writes a prompt for each input. These are only its commonest on dev; --format json exports the policy.",
+            path,
+        )
+    elif needs := _needs(best, arguments.format):
+        log.warning("This text alone does not give the score of %s, which needs %s.", path, needs)
+    for export in (best, *others):
+        print(_line(export, arguments.format, job))
+
+
+def _needs(export: Export, form: str) -> str:
+    """Return what a user who pastes the text must do beside letting the model write."""
+    if form == "messages" and export.kind in ("masked", "entailment"):
+        raise UserError(f"{export.task_lm} takes no messages, as no {export.kind} model does. Use --format json.")
+    needs = {
+        "its fitted head": export.head,
+        "the probabilities of its label words": export.words and not export.reply,
+        "its calibration offsets": export.offsets,
+        "the best of several samples": export.generation and export.generation.style and export.generation.samples > 1,
+        "the model's chat template": export.chat and form != "messages" and not export.endpoint,
+    }
+    found = " and ".join(filter(needs.get, needs))
+    return found and f"{found}. --format {'messages' if export.reply else 'json'} has all that it takes"
+
+
+def _line(export: Export, form: str, job: str | None) -> str:
+    if form == "json":
+        unset = {name for name, field in Export.model_fields.items() if getattr(export, name) is field.default is None}
+        content = export.model_dump(exclude=unset)
+        return json.dumps(content | ({"job": job} if job else {}), ensure_ascii=False)
+    text = export.template if form == "template" else export.prompt
+    if form == "messages":
+        asked = Template.unchecked(export.source_template).before_answer().text(export.prompt)
+        text = json.dumps([{"role": "user", "content": asked.removesuffix(" ")}], ensure_ascii=False)
+    return (f"{job}\t" if job else "") + text

@@ -4,8 +4,11 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from promptopt.cli.arguments import add_asking, add_overrides, overrides_of
+from promptopt.cli.predict import settings_for
+from promptopt.errors import UserError
 from promptopt.extras import require
 from promptopt.interrupts import holding
+from promptopt.runs.loading import Asking, read_export
 
 EPILOG = """example:
   promptopt serve RUN --port 8080
@@ -25,9 +28,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     for package in ("fastapi", "uvicorn"):
         require(package, "promptopt serve", "serve")
+    path = arguments.path
+    overrides = overrides_of(arguments)
+    export = read_export(path)
+    usual = Asking(arguments.min_confidence, arguments.in_scope, arguments.explain)
+    usual.check(path, export)
+    settings = settings_for("serve", export, overrides)
+    if not export.predicts:
+        raise UserError(f"{path} had no task LM, so there is nothing to serve. Use `export`.")
     with holding():
         from promptopt.serving import serve
-        from promptopt.workflows.asking import Asking
-    asking = Asking(arguments.min_confidence, arguments.in_scope, arguments.explain)
-    serve(arguments.path, overrides_of(arguments), arguments.host, arguments.port, asking)
+        from promptopt.workflows.inference import SavedPredictor
+
+    serve(SavedPredictor(path, export, settings.device, settings.task_lm.url), arguments.host, arguments.port, usual)
     return 0

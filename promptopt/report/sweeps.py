@@ -13,9 +13,8 @@ import numpy as np
 from promptopt.errors import UserError
 from promptopt.report.charts import banded, score_axis
 from promptopt.report.tables import ScoreRow, outcome_rows, points
-from promptopt.runs.csv_lines import csv_line
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.formatting import LABEL_SCORES, MISSING, aligned, counted, score_name, score_text, visible
+from promptopt.runs.formatting import LABEL_SCORES, MISSING, aligned, counted, csv_line, score_name, score_text, visible
 from promptopt.runs.intervals import lead_interval
 from promptopt.runs.records import Interval, StepLog
 from promptopt.runs.sweep import JobOutcome, assignments, job_name, read_outcome, read_sweep

@@ -170,8 +170,8 @@ class Export(Record):
     outcome: Outcome | None = None
 
     @property
-    def task_kind(self) -> str:
-        return self.task
+    def slots(self) -> list[str]:
+        return Template.unchecked(self.source_template).slots
 
     @property
     def predicts(self) -> bool:

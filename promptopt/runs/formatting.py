@@ -1,9 +1,11 @@
 """How prompts, scores and tables are written for people to read."""
 
+import csv
+import io
 import math
 import re
 import unicodedata
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 MISSING = "-"
 LABEL_SCORES = ("accuracy", "macro_f1")
@@ -35,6 +37,15 @@ def spreadsheet_text(cell: str) -> str:
     """Keep a spreadsheet from running a cell as a formula. A signed number is harmless, and stays one."""
     is_number = re.fullmatch(r"[+-]\d+(\.\d*)?([eE][+-]?\d+)?", cell)
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) and not is_number else cell
+
+
+def csv_line(cells: Iterable[object], separator: str = ",") -> str:
+    """The line reads back as one row, in which no cell is a formula."""
+    texts = (spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells)
+    line = io.StringIO()
+    # The library quotes a line break only if its own line ending holds that character, and the default holds both.
+    csv.writer(line, delimiter=separator).writerow(texts)
+    return line.getvalue().removesuffix("\r\n") + "\n"
 
 
 def percent(share: float | None) -> str:

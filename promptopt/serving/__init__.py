@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from ipaddress import ip_address
-from pathlib import Path
 from typing import Any, Literal
 
 import uvicorn
@@ -19,12 +18,11 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.responses import JSONResponse
 
-from promptopt.config.overrides import Overrides
 from promptopt.data.cells import cell_text
 from promptopt.data.examples import Example
 from promptopt.errors import RunError, UserError
 from promptopt.predictor import Answer
-from promptopt.prompts.prompt import Template
+from promptopt.runs.loading import Asking
 from promptopt.serving.limits import (
     MAX_CONNECTIONS,
     MAX_INPUTS,
@@ -35,10 +33,7 @@ from promptopt.serving.limits import (
     RequestLimits,
     TimedConnection,
 )
-from promptopt.workflows.asking import Asking
-from promptopt.workflows.exports import read_export
 from promptopt.workflows.inference import SavedPredictor
-from promptopt.workflows.predicting import settings_for
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +98,7 @@ def make_app(saved: SavedPredictor, usual: Asking, name: str) -> FastAPI:
     app = FastAPI(title="promptopt", version=version("promptopt"), redoc_url=None)
     app.add_middleware(RequestLimits)
     export = saved.export
-    slots = Template.unchecked(export.source_template).slots or ["text"]
+    slots = export.slots or ["text"]
     function = "sigmoid" if export.thresholds else "softmax"
     errors: dict[int | str, dict[str, Any]] = {code: {"model": ErrorReply} for code in (403, 413, 422, 424, 429)}
 
@@ -231,13 +226,8 @@ def _items(answer: Answer, is_raw: bool) -> list[Item]:
     return items
 
 
-def serve(path: Path, overrides: Overrides, host: str, port: int, usual: Asking) -> None:
+def serve(saved: SavedPredictor, host: str, port: int, usual: Asking) -> None:
     """The port is taken first, so that one in use is told before the models load. Requests wait until they have."""
-    export = read_export(path)
-    usual.check(path, export)
-    settings = settings_for("serve", export, overrides)
-    if not export.predicts:
-        raise UserError(f"{path} had no task LM, so there is nothing to serve. Use `export`.")
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
@@ -245,17 +235,16 @@ def serve(path: Path, overrides: Overrides, host: str, port: int, usual: Asking)
     with listener:
         # Without this, a reply's body waits 40 ms behind its headers.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        saved = SavedPredictor(path, export, settings.device, settings.task_lm.url)
         saved.load()
         # A body of many small lists sets off collections, each of which would go through all of torch's objects.
         gc.freeze()
-        app = make_app(saved, usual, path.resolve().name)
+        app = make_app(saved, usual, saved.path.resolve().name)
         name = f"[{host}]" if ":" in host else host
         if ip_address(listener.getsockname()[0]).is_loopback:
             # A web page can reach loopback through a name of its own, which its requests then carry.
             app.add_middleware(TrustedHostMiddleware, allowed_hosts=[name, "localhost", "127.0.0.1", "[::1]"])
         address = f"http://{name}:{listener.getsockname()[1]}"
-        log.info("Serving %s at %s. POST to /predict, or open %s/docs", path, address, address)
+        log.info("Serving %s at %s. POST to /predict, or open %s/docs", saved.path, address, address)
         config = uvicorn.Config(
             app,
             http=TimedConnection,

@@ -13,7 +13,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from promptopt.data.cells import cell_text
 from promptopt.data.examples import Example
 from promptopt.predictor import Answer
-from promptopt.workflows.asking import Asking
+from promptopt.runs.loading import Asking
 
 MAX_CONNECTIONS = 256
 MAX_REQUESTS = 64

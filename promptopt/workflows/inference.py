@@ -2,78 +2,84 @@
 
 import logging
 import threading
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import chain
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_mapping
-from promptopt.data.examples import Example
+from promptopt.data.examples import Example, Splits
 from promptopt.errors import UserError
-from promptopt.heads.frozen import FrozenLM
+from promptopt.heads.readers import unit_rows
 from promptopt.heads.scope import in_scope
-from promptopt.heads.store import Store
-from promptopt.models.cache import open_store
-from promptopt.models.interface import LMPlan
-from promptopt.models.plans import is_cut, plan_lm
-from promptopt.predictor import Answer, Predictor, Unanswered, is_empty
+from promptopt.models.model import TaskLM
+from promptopt.models.opening import open_lm
+from promptopt.models.store import Store
+from promptopt.predictor import Answer, Neighbour, Predictor, Unanswered, is_empty
 from promptopt.pretrained import pick_device
-from promptopt.prompts.prompt import PromptSource, paired
+from promptopt.progress import RowProgress
+from promptopt.prompts.prompt import paired
 from promptopt.runs.export import Export, ScopeExport
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import counted
-from promptopt.search.per_input import exported_prompt
+from promptopt.runs.loading import Asking, scope_of
+from promptopt.search.sampling import capped
 from promptopt.settings import CacheSettings
-from promptopt.tasks import task_of
-from promptopt.workflows.asking import Asking
-from promptopt.workflows.exports import scope_of
-from promptopt.workflows.neighbours import Neighbours, labelled_rows
-from promptopt.workflows.stored_rows import stored_splits
+from promptopt.tasks import open_predictor
+from promptopt.workflows.splits import stored_splits
 
 log = logging.getLogger(__name__)
 
-# The vectors that stay in memory: enough for the rows of one batch, which are asked for more than once.
+# This many vectors stay in memory, which is enough for the rows of one batch. Those are asked for more than once.
 KEPT_VECTORS = 4096
-
-
-@dataclass(frozen=True)
-class Cache:
-    """The store on disk, for a predictor that may meet rows which a run has read."""
-
-    settings: CacheSettings
-    writes: bool
+# An explanation shows this many labelled rows, out of at most the second number.
+NEIGHBOURS = 3
+SEARCHED_ROWS = 2000
 
 
 class SavedPredictor:
     """Its models load when they are first needed, and stay until it is dropped. Threads may share it."""
 
-    def __init__(self, path: Path, export: Export, device: str, url: str | None, cache: Cache | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        export: Export,
+        device: str,
+        url: str | None,
+        cache: CacheSettings | None = None,
+        writes: bool = False,
+    ) -> None:
+        """`cache` is for a predictor that may meet rows which a run has read. It is only read, unless `writes`."""
         if url is not None and export.endpoint is None:
             raise UserError(f"{path} uses a local model, so an endpoint's URL does not apply.")
         given = {"device": device} | ({"task_lm.url": url, "task_lm.name": export.task_lm} if url else {})
-        self.export, self._settings = export, export.task_lm_settings(compose(from_mapping(given)).task_lm)
-        self._path, self._device_name, self._cache = path, device, cache
-        self._device, self._lock = pick_device(device), threading.RLock()
+        self._settings = export.task_lm_settings(compose(from_mapping(given)).task_lm)
+        pick_device(device)
+        self.path = path
+        self.export = export
+        self._device = device
+        self._cache = cache
+        self._writes = writes
+        self._lock = threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds no model, and picks its device again where it is opened."""
-        return {name: vars(self)[name] for name in ("export", "_settings", "_path", "_device_name", "_cache")}
+        return {name: vars(self)[name] for name in ("path", "export", "_settings", "_device", "_cache", "_writes")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
 
     def answer(self, rows: Sequence[Example], asking: Asking | None = None) -> list[Answer]:
         asking = asking or Asking()
-        asking.check(self._path, self.export)
+        asking.check(self.path, self.export)
         with self._lock:
             size = self.predictor.batch_rows
             self._store.keep_for(list(rows))
@@ -89,11 +95,14 @@ class SavedPredictor:
 
     def prompts(self, rows: Sequence[Example]) -> list[str]:
         with self._lock:
-            return [prompt.text for prompt in self._prompt.for_rows(rows)]
+            return [prompt.text for prompt in self.predictor.prompt.for_rows(rows)]
 
     def load(self) -> None:
         with self._lock:
             self.predictor.load()
+            # A head loads only the models that it reads.
+            if self.lm and not self.export.head:
+                self.lm.load()
 
     def warn(self, quote: bool = False) -> None:
         """Report what went wrong with the inputs since the last call. A quoted reply may repeat a user's text."""
@@ -104,24 +113,43 @@ class SavedPredictor:
             if cut := self._counts["cut"]:
                 log.warning(f"{cut:,} of {rows} had a text that was cut to fit the model, and so was read in part.")
             self._counts.clear()
-            if self.plan:
-                self.plan.usage.cut.clear()
-                self.plan.usage.report(log.warning, quote)
+            if self.lm:
+                self.lm.usage.cut.clear()
+                self.lm.usage.report(log.warning, quote)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def most_helpful(self, rows: Sequence[Example], count: int) -> list[int]:
+        """Return the places of the rows to label next: in each of `count` clusters, the one that is least sure."""
+        from sklearn.cluster import KMeans
+
+        predictor = self.predictor
+        probabilities = []
+        parts = []
+        with closing(RowProgress("Reading rows", True, len(rows))) as progress:
+            for start in range(0, len(rows), predictor.batch_rows):
+                batch = rows[start : start + predictor.batch_rows]
+                probabilities += [list(answer.probabilities.values()) for answer in self.answer(batch)]
+                parts.append(predictor.vectors(batch))
+                progress.advance(len(batch))
+        vectors = np.concatenate(parts)
+        with warnings.catch_warnings(action="ignore"):  # texts with equal vectors leave clusters empty
+            clusters = KMeans(count, n_init=1, random_state=0).fit_predict(unit_rows(vectors - vectors.mean(0)))
+        unsure = np.argsort(predictor.margin(np.array(probabilities)), kind="stable")
+        firsts = unsure[np.sort(np.unique(clusters[unsure], return_index=True)[1])]
+        return list(dict.fromkeys([*firsts, *unsure]))[:count]
+
+    @cached_property
+    def lm(self) -> TaskLM | None:
+        if not self.export.task_lm:
+            return None
+        lm = open_lm(self._settings, self._device, self._store, key=None, skips_thought=self.export.skips_thought)
+        return self._resources.enter_context(closing(lm))
 
     @cached_property
     def predictor(self) -> Predictor:
-        export = self.export
-        lm = None
-        stack = ExitStack()
-        weakref.finalize(self, stack.close)
-        if plan := self.plan:
-            if disk := stack.enter_context(open_store(self._cache.settings if self._cache else None)):
-                disk.read_only, self._store.disk = not (self._cache and self._cache.writes), disk
-            longest = max(map(plan.token_count, chain(export.room_for, *export.words.values())), default=1)
-            frozen = FrozenLM(plan, plan.input_limit(longest), self._store)
-            lm = stack.enter_context(closing(frozen.expecting(export.fingerprint)))
-        predictor = task_of(export.task_kind).open(export, self._prompt, lm, self._device)
-        return replace(predictor, is_cut=partial(is_cut, lm.plan, lm.max_length)) if lm else predictor
+        return open_predictor(self.export, self.lm, self._device, self._store)
 
     def _answer(self, rows: Sequence[Example], asking: Asking) -> list[Answer]:
         answers = [
@@ -141,14 +169,14 @@ class SavedPredictor:
 
     def _predict(self, rows: Sequence[Example]) -> list[Answer]:
         """A row whose request failed gets no prediction, whatever the predictor made of the missing reply."""
-        if not (self.plan and self.export.endpoint):
+        if not (self.lm and self.export.endpoint):
             return self.predictor.predict(rows)
-        usage = self.plan.usage
+        usage = self.lm.usage
         usage.failed_texts.clear()
         answers = self.predictor.predict(rows)
         return [
             self._blank("failed") if usage.has_failed(prompt.render(row)) else answer
-            for answer, (prompt, row) in zip(answers, paired(self._prompt, rows), strict=True)
+            for answer, (prompt, row) in zip(answers, paired(self.predictor.prompt, rows), strict=True)
         ]
 
     def _blank(self, why: Unanswered) -> Answer:
@@ -161,31 +189,47 @@ class SavedPredictor:
         return Counter()
 
     @cached_property
-    def _device(self) -> torch.device:
-        return pick_device(self._device_name)
-
-    @cached_property
-    def _scope(self) -> ScopeExport | None:
-        return scope_of(self._path, self.export)
+    def _resources(self) -> ExitStack:
+        stack = ExitStack()
+        weakref.finalize(self, stack.close)
+        return stack
 
     @cached_property
     def _store(self) -> Store:
-        return Store(most=KEPT_VECTORS)
+        return self._resources.enter_context(closing(Store(self._cache, writes=self._writes, most=KEPT_VECTORS)))
 
     @cached_property
-    def _prompt(self) -> PromptSource:
-        return exported_prompt(self.export, self._device)
+    def _scope(self) -> ScopeExport | None:
+        return scope_of(self.path, self.export)
 
     @cached_property
-    def _neighbours(self) -> Neighbours:
-        return Neighbours(self.predictor, labelled_rows(stored_splits(RunFolder(self._path))))
+    def _neighbours(self) -> "Neighbours":
+        return Neighbours(self.predictor, labelled_rows(stored_splits(RunFolder(self.path))))
 
-    @cached_property
-    def plan(self) -> LMPlan | None:
-        export, cache = self.export, self._cache.settings if self._cache and self._cache.writes else None
-        if not export.task_lm:
-            return None
-        return plan_lm(self._settings, str(self._device), cache, key=None, probes_thought=export.skips_thought)
+
+class Neighbours:
+    """For `predict --explain`, it finds the labelled rows that are nearest to a text."""
+
+    def __init__(self, predictor: Predictor, labelled: Sequence[Example]) -> None:
+        rows = list({tuple(row.fields.values()): row for row in labelled}.values())
+        self._predictor = predictor
+        self._rows = capped(rows, SEARCHED_ROWS, 0)
+        vectors = predictor.vectors(self._rows)
+        self._centre = vectors.mean(0)
+        self._points = unit_rows(vectors - self._centre)
+
+    def __call__(self, rows: Sequence[Example]) -> list[tuple[Neighbour, ...]]:
+        likeness = unit_rows(self._predictor.vectors(rows) - self._centre) @ self._points.T
+        nearest = (map(self._rows.__getitem__, each) for each in np.argsort(-likeness, 1, "stable")[:, :NEIGHBOURS])
+        return [
+            tuple(Neighbour(" ".join(row.fields.values()), row.label or row.reference) for row in own)
+            for own in nearest
+        ]
+
+
+def labelled_rows(splits: Splits) -> list[Example]:
+    """Return the rows that the user gave to learn from."""
+    return [*splits.train, *splits.dev, *(splits.test if splits.test_was_drawn else ())]
 
 
 def _unanswered(answers: Sequence[Answer], which: np.ndarray, why: Unanswered) -> list[Answer]:
