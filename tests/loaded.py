@@ -1,44 +1,38 @@
 """A run with its models loaded, for tests that drive a search by hand."""
 
-from contextlib import nullcontext
-from dataclasses import replace
-from types import SimpleNamespace
-
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_arguments
-from promptopt.search.context import Context
-from promptopt.search.starting import new_search, restored_search
-from promptopt.workflows.planning import plan_run
+from promptopt.learners import learner_class
+from promptopt.search.loop import Search
+from promptopt.tasks import open_task
 from promptopt.workflows.splits import read_splits
-from promptopt.workflows.training import open_context
 
 
 class LoadedRun:
-    """A test may replace `lm` or `splits` before it asks for a search."""
+    """All of its searches share `lm` and `backbone`. A test may replace `splits` before it asks for one."""
 
     def __init__(self, overrides):
-        self.settings = compose(from_arguments(overrides))
-        self.splits = read_splits(self.settings).splits
-        plan = plan_run(self.settings, self.splits, {})
-        real = plan.task.lm
-        with real.load(plan.task.max_length, None) as self.lm:
-            stand_in = SimpleNamespace(can=real.can, usage=real.usage, load=lambda *_: nullcontext(self.lm))
-        self.plan, self.settings = replace(plan, task=replace(plan.task, lm=stand_in)), plan.settings
-        with open_context(self.plan) as context:
-            self.proposer, self.backbone = context.proposer, context.proposer.backbone
+        settings = compose(from_arguments(overrides))
+        self.splits = read_splits(settings).splits
+        task = open_task(settings, self.splits)
+        self.settings = task.settings
+        self.lm = task.lm
+        self.shortlist = task.shortlist
+        self.backbone = task.shortlist.backbone
 
-    def context(self):
-        return Context(self.settings, self.splits, self.proposer)
+    def task(self):
+        task = open_task(self.settings, self.splits)
+        task.lm = self.lm
+        task.shortlist = self.shortlist
+        return task
 
     def search(self, saved=None):
-        with self.plan.task.load(context := self.context()) as course:
-            parts = (context, course, self.plan.learner)
-            return restored_search(*parts, saved) if saved else new_search(*parts)
+        return Search(self.task(), learner_class(self.settings.learner.name), saved)
 
 
 def finish(search):
     steps = list(search.steps())
-    list(search.selection.run(search.stop_reason))
+    list(search.selection.rounds(search.stop_reason))
     return steps
 
 

@@ -12,9 +12,9 @@ from promptopt.data.sameness import copy_groups, text_key
 from promptopt.heads import calibration, ridge
 from promptopt.heads.head import Head
 from promptopt.heads.names import Names
+from promptopt.heads.pseudo_labels import PseudoLabels
 from promptopt.heads.readers import Reader
 from promptopt.heads.windows import Windows
-from promptopt.heads.pseudo_labels import PseudoLabels
 
 # Self-training adds this share of the unlabelled rows, and is judged by cross-validation in this many folds.
 SURER, FOLDS = 0.5, 8

@@ -55,9 +55,7 @@ class HeadModels:
         return {key: reader.model for key, reader in readers.items() if reader and reader.model}
 
     def reader(self, prompt: Prompt) -> Reader:
-        """Return the task LM as a reader. Only an unusual model shows no state, so the default one is not asked."""
-        if not (self.lm.name.endswith(DEFAULT_TASK_LM) or self.lm.has_states()):
-            raise UserError(f"{self.lm.name} shows no state or log-probabilities for a head. Set task.verbalizer=words.")
+        """Return the task LM as a reader."""
         return reader_of(self.lm, prompt, self.names, self.embedder)
 
     def close_others(self, but: Sequence[Reader] = ()) -> None:

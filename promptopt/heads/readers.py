@@ -139,7 +139,7 @@ class EntailmentReader(StateReader):
             likeness = self.embedder.features(rows) @ self.embedder.model.embed(self.claims).T
             is_judged = likeness >= np.sort(likeness, 1)[:, [-self.shortlist]]
         places, labels = np.nonzero(is_judged)
-        inputs = [self.prompt.render(rows[place]) for place in places]
+        inputs = [self.prompt.render(rows[place]) for place in places.tolist()]
         found[is_judged] = self.model.entailment(inputs, [self.claims[label] for label in labels])
         return found
 

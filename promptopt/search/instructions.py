@@ -54,8 +54,11 @@ class Instructions(Candidates):
 
     def entrants(self) -> list[PromptSource]:
         """Writing is slow, so fresh samples enter only if there was no step."""
-        task, ranking = self.task, self.history.ranking()
-        starts = [task.init.text, self.policy.parts.around(task.first_instruction)] if task.init and task.first_instruction else []
+        task = self.task
+        ranking = self.history.ranking()
+        starts = []
+        if task.init and task.first_instruction:
+            starts = [task.init.text, self.policy.parts.around(task.first_instruction)]
         fresh = [] if ranking else self._write(self.settings.prompts, generator(self.seed, "race"))[0]
         return [
             self.named(text) for text in dict.fromkeys([*starts, *ranking[:1], self.greedy().text, *ranking, *fresh])

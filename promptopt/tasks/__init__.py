@@ -1,44 +1,57 @@
-"""The kinds of task. Each is one folder here, and one line in the registry."""
+"""Each kind of task is one class. This file picks the class for a run, and the predictor for an export."""
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 
-from promptopt.data.loading import Loaded
-from promptopt.data.table import Table
-from promptopt.errors import SeveralLabels, UserError
-from promptopt.settings import DataSettings, TaskSettings
-from promptopt.tasks.base import Task
-from promptopt.tasks.classification import Classify
-from promptopt.tasks.custom import Custom
-from promptopt.tasks.generation import Generate
-from promptopt.tasks.multilabel import MultiLabel
-from promptopt.tasks.multilabel.data import load_if_certain
-from promptopt.tasks.style import Style
-
-TASKS: dict[str, Task] = {
-    "classify": Classify(),
-    "multilabel": MultiLabel(),
-    "generate": Generate(),
-    "style": Style(),
-    "custom": Custom(),
-}
+from promptopt.data.examples import Splits
+from promptopt.heads.head import open_head
+from promptopt.models.model import TaskLM
+from promptopt.models.store import Store
+from promptopt.predictor import Predictor
+from promptopt.pretrained import pick_device
+from promptopt.prompts.prompt import Verbalizer
+from promptopt.runs.export import Export
+from promptopt.search.candidates import exported_prompt
+from promptopt.settings import Settings
+from promptopt.tasks.classifiers import HeadClassifier, ReplyClassifier, SaidLabel, Tagger, WordClassifier
+from promptopt.tasks.generation import GENERATION_TASKS, open_generator
+from promptopt.tasks.head import HeadTask, MultiLabelTask
+from promptopt.tasks.instruction import InstructionTask
+from promptopt.tasks.task import Task
+from promptopt.tasks.words import WordTask
 
 
-def task_of(kind: str) -> Task:
-    if kind not in TASKS:
-        raise UserError(f"task.kind is {kind!r}. Expected one of: {', '.join(TASKS)}.")
-    return TASKS[kind]
+def open_task(
+    settings: Settings, splits: Splits, pins: Mapping[str, str] | None = None, show_progress: bool = False
+) -> Task:
+    """No weights load yet. `pins` are the models' revisions in a run that has begun."""
+    by_words = HeadTask if settings.task.verbalizer == "fitted" else WordTask
+    kinds: dict[str, type[Task]] = {
+        "classify": InstructionTask if settings.prompt.is_instruction else by_words,
+        "multilabel": MultiLabelTask,
+        **GENERATION_TASKS,
+    }
+    return kinds[settings.task.kind](settings, splits, pins or {}, show_progress)
 
 
-def read_for(
-    data: DataSettings, task: TaskSettings, tables: Mapping[str, Table] | None, test_is_enough: bool
-) -> Loaded:
-    """The task's rows. Training data that plainly has several labels a row is read for `multilabel` instead."""
-    kind = task_of(task.kind)
-    try:
-        return kind.read(data, task, tables, test_is_enough)
-    except SeveralLabels:
-        may_switch = task.verbalizer == "fitted" and not (test_is_enough or task.words)
-        if not (may_switch and (loaded := load_if_certain(data, task, kind.slots(task), tables))):
-            raise
-        return replace(loaded, kind="multilabel")
+def open_predictor(export: Export, lm: TaskLM | None, device: str, store: Store) -> Predictor:
+    """Return the predictor that an export describes. No weights of the task LM load yet."""
+    prompt = exported_prompt(export, pick_device(device))
+    if lm is None:
+        return open_generator(export, prompt, lm, device)
+    lm.expected = export.fingerprint
+    lm.leave_room(max(map(lm.token_count, chain(export.room_for, *export.words.values())), default=1))
+    words = {label: export.words[label] for label in export.labels if label in export.words}
+    if export.generation:
+        predictor = open_generator(export, prompt, lm, device)
+    elif export.reply:
+        predictor = ReplyClassifier(prompt, export.labels, SaidLabel(lm, words, export.reply.max_new_tokens))
+    elif export.thresholds:
+        thresholds = {label: export.thresholds[label] for label in export.labels}
+        predictor = Tagger(prompt, export.labels, open_head(export, lm, device, store), thresholds)
+    elif export.head:
+        predictor = HeadClassifier(prompt, export.labels, open_head(export, lm, device, store))
+    else:
+        predictor = WordClassifier.of(prompt, lm, Verbalizer(words, export.offsets))
+    return replace(predictor, is_cut=lm.is_cut)

@@ -62,7 +62,7 @@ def test_generations_are_the_cpus(tiny, family, top_k):
 def test_sampling_a_longer_prompt_takes_no_more_host_syncs(problem):
     def syncs(length):
         built = problem("device=cuda", f"prompt.length={length}")
-        policy = built.proposer.policy(built.proposer.vocabulary())
+        policy = built.shortlist.policy(built.shortlist.vocabulary())
         return host_syncs(lambda: policy.sample(4, torch.Generator()))
 
     assert syncs(8) == syncs(2) != []

@@ -10,14 +10,12 @@ from promptopt.data.examples import Example
 from promptopt.heads import calibration, ridge
 from promptopt.heads.fitting import Fitter
 from promptopt.heads.names import Names
+from promptopt.heads.priors import with_priors, zero_shot_head
+from promptopt.heads.pseudo_labels import PseudoLabels
 from promptopt.heads.readers import Reader
 from promptopt.heads.scope import fit_scope, in_scope
-from promptopt.heads.shares import with_shares
 from promptopt.heads.windows import Windows
-from promptopt.heads.zero_shot import zero_shot_head
-from promptopt.search.pool import Pool
-from promptopt.tasks.classification.fitted.distillation import distilled_verbalizer
-from promptopt.tasks.classification.predictor import measure
+from promptopt.tasks.classifiers import measure
 
 RANDOM = np.random.default_rng(0)
 TRUTH = np.arange(60) % 3
@@ -117,7 +115,7 @@ def test_a_rare_class_is_lifted_for_macro_f1_and_not_for_accuracy():
     found = {}
     for name in ("accuracy", "macro_f1"):
         slopes, shift, _ = calibration.for_one_label(estimates, np.eye(2)[truth], name)
-        found[name] = measure(slopes * estimates + shift, truth).scores
+        found[name] = measure((slopes * estimates + shift).argmax(1), truth).scores
     assert found["macro_f1"]["macro_f1"] > found["accuracy"]["macro_f1"]
     assert found["accuracy"]["accuracy"] > found["macro_f1"]["accuracy"]
 
@@ -128,8 +126,8 @@ def test_the_shares_move_only_where_the_unlabelled_rows_show_others(world, sourc
     rows = examples(truth)
     fitter = Fitter(NAMES, rows[:60], "accuracy", False)
     before = fitter.fit([clusters(truth)])
-    after = with_shares(before, fitter, None, rows[60:])
-    assert after.shares_source == source and after.shares == pytest.approx(np.bincount(world) / len(world), abs=0.12)
+    after = with_priors(before, fitter, None, rows[60:])
+    assert after.priors_source == source and after.priors == pytest.approx(np.bincount(world) / len(world), abs=0.12)
     old, new = ((head.scores(rows[60:]).argmax(1) == truth[60:]).mean() for head in (before, after))
     assert new > old if source == "estimated" else new == old
 
@@ -137,7 +135,7 @@ def test_the_shares_move_only_where_the_unlabelled_rows_show_others(world, sourc
 def test_names_alone_do_not_force_even_classes():
     truth = np.resize([0] * 8 + [1, 2], 400)
     head = zero_shot_head([clusters(truth, 3.0)], Windows(), NAMES, rows := examples(truth), None)
-    assert (head.scores(rows).argmax(1) == truth).mean() > 0.9 and head.shares[0] > 0.7
+    assert (head.scores(rows).argmax(1) == truth).mean() > 0.9 and head.priors[0] > 0.7
 
 
 def test_the_scope_keeps_rows_like_the_labelled_ones_and_refuses_others():
@@ -148,17 +146,9 @@ def test_the_scope_keeps_rows_like_the_labelled_ones_and_refuses_others():
     assert not in_scope(scope, np.roll(reader.table[90:], 10, 1), np.ones(310)).any()
 
 
-def test_distillation_combines_words_that_each_cover_part_of_a_class():
-    logits = np.random.default_rng(0).normal(size=(60, 300)) / 3
-    logits[np.arange(60), np.arange(60) % 6] += 6
-    logits[:, 299] += 9
-    found = distilled_verbalizer(logits, TARGETS, "abc", [str(i) for i in range(300)], 2)
-    assert [set(words) for words in found.words.values()] == [{"0", "3"}, {"1", "4"}, {"2", "5"}]
-
-
 def test_the_surer_half_is_taken_from_each_label():
     first = np.array([0.99, 0.98, 0.97, 0.96, 0.45, 0.4])
-    assert Pool([], "ab", np.column_stack([first, 1 - first])).surer_places(0.5) == [0, 1, 5]
+    assert PseudoLabels([], "ab", np.column_stack([first, 1 - first])).surer_places(0.5) == [0, 1, 5]
 
 
 def test_a_description_stands_in_for_a_code_and_joins_a_name():

@@ -9,7 +9,7 @@ import pytest
 from sklearn.feature_extraction.text import HashingVectorizer
 
 import promptopt
-from promptopt.heads.readers import EmbeddingReader
+from promptopt.models.embedder import Embedder
 from tests.tiny import MARKED, ROWS, write_csv
 
 WORDS = ["refund", "parcel", "weather"]
@@ -30,7 +30,7 @@ def by_words(monkeypatch):
         vectors = np.array([[1, *(text[:400].count(word) for word in WORDS)] for text in texts]) + noise
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
-    monkeypatch.setattr(EmbeddingReader, "embed", embed)
+    monkeypatch.setattr(Embedder, "embed", embed)
 
 
 def tickets(start, count, words=WORDS[:2]):

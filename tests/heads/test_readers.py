@@ -3,7 +3,6 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +12,9 @@ import transformers
 
 import promptopt
 from promptopt.heads.building import HeadBuilder
-from promptopt.heads.frozen import FrozenLM
 from promptopt.heads.readers import EncoderDecoderReader, EntailmentReader
-from promptopt.models.entailment import EntailmentLM
-from promptopt.models.fast.deberta import shorten_positions
+from promptopt.models.model import Model
+from promptopt.models.text_model import EntailmentLM, shorten_positions
 from tests.tiny import MARKED, ROWS, save_model, write_csv
 
 TEXTS = [text for text, _ in MARKED[200:210]]
@@ -56,8 +54,8 @@ def test_with_many_labels_only_a_shortlist_is_judged(train, fitted, tiny, monkey
         Path("rows.csv"), [(text, f"topic {'abcdefgh'[index % 8]}") for index, (text, _) in enumerate(MARKED[:48])]
     )
     train(*fitted, f"task_lm.name={tiny('nli')}", "budget.steps=0")
-    classifier, judged, judge = promptopt.load("run", eager=True), [], EntailmentLM.judge
-    monkeypatch.setattr(EntailmentLM, "judge", lambda lm, pairs: judged.extend(pairs) or judge(lm, pairs))
+    classifier, judged, judge = promptopt.load("run", eager=True), [], EntailmentLM.entailment
+    monkeypatch.setattr(EntailmentLM, "entailment", lambda lm, x, words: judged.extend(words) or judge(lm, x, words))
     classifier.predict(["something new"])
     assert len(set(judged)) == 4
 
@@ -73,18 +71,17 @@ def test_a_reader_joins_only_if_it_helps(train, fitted, tiny, monkeypatch):
 
 
 def test_large_readers_take_turns_in_memory_without_a_load_for_each_window(train, fitted, tiny, monkeypatch):
-    loaded, most, load = [], [], FrozenLM._load
-
-    @contextmanager
-    def counted(model):
-        with load(model) as lm:
-            loaded.append(model.name)
-            most.append(len(set(loaded) & set(large)))
-            yield lm
-            loaded.remove(model.name)
-
     large = [str(tiny("t5")), str(tiny("nli"))]
-    monkeypatch.setattr(FrozenLM, "_load", counted)
+    models, most, load = set(), [], Model.load
+
+    def counted(model):
+        is_new = model._loaded is None
+        load(model)
+        if is_new and model.name in large:
+            models.add(model)
+            most.append(sum(each._loaded is not None for each in models))
+
+    monkeypatch.setattr(Model, "load", counted)
     monkeypatch.setattr(HeadBuilder, "_costs_more_than_it_gains", lambda *_: False)
     monkeypatch.setattr("promptopt.heads.head.BATCH_ROWS", 2)
     test = write_csv(Path("test.csv"), MARKED[200:240])

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from promptopt.models.local.loading import plan_model
 
 import promptopt
 from promptopt.config.compose import compose
 from promptopt.data.examples import Example
 from promptopt.heads import ridge
-from promptopt.models.local.lm import LocalLM
-from promptopt.models.local.loading import plan_model
+from promptopt.models.local import LocalLM
 from promptopt.prompts.prompt import Prompt, Template
 from promptopt.runs.folder import RunFolder
 from promptopt.search.budget import Budget

@@ -5,11 +5,11 @@ from pathlib import Path
 import openai
 import pytest
 import transformers
+from promptopt.models.fast.prefixes import PrefixTries
 
 import promptopt
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_arguments
-from promptopt.models.fast.prefixes import PrefixTries
 from promptopt.policy.instruction_policy import InstructionPolicy
 from promptopt.runs.folder import RunFolder
 from promptopt.search.instructions import Instructions

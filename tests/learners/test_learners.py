@@ -59,7 +59,7 @@ def train_on_a_planted_prompt(problem, *overrides):
     """The greedy prompt after training, and the planted one, which is one of 20**4."""
     built = problem("policy_lm.hidden=128", *overrides)
     settings, words = built.settings, list(built.backbone.words)[:20]
-    policy = built.proposer.policy(Vocabulary(words))
+    policy = built.shortlist.policy(Vocabulary(words))
     learner = learner_class(settings.learner.name)(policy, settings.learner)
     planted = [words[i].strip() for i in (11, 3, 17, 6)]
     for step in range(200):
@@ -96,7 +96,7 @@ def test_fitted_q_beats_random_sampling_on_a_noisy_reward(problem, seed):
     def last_reward(*overrides):
         """The mean number of planted words in the last steps' prompts. The learner sees that number plus noise."""
         built = problem("policy_lm.hidden=128", f"seed={seed}", *overrides)
-        policy = built.proposer.policy(Vocabulary(list(built.backbone.words)[:20]))
+        policy = built.shortlist.policy(Vocabulary(list(built.backbone.words)[:20]))
         learner = learner_class(built.settings.learner.name)(policy, built.settings.learner)
         means = []
         for step in range(60):

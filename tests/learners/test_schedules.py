@@ -34,7 +34,7 @@ def test_a_decay_needs_an_end():
 
 def test_a_decay_starts_in_full_after_a_costly_proposal(problem, tiny):
     search = problem(f"task_lm.name={tiny('gpt2')}", "learner.schedule=linear", "learner.lr=1e-3").search()
-    assert search.budget.queries > 200
+    assert search.task.budget.queries > 200
     rates = [step.lr for step in search.steps()]
     assert rates[0] > 0.8e-3 and rates[-1] < 0.2e-3
 

@@ -7,7 +7,6 @@ from promptopt.learners import learner_class
 from promptopt.policy.policy import Rollout
 from promptopt.search.candidates import Candidates
 from promptopt.search.loop import Search
-from promptopt.search.starting import checkpoint
 from promptopt.search.state import History
 from tests.loaded import best, finish
 
@@ -51,8 +50,8 @@ def test_a_learner_moves_another_policy_to_the_best_phrase(problem, name):
     task, learner = own.problem, learner_class(name)(policy, settings.learner)
     search = Search(Candidates(task, policy, History(), settings.search, 0), learner, own.selection.reading)
     rows = built.splits.train
-    rewards = search.evaluator.rewards(task.objective, [task.prompt(text) for text in PHRASES], rows)
+    rewards = search.task.evaluator.rewards(task.objective, [task.prompt(text) for text in PHRASES], rows)
     task.step_rewards = lambda replies, rows, progress, real=task.step_rewards: real(replies, rows, 1.0)
     finish(search)
     assert policy.adaptor["logits"].argmax() == rewards.argmax() and policy.adaptor["logits"].max() > 0
-    assert best(search).prompt.text in PHRASES and "adaptor.logits" in checkpoint(search).tensors
+    assert best(search).prompt.text in PHRASES and "adaptor.logits" in search.checkpoint().tensors

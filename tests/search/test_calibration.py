@@ -8,9 +8,9 @@ import pytest
 from promptopt.config.compose import compose
 from promptopt.data.examples import Example
 from promptopt.heads.building import HeadBuilder
+from promptopt.heads.pseudo_labels import PseudoLabels, priors_in_use
 from promptopt.runs.folder import RunFolder
-from promptopt.search.pool import Pool, shares_in_use
-from promptopt.tasks.classification import verbalizers
+from promptopt.tasks import verbalizers
 from tests.tiny import MARKED, write_csv
 
 WORDS = {"a": [" no"], "b": [" yes"]}
@@ -32,29 +32,31 @@ def test_the_boundary_is_that_of_bayes_rule_whatever_the_scale_of_the_scores(sca
     [(200, 0.8, "auto", True), (200, 0.55, "auto", False), (10, 0.8, "auto", False), (200, 0.8, "labelled", False)],
 )
 def test_only_clearly_uneven_shares_count(rows, share, setting, found):
-    pool = Pool([], ["a", "b"], np.tile([share, 1 - share], (rows, 1)))
-    shares = shares_in_use(pool, compose({"task": "sst2"}).task.model_copy(update={"shares": setting}), pool.labels)
+    pool = PseudoLabels([], ["a", "b"], np.tile([share, 1 - share], (rows, 1)))
+    shares = priors_in_use(pool, compose({"task": "sst2"}).task.model_copy(update={"shares": setting}), pool.labels)
     assert shares == (pytest.approx({"a": share, "b": 1 - share}, abs=0.01) if found else None)
 
 
 def test_stated_shares_come_before_the_pools():
     task = compose({"task": "sst2"}).task.model_copy(update={"shares": {"B": 3, "a": 1}})
-    for pool in (None, Pool([], ["a", "b"], np.tile([0.8, 0.2], (200, 1)))):
-        assert shares_in_use(pool, task, ["a", "b"]) == {"a": 0.25, "b": 0.75}
+    for pool in (None, PseudoLabels([], ["a", "b"], np.tile([0.8, 0.2], (200, 1)))):
+        assert priors_in_use(pool, task, ["a", "b"]) == {"a": 0.25, "b": 0.75}
 
 
 def test_a_run_and_its_eval_read_every_prompt_with_the_pools_shares(cli, quick, tiny, monkeypatch):
-    def lopsided(builder):
-        return Pool(builder.unlabelled, builder.panel.names.labels, np.tile([0.95, 0.05], (len(builder.unlabelled), 1)))
+    def lopsided(builder, head):
+        return PseudoLabels(
+            builder.unlabelled, builder.models.names.labels, np.tile([0.95, 0.05], (len(builder.unlabelled), 1))
+        )
 
-    monkeypatch.setattr(HeadBuilder, "pool", lopsided)
+    monkeypatch.setattr(HeadBuilder, "pseudo_labels", lopsided)
     write_csv(Path("pool.csv"), [(text,) for text, _ in MARKED[:100]], ["text"])
     given = [each for each in quick if "calibrate" not in each]
     cli("train", *given, "task.calibrate=true", "data.unlabelled=pool.csv", "budget.steps=2", "run.dir=run")
     assert {each.prediction for each in RunFolder(Path("run")).predictions()} == {"negative"}
 
-    seen, offsets = [], verbalizers.share_offsets
-    monkeypatch.setattr(verbalizers, "share_offsets", lambda *given: seen.append(given[-1]) or offsets(*given))
+    seen, offsets = [], verbalizers.prior_offsets
+    monkeypatch.setattr(verbalizers, "prior_offsets", lambda *given: seen.append(given[-1]) or offsets(*given))
     cli("eval", "run", "--prompt", "so")
     cli("eval", "run", "--prompt", "so", "task.shares=labelled")
     assert len(seen) == 1 and seen[0][0] > 0.9

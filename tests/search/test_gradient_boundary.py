@@ -23,7 +23,7 @@ def built(request, problem, tiny):
     family, mode = request.param
     built = problem(mode, f"task_lm.name={tiny(family)}", "search.prompts=4", "budget.steps=3")
     # Thawed on purpose: the boundary must not rest on requires_grad alone.
-    built.lm.model.requires_grad_(True)
+    built.lm.loaded.model.requires_grad_(True)
     return built
 
 
@@ -35,9 +35,9 @@ def trained_names(built):
 def run(built):
     search = built.search()
     before = {name: tensor.clone() for name, tensor in search.learner.policy.adaptor.state_dict().items()}
-    assert search.problem.objective.is_estimate == built.settings.search.estimate
+    assert search.task.objective.is_estimate == built.settings.search.estimate
     assert len(list(search.steps())) == 3
-    list(search.selection.run(search.stop_reason))
+    list(search.selection.rounds(search.stop_reason))
     return search, before
 
 
@@ -66,7 +66,7 @@ def test_the_task_lm_runs_with_grad_off_and_saves_nothing_for_backward(built, mo
 
     for name in ("score", "estimate", "fill"):
         watch(name)
-    for module in built.lm.model.modules():
+    for module in built.lm.loaded.model.modules():
         module.register_forward_hook(lambda *_: grad_modes.append(torch.is_grad_enabled()))
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         run(built)
@@ -101,7 +101,7 @@ def test_the_losss_leaves_are_exactly_the_adaptors_parameters(built, monkeypatch
 
 
 def test_both_lms_stay_bit_identical_and_every_adaptor_tensor_changes(built):
-    models = (built.lm.model, built.backbone.model)
+    models = (built.lm.loaded.model, built.backbone.model)
 
     def bits():
         return [{name: t.numpy().tobytes() for name, t in model.state_dict().items()} for model in models]

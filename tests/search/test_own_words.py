@@ -12,9 +12,8 @@ from promptopt.pretrained import Pretrained
 from promptopt.prompts.prompt import Verbalizer
 from promptopt.prompts.words import Wording
 from promptopt.search.sampling import generator
-from promptopt.search.starting import checkpoint
 from promptopt.settings import PromptSettings
-from promptopt.tasks.classification.verbalizers import VerbalizerChooser
+from promptopt.tasks.words import WordTask
 from tests.loaded import best
 
 
@@ -35,7 +34,7 @@ def test_replay_does_not_store_the_prior_again_at_every_step(problem):
     search = problem("prompt.init=It was", "search.propose=false", "budget.steps=2").search()
     list(search.steps())
     width = len(search.learner.policy.vocabulary.pieces)
-    assert [name for name, tensor in checkpoint(search).tensors.items() if width in tensor.shape] == ["prior"]
+    assert [name for name, tensor in search.checkpoint().tensors.items() if width in tensor.shape] == ["prior"]
 
 
 def test_a_short_starting_prompt_takes_the_last_positions(problem):
@@ -45,11 +44,6 @@ def test_a_short_starting_prompt_takes_the_last_positions(problem):
 
 class Overfitting:
     """Any prompt but "It was" is sure and right on every row but one of dev. "It was" is barely right on all."""
-
-    kind = "masked"
-
-    def fingerprint(self):
-        return None
 
     def __init__(self, splits, flaw):
         self.labels = {example.fields["text"]: example.label for example in [*splits.train, *splits.dev]}
@@ -68,12 +62,12 @@ class Overfitting:
 def test_the_result_is_never_worse_on_dev_than_the_starting_prompt(problem, race, flaw):
     more = ["search.propose=false", f"search.race={race}", "budget.queries=600"]
     built = problem("prompt.init=It was", *more)
-    built.lm = Overfitting(built.splits, flaw)
+    built.lm.score = Overfitting(built.splits, flaw).score
     search = built.search()
     list(search.steps())
-    list(search.selection.run(search.stop_reason))
-    assert (best(search).prompt.text == "It was") == flaw
-    assert search.budget.queries <= 600
+    list(search.selection.rounds(search.stop_reason))
+    assert (search.task.choose(best(search).prompt).text == "It was") == flaw
+    assert search.task.budget.queries <= 600
 
 
 def test_offsets_that_harm_the_starting_prompt_on_dev_are_dropped(problem, monkeypatch):
@@ -84,13 +78,13 @@ def test_offsets_that_harm_the_starting_prompt_on_dev_are_dropped(problem, monke
         "task.verbalizer=words",
         "budget.queries=600",
     )
-    harmful = Verbalizer(built.plan.task.options.given, {"negative": 50.0, "positive": 0.0})
-    monkeypatch.setattr(VerbalizerChooser, "choose", lambda *given, **named: (harmful, 1.0))
+    harmful = Verbalizer(built.task().given, {"negative": 50.0, "positive": 0.0})
+    monkeypatch.setattr(WordTask, "best_verbalizer", lambda *given, **named: (harmful, 1.0))
     monkeypatch.setattr(built.lm, "score", Overfitting(built.splits, flaw=False).score)
     search = built.search()
     for winner in ("It was", "Another"):
-        chosen = search.selection.reading.choose(search.problem.prompt(winner))
-        assert chosen.text == "It was" and search.selection.reading.chosen[chosen].verbalizer.offsets is None
+        chosen = search.task.choose(search.task.prompt(winner))
+        assert chosen.text == "It was" and search.task.chosen[chosen].verbalizer.offsets is None
 
 
 def test_the_starting_prompt_is_a_baseline(cli, quick):
@@ -159,4 +153,4 @@ def test_a_checkpoint_keeps_its_vocabulary_when_the_word_lists_change(problem, m
     later = problem(setting, "budget.steps=2")
     monkeypatch.setattr(later.backbone, "words", dict(list(later.backbone.words.items())[5:]))
     assert later.search().learner.policy.vocabulary.pieces != search.learner.policy.vocabulary.pieces
-    assert later.search(checkpoint(search)).learner.policy.vocabulary.pieces == search.learner.policy.vocabulary.pieces
+    assert later.search(search.checkpoint()).learner.policy.vocabulary.pieces == search.learner.policy.vocabulary.pieces

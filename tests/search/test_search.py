@@ -8,19 +8,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from promptopt.config.compose import compose
-from promptopt.data.examples import Example
+from promptopt.data.examples import Example, Splits
 from promptopt.prompts.prompt import Prompt, Template
 from promptopt.search import budget as budget_module
 from promptopt.search.budget import Budget
 from promptopt.search.evaluator import Evaluator, Objective, grid
+from promptopt.search.precision import first_faithful
+from promptopt.search.propose.cloze import Cloze
 from promptopt.search.sampling import Minibatches, balanced
-from promptopt.search.successive_halving import successive_halving
+from promptopt.search.selection import last_round_rows, successive_halving
 from promptopt.settings import BudgetSettings
-from promptopt.tasks.classification.cloze import Cloze
-from promptopt.tasks.classification.precision import first_faithful
-from promptopt.tasks.classification.question import LabelScores
-from promptopt.tasks.classification.rewards import LabelReward, balanced_reward, truth_of
-from promptopt.tasks.classification.verbalizers import VerbalizerChooser, VerbalizerOptions
+from promptopt.tasks.rewards import LabelReward, balanced_reward, truth_of
+from promptopt.tasks.verbalizers import LabelScores
 from tests.loaded import best, finish
 
 TEMPLATE = Template.parse("{text} {prompt} {mask}")
@@ -60,10 +59,10 @@ def test_no_pair_is_scored_twice_and_every_query_is_counted(problem, tiny, monke
         monkeypatch.setattr(lm, name, lambda inputs, *a, m=method, **k: asked.extend(inputs) or m(inputs, *a, **k))
     search = built.search()
     finish(search)
-    assert len(asked) == len(set(asked)) == search.budget.queries <= queries
+    assert len(asked) == len(set(asked)) == search.task.budget.queries <= queries
     assert best(search).prompt.text
     if not mode and queries == 2000:
-        assert search.budget.queries > 0.95 * queries
+        assert search.task.budget.queries > 0.95 * queries
 
 
 @pytest.mark.parametrize(
@@ -96,7 +95,7 @@ def test_selection_fits_inside_a_budget_of_minutes(problem, monkeypatch):
     search = built.search()
     steps = finish(search)
     assert search.stop_reason == "minutes"
-    assert 45 <= steps[-1].seconds < 55 < search.budget.seconds <= 60
+    assert 45 <= steps[-1].seconds < 55 < search.task.budget.seconds <= 60
 
 
 def test_cheap_queries_before_the_steps_do_not_set_the_pace_of_selection():
@@ -117,9 +116,9 @@ def test_the_same_seed_gives_the_same_run(problem):
 def test_the_papers_recipe(problem):
     search = problem("experiment=paper", "budget.steps=21", "budget.queries=null").search()
     assert search.settings.objective == "gap" and not search.settings.lenient_start
-    assert search.budget.queries == 0 and search.learner.policy.vocabulary.prior is None
+    assert search.task.budget.queries == 0 and search.learner.policy.vocabulary.prior is None
     steps = finish(search)
-    assert steps[0].queries == steps[0].distinct * len(search.problem.context.splits.train)
+    assert steps[0].queries == steps[0].distinct * len(search.task.splits.train)
     assert 1 <= len(search.history.validated) <= 3
     assert best(search).prompt.text == max(search.history.validated, key=search.history.validated.get)
 
@@ -129,11 +128,11 @@ def test_the_papers_recipe(problem):
 )
 def test_a_lenient_start_prefers_separation_to_a_lack_of_bias(problem, overrides, progress, winner):
     search = problem(*overrides).search()
-    rows = search.problem.context.minibatches[0]
+    rows = search.task.minibatches[0]
     right = np.eye(2)[truth_of(rows, ["negative", "positive"])]
     scores = np.stack([2 * right + [3, 0], 0.5 * right])
-    rewards = search.problem.step_rewards(scores, rows, progress)
-    assert rewards.shaped.argmax() == winner and rewards.raw.argmax() == 1
+    rewards, shaped = search.task.rewards(scores, rows, progress)
+    assert shaped.argmax() == winner and rewards.argmax() == 1
 
 
 @pytest.mark.parametrize(("words", "contrasted"), [("[terrible,great]", True), ("[[terrible,bad],great]", False)])
@@ -174,7 +173,7 @@ def test_the_evaluator_takes_rows_without_labels_and_charges_each_query_once():
 def test_successive_halving_finds_the_best_and_reaches_dev():
     train, dev = examples(32), examples(32, 32)
     asking, objective = evaluator(train + dev), Objective(LabelScores(Planted(), WORDS), GAP)
-    *_, standings = successive_halving(prompts(range(1, 200, 3)), train, dev, asking, objective, 3000, 16)
+    *_, standings = successive_halving(prompts(range(1, 200, 3)), train + dev, asking, objective, 3000, 16)
     assert (standings[0].prompt.text, standings[0].examples) == ("199", 64)
     assert len(asking.known(objective.question, *prompts([1]))[0]) == 16
 
@@ -183,7 +182,8 @@ def test_successive_halving_finds_the_best_and_reaches_dev():
 def test_successive_halving_never_overspends(queries, train_size, dev_size, entrants):
     train, dev = examples(train_size), examples(dev_size, 300)
     asking, objective = evaluator(train + dev), Objective(LabelScores(Planted(), WORDS), GAP)
-    list(successive_halving(prompts(range(entrants)), train, dev, asking, objective, queries, 16))
+    rows = last_round_rows(train, dev, queries, 16, 12)
+    list(successive_halving(prompts(range(entrants)), rows, asking, objective, queries, 16))
     assert asking.budget.queries <= queries
 
 
@@ -199,24 +199,30 @@ def test_minibatches_are_balanced_and_reach_every_example():
     ("rough", "expected"), [({"bf16": 1e-4}, "bf16"), ({"bf16": 1}, "tf32"), ({"bf16": 1, "tf32": 1}, "fp32")]
 )
 def test_lower_precision_must_keep_the_ranking(rough, expected):
-    question, lower = LabelScores(Planted(rough=rough), WORDS), ["bf16", "tf32"]
-    assert first_faithful(evaluator(), question, GAP, lower, prompts(range(32)), examples(8)) == expected
+    assert faithful(rough, ["bf16", "tf32"], estimate=False) == expected
 
 
 @pytest.mark.parametrize(("estimate", "rough", "expected"), [(0, 0.12, "fp32"), (1, 0.12, "int8"), (1, 1, "fp32")])
 def test_estimates_need_a_less_faithful_precision(estimate, rough, expected):
-    question = LabelScores(Planted(rough={"int8": rough}), WORDS, estimate=estimate)
-    assert first_faithful(evaluator(), question, GAP, ["int8"], prompts(range(32)), examples(8)) == expected
+    assert faithful({"int8": rough}, ["int8"], estimate) == expected
 
 
-def test_dev_macro_f1_chooses_the_words_and_calibration():
-    useless = {"0": [" this"], "1": [" that"]}
-    options = VerbalizerOptions(WORDS, [useless, WORDS], automatic=False, calibrate=(False, True))
-    for bias in (0.0, 5.0):
-        chooser = VerbalizerChooser(evaluator(), Planted(bias=bias), options, examples(16), examples(16, 16))
-        chosen, score = chooser.choose(*prompts([90]))
-        assert (chosen.words, chosen.offsets is not None, score) == (WORDS, bias > 0, 1.0)
-        assert chooser.evaluator.budget.queries == chooser.cost == 32
+def faithful(rough, lower, estimate):
+    def objective(precision):
+        return Objective(LabelScores(Planted(rough=rough), WORDS, precision, estimate), GAP, estimate)
+
+    return first_faithful(evaluator(), objective, lower, prompts(range(32)), examples(8))
+
+
+@pytest.mark.parametrize("bias", [0.0, 5.0])
+def test_dev_macro_f1_chooses_the_words_and_calibration(problem, bias):
+    built = problem("task.calibrate=auto", "task.words=[this,that]")
+    built.splits = Splits(examples(16), examples(16, 16), [], list(WORDS))
+    built.lm.score = Planted(bias=bias).score
+    task = built.task()
+    chosen, score = task.best_verbalizer(*prompts([90]), also=[WORDS])
+    assert (chosen.words, chosen.offsets is not None, score) == (WORDS, bias > 0, 1.0)
+    assert task.budget.queries == task.choice_cost > 16
 
 
 def test_the_offsets_of_the_runners_up_are_fitted_on_train_alone(problem):
@@ -225,9 +231,9 @@ def test_the_offsets_of_the_runners_up_are_fitted_on_train_alone(problem):
     built.lm.score = lambda inputs, *_: np.array([[0.0, len(each[0].text)] for each in inputs])
     offsets = []
     for text, rows in (("a", built.splits.train), ("b", [*built.splits.train, *built.splits.dev])):
-        prompt = search.problem.prompt(text)
-        search.evaluator.rewards(search.problem.objective, [prompt], rows)
-        offsets.append(search.selection.reading.predictor(prompt).verbalizer.offsets)
+        prompt = search.task.prompt(text)
+        search.task.evaluator.rewards(search.task.objective, [prompt], rows)
+        offsets.append(search.task.predictor(prompt).verbalizer.offsets)
     assert offsets[0] and offsets[0] == pytest.approx(offsets[1])
 
 

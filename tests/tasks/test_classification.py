@@ -5,10 +5,9 @@ from promptopt.config.compose import compose
 from promptopt.data.examples import Example
 from promptopt.errors import UserError
 from promptopt.prompts.prompt import Prompt, Template
-from promptopt.tasks.classification import rewards as metrics
-from promptopt.tasks.classification.label_words import automatic_words, check_distinct, given_words
-from promptopt.tasks.classification.predictor import measure
-from promptopt.tasks.classification.question import LabelScores
+from promptopt.tasks import rewards as metrics
+from promptopt.tasks.classifiers import measure
+from promptopt.tasks.verbalizers import LabelScores, automatic_words, check_distinct, given_words
 
 
 def test_the_gap_reward():
@@ -32,7 +31,7 @@ def test_the_likelihood_reward():
 
 def test_macro_f1_counts_each_class_alike():
     predicted, truth = np.array([0, 0, 0, 0]), np.array([0, 0, 0, 1])
-    found = measure(np.eye(3)[predicted], truth).scores
+    found = measure(predicted, truth).scores
     assert found == pytest.approx({"accuracy": 0.75, "macro_f1": (6 / 7 + 0) / 2})
 
 

@@ -10,7 +10,7 @@ from promptopt.data.examples import Example
 from promptopt.prompts.prompt import Template
 from promptopt.search.budget import Budget
 from promptopt.search.evaluator import Evaluator
-from promptopt.tasks.classification import cloze
+from promptopt.search.propose import cloze
 
 WORDS = [" likely", " telling", " misleading", " partial", *(f" filler{i}" for i in range(40))]
 

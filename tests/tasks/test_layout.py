@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from promptopt.models.local.lm import LocalLM
+from promptopt.models.local import LocalLM
 from promptopt.prompts.prompt import Template, layouts
 from tests.tiny import SHORT_ROWS
 

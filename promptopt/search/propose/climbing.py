@@ -12,8 +12,8 @@ from promptopt.data.examples import Example
 from promptopt.prompts.prompt import Prompt, Template
 from promptopt.prompts.words import OUT_OF_PLACE, Vocabulary
 from promptopt.search.evaluator import Evaluator, Objective
-from promptopt.search.propose.shortlist import BROAD_WORDS, Shortlist
 from promptopt.search.propose.screening import SCREENING_FRACTION
+from promptopt.search.propose.shortlist import BROAD_WORDS, Shortlist
 
 # A round tries words that did well before, their neighbours and new ones on a few examples, and the best on more.
 PROVEN, NEAR, NEW, FINALISTS = 8, 16, 32, 6

@@ -11,10 +11,11 @@ from promptopt import user_code
 from promptopt.data.examples import Example
 from promptopt.errors import RunError, UserError
 
-RIGHT_WEIGHT, WRONG_WEIGHT = 200.0, 180.0
+RIGHT_WEIGHT = 200.0
+WRONG_WEIGHT = 180.0
 # Scores are multiplied by this for the Brier reward, which then follows accuracy more closely.
 SHARPNESS = 1.5
-# The share of a row's distance from its class's mean scores that counts towards its likelihood.
+# This fraction of a row's distance from its class's mean scores counts towards its likelihood.
 SCATTER = 0.5
 # A class counts as at most this far behind the best, so that one wild score cannot outweigh all others.
 LARGEST_DEFICIT = 20.0
@@ -80,7 +81,7 @@ def own_reward(name: str) -> RewardFunction:
 
 @dataclass(frozen=True)
 class LabelReward:
-    """The `Reward` of a prompt's label scores. It first takes out the share `unbiased` of the prompt's bias.
+    """The `Reward` of a prompt's label scores. It first takes out the fraction `unbiased` of the prompt's bias.
 
     While searching, the bias is measured on the very rows that the prompt is judged on.
     """
@@ -113,9 +114,10 @@ def calibration_offsets(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
     return mean.mean() - mean
 
 
-def share_offsets(scores: np.ndarray, truth: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """What to add to calibrated scores where the classes have these shares. Weaker scores get more."""
-    weights, prior = class_weights(truth) * shares[truth], np.log(shares) - np.log(shares).mean()
+def prior_offsets(scores: np.ndarray, truth: np.ndarray, priors: np.ndarray) -> np.ndarray:
+    """What to add to calibrated scores where the classes have these priors. Weaker scores get more."""
+    weights = class_weights(truth) * priors[truth]
+    prior = np.log(priors) - np.log(priors).mean()
 
     def loss(slope: float) -> float:
         return float(-weights @ special.log_softmax(slope * scores + prior, 1)[np.arange(len(truth)), truth])

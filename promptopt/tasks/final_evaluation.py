@@ -10,7 +10,7 @@ from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import score_name, score_text
 from promptopt.runs.intervals import lead_interval, score_interval
 from promptopt.runs.records import BySplit, Interval, Result
-from promptopt.search.reading import Reading
+from promptopt.tasks.task import Task
 
 TO_BEAT = {
     "init": "the starting prompt",
@@ -24,50 +24,53 @@ TO_BEAT = {
 WHY_LOST = "The rows that it was fitted on may be too few, wrongly labelled, or unlike these."
 
 
-def final_evaluation(reading: Reading, finalists: Sequence[Predictor], result: Result, folder: RunFolder) -> Result:
-    """The result with its scores. `finalists` are the predictors of the result's candidates."""
-    context, report, baselines = reading.context, reading.report, reading.baselines(finalists[0])
-    rows, runners_up = report.rows, finalists[1 : 1 + report.runners_up]
+def final_evaluation(task: Task, finalists: Sequence[Predictor], result: Result, folder: RunFolder) -> Result:
+    """Return the result with its scores. `finalists` are the predictors of the result's candidates."""
+    rows = task.reported_rows
     if not rows.keys() & {"dev", "test"}:
-        context.warn("The run has no measured score, because it has no labelled rows. To get one, set data.test.")
+        task.warn("The run has no measured score, because it has no labelled rows. To get one, set data.test.")
         return result
-    splits = {name: report.splits_of(name) for name, baseline in baselines.items() if baseline}
+    reported = list(rows)[-1]
+    runners_up = finalists[1 : 1 + task.runners_up]
+    baselines = task.baselines(finalists[0])
+    splits = {name: task.splits_of(name) for name, baseline in baselines.items() if baseline}
     total = sum(len(rows[split]) for each in [rows, *splits.values(), ["dev"] * len(runners_up)] for split in each)
     found: dict[str, dict[str, Evaluation]] = {}
     candidates = list(result.candidates)
-    with closing(RowProgress("Evaluating", context.show_progress, total)) as progress:
-        learned = {split: report.evaluate(finalists[0], split, progress.advance) for split in rows}
-        folder.write_predictions(learned[report.reported].records)
+    with closing(RowProgress("Evaluating", task.show_progress, total)) as progress:
+        learned = {split: task.evaluate(finalists[0], split, progress.advance) for split in rows}
+        folder.write_predictions(learned[reported].records)
         if "train" in learned:
             fitted = [record for split in ("train", "dev") for record in learned[split].records]
             folder.write_predictions(fitted, folder.training_predictions_file)
         for name, baseline in baselines.items():
             try:
                 if predictor := baseline and baseline():
-                    found[name] = {split: report.evaluate(predictor, split, progress.advance) for split in splits[name]}
+                    found[name] = {split: task.evaluate(predictor, split, progress.advance) for split in splits[name]}
             except (UserError, RunError) as error:
-                if not report.excuses(error):
+                if not task.excuses(error):
                     raise
-                context.warn(f"The {name} baseline has no score. {error}")
+                task.warn(f"The {name} baseline has no score. {error}")
         for index, predictor in enumerate(runners_up, 1):
-            dev = report.evaluate(predictor, "dev", progress.advance).metrics
+            dev = task.evaluate(predictor, "dev", progress.advance).metrics
             candidates[index] = candidates[index].model_copy(update={"dev": dev})
     if "train" in learned:
         candidates[0] = candidates[0].model_copy(update={"dev": learned["dev"].metrics})
-    own, others = learned[report.reported], {name: each[report.reported] for name, each in found.items()}
+    own = learned[reported]
+    others = {name: each[reported] for name, each in found.items()}
     if "init" in others:
         folder.write_predictions(others["init"].records, folder.starting_predictions_file)
     update = {
         "metrics": _metrics(learned),
         "baselines": dict.fromkeys(baselines) | {name: _metrics(each) for name, each in found.items()},
-        "duplicates": [name for name, each in others.items() if _is_copy(each, own, name in report.equals)],
+        "duplicates": [name for name, each in others.items() if _is_copy(each, own, name in task.equals)],
         "candidates": candidates,
         "judges": dict(own.judges),
         "readings": {name: each.reading for name, each in {"learned": own, **others}.items() if each.reading},
     }
     result = result.model_copy(update=update | _intervals(own, others))
-    for warning in report.doubts(own) + _unbeaten(reading, own, others, result):
-        context.warn(warning)
+    for warning in task.doubts(own) + _unbeaten(task, own, others, result):
+        task.warn(warning)
     return result
 
 
@@ -76,27 +79,29 @@ def _is_copy(baseline: Evaluation, own: Evaluation, under_any_name: bool) -> boo
     return same and (under_any_name or baseline.prompt == own.prompt)
 
 
-def _unbeaten(reading: Reading, own: Evaluation, others: dict[str, Evaluation], result: Result) -> list[str]:
-    """A warning for the baselines that the result lost to, and one for those that it only ties."""
-    report, score, lost, tied = reading.report, own.metrics.headline, [], []
-    kept_on_request = reading.context.settings.budget.steps == 0
+def _unbeaten(task: Task, own: Evaluation, others: dict[str, Evaluation], result: Result) -> list[str]:
+    """Return a warning for the baselines that the result lost to, and one for those that it only ties."""
+    score = own.metrics.headline
+    lost = []
+    tied = []
     for key, other in others.items():
         lead = own.metrics.scores[score] - other.metrics.scores[score]
         gain = result.gains.get(key) or Interval(mean=lead, low=lead, high=max(lead, 0))
-        is_itself = key in result.duplicates and (kept_on_request or own.prompt == "" or key in report.equals)
+        is_itself = key in result.duplicates and (not task.searches or own.prompt == "" or key in task.equals)
         if key not in TO_BEAT or is_itself:
             continue
         named = f"{TO_BEAT[key]} ({score_text(score, other.metrics.scores[score], own.metrics.scores[score])})"
         if gain.high < 0:
             lost.append(named)
-        elif gain.low <= 0 and key not in report.equals and (key == "majority" or {own.prompt, other.prompt} != {""}):
+        elif gain.low <= 0 and key not in task.equals and (key == "majority" or {own.prompt, other.prompt} != {""}):
             tied.append(named)
     ours = f"{score_name(score)} of {score_text(score, own.metrics.scores[score])}"
-    opening, warnings = f"On {own.split}, {report.subject}'s {ours}", []
+    opening = f"On {own.split}, {task.subject}'s {ours}"
+    warnings = []
     if lost:
-        warnings.append(f"{opening} lost to {' and '.join(lost)}. {WHY_LOST} {report.advice}")
+        warnings.append(f"{opening} lost to {' and '.join(lost)}. {WHY_LOST} {task.advice}")
     if tied:
-        warnings.append(f"{opening} does not beat {' or '.join(tied)} by more than chance. {report.advice}")
+        warnings.append(f"{opening} does not beat {' or '.join(tied)} by more than chance. {task.advice}")
     return warnings
 
 

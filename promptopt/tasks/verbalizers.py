@@ -1,14 +1,18 @@
-"""Label words: those that the user typed, the labels' own names, and those found from the data."""
+"""Label words are typed by the user, taken from the labels' names or found from the data. Their scores give a label."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from promptopt.errors import UserError
+from promptopt.data.examples import Example
+from promptopt.errors import RunError, UserError
 from promptopt.models.mentions import word_key
-from promptopt.prompts.prompt import LabelWords
+from promptopt.models.model import Precision, TaskLM
+from promptopt.prompts.prompt import LabelWords, Pair, Verbalizer
 from promptopt.settings import TaskSettings
+from promptopt.tasks.rewards import calibration_offsets, prior_offsets, truth_of
 from promptopt.writing_systems import is_unspaced
 
 log = logging.getLogger(__name__)
@@ -95,3 +99,52 @@ def opening_a_reply(words: LabelWords) -> LabelWords:
         label: [*own, *dict.fromkeys(c for word in own if (c := word[0].upper() + word[1:]) not in taken)]
         for label, own in bare.items()
     }
+
+
+@dataclass(frozen=True, eq=False)
+class LabelScores:
+    """The `Question` whose replies are uncalibrated label scores, [pairs, labels]."""
+
+    lm: TaskLM
+    words: LabelWords
+    precision: Precision = "fp32"
+    estimate: bool = False
+
+    def __call__(self, pairs: Sequence[Pair]) -> np.ndarray:
+        return label_scores(self.lm, [self.words], pairs, self.precision, self.estimate)[0]
+
+
+def label_scores(
+    lm: TaskLM,
+    options: Sequence[LabelWords],
+    pairs: Sequence[Pair],
+    precision: Precision = "fp32",
+    estimate: bool = False,
+) -> list[np.ndarray]:
+    """Label scores under several sets of words, for one query a pair. The probabilities of synonyms add up."""
+    words = list(dict.fromkeys(word for option in options for each in option.values() for word in each))
+    scores = (lm.estimate if estimate else lm.score)([prompt.render(row) for prompt, row in pairs], words, precision)
+    if not np.isfinite(scores).all():
+        prompt, _ = pairs[int(np.isfinite(scores).all(1).argmin())]
+        raise RunError(
+            f"The task LM gave a NaN or infinite score for the prompt {prompt.text!r}, so it has no reward. "
+            "Check the model's weights, or set task_lm.precision=fp32."
+        )
+    column = {word: index for index, word in enumerate(words)}
+    # An input that got no label word keeps 0 for every label, however many synonyms each has.
+    answered = scores.any(1, keepdims=True)
+    return [
+        answered * np.stack([np.logaddexp.reduce(scores[:, [column[w] for w in own]], 1) for own in option.values()], 1)
+        for option in options
+    ]
+
+
+def calibrated(
+    words: LabelWords, scores: np.ndarray, rows: Sequence[Example], priors: Mapping[str, float] | None = None
+) -> Verbalizer:
+    """Return the verbalizer whose offsets take out the bias of these scores, and then favour the commoner labels."""
+    truth = truth_of(rows, words)
+    offsets = calibration_offsets(scores, truth)
+    if priors:
+        offsets = offsets + prior_offsets(scores + offsets, truth, np.array([priors[label] for label in words]))
+    return Verbalizer(words, dict(zip(words, offsets.tolist(), strict=True)))

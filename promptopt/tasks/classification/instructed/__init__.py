@@ -1,1 +1,0 @@
-"""Classification by instruction: the label is whichever one the task LM names in its reply."""

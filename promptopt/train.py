@@ -1,0 +1,307 @@
+"""A run from top to bottom. The best predictor so far is in its folder all along."""
+
+import logging
+import math
+import shlex
+import time
+from contextlib import closing
+
+import torch
+
+from promptopt.errors import DamagedFile, RunError, ServerDown, UserError
+from promptopt.heads.pseudo_labels import PseudoLabels
+from promptopt.interrupts import catching_signals, holding
+from promptopt.learners import learner_class
+from promptopt.models.endpoint import Drafter
+from promptopt.predictor import Predictor
+from promptopt.progress import Progress
+from promptopt.runs.checkpoints import Checkpoint, save_checkpoint
+from promptopt.runs.export import Export
+from promptopt.runs.folder import RunFolder, RunInterrupted
+from promptopt.runs.formatting import counted, duration
+from promptopt.runs.records import CANDIDATES, Candidate, Result
+from promptopt.runs.storage import read_record, to_json, write_atomically
+from promptopt.runs.trackers import open_tracker
+from promptopt.search.budget import SPENT
+from promptopt.search.candidates import Standing
+from promptopt.search.loop import Search
+from promptopt.tasks.checks import counts_tokens
+from promptopt.tasks.final_evaluation import final_evaluation
+from promptopt.tasks.task import Task
+from promptopt.workflows.teacher import beside_teacher, taught_pool
+from promptopt.workflows.updating import what_changed
+
+log = logging.getLogger(__name__)
+
+# An export names the stage that saved it. These follow the task's own stages, and None is the end of the run.
+STEPS = "the steps"
+SELECTION = "selection"
+LATER_STAGES = {STEPS: 1, SELECTION: 2, None: 3}
+# A run with fewer learning steps than this gets a warning, which names the budget for a short search.
+FEWEST_STEPS = 3
+SHORT_SEARCH = 10
+
+
+def train(task: Task, folder: RunFolder, saved: Checkpoint | None, started: float, spent: float = 0.0) -> None:
+    """Train from the start or from a checkpoint, to the result.
+
+    The user began to wait at `started`, by `time.monotonic`. Before that, the run had taken `spent` seconds.
+    """
+    run = Run(task, folder, started - spent)
+    try:
+        with catching_signals(), closing(task), closing(run):
+            try:
+                run.load(time.monotonic() - started)
+                run.label_the_pool()
+                if task.searches:
+                    search = run.propose(saved, spent)
+                    run.take_steps(search)
+                    run.select(search)
+                else:
+                    run.keep_the_starting_prompt()
+                run.save_result(run.evaluate())
+            except KeyboardInterrupt as interrupt:
+                with holding():
+                    if not run.save_interrupted():
+                        raise
+                raise RunInterrupted(folder, interrupt) from None
+    except (KeyboardInterrupt, RunError, UserError) as error:
+        if folder.has_progress or not isinstance(error, UserError):
+            log.warning("The run stopped early. To go on: promptopt resume %s", shlex.quote(str(folder.path)))
+        raise
+
+
+class Run:
+    """It has a method for each part of `train`, and keeps the run's folder up to date."""
+
+    def __init__(self, task: Task, folder: RunFolder, started: float) -> None:
+        self.task = task
+        self.folder = folder
+        self.tracker = open_tracker(task.settings.tracker, folder.path, task.settings.model_dump(mode="json"))
+        self._started = started
+        self._search: Search | None = None
+        self._standings: list[Standing] = []
+        self._result: Result | None = None
+        self._needed_queries: int | None = None
+        self._stages_done: set[str | None] = set()
+        try:
+            self._saved = folder.export() if folder.export_file.is_file() else None
+        except DamagedFile:
+            self._saved = None
+
+    def load(self, waited: float) -> None:
+        task = self.task
+        folder = self.folder
+        began = time.monotonic()
+        task.warnings = list(folder.manifest().warnings)
+        if folder.parent_export_file.is_file():
+            task.parent = read_record(folder.parent_export_file, Export)
+        if task.lm:
+            task.lm.journal = folder.replies_file
+        if task.settings.proposer.kind != "none":
+            task.drafter = Drafter(task.settings.proposer, task.settings.task_lm, folder.drafts_file, task.budget.usage)
+        task.pool = PseudoLabels.load(folder.pool_file) if folder.pool_file.is_file() else taught_pool(task, folder)
+        # A head's first classifier does not wait for the task LM.
+        if task.lm and not task.is_head:
+            task.lm.load()
+        task.budget.work_after = 0 if task.is_head else task.workload().final_queries
+        task.budget.start_clock(waited + time.monotonic() - began)
+
+    def label_the_pool(self) -> None:
+        """Fit a head, which gives the unlabelled rows their pseudo-labels. It may also be the run's classifier."""
+        task = self.task
+        for title, predictor in task.stages():
+            self._stages_done.add(title)
+            is_first = not (self._saved or task.parent)
+            if predictor:
+                self._offer(title, predictor)
+            if predictor and is_first:
+                waited = duration(time.monotonic() - self._started)
+                log.info("The first classifier is ready after %s, and is saved. The run goes on to improve it.", waited)
+        if task.pool and not self.folder.pool_file.exists():
+            task.pool.save(self.folder.pool_file)
+        # An endpoint's tokens count towards the budget from here on.
+        task.budget.carry_on_from(0, task.budget.seconds, 0)
+
+    def propose(self, saved: Checkpoint | None, spent: float) -> Search:
+        """Build the policy over a proposed vocabulary, or restore it."""
+        search = Search(self.task, learner_class(self.task.settings.learner.name), saved)
+        self._search = search
+        self.task.budget.add_lost_time(spent)
+        self.folder.drop_steps_after(search.history.step)
+        for warning in self.folder.lost_steps(search.history.step):
+            self.task.warn(warning)
+        if saved is None:
+            self._save_checkpoint(search)
+        return search
+
+    def take_steps(self, search: Search) -> None:
+        tensors = {name: tensor.detach() for name, tensor in search.learner.policy.adaptor.named_parameters()}
+        before = {name: tensor.clone() for name, tensor in tensors.items()}
+        first_step = search.history.step
+        saved_at = time.monotonic()
+        self.tracker.start(tensors)
+        try:
+            with self._progress("Searching", search) as progress, closing(search.steps()) as steps:
+                for step in steps:
+                    self.folder.append_step(step)
+                    self.tracker.log_step(step, tensors)
+                    progress.show(self._fraction(search), f"reward {step.reward:.1f}, best {step.best_prompt!r:.80}")
+                    if time.monotonic() - saved_at >= self.task.settings.run.checkpoint_seconds:
+                        self._save_checkpoint(search)
+                        saved_at = time.monotonic()
+                        self._offer_leader()
+        except (KeyboardInterrupt, ServerDown):
+            self._save_checkpoint(search)
+            raise
+        # Selection changes nothing that is saved, so a run with a larger budget can go on from here.
+        self._save_checkpoint(search)
+        if search.learner.trains and search.history.step < FEWEST_STEPS and search.stop_reason in SPENT:
+            self._warn_of_few_steps(search)
+        unchanged = [name for name in before if torch.equal(before[name], tensors[name])]
+        if search.learner.trains and search.history.step >= first_step + 2 and unchanged:
+            self.task.warn(
+                f"These trainable tensors never changed: {', '.join(unchanged)}. "
+                "Either every prompt had the same reward, or learner.lr is too small."
+            )
+
+    def select(self, search: Search) -> None:
+        with self._progress("Selecting", search) as progress:
+            for leader in search.selection.rounds(search.stop_reason):
+                progress.show(self._fraction(search), f"best {leader.prompt.text!r:.80}")
+        standings = search.selection.standings(None)
+        best = self.task.choose(standings[0].prompt)
+        first = next((each for each in standings if each.prompt == best), Standing(best))
+        self._standings = [first, *(each for each in standings if each is not first)][:CANDIDATES]
+
+    def keep_the_starting_prompt(self) -> None:
+        task = self.task
+        self.tracker.start({})
+        self.folder.steps_file.touch(0o600)
+        if not task.is_head:
+            task.set_up(None)
+        self._standings = [Standing(task.choose(task.start))]
+
+    def evaluate(self) -> Result:
+        task = self.task
+        folder = self.folder
+        usage = task.budget.usage
+        winner, others, candidates = self._finalists(self._standings)
+        text = candidates[0].prompt
+        self._offer(SELECTION, winner, text)
+        result = self._unscored(candidates)
+        # The texts that were cut are counted over the whole run, and reported once.
+        cut = usage.cut
+        usage.cut = set()
+        usage.report(log.warning)
+        usage.cut = cut
+
+        result = final_evaluation(task, [winner, *others], result, folder)
+        final, notes = task.finish(winner)
+        if final is not winner:
+            write_atomically(folder.held_out_export_file, to_json(self._export(winner, text).with_scope(None)))
+        self._offer(None, final, text)
+        usage.report(task.warn)
+        tokens = None if result.tokens is None else max(0, usage.paid - result.tokens)
+        result = result.model_copy(update={"notes": notes, "evaluation_tokens": tokens})
+        is_update = folder.parent_predictions_file.is_file()
+        return what_changed(folder, result) if is_update else beside_teacher(task, folder, result)
+
+    def save_result(self, result: Result) -> None:
+        waited = time.monotonic() - self._started
+        self._result = result.model_copy(update={"warnings": self.task.warnings, "waited_seconds": waited})
+        write_atomically(self.folder.result_file, to_json(self._result))
+
+    def save_interrupted(self) -> bool:
+        """Save a result without scores, and return whether the run had come far enough to have one."""
+        self._offer_leader()
+        if self._saved is None:
+            return False
+        candidates = [Candidate(prompt=self._saved.prompt, reward=0.0, examples=0)]
+        if self._search and self._saved.unfinished == STEPS and not self.task.is_head:
+            _, _, candidates = self._finalists(self._standings or self._search.selection.standings(CANDIDATES))
+        self.save_result(self._unscored(candidates).model_copy(update={"stop_reason": "interrupted"}))
+        return True
+
+    def close(self) -> None:
+        self.tracker.finish(self._result)
+
+    def _finalists(self, standings: list[Standing]) -> tuple[Predictor, list[Predictor], list[Candidate]]:
+        """Return the winner, the runners-up that can be scored, and what the result lists for them all."""
+        task = self.task
+        winner = task.chosen.get(standings[0].prompt) or task.predictor(standings[0].prompt)
+        listed = self._search.candidates.listed(standings) if self._search else standings
+        predictors = [task.finalist(each.prompt) for each in listed]
+        shared = winner.exported().get("words")
+        candidates = []
+        for each, predictor in zip(listed, predictors, strict=True):
+            own = predictor.exported() if predictor else {}
+            read = {"words": None if own.get("words") == shared else own.get("words"), "offsets": own.get("offsets")}
+            candidates.append(Candidate(prompt=each.prompt.text, reward=each.reward, examples=each.examples, **read))
+        return winner, list(filter(None, predictors[1:])), candidates
+
+    def _unscored(self, candidates: list[Candidate]) -> Result:
+        task = self.task
+        search = self._search
+        return Result(
+            prompt=candidates[0].prompt,
+            per_input=bool(self._saved and self._saved.policy),
+            queries=task.budget.queries,
+            steps=search.history.step if search else len(self.folder.steps()),
+            seconds=task.budget.total_seconds,
+            tokens=task.budget.tokens if counts_tokens(task) else None,
+            stop_reason=search.stop_reason if search else "steps",
+            metrics={},
+            baselines={"empty": None, "manual": None},
+            manual_prompt=task.settings.task.manual,
+            init_prompt=task.init.text if task.init else None,
+            template=task.template.text() if task.settings.search.layouts else None,
+            needed_queries=self._needed_queries,
+            candidates=candidates,
+        )
+
+    def _export(self, predictor: Predictor, text: str | None = None) -> Export:
+        """`text` names a prompt that varies from row to row."""
+        prompt = predictor.prompt
+        text = prompt.text if text is None else text
+        fields = {"task": self.task.settings.task.kind, "columns": self.folder.manifest().columns, "prompt": text}
+        fields |= {"template": prompt.template.text(text), "source_template": prompt.template.text()}
+        return Export.model_validate(fields | prompt.exported() | self.task.exported(predictor))
+
+    def _offer(self, stage: str | None, predictor: Predictor, text: str | None = None) -> None:
+        """Save a predictor as prompt.json. A resumed run repeats its stages, and keeps what a later one had saved."""
+        if self._saved and self._saved.unfinished not in self._stages_done:
+            rank = LATER_STAGES.get(stage, 0)
+            if rank == 0 or rank < LATER_STAGES.get(self._saved.unfinished, 0):
+                return
+        export = self._export(predictor, text).model_copy(update={"unfinished": stage})
+        with holding():
+            self.folder.write_prompt(export)
+            self._saved = export
+
+    def _offer_leader(self) -> None:
+        """The steps' best guess is saved only in a run whose stages gave no classifier."""
+        if self._search and not self.task.is_head:
+            standings = self._standings or self._search.selection.standings(1)
+            best = standings[0].prompt
+            text = self._search.candidates.listed(standings)[0].prompt.text
+            self._offer(STEPS, self.task.chosen.get(best) or self.task.predictor(best), text)
+
+    def _save_checkpoint(self, search: Search) -> None:
+        with holding():
+            save_checkpoint(self.folder.checkpoints, search.history.step, search.checkpoint())
+
+    def _progress(self, title: str, search: Search) -> closing[Progress]:
+        return closing(Progress(title, self.task.show_progress, self._fraction(search)))
+
+    def _fraction(self, search: Search) -> float:
+        return self.task.budget.fraction_used(search.history.step, search.settings.race)
+
+    def _warn_of_few_steps(self, search: Search) -> None:
+        steps = SHORT_SEARCH * search.settings.prompts * self.task.minibatches.size
+        least = (self.task.budget.paced_from[0] + steps + search.selection.reserved) / (1 - search.settings.race)
+        self._needed_queries = 100 * math.ceil(least / 100)
+        self.task.warn(
+            f"budget.{search.stop_reason} allowed only {counted(search.history.step, 'learning step')}, so the prompt "
+            f"was sampled rather than learned. {SHORT_SEARCH} steps need about budget.queries={self._needed_queries}."
+        )
