@@ -1,6 +1,6 @@
 """The entry point, its logging and its exit codes.
 
-A command imports what it needs when it runs, so help is instant. It imports torch only once the settings and the data
+Only the command that is named is imported, so help is instant. It imports torch only once the settings and the data
 have been accepted, and holds signals meanwhile, since that import swallows them.
 """
 
@@ -11,29 +11,28 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from importlib import import_module
 from importlib.metadata import version
 from typing import NoReturn
 
-from promptopt.cli import eval as evaluate
-from promptopt.cli import export, predict, presets, report, resume, serve, suggest, train, update
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import catching_signals
 from promptopt.terminal import OutputFailed, StandardOutput, escaped
 
 COMMANDS = {
-    "train": train,
-    "resume": resume,
-    "eval": evaluate,
-    "predict": predict,
-    "serve": serve,
-    "suggest": suggest,
-    "update": update,
-    "export": export,
-    "report": report,
-    "list": presets,
+    "train": "Learn a prompt.",
+    "resume": "Finish a stopped run or sweep, or extend its budget.",
+    "eval": "Score prompts on the test split.",
+    "predict": "Label, rewrite or answer the rows of a file.",
+    "serve": "Answer requests over HTTP, as Text Embeddings Inference does.",
+    "suggest": "Pick the rows of a file that are most worth labelling.",
+    "update": "Add or correct labels, and refit a run with the same prompt.",
+    "export": "Print the best prompts.",
+    "report": "Write an HTML page about a run or sweep, or one that compares runs.",
+    "list": "Show the tasks, models, learners and other presets.",
 }
 # These write the user's own rows, which a file or a pipe must get unchanged.
-WRITE_ROWS = (predict, suggest)
+WRITE_ROWS = ("predict", "suggest")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,11 +45,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     try:
         with _printing(exact=False):
-            arguments = _parse(argv)
+            arguments = _parse(sys.argv[1:] if argv is None else argv)
         if arguments.command is None:
             return 0
         with _printing(exact=arguments.command in WRITE_ROWS), catching_signals():
-            return int(arguments.command.run(arguments))
+            return int(arguments.run(arguments))
     except (UserError, RunError, OutputFailed) as error:
         # A reader that closes its pipe, such as `head`, has all that it wants.
         if not (isinstance(error, OutputFailed) and isinstance(error.__cause__, BrokenPipeError)):
@@ -72,9 +71,10 @@ def _printing(exact: bool) -> Iterator[None]:
             output.flush()
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _parser()
-    parser.set_defaults(started=time.monotonic())
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    started = time.monotonic()
+    parser = _parser(argv[0] if argv else None)
+    parser.set_defaults(started=started)
     # Overrides may stand on both sides of a flag, which argparse alone refuses.
     arguments, rest = parser.parse_known_args(argv)
     if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
@@ -106,20 +106,20 @@ class _Messages(logging.Handler):
             self.handleError(record)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(named: str | None) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="promptopt",
         description="Learn a short text prompt for a frozen language model.",
         epilog="Start with `promptopt train`, which learns a prompt on a bundled sample.",
     )
     parser.add_argument("--version", action="version", version=f"promptopt {version('promptopt')}")
-    parser.set_defaults(command=None)
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, command in COMMANDS.items():
-        about = command.__doc__
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
+    for name, about in COMMANDS.items():
         each = commands.add_parser(
             name, help=about, description=about, formatter_class=argparse.RawDescriptionHelpFormatter
         )
-        each.set_defaults(command=command)
-        command.add_arguments(each)
+        if name == named:
+            command = import_module(f"promptopt.cli.{name}")
+            command.add_arguments(each)
+            each.set_defaults(run=command.run)
     return parser

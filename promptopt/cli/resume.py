@@ -22,7 +22,7 @@ def run(arguments: Namespace) -> int:
     folder.manifest()
 
     with holding():
-        from promptopt.workflows.resuming import resume
+        from promptopt.workflows.starting import resume
 
     with report.showing_best_so_far():
         resume(folder, overrides_of(arguments), started=arguments.started)

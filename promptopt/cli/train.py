@@ -54,21 +54,20 @@ def _train(arguments: Namespace) -> int:
     from promptopt import report, sweeps
     from promptopt.config.compose import compose
     from promptopt.runs.folder import check_unused
-    from promptopt.sweeps import plan_sweep
     from promptopt.workflows.splits import read_splits
 
     if arguments.multirun:
-        return sweeps.run_and_show_sweep(plan_sweep(overrides_of(arguments)), {})
+        return sweeps.run_and_show_sweep(sweeps.plan_sweep(overrides_of(arguments)), {})
     settings = compose(overrides_of(arguments))
     if settings.run.dir:
         check_unused(Path(settings.run.dir).expanduser())
     loaded = read_splits(settings)
 
     with holding():
-        from promptopt.workflows import training
+        from promptopt.workflows.starting import start
 
     with report.showing_best_so_far():
-        report.show_run(training.start(settings, loaded, started=arguments.started))
+        report.show_run(start(settings, loaded, started=arguments.started))
     return 0
 
 
@@ -83,9 +82,9 @@ def _dry_run(arguments: Namespace) -> int:
         settings = compose(overrides, in_sweep=arguments.multirun)
         loaded = read_splits(settings)
         with holding():
-            from promptopt.workflows.estimating import describe
-            from promptopt.workflows.planning import plan_new_run
+            from promptopt.tasks.checks import describe
+            from promptopt.workflows.starting import new_task
         if title:
             print(f"\nJob {title}")
-        print(describe(plan_new_run(as_read(settings, loaded), loaded.splits)))
+        print(describe(new_task(as_read(settings, loaded), loaded.splits)))
     return 0

@@ -16,11 +16,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from promptopt import report
+    from promptopt.runs.folder import RunFolder
     from promptopt.workflows.updating import planned_update
 
-    update = planned_update(arguments.path, arguments.file, overrides_of(arguments))
+    parent = RunFolder(arguments.path)
+    settings, loaded = planned_update(parent, arguments.file, overrides_of(arguments))
     with holding():
-        from promptopt.workflows import training
+        from promptopt.workflows.starting import start
     with report.showing_best_so_far():
-        report.show_run(training.start(update.settings, update.loaded, True, arguments.started, update.parent))
+        report.show_run(start(settings, loaded, started=arguments.started, parent=parent))
     return 0

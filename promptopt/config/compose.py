@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
 from promptopt.config import CONFIGS, presets
+from promptopt.config.checks import LEARNER_KEYS, check_learner_keys, check_together
 from promptopt.config.overrides import (
     CONFIG,
     DATA_PATHS,
@@ -37,7 +38,7 @@ from promptopt.config.overrides import (
     unquote,
     with_config,
 )
-from promptopt.config.recipes import LEARNER_KEYS, Mismatch, check_learner_keys, check_together, choose_recipe
+from promptopt.config.recipes import Mismatch, choose_recipe
 from promptopt.data.sources import SAMPLE
 from promptopt.errors import UserError
 from promptopt.settings import Settings

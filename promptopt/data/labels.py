@@ -249,3 +249,15 @@ def _joined(known: set[str], exempt: set[str]) -> tuple[set[str], bool]:
     uses = Counter([*known, *(part for each in parts.values() for part in each)])
     is_certain = any(each <= known or (key in marked and each & known) for key, each in parts.items())
     return marked | {key for key, each in parts.items() if any(uses[part] > 1 for part in each)}, is_certain
+
+
+def descriptions(task: TaskSettings, labels: Sequence[str]) -> dict[str, str]:
+    """Return `task.descriptions`, under the labels' own spellings and in their order."""
+    spelled = {label_key(label): label for label in labels}
+    given = {
+        name if name in labels else spelled.get(label_key(name), name): text
+        for name, text in (task.descriptions or {}).items()
+    }
+    if unknown := [name for name in given if name not in labels]:
+        raise UserError(f"task.descriptions has {listed(unknown)}, but the labels are {listed(labels, 20)}.")
+    return {label: " ".join(given[label].split()) for label in labels if label in given}

@@ -1,5 +1,6 @@
 """The loader of rows: from settings to splits, with an account of every row that is left out."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -19,6 +20,8 @@ from promptopt.data.unlabelled import sample_rows
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
 
+log = logging.getLogger(__name__)
+
 PRESET_SHOTS = 16
 SHOWN_LABELS = 20
 FEWEST_ROWS = 10  # Fewer rows than this show no pattern.
@@ -34,6 +37,12 @@ class Loaded:
     warnings: list[str]
     label_column: str | None = None
     kind: str | None = None  # the kind of task that the data calls for, if that is not the one in the settings
+
+    def announce(self) -> None:
+        for note in self.notes:
+            log.info(note)
+        for warning in self.warnings:
+            log.warning(warning)
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,7 @@ class ParsedTable:
 
 
 class LabelParser:
-    """The part of loading that depends on the kind of task: which columns it takes, and what their cells mean."""
+    """It loads rows. Each kind of task has a subclass, which says which columns it takes and what their cells mean."""
 
     role = "label"  # This is what the setting for the column, and the messages, call a row's answer.
     uses_unlabelled = False
@@ -65,6 +74,30 @@ class LabelParser:
         self.shots = data.shots
         self.options = read_options(data, [*slots, *self.other_columns()], labelled=self.needs_table())
         self.remarks = self.options.remarks
+
+    def load(self, tables: Tables | None, test_is_enough: bool) -> Loaded:
+        """`tables`, by split, replaces any source that the settings name."""
+        data = self.data
+        remarks = self.remarks
+        tables, is_hub = read_source(data, self.task, self.options, tables)
+        for table in (table for table in tables.values() if not table.rows):
+            found = f"only a header ({listed(table.columns)})" if table.columns else "no data"
+            raise UserError(f"{table.source} is empty: it has {found}. It needs a row for each example.")
+        parsed = self.parse_all(tables, is_hub) if tables else {}
+        examples, labels = self.examples(parsed)
+        splits = arrange(examples, labels, data.model_copy(update={"shots": self.shots}), remarks, test_is_enough)
+        if data.unlabelled and not self.uses_unlabelled:
+            remarks.warnings.append("data.unlabelled has no effect, because only tasks with one label a row use it")
+        if not (first := next(iter(parsed.values()), None)):
+            return Loaded(splits, {}, remarks.notes, remarks.warnings)
+        remarks.notes.insert(0, _what_was_read(first, labels))
+        if labels:
+            remarks.notes.append(_labels_and_first_row(next(iter(examples.values())), labels))
+        note_unused_prose(first.table, [*first.columns.values(), first.label_column, first.reference_column], remarks)
+        if self.uses_unlabelled and splits.train:
+            splits = replace(splits, unlabelled=_unlabelled(list(parsed.values()), splits, data, self))
+        columns = {slot: column for slot, column in first.columns.items() if slot in self.slots}
+        return Loaded(splits, columns, remarks.notes, remarks.warnings, first.label_column if labels else None)
 
     def needs_table(self) -> bool:
         """A file may be plain lines, unless the task or a setting asks for a second column."""
@@ -110,39 +143,6 @@ class LabelParser:
         if numbers := [table.numbers[at] for at in sorted(rows)]:
             account = f"{table.source}: left out {counted(len(numbers), 'row')} {reason}"
             self.remarks.warnings.append(f"{account} ({table.unit} {listed(numbers)})")
-
-
-def load_rows(parser: LabelParser, tables: Tables | None, test_is_enough: bool, more: Given | None = None) -> Loaded:
-    """`tables`, by split, replaces any source that the settings name. `more` holds splits that were read elsewhere."""
-    data = parser.data
-    remarks = parser.remarks
-    tables, is_hub = read_source(data, parser.task, parser.options, tables)
-    for table in (table for table in tables.values() if not table.rows):
-        found = f"only a header ({listed(table.columns)})" if table.columns else "no data"
-        raise UserError(f"{table.source} is empty: it has {found}. It needs a row for each example.")
-    parsed = parser.parse_all(tables, is_hub) if tables else {}
-    examples, labels = parser.examples(parsed)
-    given = (more or {}) | examples
-    splits = arrange(given, labels, data.model_copy(update={"shots": parser.shots}), remarks, test_is_enough)
-    if data.unlabelled and not parser.uses_unlabelled:
-        remarks.warnings.append("data.unlabelled has no effect, because only tasks with one label a row use it")
-    if not (first := next(iter(parsed.values()), None)):
-        return Loaded(splits, {}, remarks.notes, remarks.warnings)
-    remarks.notes.insert(0, _what_was_read(first, labels))
-    if labels:
-        remarks.notes.append(_labels_and_first_row(next(iter(examples.values())), labels))
-    note_unused_prose(first.table, [*first.columns.values(), first.label_column, first.reference_column], remarks)
-    if parser.uses_unlabelled and splits.train:
-        splits = replace(splits, unlabelled=_unlabelled(list(parsed.values()), splits, data, parser))
-    columns = {slot: column for slot, column in first.columns.items() if slot in parser.slots}
-    return Loaded(splits, columns, remarks.notes, remarks.warnings, first.label_column if labels else None)
-
-
-def load_splits(
-    data: DataSettings, task: TaskSettings, slots: Sequence[str], tables: Tables | None = None, for_eval: bool = False
-) -> Loaded:
-    """This loads rows that have one class each. `for_eval` makes train optional."""
-    return load_rows(ClassParser(data, task, slots), tables, for_eval)
 
 
 class ClassParser(LabelParser):

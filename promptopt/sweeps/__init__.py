@@ -104,7 +104,7 @@ def run_and_show_sweep(path: Path, changes: Overrides) -> int:
 
 
 def _run_sweep(path: Path, changes: Overrides) -> bool:
-    from promptopt.workflows.resuming import check_resumable, settings_to_resume
+    from promptopt.workflows.starting import check_resumable, settings_to_resume
 
     keys, changes = part(changes)
     check_resumable(changes)
@@ -219,7 +219,7 @@ def _check_stays_varied(sweep: Sweep, changes: Overrides) -> None:
 
 
 def _has_finished(path: Path, job: Job, changes: Overrides) -> bool:
-    from promptopt.workflows.resuming import settings_to_resume
+    from promptopt.workflows.starting import settings_to_resume
 
     with suppress(UserError):  # the job has not begun, or will report this itself
         return not job.error and settings_to_resume(RunFolder(path / job.folder), changes) is None

@@ -55,17 +55,17 @@ class JobReply(Record):
 def attempt(request: JobRequest, show_progress: bool = True) -> str | None:
     """Run or resume the job, and return its error, if any."""
     with holding():
-        from promptopt.workflows import resuming, training
+        from promptopt.workflows.starting import resume, start
 
     folder = RunFolder(request.folder)
     try:
         with chdir(request.cwd if request.cwd.is_dir() else "."):
             if folder.manifest_file.exists():
-                resuming.resume(folder, request.changes, show_progress)
+                resume(folder, request.changes, show_progress)
             else:
                 run_dir = render(str(folder.path).replace("${", "\\${"))
                 settings = compose(request.overrides | {"run.dir": run_dir}, in_sweep=True)
-                training.start(settings, read_splits(settings), show_progress)
+                start(settings, read_splits(settings), show_progress)
     except (UserError, RunError) as error:
         log.error("The job failed: %s", error)
         return str(error)
