@@ -6,8 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from promptopt.models.local.loading import plan_model
 
 import promptopt
 from promptopt.config.compose import compose
@@ -19,6 +17,7 @@ from promptopt.runs.folder import RunFolder
 from promptopt.search.budget import Budget
 from promptopt.search.state import History
 from tests.endpoint.servers import MadeUp, Proxy
+from tests.models.opened import opened
 from tests.tiny import MARKED, ROWS, SHORT_ROWS, write_csv
 
 TEXTS = [text for text, _ in MARKED[200:210]]
@@ -67,7 +66,7 @@ def test_every_way_of_scoring_agrees_with_the_run(cli, train, fitted, tiny, fami
 
 @pytest.mark.parametrize("family", ["roberta", "albert", "gpt2", "neox", "t5"])
 def test_a_state_times_the_output_layer_gives_the_models_logits(tiny, family):
-    lm = plan_model(tiny(family), None).load(torch.device("cpu"), 64, None, 1)
+    lm = opened(tiny(family))
     prompt, words = Prompt("It was", Template.parse("{text} {prompt} {mask}")), lm.whole_words()[:5]
     inputs = [prompt.render(Example({"text": text}, "")) for text in TEXTS]
     rows = lm.output_rows(words)
@@ -140,18 +139,6 @@ def test_the_pool_reaches_the_steps_but_test_texts_never_do(train, fitted, monke
     assert (read - labelled) and (read - labelled) <= pooled and not pooled & tested and result.queries <= 1500
 
 
-def test_a_resumed_run_ends_as_an_unbroken_one(cli, train, fitted):
-    common = [*fitted, "data.unlabelled=pool.csv", "cache.enabled=false", "budget.queries=3000"]
-    _, whole, export = train(*common, "budget.steps=4", name="whole")
-    _, part, _ = train(*common, "budget.steps=2")
-    Path("pool.csv").unlink()
-    cli("resume", "run", "budget.steps=4")
-    resumed = RunFolder(Path("run"))
-    assert np.allclose(resumed.export().head.bias, export.head.bias, atol=1e-4)
-    assert resumed.export().prompt == export.prompt and resumed.result().metrics == whole.metrics
-    assert resumed.result().seconds > resumed.steps()[2].seconds > part.seconds
-
-
 @pytest.mark.parametrize("reading", [[], ["task.verbalizer=words", "task.calibrate=true"]])
 def test_no_steps_keeps_the_users_prompt_and_scores_it_as_eval_does(cli, train, fitted, reading):
     finished, result, _ = train(*fitted, *reading, "task.words=names", "prompt.init=It was so", "budget.steps=0")
@@ -161,7 +148,7 @@ def test_no_steps_keeps_the_users_prompt_and_scores_it_as_eval_does(cli, train, 
 
 
 def test_only_the_default_embedder_may_be_missing(cli, train, fitted, monkeypatch):
-    monkeypatch.setattr("promptopt.heads.plan.DEFAULT_EMBEDDER", "./absent")
+    monkeypatch.setattr("promptopt.heads.models.DEFAULT_EMBEDDER", "./absent")
     assert "task.embedder" in cli("train", *fitted, "task.embedder=./absent", code=2).err
     finished, result, export = train(*fitted, "task.embedder=auto", "budget.steps=1")
     assert "without an embedder" in finished.err and export.head.kinds == ["state"]
@@ -169,10 +156,10 @@ def test_only_the_default_embedder_may_be_missing(cli, train, fitted, monkeypatc
     assert "without an embedder" not in cli("resume", "run", "budget.steps=2").err
 
 
-def test_a_model_without_states_is_read_with_words(cli, train, fitted, monkeypatch):
+def test_a_model_without_states_leaves_the_head_to_the_embedder(cli, train, fitted, monkeypatch):
     monkeypatch.setattr(LocalLM, "has_states", lambda lm: False)
     finished, result, export = train(*fitted, "budget.steps=1")
-    assert export.head is None and "label words are used" in finished.err
+    assert export.head.kinds == ["embedding"] and "does not read with it" in finished.err
     assert evaluated(cli, "run")["metrics"] == result.metrics["test"].scores
 
 

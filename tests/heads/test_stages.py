@@ -1,8 +1,12 @@
 """A run with a head has a classifier at every moment, and loads only what it uses."""
 
+from pathlib import Path
+
 import pytest
 
+from promptopt.heads.building import HeadStages
 from promptopt.pretrained import Pretrained
+from promptopt.runs.folder import RunFolder
 from tests.tiny import MARKED
 
 TEXTS = [text for text, _ in MARKED[200:210]]
@@ -31,3 +35,10 @@ def test_suggest_calls_no_model_for_rows_that_the_run_has_read(cli, train, fitte
 def test_a_time_limit_still_gives_a_scored_classifier(train, fitted, tiny):
     finished, result, export = train(*fitted, f"task.readers=[{tiny('t5')}]", "budget.minutes=0.0001")
     assert "left no time for the reader" in finished.err and export.head and result.metrics["test"]
+
+
+def test_a_resume_that_is_stopped_early_keeps_the_better_classifier(cli, train, fitted, monkeypatch):
+    _, _, export = train(*fitted, "budget.steps=1")
+    monkeypatch.setattr(HeadStages, "_task_lm", interrupt)
+    cli("resume", "run", "budget.steps=2", code=130)
+    assert RunFolder(Path("run")).export().head == export.head

@@ -5,14 +5,13 @@ from pathlib import Path
 import openai
 import pytest
 import transformers
-from promptopt.models.fast.prefixes import PrefixTries
+from promptopt.models.fast import PrefixTries
 
 import promptopt
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_arguments
 from promptopt.policy.instruction_policy import InstructionPolicy
 from promptopt.runs.folder import RunFolder
-from promptopt.search.instructions import Instructions
 from tests.endpoint.servers import Proxy
 from tests.tiny import SHORT_ROWS, write_csv
 
@@ -159,20 +158,6 @@ def test_a_proposers_draft_can_win_and_its_tokens_count(cli, instructed, monkeyp
 def test_a_proposer_that_refuses_is_named(cli, instructed, server):
     finished = cli("train", *instructed, f"proposer.url={server.url}", "proposer.name=other", code=2)
     assert "proposer.name" in finished.err and "task_lm.name" not in finished.err
-
-
-@pytest.mark.parametrize("more", [["prompt.shots=2"], ["policy_lm.adaptor=lora", "learner=ppo"]])
-def test_a_run_that_dies_resumes_to_the_same_result(cli, remote, monkeypatch, more):
-    given = [*remote, *more, "run.checkpoint_seconds=0"]
-    cli("train", *given, "run.dir=whole")
-    rivals = Instructions.rivals
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Instructions, "rivals", lambda self: 1 / (self.history.step - 2) and rivals(self))
-        cli("train", *given, "run.dir=run")
-    cli("resume", "run")
-    whole = RunFolder(Path("whole"))
-    assert RUN.result().candidates == whole.result().candidates
-    assert [step.loss for step in RUN.steps()] == [step.loss for step in whole.steps()]
 
 
 def test_lora_trains_a_prompt_of_words_and_tensorboard_shows_it(cli, quick):

@@ -3,11 +3,7 @@
 import pytest
 import torch
 
-from promptopt.learners import learner_class
 from promptopt.policy.policy import Rollout
-from promptopt.search.candidates import Candidates
-from promptopt.search.loop import Search
-from promptopt.search.state import History
 from tests.loaded import best, finish
 
 PHRASES = ["It was", "All in all", "I found it", "So"]
@@ -46,12 +42,13 @@ class Table:
 @pytest.mark.parametrize("name", ["sql", "reinforce", "ppo"])
 def test_a_learner_moves_another_policy_to_the_best_phrase(problem, name):
     built = problem(f"learner={name}", "learner.lr=0.02", "search.examples=all", "search.propose=false")
-    settings, own, policy = built.settings, built.search(), Table()
-    task, learner = own.problem, learner_class(name)(policy, settings.learner)
-    search = Search(Candidates(task, policy, History(), settings.search, 0), learner, own.selection.reading)
+    policy = Table()
+    built.shortlist.policy = lambda *_: policy
+    search = built.search()
+    task = search.task
     rows = built.splits.train
     rewards = search.task.evaluator.rewards(task.objective, [task.prompt(text) for text in PHRASES], rows)
-    task.step_rewards = lambda replies, rows, progress, real=task.step_rewards: real(replies, rows, 1.0)
+    task.rewards = lambda replies, rows, progress, real=task.rewards: real(replies, rows, 1.0)
     finish(search)
     assert policy.adaptor["logits"].argmax() == rewards.argmax() and policy.adaptor["logits"].max() > 0
     assert best(search).prompt.text in PHRASES and "adaptor.logits" in search.checkpoint().tensors
