@@ -7,7 +7,7 @@ from tests.tiny import SHORT_ROWS, write_csv
 def small(tiny):
     """Overrides for tiny models and a short search."""
     models = [f"task_lm.name={tiny('gpt2')}", f"policy_lm.name={tiny('gpt2')}", "policy_lm.hidden=16"]
-    return [*models, "budget.queries=200", "search.prompts=4", "search.examples=2", "device=cpu"]
+    return [*models, "budget.queries=100", "search.prompts=4", "search.examples=2", "device=cpu"]
 
 
 @pytest.fixture(scope="session")

@@ -6,16 +6,16 @@ import torch
 
 from promptopt.data.examples import Example
 from promptopt.learners import standardised
-from promptopt.models.local.text_model import TextModel
+from promptopt.models.text_model import TextModel
 from promptopt.pretrained import find
 from promptopt.prompts.prompt import Prompt, Template
+from promptopt.runs.export import StyleExport
 from promptopt.runs.intervals import score_interval
 from promptopt.search.evaluator import mean_reward
-from promptopt.tasks.generation import overlap
-from promptopt.tasks.generation.question import Generation
-from promptopt.tasks.style.content import Content
-from promptopt.tasks.style.judges import PretrainedJudge, fit_judge
-from promptopt.tasks.style.reward import StyleReward
+from promptopt.tasks import overlap
+from promptopt.tasks.bertscore import BertScore
+from promptopt.tasks.generator import Generation, PickingJudge
+from promptopt.tasks.style import StyleJudge
 from tests.tiny import ROOT, SHORT_ROWS
 
 CPU = torch.device("cpu")
@@ -24,11 +24,11 @@ TEXTS = [text for text, _ in SHORT_ROWS]
 
 @pytest.fixture
 def reward(tiny):
-    return StyleReward(
-        Content(find(tiny("roberta"), None, ""), CPU),
-        PretrainedJudge(find(tiny("judge"), None, ""), CPU),
-        SimpleNamespace(target=2),
-    )
+    return StyleJudge.from_export(saved(tiny, judge=tiny("judge"), target=2), CPU)
+
+
+def saved(tiny, **fields):
+    return StyleExport(content_model=tiny("roberta"), content_revision=None, judge_revision=None, **fields)
 
 
 def example(text):
@@ -82,7 +82,7 @@ def test_content_is_bertscore():
         ("The soup was cold.", "Trains leave at noon", 0.8426718),  # below the baseline
     ]
     inputs, outputs, f1 = zip(*cases, strict=True)
-    content = Content(find(str(ROOT / "tests" / "formats" / "models" / "roberta"), None, ""), CPU)
+    content = BertScore(find(str(ROOT / "tests" / "formats" / "models" / "roberta"), None, ""), CPU)
     expected = [max(0, 100 * (each - baseline) / (1 - baseline)) for each in f1]
     assert content.scores(inputs, outputs, content.embed(outputs)) == pytest.approx(expected, abs=0.01)
 
@@ -92,7 +92,7 @@ def test_content_uses_bertscores_own_layer_and_baseline_for_a_model_that_it_know
     # As above, with the layer (5) and the baseline that bert-score ships for this model. On transformers 4 it gives
     # these figures only with use_fast_tokenizer=True: otherwise it puts a space before each text.
     inputs, outputs = ["The soup was cold."] * 3, ["The soup was very hot.", "Cold", "Trains leave at noon"]
-    content = Content(find("distilbert/distilroberta-base", None, ""), CPU)
+    content = BertScore(find("distilbert/distilroberta-base", None, ""), CPU)
     assert content.scores(inputs, outputs, content.embed(outputs)) == pytest.approx([83.689, 34.975, 18.052], abs=0.01)
 
 
@@ -105,12 +105,13 @@ def test_the_best_of_a_group_is_found_without_judging_all_of_it(reward, monkeypa
     assert [score for _, score in best] == pytest.approx([each.max() for each in full], abs=1e-3)
     assert {each[-1] for each in full} == {0}
     judged = []
-    monkeypatch.setattr(reward.judge, "probabilities", lambda texts: judged.extend(texts) or np.ones((len(texts), 3)))
+    monkeypatch.setattr(reward, "_classify", lambda _, texts: judged.extend(texts) or np.ones((len(texts), 3)))
     reward.best([("", each) for each in examples], groups)
     assert judged == TEXTS[:6]
 
 
 def test_duplicates_are_judged_once_and_an_input_is_embedded_once(reward, monkeypatch):
+    reward.load()
     read, tokenize = [], TextModel.tokenize
     monkeypatch.setattr(
         TextModel, "tokenize", lambda self, texts: read.extend((self, t) for t in texts) or tokenize(self, texts)
@@ -121,8 +122,8 @@ def test_duplicates_are_judged_once_and_an_input_is_embedded_once(reward, monkey
 
 
 def test_a_reward_is_the_mean_of_its_groups_best():
-    class Numbers:
-        picks_best = True
+    class Numbers(PickingJudge):
+        __call__ = load = None
 
         def generate(self, requests, decoding):
             return [list("153920")[: request.samples] for request in requests]
@@ -130,17 +131,30 @@ def test_a_reward_is_the_mean_of_its_groups_best():
         def best(self, pairs, groups):
             return [(max(group), float(max(group))) for group in groups]
 
-    spec = SimpleNamespace(samples=3, top_k=10, stop="", max_new_tokens=1, lowercase=False, seed=0)
+    spec = SimpleNamespace(task="style", samples=3, top_k=10, stop="", max_new_tokens=1, lowercase=False, seed=0)
     prompt = Prompt("", Template.parse("{text} {prompt} {mask}"))
     scores = Generation(Numbers(), spec, Numbers(), groups=2)([(prompt, example(""))])
     assert scores.tolist() == [[5, 9]] and mean_reward(scores, []) == 7
 
 
-def test_a_fitted_judge_is_tested_on_rows_that_it_has_not_seen(reward):
-    rows = [Example({"text": f"{text} {word}"}, word) for text in TEXTS[:40] for word in ("great", "terrible")]
+@pytest.mark.parametrize("styles", [["great", "terrible"], ["bad", "great", "terrible"]])
+def test_a_fitted_judge_is_tested_on_rows_that_it_has_not_seen(reward, tiny, styles):
+    def fitted(dev):
+        return StyleJudge(
+            reward.models, saved(tiny, judge=None, target=0), CPU, {"train": rows[:60], "dev": dev}
+        ).load()
+
+    rows = [Example({"text": f"{text} {word}"}, word) for text in TEXTS[:40] for word in styles]
     swapped = [Example(each.fields, other.label) for each, other in zip(rows[60:], rows[59:], strict=False)]
-    right, wrong = (fit_judge(reward.content, rows[:60], held, ["great", "terrible"]) for held in (rows[60:], swapped))
-    assert right.held_out_accuracy == pytest.approx(1 - wrong.held_out_accuracy) and right.held_out_accuracy > 0.6
+    spec = fitted(rows[60:])
+    assert spec.held_out_accuracy > 1.2 / len(styles)
+    assert fitted(swapped).held_out_accuracy <= 1 - spec.held_out_accuracy + 1e-9
+    # A saved judge gives the fitted one's answers. A copy keeps all the content, so the rest of its reward is style.
+    pairs = [("", row) for row in rows[60:]]
+    judges = [StyleJudge.from_export(spec.model_copy(update={"target": i}), CPU) for i in range(len(styles))]
+    probs = np.array([judge(pairs, [row.fields["text"] for row in rows[60:]]) for judge in judges]) / 50 - 1
+    right = [styles[i] == row.label for i, row in zip(probs.argmax(0), rows[60:], strict=True)]
+    assert np.mean(right) == pytest.approx(spec.held_out_accuracy) and probs.sum(0) == pytest.approx(1, abs=1e-3)
 
 
 def test_z_scores_are_for_each_input_over_all_its_groups():

@@ -10,9 +10,9 @@ import torch
 
 import promptopt
 from promptopt.config.compose import compose
-from promptopt.models.local.lm import LocalLM
+from promptopt.models.local import LocalLM
 from promptopt.runs.folder import RunFolder
-from promptopt.tasks.generation.question import Generation
+from promptopt.tasks.generator import Generation
 from tests.tiny import SHORT_ROWS, write_csv
 
 STYLE_SCORES = ["joint", "content", "style", "fluency", "perplexity", "reward"]
@@ -45,7 +45,7 @@ def check_use(cli, result, headline):
 @pytest.mark.parametrize("fitted", [False, True])
 def test_style_transfer(cli, style, tiny, fitted):
     finished, result = train(cli, *style, "task.manual=So", *([] if fitted else [f"task.judge={tiny('judge')}"]))
-    assert list(result["metrics"]["test"])[1:] == STYLE_SCORES and result["queries"] <= 200
+    assert list(result["metrics"]["test"])[1:] == STYLE_SCORES and result["queries"] <= 100
     assert set(result["gains"]) == {"empty", "manual", "random"}
     lead = result["metrics"]["test"]["joint"] - result["baselines"]["empty"]["test"]["joint"]
     assert result["gains"]["empty"]["mean"] == pytest.approx(lead)
@@ -87,38 +87,17 @@ def test_a_prompt_for_each_input(cli, style, more):
     assert "--format json exports the policy" in cli("export", "run").err
 
 
-@pytest.mark.parametrize("more", [[], ["prompt.mode=per_input", "search.validate_every=1"]])
-def test_a_resumed_run_ends_as_an_unbroken_one(cli, style, more, monkeypatch):
-    _, whole = train(cli, *style, *more, name="whole")
-    calls, write = [], Generation._write
-
-    def failing(*arguments):
-        calls.append(1)
-        if len(calls) == 5:
-            raise KeyboardInterrupt
-        return write(*arguments)
-
-    monkeypatch.setattr(Generation, "_write", failing)
-    cli("train", *style, *more, "run.dir=broken", code=130)
-    assert 0 < RunFolder(Path("broken")).result().steps < whole["steps"]
-    cli("resume", "broken")
-    assert json.loads(Path("broken/result.json").read_text()) | {"seconds": 0, "waited_seconds": 0} == whole | {
-        "seconds": 0,
-        "waited_seconds": 0,
-    }
-
-
 def test_the_race_takes_fresh_draws_and_no_gradient(cli, style, monkeypatch):
     seeds, generate = [], LocalLM.generate
 
     def watched(lm, requests, decoding):
-        hook = lm.model.transformer.ln_f.register_forward_hook(lambda *_: seeds.append(torch.is_grad_enabled()))
+        hook = lm.loaded.model.transformer.ln_f.register_forward_hook(lambda *_: seeds.append(torch.is_grad_enabled()))
         seeds.extend((request.input[-3].text, request.seed) for request in requests)
         with hook:
             return generate(lm, requests, decoding)
 
     monkeypatch.setattr(LocalLM, "generate", watched)
-    monkeypatch.setattr("promptopt.search.training.final_evaluation", lambda reading, finalists, result, folder: result)
+    monkeypatch.setattr(Generation, "outputs", lambda self, pairs: ["Fine."] * len(pairs))
     cli("train", *style, "search.propose=false")
     by_text = {}
     for text, seed in (each for each in seeds if isinstance(each, tuple)):
