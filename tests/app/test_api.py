@@ -19,7 +19,8 @@ TEXTS, LABELS = map(list, zip(*SHORT_ROWS, strict=True))
 
 @pytest.fixture
 def settings(tiny):
-    return {"task_lm.name": tiny("roberta"), "policy_lm": {"name": tiny("gpt2")}, "budget.queries": 300}
+    models = {"task_lm.name": tiny("roberta"), "policy_lm": {"name": tiny("gpt2"), "hidden": 8}}
+    return models | {"task.embedder": tiny("bert"), "budget.queries": 300, "budget.steps": 2}
 
 
 def test_the_public_names_and_signatures():
@@ -106,7 +107,7 @@ WRAPPERS = {
 
 @pytest.fixture
 def estimator(settings):
-    given = settings | {"task.embedder": None, "budget.steps": 0, "policy_lm.hidden": 8, "run.dir": "run"}
+    given = settings | {"task.embedder": None, "budget.steps": 0, "run.dir": "run"}
     return lambda labels: promptopt.PromptClassifier(given | {"task.labels": labels})
 
 

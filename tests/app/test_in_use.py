@@ -19,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import promptopt
-from promptopt.models.local.lm import LocalLM
+from promptopt.models.local import LocalLM
 from tests.tiny import SHORT_ROWS, write_csv
 
 TEXTS = [f"{text} {'great' if index % 2 else 'bad'}" for index, (text, _) in enumerate(SHORT_ROWS[:24])]
@@ -34,7 +34,7 @@ def settings(tiny):
 
 @pytest.fixture
 def telling(monkeypatch):
-    def states(lm, inputs, precision):
+    def states(lm, inputs):
         return np.array([[each[0].text.lower().endswith("great")] * 16 for each in inputs], np.float32)
 
     monkeypatch.setattr(LocalLM, "states", states)
@@ -73,10 +73,8 @@ def test_the_names_and_their_words_survive_a_wrapper_that_numbers_the_labels(set
     cross_val_predict(promptopt.PromptClassifier(settings | named), TEXTS, labels, cv=2, method="predict_proba")
     for folder in ("run", "run-2", "run-3", "run-4"):
         assert promptopt.load(folder).predict(["so great"]) == ["glad"]
-        assert json.loads(Path(folder, "prompt.json").read_text())["words"] == {
-            "sad": [" terrible"],
-            "glad": [" great"],
-        }
+        best = json.loads(Path(folder, "result.json").read_text())["candidates"][0]
+        assert best["words"] == {"sad": [" terrible"], "glad": [" great"]}
 
 
 def test_a_grid_search_sets_single_settings_and_a_row_may_have_several_labels(settings, telling):

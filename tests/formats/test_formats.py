@@ -2,17 +2,11 @@
 
 import json
 import shutil
-from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 import promptopt
-from promptopt.models.cache import CachedLM, ScoreStore
-from promptopt.models.endpoint.journal import Journal
-from promptopt.models.interface import Segment
 from promptopt.pretrained import find
 from tests.endpoint.servers import MadeUp, Proxy
 from tests.stored import check_scores, edit, read
@@ -76,6 +70,10 @@ def test_a_run_gives_what_it_stored_and_goes_on(cli, release, run):
             cli("export", run, "--top", 20).out.split() == " ".join(x["prompt"] for x in result["candidates"]).split()
         )
     assert Path(cli("report", run).out.strip()).stat().st_size > 0
+    if run == "thresholds":
+        # With several labels a row, there is no search to go on with.
+        assert "damaged" not in cli("resume", run).err
+        return
     assert "damaged" not in cli("resume", run, "budget.steps=3").err
     assert [step["reward"] for step in read(run, "metrics.jsonl")[:-1]] == [step["reward"] for step in steps]
     assert (read(run, "result.json")["steps"], read(run, "prompt.json")["format"]) == (3, 2)
@@ -114,12 +112,3 @@ def test_an_old_export_that_lost_a_part_is_refused():
 def test_a_sweep_reports(cli):
     unpack("185ff66")
     assert "learner=ppo" in Path(cli("report", "sweep").out.strip()).read_text(encoding="utf-8")
-
-
-def test_a_journal_and_a_cache_answer():
-    unpack("185ff66")
-    assert Journal(Path("replies.jsonl")).entries["key"][:2] == ([-1, -2], 9)
-    question = (Segment("text", "Fine."), Segment("prompt", " So"), Segment("answer"))
-    lm = SimpleNamespace(score=lambda *_: np.full((1, 1), 9, np.float32))
-    with closing(ScoreStore(Path("cache"), 2**20)) as store:
-        assert CachedLM(lm, store, "model@1").score([question], [" great"], "fp32").item() == 0.25

@@ -2,6 +2,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 import promptopt
 from promptopt.runs.folder import RunFolder
@@ -20,9 +21,18 @@ def assert_same_probabilities(cli):
 def test_int8_is_written_only_if_the_predictions_agree(cli, models, opinions, tiny, monkeypatch):
     small = [f"task.embedder={tiny('bert', 1)}", "task.effort=fast", "budget.steps=0"]
     cli("train", *models, *small, f"data.unlabelled={opinions}", "task.labels=[bad,good]", "run.dir=run")
+    # Tracing takes most of the time, so the second export reuses the first one's graph.
+    programs = []
+    export = torch.onnx.export
+
+    def traced_once(*arguments, **options):
+        programs.append(programs[0] if programs else export(*arguments, **options))
+        return programs[0]
+
+    monkeypatch.setattr(torch.onnx, "export", traced_once)
     assert "keep their prediction" in cli("export", "run", "--format", "onnx", "--int8", "--output", "onnx").err
     assert b"MatMulNBits" in Path("onnx/model.onnx").read_bytes()
-    monkeypatch.setattr("promptopt.tasks.classification.onnx_export.AGREEMENT", 1.01)
+    monkeypatch.setattr("promptopt.workflows.onnx.AGREEMENT", 1.01)
     assert "nothing was written" in cli("export", "run", "--format", "onnx", "--int8", code=1).err
     assert not Path("run/onnx").exists()
     assert "already exists" in cli("export", "run", "--format", "onnx", "--output", "onnx", code=2).err

@@ -14,9 +14,8 @@ from huggingface_hub import InferenceClient
 from starlette.testclient import TestClient
 
 import promptopt
+from promptopt.runs.loading import Asking, read_export
 from promptopt.serving import limits, make_app, serve
-from promptopt.workflows.asking import Asking
-from promptopt.workflows.exports import read_export
 from promptopt.workflows.inference import SavedPredictor
 from tests.e2e import signalled
 from tests.tiny import MARKED, write_csv
@@ -29,9 +28,12 @@ def run(cli, models):
     cli("train", *models, "budget.steps=0", f"data.train={write_csv(Path('rows.csv'), MARKED[:50])}", "run.dir=run")
 
 
+def saved_run():
+    return SavedPredictor(Path("run"), read_export(Path("run")), "cpu", None)
+
+
 def client(explain=False):
-    saved = SavedPredictor(Path("run"), read_export(Path("run")), "cpu", None)
-    return TestClient(make_app(saved, Asking(explain=explain), "run"))
+    return TestClient(make_app(saved_run(), Asking(explain=explain), "run"))
 
 
 def until(condition):
@@ -48,7 +50,7 @@ def live(run, monkeypatch):
     servers = []
     start = uvicorn.Server.run
     monkeypatch.setattr(uvicorn.Server, "run", lambda self, sockets: servers.append(self) or start(self, sockets))
-    thread = threading.Thread(target=serve, args=(Path("run"), {}, "127.0.0.1", 0, Asking()), daemon=True)
+    thread = threading.Thread(target=serve, args=(saved_run(), "127.0.0.1", 0, Asking()), daemon=True)
     thread.start()
     until(lambda: servers and servers[0].started)
     (server,) = servers

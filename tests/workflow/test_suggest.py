@@ -5,11 +5,11 @@ import numpy as np
 
 from promptopt.config.compose import compose
 from promptopt.data.examples import Example
-from promptopt.models.local.lm import LocalLM
+from promptopt.models.local import Runner
 from promptopt.predictor import Answer, Predictor
 from promptopt.runs.folder import RunFolder
+from promptopt.workflows.inference import SavedPredictor
 from promptopt.workflows.splits import read_splits
-from promptopt.workflows.suggesting import _most_helpful
 from tests.tiny import SHORT_ROWS, write_csv
 
 
@@ -24,8 +24,8 @@ def test_each_group_of_like_rows_gives_its_least_certain_one():
     )
     answers = [Answer("a", {"a": share, "b": 1 - share}) for share in shares]
     saved = SimpleNamespace(predictor=predictor, answer=lambda batch: answers)
-    assert _most_helpful(saved, rows, 3) == [0, 4, 8]
-    assert len(set(_most_helpful(saved, rows, 5))) == 5
+    assert SavedPredictor.most_helpful(saved, rows, 3) == [0, 4, 8]
+    assert len(set(SavedPredictor.most_helpful(saved, rows, 5))) == 5
 
 
 def test_the_filled_in_file_trains_with_the_first_and_is_not_suggested_again(cli, models, table, monkeypatch):
@@ -39,8 +39,8 @@ def test_the_filled_in_file_trains_with_the_first_and_is_not_suggested_again(cli
     assert {row["mood"] for row in rows} == {""}
 
     write_csv(Path("second.csv"), [(row["review"], "Positive") for row in rows], list(rows[0]))
-    read, states = [], LocalLM.states
-    monkeypatch.setattr(LocalLM, "states", lambda lm, inputs, *more: read.extend(inputs) or states(lm, inputs, *more))
+    read, states = [], Runner.states
+    monkeypatch.setattr(Runner, "states", lambda lm, inputs, *more: read.extend(inputs) or states(lm, inputs, *more))
     cli("train", *models, "budget.steps=0", "data.train=[first.csv,second.csv]", "run.dir=two")
     assert sum(RunFolder(Path("two")).manifest().data_rows.values()) == 34 and len(read) <= 4
     assert "has only 0 different texts" in cli("suggest", "two", "pool.csv", "--count", "1", code=2).err
