@@ -33,7 +33,6 @@ from promptopt.runs.records import Manifest
 from promptopt.runs.storage import private, read_record, writing
 from promptopt.settings import Settings, TaskSettings
 from promptopt.workflows.splits import read_splits, stored_splits, template_slots
-from promptopt.workflows.starting import pinned, probed
 
 if TYPE_CHECKING:
     from promptopt.tasks.evaluating import EvalRequest
@@ -125,6 +124,7 @@ def evaluate_prompts(
     prompts = prompts or ([""] if settings.task.manual is None else ["", settings.task.manual])
     with holding():
         from promptopt.tasks.evaluating import EvalRequest
+        from promptopt.workflows.starting import probed
 
     return _evaluate(EvalRequest(settings if outputs else probed(settings), splits, prompts, outputs), save)
 
@@ -146,6 +146,7 @@ def evaluate_run(
     with holding():
         from promptopt.heads.pseudo_labels import PseudoLabels, priors_in_use
         from promptopt.tasks.evaluating import EvalRequest
+        from promptopt.workflows.starting import pinned, probed
 
     trained = pinned(manifest.settings, manifest.revisions)
     if trained.search.layouts:
