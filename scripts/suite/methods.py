@@ -80,7 +80,7 @@ def figures(folder: RunFolder) -> dict[str, Any]:
     names = ("accuracy", "plain", "plain_empty", "manual", "empty_tuned")
     found: dict[str, Any] = {name: own["test"].scores["accuracy"] for name in names if (own := scores.get(name))}
     if head and (confidence := find_confidence(folder.predictions())):
-        found |= {"calibration_error": confidence.calibration_error, "readers": head.full.kinds if head.full else None}
+        found |= {"calibration_error": confidence.calibration_error, "readers": head.kinds}
     return found | {"prompt": result.prompt, "steps": result.steps, "queries": result.queries}
 
 

@@ -10,11 +10,8 @@ from typing import Any
 
 import numpy as np
 from methods import NO_SEARCH, Case, columns, train, write_rows
-from peers import embed
-from scipy import special
 
-from promptopt import optimize
-from promptopt.heads.scope import in_scope
+from promptopt import load, optimize
 from promptopt.report.predictions import suspects
 from promptopt.runs.folder import RunFolder
 from promptopt.search.pool import Pool
@@ -71,16 +68,13 @@ def scope(case: Case) -> dict[str, Any]:
     others = sorted(path for path in case.labelled.parents[1].glob("*/test.csv") if path.parent.name != case.task)
     unrelated = {path.parent.name: columns(path)[0][:UNRELATED_ROWS] for path in others}
     with tempfile.TemporaryDirectory() as scratch:
-        head = train(case.settings | {"task.effort": "fast"}, scratch).export().head
-    assert head and head.scope and head.embedder
+        classifier = load(train(case.settings | {"task.effort": "fast"}, scratch).path)
 
-    def answered(texts: list[str]) -> float:
-        vectors = embed(texts)
-        sure = special.softmax(vectors @ np.array(head.embedder.weights).T + head.bias, 1).max(1)
-        return float(in_scope(head.scope, vectors, sure).mean())
+        def answered(texts: list[str]) -> float:
+            return fmean(label is not None for label in classifier.predict(texts, in_scope=True))
 
-    refused = {name: 1 - answered(texts) for name, texts in unrelated.items()}
-    return {"answered": answered(columns(case.test)[0]), "refused": fmean(refused.values()), "by_task": refused}
+        refused = {name: 1 - answered(texts) for name, texts in unrelated.items()}
+        return {"answered": answered(columns(case.test)[0]), "refused": fmean(refused.values()), "by_task": refused}
 
 
 def student(case: Case) -> dict[str, Any]:
