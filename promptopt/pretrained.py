@@ -58,6 +58,12 @@ class Pretrained:
         config = self.config.get_text_config()
         return int(12 * getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) ** 2)
 
+    def unknown_pieces(self, text: str) -> list[str]:
+        """Return the parts of a text that the tokenizer turns into its unknown token."""
+        found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        tokens = zip(found["input_ids"], found["offset_mapping"], strict=True)
+        return [text[start:end].strip() for token, (start, end) in tokens if token == self.tokenizer.unk_token_id]
+
     def file(self, name: str) -> Path | None:
         """Return one of the model's files, or None if it has none. A file that cannot be fetched is an error."""
         if Path(self.name).is_dir():

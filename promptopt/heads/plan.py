@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from promptopt.data.examples import Example
+from promptopt.data.remarks import listed
 from promptopt.errors import UserError
 from promptopt.heads.names import HYPOTHESIS, Names
 from promptopt.models.embedder import EmbedderPlan, plan_embedder
@@ -22,6 +23,9 @@ ASKED, ENTAILMENT = "google/flan-t5-base", "MoritzLaurer/deberta-v3-base-zerosho
 # Entailment takes a pass for each label, so `task.effort=balanced` tries it only up to this many.
 ENTAILED_LABELS = 4
 READER_TOKENS = 512
+# A run warns if more than this share of its texts have characters that the embedder does not know.
+UNKNOWN_SHARE = 0.25
+CHECKED_CHARACTERS = 400
 EMBEDDER_KEY, READER_KEY = "task.embedder", "task.readers:"
 
 
@@ -43,6 +47,22 @@ class HeadPlan:
     def revisions(self) -> dict[str, str]:
         found = {READER_KEY + name: plan.revision for name, (plan, _) in self.others.items()}
         return found | ({EMBEDDER_KEY: self.embedder.source.revision} if self.embedder else {})
+
+    def doubts(self, texts: Sequence[str]) -> list[str]:
+        """Return warnings that a model is missing, or that the embedder cannot see parts of many of these texts."""
+        if self.embedder is None:
+            return list(self.warnings)
+        source = self.embedder.source
+        unknown = [pieces for text in texts if (pieces := source.unknown_pieces(text[:CHECKED_CHARACTERS]))]
+        if len(unknown) <= UNKNOWN_SHARE * len(texts):
+            return list(self.warnings)
+        examples = list(dict.fromkeys(piece for pieces in unknown for piece in pieces))
+        warning = (
+            f"The embedder {source.name} cannot see some characters in {len(unknown) / len(texts):.0%} of the texts, "
+            f"such as {listed(examples)}. They all look the same to it. If they matter, try task_lm=multilingual "
+            "or another task.embedder."
+        )
+        return [*self.warnings, warning]
 
 
 def plan_head(

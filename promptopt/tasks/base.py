@@ -82,9 +82,10 @@ class Plan(ABC):
 
     def doubts(self, splits: Splits) -> list[str]:
         """Warnings that a model is missing, or may not suit the texts."""
-        found = list(self.head.warnings) if self.head else []
         rows = [*splits.train[:SAMPLED_ROWS], *splits.unlabelled[:SAMPLED_ROWS]]
-        if self.lm and is_shredded([text for row in rows for text in row.fields.values()], self.lm.token_count):
+        texts = [text for row in rows for text in row.fields.values()]
+        found = self.head.doubts(texts) if self.head else []
+        if self.lm and is_shredded(texts, self.lm.token_count):
             found.append(
                 "The task LM's tokenizer cuts these texts into far smaller pieces than English, so it may not know "
                 "their language. To classify them, try task_lm=multilingual."
