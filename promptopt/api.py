@@ -25,7 +25,7 @@ from promptopt.workflows import training
 from promptopt.workflows.asking import Asking
 from promptopt.workflows.exports import portable, read_export, unfinished
 from promptopt.workflows.inference import SavedPredictor
-from promptopt.workflows.splits import read_splits
+from promptopt.workflows.splits import read_new_run
 
 __all__ = ["Answer", "Classifier", "Generator", "Learner", "load", "optimize"]
 
@@ -176,9 +176,11 @@ def optimize(
     if paths and len(paths) < len(given):
         raise UserError("Pass data, dev and test all as paths, or all in memory.")
     approve_urls(from_mapping(settings or {}))
-    composed = compose({"task": "classify"} | from_mapping(settings or {}) | from_mapping(paths))
+    overrides = {"task": "classify"} | from_mapping(settings or {}) | from_mapping(paths)
+    composed = compose(overrides)
     tables = None if paths or not given else {split: _table(each, split) for split, each in given.items()}
-    folder = training.start(composed, read_splits(composed, tables), progress, started)
+    composed, loaded = read_new_run(composed, overrides, tables)
+    folder = training.start(composed, loaded, progress, started)
     return load(folder.path, device=composed.device)
 
 

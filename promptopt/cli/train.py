@@ -55,14 +55,15 @@ def _train(arguments: Namespace) -> int:
     from promptopt.config.compose import compose
     from promptopt.runs.folder import check_unused
     from promptopt.sweeps import plan_sweep
-    from promptopt.workflows.splits import read_splits
+    from promptopt.workflows.splits import read_new_run
 
+    overrides = overrides_of(arguments)
     if arguments.multirun:
-        return sweeps.run_and_show_sweep(plan_sweep(overrides_of(arguments)), {})
-    settings = compose(overrides_of(arguments))
+        return sweeps.run_and_show_sweep(plan_sweep(overrides), {})
+    settings = compose(overrides)
     if settings.run.dir:
         check_unused(Path(settings.run.dir).expanduser())
-    loaded = read_splits(settings)
+    settings, loaded = read_new_run(settings, overrides)
 
     with holding():
         from promptopt.workflows import training
@@ -76,16 +77,16 @@ def _dry_run(arguments: Namespace) -> int:
     """It loads no weights, writes nothing and sends no request."""
     from promptopt.config.compose import compose
     from promptopt.sweeps import planned_jobs
-    from promptopt.workflows.splits import as_read, read_splits
+    from promptopt.workflows.splits import read_new_run
 
     given = overrides_of(arguments)
     for title, overrides in planned_jobs(given) if arguments.multirun else [("", given)]:
         settings = compose(overrides, in_sweep=arguments.multirun)
-        loaded = read_splits(settings)
+        settings, loaded = read_new_run(settings, overrides)
         with holding():
             from promptopt.workflows.estimating import describe
             from promptopt.workflows.planning import plan_new_run
         if title:
             print(f"\nJob {title}")
-        print(describe(plan_new_run(as_read(settings, loaded), loaded.splits)))
+        print(describe(plan_new_run(settings, loaded.splits)))
     return 0

@@ -77,20 +77,6 @@ def amend(settings: Settings, overrides: Overrides) -> Settings:
     return _validate(content, {})
 
 
-def for_several_labels(settings: Settings) -> Settings:
-    """The settings of a head, once its rows have turned out to have several labels. The user's own values stay."""
-    content, (head, several) = (
-        settings.model_dump(),
-        (_by_recipe({"task": name}) for name in ("classify", "multilabel")),
-    )
-    for section in ("prompt", "search", "budget", *["learner"] * (settings.learner.name == "fitted_q")):
-        usual = _validate(head, {}).model_dump()[section]
-        changes = {key: value for key, value in several[section].items() if value != head[section][key]}
-        content[section] |= {key: value for key, value in changes.items() if content[section][key] == usual[key]}
-    content["task"] |= {"kind": "multilabel", "name": "multilabel"}
-    return _validate(content | {"recipe": several["recipe"]}, {})
-
-
 def choices(key: str, value: str) -> list[str]:
     """List the values that an override stands for in a sweep."""
     if key in TEXT_KEYS | LIST_KEYS | NAME_KEYS | {CONFIG} or is_extra(key):

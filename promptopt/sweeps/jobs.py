@@ -16,7 +16,7 @@ from promptopt.interrupts import catching_signals, holding
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.records import Record
 from promptopt.runs.storage import read_record, to_json, write_atomically
-from promptopt.workflows.splits import read_splits
+from promptopt.workflows.splits import read_new_run
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +64,9 @@ def attempt(request: JobRequest, show_progress: bool = True) -> str | None:
                 resuming.resume(folder, request.changes, show_progress)
             else:
                 run_dir = render(str(folder.path).replace("${", "\\${"))
-                settings = compose(request.overrides | {"run.dir": run_dir}, in_sweep=True)
-                training.start(settings, read_splits(settings), show_progress)
+                overrides = request.overrides | {"run.dir": run_dir}
+                settings, loaded = read_new_run(compose(overrides, in_sweep=True), overrides)
+                training.start(settings, loaded, show_progress)
     except (UserError, RunError) as error:
         log.error("The job failed: %s", error)
         return str(error)
@@ -81,6 +82,7 @@ def work(request: JobRequest, threads: int | None) -> None:
         raise RunError(f"This node cannot see {request.folder.parent}. Put hydra.sweep.dir on a shared drive.")
     if threads:  # torch, which reads these, is yet to be imported
         os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))
+    request.log_file.touch(0o600)
     handler = logging.FileHandler(request.log_file, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logging.getLogger("promptopt").addHandler(handler)

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
-from promptopt.config.compose import for_several_labels
+from promptopt.config.for_rows import settings_for_rows
+from promptopt.config.overrides import Overrides
 from promptopt.data.loading import Loaded
 from promptopt.data.remarks import Remarks
 from promptopt.data.splitting import with_test_limit
@@ -38,9 +39,12 @@ def read_splits(settings: Settings, tables: Mapping[str, Table] | None = None, t
     return loaded
 
 
-def as_read(settings: Settings, loaded: Loaded) -> Settings:
-    """The settings with the kind of task that the data turned out to call for."""
-    return for_several_labels(settings) if loaded.kind else settings
+def read_new_run(
+    settings: Settings, typed: Overrides, tables: Mapping[str, Table] | None = None
+) -> tuple[Settings, Loaded]:
+    """Return the settings as the rows call for them, and the rows. `typed` are the overrides behind `settings`."""
+    loaded = read_splits(settings, tables)
+    return settings_for_rows(settings, typed, loaded), loaded
 
 
 def template_slots(task: TaskSettings) -> list[str]:

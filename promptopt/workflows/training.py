@@ -35,7 +35,6 @@ from promptopt.settings import Settings
 from promptopt.workflows.estimating import estimate
 from promptopt.workflows.inheriting import inherit, what_changed
 from promptopt.workflows.planning import RunPlan, plan_new_run, probed
-from promptopt.workflows.splits import as_read
 from promptopt.workflows.stored_rows import by_split, store_splits
 from promptopt.workflows.teaching import beside_teacher, keep_teacher, taught_pool
 
@@ -54,7 +53,7 @@ def start(
     """`started` is when the user began to wait, by `time.monotonic`. `parent` is the run that this one updates."""
     started = started or time.monotonic()
     path = Path(settings.run.dir).expanduser() if settings.run.dir else fresh_path(settings.task.name)
-    settings = probed(_with_absolute_paths(as_read(settings, loaded)))
+    settings = probed(_with_absolute_paths(settings))
     if settings.recipe and not parent:
         log.info("Recipe: %s, because %s.", settings.recipe.name, settings.recipe.reason)
     warnings, whole = list(loaded.warnings), by_split(loaded.splits)
