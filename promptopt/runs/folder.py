@@ -30,11 +30,16 @@ def fresh_path(name: str) -> Path:
 
 def check_unused(path: Path) -> None:
     """Refuse a folder in which something would be lost. A process killed while starting leaves nothing such."""
-    if path.exists() and not (path.is_dir() and all(entry.name in LEFTOVERS for entry in path.iterdir())):
+    if path.exists() and not (path.is_dir() and _are_leftovers({entry.name for entry in path.iterdir()})):
         raise UserError(
             f"{path} already exists, and a run never overwrites anything. "
             f"Choose another folder, or if it holds a run, go on with: promptopt resume {path}"
         )
+
+
+def _are_leftovers(names: set[str]) -> bool:
+    """A run writes its data first and removes it last, so without that a file such as pool.json is the user's."""
+    return names.issubset(LEFTOVERS) and (DATA in names or names.isdisjoint(FIRST_FILES))
 
 
 @contextmanager
