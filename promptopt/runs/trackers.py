@@ -21,7 +21,7 @@ import numpy as np
 from promptopt.extras import require
 from promptopt.runs.formatting import quoted
 from promptopt.runs.records import Result, StepLog
-from promptopt.runs.storage import write_atomically
+from promptopt.runs.storage import private, write_atomically
 from promptopt.settings import TrackerSettings
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ class TensorBoard:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         # TensorBoard reads the files in the order of their names.
         name = "events.out.tfevents.{}.{:09d}".format(*divmod(time.time_ns(), 10**9))
-        self._records = RecordWriter((folder / name).open("xb"))
+        self._records = RecordWriter(open(folder / name, "xb", opener=private))  # noqa: SIM115
         self._previous: dict[str, Tensor] = {}
         self._shown_prompt: str | None = None
         self._write(file_version="brain.Event:2")

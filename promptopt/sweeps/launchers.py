@@ -22,6 +22,7 @@ import psutil
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import holding
 from promptopt.models.cluster import connected, live_nodes, usable_cores
+from promptopt.runs.storage import private
 from promptopt.sweeps import jobs
 from promptopt.sweeps.engines import OnRay, OnSlurm, Parallel, Submitted
 from promptopt.sweeps.jobs import JobRequest, attempt
@@ -133,7 +134,7 @@ class _Processes:
         self._stopped = False
 
     def run(self, request: JobRequest) -> tuple[JobRequest, str | None]:
-        with self._lock, request.log_file.open("ab") as log:
+        with self._lock, open(request.log_file, "ab", opener=private) as log:
             if self._stopped:
                 return request, None
             request.announce()

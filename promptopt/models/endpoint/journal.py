@@ -36,6 +36,7 @@ class Journal:
         if self.path is None:
             return
         try:
+            self.path.touch(0o600)
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(self._start + json.dumps([key, *entry]) + "\n")
         except OSError as error:
