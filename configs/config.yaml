@@ -44,7 +44,7 @@ data:
   separator: null
   # The mark around a cell that holds a separator.
   quote: double
-  # The values that mean that a row has no label, such as `-1` or `[-1,todo]`.
+  # Further labels that mean that a row has none, such as `-1` or `[-1,skip]`. `[]` makes every label a class.
   no_label: null
   # The rows of each class in train, and in dev.
   shots: null

@@ -23,7 +23,7 @@ LEARNERS = {
 # The reward scale is multiplied by the first after a step below `learner.min_entropy`, and else by the second.
 SCALE_DOWN = 0.9
 SCALE_UP = 1.05
-# Checkpoints of format 1 hold the scale factor under this name.
+# Checkpoints hold the scale factor under this name.
 SCALE_FACTOR = "throttle"
 
 
