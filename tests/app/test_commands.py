@@ -31,7 +31,7 @@ def test_help_does_not_import_torch(arguments):
 def test_train_then_export_and_eval(cli, quick):
     trained = cli("train", *quick, "task.manual=It was", "run.dir=run")
     result = read("run/result.json")
-    assert (result["format"], result["stop_reason"]) == (1, "queries") and result["queries"] <= 1500
+    assert (result["format"], result["stop_reason"]) == (2, "queries") and result["queries"] <= 1500
     assert result["prompt"] in trained.out and "manual prompt" in trained.out and "empty prompt" in trained.out
     assert "left, reward" in trained.err and "Split 60 rows" in trained.err
     assert cli("export", "run").out == Path("run/prompt.txt").read_text() == result["prompt"] + "\n"
@@ -230,7 +230,7 @@ def test_predict_keeps_rows_columns_and_order(cli, quick, monkeypatch):
 
 
 def test_a_newer_or_foreign_file_is_refused(cli):
-    Path("newer.json").write_text('{"format": 2}')
+    Path("newer.json").write_text('{"format": 3}')
     Path("foreign.json").write_text("[]")
     assert "newer promptopt" in cli("predict", "newer.json", "-", code=2).err
     assert "not written by promptopt" in cli("predict", "foreign.json", "-", code=2).err
@@ -260,3 +260,10 @@ def test_a_sweep_pools_its_jobs_and_survives_a_failure(cli, quick):
 def test_a_mistake_in_any_job_stops_the_sweep_before_it_starts(cli, quick):
     assert "prompt.length is 0" in cli("train", "-m", *quick, "prompt.length=2,0", code=2).err
     assert not Path("runs").exists()
+
+
+def test_a_folder_with_the_users_own_pool_file_is_refused(cli, quick):
+    Path("mine").mkdir()
+    Path("mine/pool.json").write_text("[]")
+    assert "already exists" in cli("train", *quick, "run.dir=mine", code=2).err
+    assert Path("mine/pool.json").read_text() == "[]"
