@@ -60,7 +60,7 @@ def open_inputs(path: str, slots: Sequence[str], preferred: Mapping[str, str], d
             fields = {slot: cell_text(flat.get(column)) for slot, column in chosen.items()}
             check_length(place, sum(map(len, fields.values())))
             if not warned and (warned := not any(map(str.strip, fields.values()))):
-                warnings.append(f"{place} has no text in {names}. Such rows are kept, but their results mean nothing.")
+                warnings.append(f"{place} has no text in {names}.")
             yield InputRow(blank | cells, fields)
 
     return Inputs(columns, records.is_json, rows(), warnings, chosen)
