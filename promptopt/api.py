@@ -22,7 +22,7 @@ from promptopt.runs.loading import Asking, portable, read_export, unfinished
 from promptopt.runs.records import BySplit
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.workflows.inference import SavedPredictor
-from promptopt.workflows.splits import read_splits
+from promptopt.workflows.splits import read_new_run
 from promptopt.workflows.starting import start
 
 __all__ = ["Answer", "Classifier", "Generator", "Learner", "load", "optimize"]
@@ -175,9 +175,11 @@ def optimize(
     if paths and len(paths) < len(given):
         raise UserError("Pass data, dev and test all as paths, or all in memory.")
     approve_urls(from_mapping(settings or {}))
-    composed = compose({"task": "classify"} | from_mapping(settings or {}) | from_mapping(paths))
+    overrides = {"task": "classify"} | from_mapping(settings or {}) | from_mapping(paths)
+    composed = compose(overrides)
     tables = None if paths or not given else {split: _table(each, split) for split, each in given.items()}
-    folder = start(composed, read_splits(composed, tables), progress, started)
+    composed, loaded = read_new_run(composed, overrides, tables)
+    folder = start(composed, loaded, progress, started)
     return load(folder.path, device=composed.device)
 
 

@@ -25,9 +25,9 @@ from promptopt.runs.trackers import open_tracker
 from promptopt.search.budget import SPENT
 from promptopt.search.candidates import Standing
 from promptopt.search.loop import Search
-from promptopt.tasks.checks import counts_tokens
 from promptopt.tasks.final_evaluation import final_evaluation
 from promptopt.tasks.task import Task
+from promptopt.workflows.checks import counts_tokens
 from promptopt.workflows.teacher import beside_teacher, taught_pool
 from promptopt.workflows.updating import what_changed
 

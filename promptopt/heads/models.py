@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from promptopt.data.examples import Example
+from promptopt.data.remarks import listed
 from promptopt.errors import UserError
 from promptopt.heads.head import open_reader_lm
 from promptopt.heads.names import HYPOTHESIS, Names
@@ -18,6 +19,9 @@ DEFAULT_EMBEDDER = "sentence-transformers/all-mpnet-base-v2"
 DEFAULT_READERS = ("google/flan-t5-base", "MoritzLaurer/deberta-v3-base-zeroshot-v2.0")
 # Entailment takes a pass for each label, so `task.effort=balanced` tries it only up to this many.
 ENTAILED_LABELS = 4
+# A run warns if more than this fraction of its texts have characters that the embedder does not know.
+UNKNOWN_FRACTION = 0.25
+CHECKED_CHARACTERS = 400
 # These are the keys of the models' revisions in run.json.
 EMBEDDER_KEY = "task.embedder"
 READER_KEY = "task.readers:"
@@ -57,6 +61,21 @@ class HeadModels:
     def reader(self, prompt: Prompt) -> Reader:
         """Return the task LM as a reader."""
         return reader_of(self.lm, prompt, self.names, self.embedder)
+
+    def blind_spots(self, texts: Sequence[str]) -> list[str]:
+        """Return a warning if the embedder cannot see parts of many of these texts."""
+        if self.embedder is None:
+            return []
+        source = self.embedder.model.source
+        unknown = [pieces for text in texts if (pieces := source.unknown_pieces(text[:CHECKED_CHARACTERS]))]
+        if len(unknown) <= UNKNOWN_FRACTION * len(texts):
+            return []
+        examples = list(dict.fromkeys(piece for pieces in unknown for piece in pieces))
+        return [
+            f"The embedder {source.name} cannot see some characters in {len(unknown) / len(texts):.0%} of the texts, "
+            f"such as {listed(examples)}. They all look the same to it. If they matter, try task_lm=multilingual "
+            "or another task.embedder."
+        ]
 
     def close_others(self, but: Sequence[Reader] = ()) -> None:
         for reader in self.others.values():

@@ -14,12 +14,10 @@ from promptopt.models.endpoint import Drafter
 from promptopt.models.model import TaskLM, Usage
 from promptopt.models.opening import open_lm
 from promptopt.models.store import Store
-from promptopt.policy.backbone import Backbone, find_backbone
 from promptopt.predictor import Advance, Evaluation, Predictor, ignore
-from promptopt.pretrained import Pretrained, pick_device
 from promptopt.prompts.instructions import Parts
 from promptopt.prompts.prompt import Prompt, PromptSource, Template, demonstration
-from promptopt.prompts.words import Vocabulary, Wording
+from promptopt.prompts.words import Vocabulary
 from promptopt.runs.export import Export
 from promptopt.runs.intervals import leads
 from promptopt.search.budget import Budget
@@ -103,14 +101,8 @@ class Task(ABC):
         return open_lm(settings.task_lm, settings.device, self.store, workers=settings.workers)
 
     @cached_property
-    def policy_lm(self) -> Pretrained:
-        return find_backbone(self.settings.policy_lm.name, self.settings.policy_lm.revision)
-
-    @cached_property
     def shortlist(self) -> Shortlist:
-        settings = self.settings
-        backbone = Backbone(self.policy_lm, pick_device(settings.device), Wording(settings.prompt).bans)
-        return Shortlist(backbone, settings.policy_lm, settings.prompt, settings.seed)
+        return Shortlist(self.settings)
 
     @property
     def revisions(self) -> dict[str, str]:

@@ -5,7 +5,8 @@ from dataclasses import replace
 from itertools import chain, repeat
 from pathlib import Path
 
-from promptopt.config.compose import for_several_labels
+from promptopt.config.for_rows import settings_for_rows
+from promptopt.config.overrides import Overrides
 from promptopt.data.examples import Example, Splits
 from promptopt.data.inputs import open_inputs
 from promptopt.data.loading import Loaded
@@ -56,9 +57,10 @@ def read_splits(settings: Settings, tables: Tables | None = None, test_is_enough
     return loaded
 
 
-def as_read(settings: Settings, loaded: Loaded) -> Settings:
-    """Return the settings with the kind of task that the data turned out to call for."""
-    return for_several_labels(settings) if loaded.kind else settings
+def read_new_run(settings: Settings, typed: Overrides, tables: Tables | None = None) -> tuple[Settings, Loaded]:
+    """Return the settings as the rows call for them, and the rows. `typed` are the overrides behind `settings`."""
+    loaded = read_splits(settings, tables)
+    return settings_for_rows(settings, typed, loaded), loaded
 
 
 def by_split(splits: Splits) -> dict[str, list[Example]]:

@@ -27,10 +27,10 @@ from promptopt.search.budget import Budget
 from promptopt.search.sampling import capped
 from promptopt.settings import BudgetSettings, Settings
 from promptopt.tasks import open_task
-from promptopt.tasks.checks import check_run, estimate
 from promptopt.tasks.task import Task
 from promptopt.train import train
-from promptopt.workflows.splits import as_read, by_split, store_splits, stored_splits, teacher_of
+from promptopt.workflows.checks import check_run, estimate
+from promptopt.workflows.splits import by_split, store_splits, stored_splits, teacher_of
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def start(
     """`started` is when the user began to wait, by `time.monotonic`. `parent` is the run that this one updates."""
     started = started or time.monotonic()
     path = Path(settings.run.dir).expanduser() if settings.run.dir else fresh_path(settings.task.name)
-    settings = probed(_with_absolute_paths(as_read(settings, loaded)))
+    settings = probed(_with_absolute_paths(settings))
     if settings.recipe and not parent:
         log.info("Recipe: %s, because %s.", settings.recipe.name, settings.recipe.reason)
     whole = by_split(loaded.splits)
@@ -176,7 +176,7 @@ def pinned(settings: Settings, revisions: Mapping[str, str]) -> Settings:
 
 
 def _revisions(task: Task) -> dict[str, str]:
-    return task.revisions | {"policy_lm": task.policy_lm.revision}
+    return task.revisions | {"policy_lm": task.shortlist.source.revision}
 
 
 def _check_extends(old: BudgetSettings, new: BudgetSettings, classes: int, result: Result) -> None:

@@ -16,6 +16,7 @@ import figures
 import page
 import torch
 from plan import RUNS, Row
+from promptopt.workflows.evaluating import evaluate_prompts, evaluate_run
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_arguments
@@ -23,7 +24,6 @@ from promptopt.pretrained import pick_device
 from promptopt.runs.formatting import counted
 from promptopt.runs.records import Metrics, Result
 from promptopt.workflows import training
-from promptopt.workflows.evaluating import evaluate_prompts, evaluate_run
 from promptopt.workflows.splits import read_splits
 
 

@@ -14,11 +14,11 @@ from typing import Any
 
 import peers
 import torch
+from promptopt.tasks.classification.plan import plan_classification
+from promptopt.tasks.classification.question import LabelScores
 
 from promptopt.config.compose import compose
 from promptopt.prompts.prompt import Prompt
-from promptopt.tasks.classification.plan import plan_classification
-from promptopt.tasks.classification.question import LabelScores
 from promptopt.workflows.splits import read_splits
 
 PROMPTS, PROMPT_TOKENS, REPEATS = 16, 5, 7

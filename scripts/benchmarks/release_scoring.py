@@ -4,11 +4,12 @@ import json
 import sys
 import time
 
+from promptopt.tasks.classification.plan import plan_classification
+from promptopt.tasks.classification.question import LabelScores
+
 from promptopt.config.compose import compose
 from promptopt.data.examples import Example
 from promptopt.prompts.prompt import Prompt
-from promptopt.tasks.classification.plan import plan_classification
-from promptopt.tasks.classification.question import LabelScores
 from promptopt.workflows.splits import read_splits
 
 

@@ -18,12 +18,12 @@ from unittest import mock
 import numpy as np
 import peers
 import torch
+from promptopt.tasks.classification.plan import plan_classification
+from promptopt.tasks.classification.question import LabelScores
 
 from promptopt.config.compose import compose
 from promptopt.onednn import Dense
 from promptopt.prompts.prompt import Prompt
-from promptopt.tasks.classification.plan import plan_classification
-from promptopt.tasks.classification.question import LabelScores
 from promptopt.workflows.splits import read_splits
 
 # The task LM, the task and the number of prompts.

@@ -3,18 +3,18 @@
 from typing import Any
 
 import gepa
+from promptopt.search.problem import Problem
+from promptopt.search.reading import Reading
+from promptopt.workflows.planning import plan_new_run
+from promptopt.workflows.training import open_context
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_mapping
 from promptopt.models.model import Decoding, Request, Segment
 from promptopt.models.opening import open_lm
 from promptopt.models.store import Store
-from promptopt.search.problem import Problem
-from promptopt.search.reading import Reading
 from promptopt.settings import TaskLMSettings
-from promptopt.workflows.planning import plan_new_run
 from promptopt.workflows.splits import read_splits
-from promptopt.workflows.training import open_context
 
 REFLECTION = Decoding(top_k=32, stop="", max_new_tokens=96, first_sentence=False)
 
