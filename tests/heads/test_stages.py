@@ -1,5 +1,6 @@
 """A run with a head has a classifier at every moment, and loads only what it uses."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from promptopt.heads.building import HeadStages
 from promptopt.pretrained import Pretrained
 from promptopt.runs.folder import RunFolder
-from tests.tiny import MARKED
+from tests.tiny import MARKED, write_csv
 
 TEXTS = [text for text, _ in MARKED[200:210]]
 
@@ -29,6 +30,8 @@ def test_only_the_models_that_are_used_load(train, fitted, tiny, monkeypatch, se
 def test_suggest_calls_no_model_for_rows_that_the_run_has_read(cli, train, fitted, monkeypatch):
     train(*fitted, "data.unlabelled=pool.csv", "budget.steps=0")
     monkeypatch.setattr(Pretrained, "loading", interrupt)
+    read = [[row["text"]] for row in json.loads(Path("run/pool.json").read_text())["rows"]]
+    write_csv(Path("pool.csv"), read, ["text"])
     assert len(cli("suggest", "run", "pool.csv", "--count", 5).out.splitlines()) == 6
 
 
