@@ -62,10 +62,12 @@ def start(
     if task.lm and task.lm.can.count_tokens:
         log.info(estimate(task))
     if len(splits.test) < len(whole["test"]):
-        task.warn(
+        task.warnings.append(
             f"Test scores are on a sample of {len(splits.test):,} of the {len(whole['test']):,} rows "
             "(data.max_test). `promptopt eval` takes them all."
         )
+    for warning in task.warnings:
+        log.warning(warning)
     manifest = Manifest(
         settings=task.settings,
         versions={"python": platform.python_version(), **{name: version(name) for name in PACKAGES}},

@@ -17,14 +17,14 @@ import page
 import torch
 from plan import RUNS, Row
 
+from promptopt.cli.eval import evaluate_prompts, evaluate_run
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_arguments
 from promptopt.pretrained import pick_device
 from promptopt.runs.formatting import counted
 from promptopt.runs.records import Metrics, Result
-from promptopt.workflows import training
-from promptopt.workflows.evaluating import evaluate_prompts, evaluate_run
 from promptopt.workflows.splits import read_splits
+from promptopt.workflows.starting import start
 
 
 def hardware() -> str:
@@ -39,7 +39,7 @@ def measure(row: Row, overrides: list[str], root: str) -> figures.Figures:
     with tempfile.TemporaryDirectory() as folder:
         own = [f"data.root={root}", f"run.dir={folder}", "cache.enabled=false", f"data.max_test={row.test_rows or 8}"]
         settings = compose(from_arguments([*overrides, *own]))
-        run = training.start(settings, read_splits(settings))
+        run = start(settings, read_splits(settings))
         result = run.result()
         scored = on_a_sample(result) if row.test_rows else on_the_whole_split(run.path, row, root)
     return figures.Figures(

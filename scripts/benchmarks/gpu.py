@@ -17,8 +17,8 @@ import torch
 
 from promptopt.config.compose import compose
 from promptopt.prompts.prompt import Prompt
-from promptopt.tasks.classification.plan import plan_classification
-from promptopt.tasks.classification.question import LabelScores
+from promptopt.tasks import open_task
+from promptopt.tasks.verbalizers import LabelScores
 from promptopt.workflows.splits import read_splits
 
 PROMPTS, PROMPT_TOKENS, REPEATS = 16, 5, 7
@@ -29,17 +29,17 @@ PRECISIONS = ("fp32", "tf32", "bf16")
 def run_case(name: str) -> str:
     settings = compose({"task_lm.name": name, "cache.enabled": "false", "device": "cuda"})
     splits = read_splits(settings).splits
-    plan = plan_classification(settings, splits.labels)
-    lm: Any = plan.lm
-    question = LabelScores(lm, plan.options.given)
+    task: Any = open_task(settings, splits)
+    lm = task.lm
+    question = LabelScores(lm, task.given)
     tokenizer = lm.source.tokenizer
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     prompts = peers.random_prompts(lm, PROMPTS, PROMPT_TOKENS)
-    pairs = [(Prompt(prompt, plan.template), example) for prompt in prompts for example in splits.train]
+    pairs = [(Prompt(prompt, task.template), example) for prompt in prompts for example in splits.train]
     ways = [
         partial(
             peers.plain(lm.loaded.model, tokenizer, peers.label_ids(question)),
-            peers.texts(plan.template, tokenizer, prompts, splits),
+            peers.texts(task.template, tokenizer, prompts, splits),
         ),
         *(partial(replace(question, precision=precision), pairs) for precision in PRECISIONS),
         partial(replace(question, precision="bf16", estimate=True), pairs),

@@ -22,8 +22,8 @@ import torch
 from promptopt.config.compose import compose
 from promptopt.onednn import Dense
 from promptopt.prompts.prompt import Prompt
-from promptopt.tasks.classification.plan import plan_classification
-from promptopt.tasks.classification.question import LabelScores
+from promptopt.tasks import open_task
+from promptopt.tasks.verbalizers import LabelScores
 from promptopt.workflows.splits import read_splits
 
 # The task LM, the task and the number of prompts.
@@ -87,16 +87,16 @@ def run_case(root: str, name: str, repeats: int) -> str:
         {"task": task_name, "task_lm": name, "data.root": root, "cache.enabled": "false", "device": "cpu"}
     )
     splits = read_splits(settings).splits
-    plan = plan_classification(settings, splits.labels)
-    lm: Any = plan.lm
-    question = LabelScores(lm, plan.options.given)
+    task: Any = open_task(settings, splits)
+    lm = task.lm
+    question = LabelScores(lm, task.given)
     tokenizer, label_ids = lm.source.tokenizer, peers.label_ids(question)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     prompts = peers.random_prompts(lm, count, PROMPT_TOKENS)
-    texts = peers.texts(plan.template, tokenizer, prompts, splits)
+    texts = peers.texts(task.template, tokenizer, prompts, splits)
 
     def ours() -> np.ndarray:
-        return question([(Prompt(prompt, plan.template), example) for prompt in prompts for example in splits.train])
+        return question([(Prompt(prompt, task.template), example) for prompt in prompts for example in splits.train])
 
     # A second copy, since promptopt changes how its own multiplies on some CPUs.
     model = lm.load_weights(lm.device)[0]

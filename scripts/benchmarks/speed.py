@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from contextlib import closing
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -25,9 +26,8 @@ from scipy import stats
 from promptopt.config.compose import compose
 from promptopt.prompts.prompt import Pair
 from promptopt.search.sampling import generator
-from promptopt.workflows.planning import plan_new_run
 from promptopt.workflows.splits import read_splits
-from promptopt.workflows.training import open_context
+from promptopt.workflows.starting import new_task
 
 SETTINGS = {"experiment": "taught", "task.words": "names", "task.calibrate": "true"}
 TASKS = ["sst-2", "sst-5", "subj", "trec", "agnews", "emotion", "fomc", "issue-titles"]
@@ -49,27 +49,25 @@ def release_seconds(release: Path, given: dict[str, str], scored: list[tuple[lis
 def measure(model: str, labelled: Path, steps: int, release: Path | None) -> str:
     given = {"task_lm": model, "task_lm.precision": "fp32", "data.train": str(labelled), "cache.enabled": "false"}
     settings, scored = compose(SETTINGS | given), []
-    plan = plan_new_run(settings, read_splits(settings).splits)
+    task = new_task(settings, read_splits(settings).splits)
     seconds, rewards, queries = defaultdict(float), defaultdict(list), 0
-    with open_context(plan) as context, plan.task.load(context) as course:
-        problem, _ = course.search(None)
-        policy, precisions = (
-            context.proposer.policy(problem.propose()),
-            ["fp32", *plan.task.lm.can.rough_precisions[:1]],
-        )
+    with closing(task):
+        task.set_up(None)
+        policy = task.shortlist.policy(task.propose())
+        precisions = ["fp32", *task.lm.can.rough_precisions[:1]]
         for step in range(-1, steps):
-            texts, rows = policy.sample(settings.search.prompts, generator(0, step))[0], context.minibatches[step + 1]
-            pairs = list(product(map(problem.prompt, texts), rows))
+            texts, rows = policy.sample(settings.search.prompts, generator(0, step))[0], task.minibatches[step + 1]
+            pairs = list(product(map(task.prompt, texts), rows))
             for way in product(precisions, (False, True)):
                 question, started = (
-                    replace(problem.objective.question, precision=way[0], estimate=way[1]),
+                    replace(task.objective.question, precision=way[0], estimate=way[1]),
                     time.process_time(),
                 )
                 replies = question(pairs)
                 # The first step only warms up.
                 if step >= 0:
                     seconds[way] += time.process_time() - started
-                    rewards[way].append([problem.reward(each, rows) for each in np.split(replies, len(texts))])
+                    rewards[way].append([task.objective.reward(each, rows) for each in np.split(replies, len(texts))])
                 if way == ("fp32", False):
                     scored.append((pairs, replies))
             queries += len(pairs) if step >= 0 else 0

@@ -12,7 +12,7 @@ from sklearn.metrics import accuracy_score, f1_score
 from sklearn.pipeline import make_pipeline
 
 from promptopt.runs.folder import RunFolder
-from promptopt.workflows.stored_rows import by_split, stored_splits
+from promptopt.workflows.splits import by_split, stored_splits
 
 splits = by_split(stored_splits(RunFolder(Path(sys.argv[1]))))
 texts = {name: [" ".join(example.fields.values()) for example in rows] for name, rows in splits.items()}

@@ -17,20 +17,12 @@ import torch
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_arguments
+from promptopt.learners import learner_class
 from promptopt.models.local import Runner
 from promptopt.models.workers import ActorPool, on_workers
-from promptopt.policy.backbone import Backbone
-from promptopt.prompts.words import Wording
-from promptopt.search.context import Context
 from promptopt.search.loop import Search
-from promptopt.search.proposal import Proposer
-from promptopt.search.stages import Course
-from promptopt.search.starting import checkpoint, new_search, restored_search
-from promptopt.tasks.classification.problem import WordProblem
-from promptopt.tasks.classification.reading import WordReading
-from promptopt.tasks.classification.setup import Classification
-from promptopt.workflows.planning import plan_run
 from promptopt.workflows.splits import read_splits
+from promptopt.workflows.starting import new_task
 
 SETTINGS = [
     "task=sst2",
@@ -78,13 +70,6 @@ class FirstWorkers(ActorPool):
         return value
 
 
-def on_first(lm: Any, pool: ActorPool, count: int) -> Any:
-    """Return a copy of the task LM that uses only the pool's first workers."""
-    own = object.__new__(type(lm))
-    vars(own).update(vars(lm), _loaded=FirstWorkers(pool, count))
-    return own
-
-
 @dataclass(frozen=True)
 class Step:
     whole: float
@@ -108,27 +93,16 @@ def timed_steps(search: Search, pool: FirstWorkers) -> Iterator[Step]:
 def measure(overrides: list[str], steps: int) -> dict[int, list[Step]]:
     settings = compose(from_arguments(overrides))
     splits = read_splits(settings).splits
-    run, device = plan_run(settings, splits, {}), torch.device("cpu")
-    plan = run.task
-    with on_workers(partial(Clocked, plan.lm), plan.lm.kind, settings.workers, device) as pool:
-        one, two = (on_first(plan.lm, pool, count) for count in (1, 2))
-        backbone = Backbone(run.policy_lm, device, Wording(settings.prompt).bans)
-        proposer = Proposer(backbone, settings.policy_lm, settings.prompt, settings.seed)
-
-        def parts(lm: Any) -> tuple[Any, ...]:
-            context = Context(settings, splits, proposer)
-            task = Classification(context, lm, plan.lm.can, plan.template, plan.options, plan.reward)
-
-            def search(setup: Any) -> tuple[WordProblem, WordReading]:
-                problem = WordProblem(task, setup or task.set_up())
-                return problem, WordReading(problem, plan.template)
-
-            return context, Course(search), run.learner
-
-        search = new_search(*parts(two))
+    one = new_task(settings, splits)
+    two = new_task(settings, splits)
+    learner = learner_class(settings.learner.name)
+    with on_workers(partial(Clocked, two.lm), two.lm.kind, settings.workers, torch.device("cpu")) as pool:
+        one.lm._loaded = FirstWorkers(pool, 1)
+        two.lm._loaded = FirstWorkers(pool, 2)
+        search = Search(two, learner)
         # The same search from the same point, so that both cases score the same pairs.
-        twin = restored_search(*parts(one), checkpoint(search))
-        runs = {1: timed_steps(twin, one.loaded), 2: timed_steps(search, two.loaded)}
+        twin = Search(one, learner, search.checkpoint())
+        runs = {1: timed_steps(twin, one.lm.loaded), 2: timed_steps(search, two.lm.loaded)}
         times: dict[int, list[Step]] = {1: [], 2: []}
         for step in range(WARM_UP + steps):
             for count in (1, 2) if step % 2 else (2, 1):

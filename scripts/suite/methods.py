@@ -143,9 +143,9 @@ def taught_time(case: Case) -> dict[str, Any]:
 def taught_briefly(case: Case) -> dict[str, Any]:
     """With a quarter of the queries that `taught` has."""
     from promptopt.config.compose import compose
-    from promptopt.workflows.planning import plan_new_run
     from promptopt.workflows.splits import read_splits
+    from promptopt.workflows.starting import new_task
 
     settings = compose(from_mapping(case.settings | TAUGHT))
-    whole = plan_new_run(settings, read_splits(settings).splits).settings.budget.queries
+    whole = new_task(settings, read_splits(settings).splits).settings.budget.queries
     return ours(case, TAUGHT | {"budget.queries": int(whole) // 4})

@@ -3,6 +3,7 @@
 import random
 import tempfile
 import time
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -12,24 +13,20 @@ from methods import Case, columns
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
-from promptopt.heads.frozen import FrozenEmbedder
-from promptopt.heads.readers import EmbeddingReader
-from promptopt.heads.store import Store
-from promptopt.models.cache import open_store
-from promptopt.models.embedder import plan_embedder
-from promptopt.models.local.precisions import has_bf16
+from promptopt.models.embedder import Embedder
+from promptopt.models.store import Store
+from promptopt.onednn import cpu_has
 from promptopt.settings import CacheSettings
 
 EMBEDDER = "sentence-transformers/all-mpnet-base-v2"
 NLI_MODEL, NLI_ROWS = "facebook/bart-large-mnli", 100
 # The peers compute in bf16 where promptopt does.
-BF16 = has_bf16(torch.device("cpu"))
+BF16 = cpu_has("avx512_bf16", "amx_bf16")
 
 
 def embed(texts: list[str]) -> np.ndarray:
-    with open_store(CacheSettings(enabled=True, dir=None, max_mb=4000)) as disk:
-        model = FrozenEmbedder(plan_embedder(EMBEDDER, None), torch.device("cpu"), Store(disk))
-        return EmbeddingReader(model, ("text",)).embed(texts)
+    with closing(Store(CacheSettings(enabled=True, dir=None, max_mb=4000))) as store:
+        return Embedder(EMBEDDER, None, "cpu", store).embed(texts)
 
 
 def embeddings(case: Case) -> dict[str, Any]:

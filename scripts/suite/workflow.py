@@ -14,11 +14,11 @@ from peers import embed
 from scipy import special
 
 from promptopt import optimize
+from promptopt.cli.suggest import suggest
+from promptopt.heads.pseudo_labels import PseudoLabels
 from promptopt.heads.scope import in_scope
 from promptopt.report.predictions import suspects
 from promptopt.runs.folder import RunFolder
-from promptopt.search.pool import Pool
-from promptopt.workflows.suggesting import suggest
 
 # Labelling starts from this many rows a class, and each round adds as many.
 ROUNDS, ROWS_A_CLASS = 4, 4
@@ -87,7 +87,7 @@ def student(case: Case) -> dict[str, Any]:
     """`experiment=student`, taught by the default classifier on the unlabelled rows that this has read."""
     with tempfile.TemporaryDirectory() as scratch:
         teacher = train(case.settings | NO_SEARCH, Path(scratch, "teacher"))
-        texts = [["text"], *([row.fields["text"]] for row in Pool.load(teacher.pool_file).rows)]
+        texts = [["text"], *([row.fields["text"]] for row in PseudoLabels.load(teacher.pool_file).rows)]
         given = {"data.teacher": teacher.path, "data.unlabelled": write_rows(Path(scratch, "texts.csv"), texts)}
         result = train(given | {"experiment": "student"}, Path(scratch, "student")).result()
     theirs = result.baselines["teacher"]

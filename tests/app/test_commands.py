@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from promptopt.models.local.lm import LocalLM
+from promptopt.models.local import Runner
 from promptopt.pretrained import Pretrained
 from tests.tiny import ROWS, write_csv
 
@@ -31,7 +31,7 @@ def test_help_does_not_import_torch(arguments):
 def test_train_then_export_and_eval(cli, quick):
     trained = cli("train", *quick, "task.manual=It was", "run.dir=run")
     result = read("run/result.json")
-    assert (result["format"], result["stop_reason"]) == (1, "queries") and result["queries"] <= 1500
+    assert (result["format"], result["stop_reason"]) == (2, "queries") and result["queries"] <= 1500
     assert result["prompt"] in trained.out and "manual prompt" in trained.out and "empty prompt" in trained.out
     assert "left, reward" in trained.err and "Split 60 rows" in trained.err
     assert cli("export", "run").out == Path("run/prompt.txt").read_text() == result["prompt"] + "\n"
@@ -99,7 +99,7 @@ def test_a_causal_model_refuses_a_leading_mask_but_takes_the_preset(cli, quick, 
 
 def test_a_repeated_run_scores_nothing(cli, quick, monkeypatch):
     cli("train", *quick, "run.dir=first")
-    monkeypatch.setattr(LocalLM, "score", lambda *_: pytest.fail("the cache was not used"))
+    monkeypatch.setattr(Runner, "score", lambda *_: pytest.fail("the cache was not used"))
     cli("train", *quick, "run.dir=second")
     first, second = (read(f"{name}/result.json") | {"seconds": 0, "waited_seconds": 0} for name in ("first", "second"))
     assert first == second
@@ -230,7 +230,7 @@ def test_predict_keeps_rows_columns_and_order(cli, quick, monkeypatch):
 
 
 def test_a_newer_or_foreign_file_is_refused(cli):
-    Path("newer.json").write_text('{"format": 2}')
+    Path("newer.json").write_text('{"format": 3}')
     Path("foreign.json").write_text("[]")
     assert "newer promptopt" in cli("predict", "newer.json", "-", code=2).err
     assert "not written by promptopt" in cli("predict", "foreign.json", "-", code=2).err

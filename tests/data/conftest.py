@@ -1,6 +1,6 @@
 import pytest
 
-from promptopt.data.loading import load_splits
+from promptopt.data.loading import ClassParser
 from promptopt.settings import DataSettings, TaskSettings
 
 CLASSIFY = {
@@ -18,12 +18,12 @@ CLASSIFY = {
 
 @pytest.fixture(scope="session")
 def load():
-    """Calls `load_splits` with data settings as keywords and `task` as overrides."""
+    """Load rows with one class each, with data settings as keywords and `task` as overrides."""
 
     def call(*, task=None, slots=("text",), tables=None, test_only=False, **data):
         data = {key: str(value) if hasattr(value, "parent") else value for key, value in data.items()}
         arguments = DataSettings(**data), TaskSettings(**CLASSIFY | (task or {})), slots
-        return load_splits(*arguments, tables, test_only)
+        return ClassParser(*arguments).load(tables, test_only)
 
     return call
 

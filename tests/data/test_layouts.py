@@ -10,7 +10,7 @@ from promptopt.data.inputs import open_inputs
 from promptopt.data.table import table_from
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings
-from promptopt.tasks.generation import data as generation
+from promptopt.workflows.splits import read_splits
 
 NAMES = ["fruit", "tool", "bird"]
 ROWS = [(f"Item {n}, as it was sold", NAMES[n % 3]) for n in range(12)]
@@ -97,7 +97,7 @@ def test_nested_records_in_memory(load):
 
 def test_a_chat_gives_inputs_and_references(write):
     settings = compose({"task": "generate", "data.test": str(write(LAYOUTS["chat"], "chat.jsonl"))})
-    test = generation.load(settings.data, settings.task, ["text"], test_is_enough=True).splits.test
+    test = read_splits(settings, test_is_enough=True).splits.test
     assert [(example.fields["text"], example.reference) for example in test] == ROWS
 
 

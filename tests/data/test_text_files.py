@@ -256,7 +256,7 @@ def test_limits(read, load, write, monkeypatch):
 
 def test_reading_a_csv_imports_no_heavy_library(write):
     code = (
-        "import sys, promptopt.tasks.style.data, promptopt.tasks.custom.data, promptopt.data.inputs as inputs;"
+        "import sys, promptopt.data.reading, promptopt.data.inputs as inputs;"
         "list(inputs.open_inputs(sys.argv[1], ['text'], {}, inputs.DataSettings()).rows);"
         "assert not {'datasets', 'pyarrow', 'openpyxl', 'pandas', 'torch'} & set(sys.modules)"
     )

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -11,10 +12,17 @@ import pytest
 from promptopt.cli.main import main
 
 
+@pytest.fixture(scope="module")
+def trained(quick, tmp_path_factory):
+    path = tmp_path_factory.mktemp("trained") / "run"
+    more = ["budget.steps=3", "run.checkpoint_seconds=0", "cache.enabled=false", f"run.dir={path}"]
+    assert main(["train", *quick, *more]) == 0
+    return path
+
+
 @pytest.fixture
-def run(cli, quick):
-    cli("train", *quick, "budget.steps=3", "run.checkpoint_seconds=0", "run.dir=run")
-    return Path("run")
+def run(trained):
+    return shutil.copytree(trained, Path("run"))
 
 
 def truncate(path):
@@ -73,16 +81,16 @@ def test_a_signal_is_not_lost_in_an_import_that_swallows_exceptions(cli, quick, 
         """It does what torch does while it imports NumPy."""
 
         def find_spec(self, name, *_):
-            if name == "promptopt.workflows.training":
+            if name == "promptopt.workflows.starting":
                 try:  # noqa: SIM105
                     signal.raise_signal(number)
                 except BaseException:
                     pass
 
-    import promptopt.workflows.training
+    import promptopt.workflows.starting
 
-    monkeypatch.delitem(sys.modules, "promptopt.workflows.training")
-    monkeypatch.delattr(promptopt.workflows, "training")
+    monkeypatch.delitem(sys.modules, "promptopt.workflows.starting")
+    monkeypatch.delattr(promptopt.workflows, "starting")
     monkeypatch.setattr(sys, "meta_path", [Swallowing(), *sys.meta_path])
     cli("train", *quick, "run.dir=run", code=128 + number)
     assert not Path("run").exists()

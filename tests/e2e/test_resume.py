@@ -4,20 +4,28 @@ import errno
 import json
 import os
 import signal
+from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.torch import load_file
 
+import promptopt.train
+from promptopt.cli.main import main
 from promptopt.interrupts import Interrupted, catching_signals
-from promptopt.models.local.lm import LocalLM
+from promptopt.models.local import LocalLM
+from promptopt.runs.folder import RunFolder
+from promptopt.search.loop import Search
+from promptopt.search.selection import Selection
 from tests.e2e.signalled import exit_code, start
+from tests.tiny import MARKED, SHORT_ROWS, write_csv
 
 STEP = "promptopt.runs.folder.RunFolder.append_step"
-SCORE = "promptopt.models.local.lm.LocalLM.score"
+SCORE = "promptopt.models.local.LocalLM.score"
 UPDATE = "torch.optim.Adam.step"
-EVALUATE = "promptopt.tasks.classification.reading.WordReading.baselines"
+EVALUATE = "promptopt.train.final_evaluation"
 
 
 @pytest.fixture
@@ -48,10 +56,23 @@ def outcome(folder):
     )
 
 
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """The outcome of a command that nothing stops. Each command runs only once."""
+
+    @cache
+    def run(*command):
+        folder = tmp_path_factory.mktemp("whole") / "run"
+        assert main([*command, f"run.dir={folder}"]) == 0
+        return outcome(folder)
+
+    return lambda command: run(*command)
+
+
 @pytest.mark.parametrize(
     ("target", "call", "more"),
     [
-        ("promptopt.models.local.lm.LocalLM.fill", 1, []),  # before any checkpoint
+        ("promptopt.models.local.LocalLM.fill", 1, []),  # before any checkpoint
         (UPDATE, 8, []),
         (STEP, 4, ["run.checkpoint_seconds=1000"]),
         ("os.fsync", 7, []),  # halfway through writing a checkpoint
@@ -64,20 +85,19 @@ def outcome(folder):
         (STEP, 3, ["causal", "cache.enabled=true", "cache.dir=cache-${run.dir}"]),
     ],
 )
-def test_after_kill_9_resume_ends_as_an_unbroken_run(cli, train, tiny, target, call, more):
+def test_after_kill_9_resume_ends_as_an_unbroken_run(cli, train, unbroken, tiny, target, call, more):
     train += [f"task_lm.name={tiny('gpt2')}" if each == "causal" else each for each in more]
     assert exit_code(start([*train, "run.dir=killed"], target, call, signal.SIGKILL)) == -signal.SIGKILL
     assert not Path("killed/result.json").exists()
     cli("resume", "killed")
-    cli(*train, "run.dir=whole")
-    assert outcome("killed") == outcome("whole")
+    assert outcome("killed") == unbroken(train)
 
 
 @pytest.mark.parametrize(
     ("number", "target", "call"),
     [(signal.SIGINT, UPDATE, 8), (signal.SIGTERM, SCORE, 4), (signal.SIGINT, SCORE, 10), (signal.SIGTERM, EVALUATE, 1)],
 )
-def test_a_signal_leaves_the_best_prompt_so_far(cli, train, number, target, call):
+def test_a_signal_leaves_the_best_prompt_so_far(cli, train, unbroken, number, target, call):
     train.append("run.checkpoint_seconds=1000")
     assert exit_code(start([*train, "run.dir=stopped"], target, call, number)) == 128 + number
     result = json.loads(Path("stopped/result.json").read_text())
@@ -87,8 +107,7 @@ def test_a_signal_leaves_the_best_prompt_so_far(cli, train, number, target, call
         last_step = json.loads(Path("stopped/metrics.jsonl").read_text().splitlines()[-1])
         assert result["prompt"] == last_step["best_prompt"]
     cli("resume", "stopped")
-    cli(*train, "run.dir=whole")
-    assert outcome("stopped") == outcome("whole")
+    assert outcome("stopped") == unbroken(train)
 
 
 def test_an_interrupted_sweep_is_finished(cli, train, monkeypatch):
@@ -146,11 +165,108 @@ def test_a_finished_run_can_be_extended_without_its_data_file(cli, train, quick)
 def fail_at(monkeypatch, owner, name, call, failure):
     original, calls = getattr(owner, name), []
 
-    def failing(*arguments):
+    def failing(*arguments, **named):
         calls.append(None)
-        return failure(original, arguments) if len(calls) >= call else original(*arguments)
+        return failure(original, arguments) if len(calls) >= call else original(*arguments, **named)
 
     monkeypatch.setattr(owner, name, failing)
+
+
+def interrupt(original, arguments):
+    raise KeyboardInterrupt
+
+
+@pytest.fixture
+def kinds(tiny):
+    """Overrides for a short run of each other kind."""
+    write_csv(Path("short.csv"), SHORT_ROWS)
+    write_csv(Path("marked.csv"), MARKED[:60])
+    write_csv(
+        Path("tags.csv"), [(text, label + "; third" * (at % 3 == 0)) for at, (text, label) in enumerate(MARKED[:60])]
+    )
+    write_csv(Path("pool.csv"), [(text,) for text, _ in MARKED[60:160]], ["text"])
+    gpt2 = tiny("gpt2")
+    writer = tiny("long_instruct")
+    head = [f"task_lm.name={tiny('roberta')}", f"policy_lm.name={gpt2}", f"task.embedder={tiny('bert')}"]
+    steps = ["policy_lm.hidden=8", "search.prompts=3", "search.examples=4", "budget.steps=3"]
+    return {
+        "head": ["data.train=marked.csv", "data.unlabelled=pool.csv", *head, *steps, "task_lm.precision=fp32"],
+        "multilabel": ["task=multilabel", "data.train=tags.csv", *head],
+        "style": [
+            *("task=style", "data.train=short.csv", "task.target=positive", "task.samples=3", "task.max_new_tokens=4"),
+            *(f"{key}={gpt2}" for key in ("task_lm.name", "policy_lm.name", "task.perplexity_model")),
+            *(f"task.content_model={tiny('roberta')}", "budget.queries=200", *steps),
+        ],
+        "instruction": [
+            *("data.train=short.csv", f"task_lm.name={writer}", f"policy_lm.name={writer}", "prompt.style=instruction"),
+            *("prompt.length=5", "task.max_new_tokens=3", "task.words=[terrible,great]", *steps),
+        ],
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [
+        ("style", []),
+        ("style", ["prompt.mode=per_input", "search.validate_every=1"]),
+        ("instruction", ["prompt.shots=2"]),
+        ("instruction", ["policy_lm.adaptor=lora", "learner=ppo"]),
+    ],
+)
+def test_runs_that_generate_resume_to_the_same_end(cli, kinds, unbroken, monkeypatch, kind, more):
+    train = ["train", *kinds[kind], *more, "cache.enabled=false", "device=cpu"]
+    with monkeypatch.context() as patch:
+        fail_at(patch, Search, "steps", 1, two_steps)
+        cli(*train, "run.dir=run", code=130)
+    assert RunFolder(Path("run")).result().steps == 2
+    cli("resume", "run")
+    assert outcome("run") == unbroken(train)
+
+
+def two_steps(original, arguments):
+    yield from islice(original(*arguments), 2)
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("kind", ["head", "multilabel"])
+def test_a_head_that_is_stopped_after_any_save_predicts_and_resumes_to_the_same_end(
+    cli, kinds, tiny, monkeypatch, kind
+):
+    train = ["train", *kinds[kind], f"task.readers=[{tiny('t5')}]", "device=cpu"]
+    texts = [text for text, _ in MARKED[200:210]]
+    cli(*train, "run.dir=whole")
+    whole = RunFolder(Path("whole")).result()
+    wanted = promptopt.load("whole").predict_proba(texts)
+    stops = [(RunFolder, "write_prompt", 2), (promptopt.train, "final_evaluation", 1)]
+    if kind == "head":
+        stops += [(Search, "__init__", 1), (Search, "steps", 1), (Selection, "rounds", 1)]
+    for owner, name, call in stops:
+        with monkeypatch.context() as patch:
+            fail_at(patch, owner, name, call, interrupt)
+            cli(*train, f"run.dir={name}", code=130)
+        stopped = promptopt.load(name)
+        assert RunFolder(Path(name)).export().head and "unfinished" in stopped.warnings[-1], name
+        assert len(stopped.predict(texts)) == len(texts)
+        cli("resume", name)
+        result = RunFolder(Path(name)).result()
+        resumed = promptopt.load(name)
+        assert (result.prompt, result.metrics, result.steps) == (whole.prompt, whole.metrics, whole.steps), name
+        assert resumed.predict_proba(texts) == [pytest.approx(each, abs=1e-4) for each in wanted]
+        assert not any("unfinished" in each for each in resumed.warnings)
+
+
+def test_a_head_is_extended_without_its_unlabelled_file(cli, kinds):
+    train = ["train", *kinds["head"], "device=cpu"]
+    cli(*train, "run.dir=whole")
+    cli(*train, "budget.steps=2", "run.dir=run")
+    part = RunFolder(Path("run")).result()
+    Path("pool.csv").unlink()
+    cli("resume", "run", "budget.steps=3")
+    whole = RunFolder(Path("whole"))
+    run = RunFolder(Path("run"))
+    assert np.allclose(run.export().head.bias, whole.export().head.bias, atol=1e-4)
+    assert (run.export().prompt, run.result().metrics) == (whole.export().prompt, whole.result().metrics)
+    assert run.result().seconds > run.steps()[2].seconds > part.seconds
 
 
 def disk_full(original, arguments):
@@ -164,15 +280,14 @@ def disk_full(original, arguments):
         (LocalLM, "score", lambda original, arguments: original(*arguments) * np.nan, "NaN"),
     ],
 )
-def test_a_failure_keeps_the_last_good_state(cli, train, monkeypatch, owner, name, failure, message):
+def test_a_failure_keeps_the_last_good_state(cli, train, unbroken, monkeypatch, owner, name, failure, message):
     with monkeypatch.context() as patch:
         fail_at(patch, owner, name, 6, failure)
         failed = cli(*train, "run.dir=failed", code=1)
     assert message in failed.err and "promptopt resume failed" in failed.err and "Traceback" not in failed.err
     assert [path.suffix for path in Path("failed/checkpoints").iterdir()] == [".safetensors"] * 2
     cli("resume", "failed")
-    cli(*train, "run.dir=whole")
-    assert outcome("failed") == outcome("whole")
+    assert outcome("failed") == unbroken(train)
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:]])
@@ -191,7 +306,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(cli, train, damage):
 def test_checkpoints_hold_no_frozen_weights(cli, train):
     cli(*train, "run.dir=run")
     groups = {name.split(".")[0] for name in outcome("run")[1]}
-    assert groups == {"adaptor", "target", "optimizer", "replay", "throttle", "scorer", "prior"}
+    assert groups == {"adaptor", "target", "optimizer", "replay", "throttle", "replies", "prior"}
 
 
 def test_a_run_never_overwrites_another(cli, train):
@@ -204,7 +319,6 @@ def test_a_run_never_overwrites_another(cli, train):
     assert len(list(Path("runs").glob("*/result.json"))) == 2
 
 
-def test_tracking_changes_nothing(cli, train):
+def test_tracking_changes_nothing(cli, train, unbroken):
     cli(*train, "run.dir=tracked", "tracker=tensorboard")
-    cli(*train, "run.dir=whole")
-    assert list(Path("tracked/tensorboard").iterdir()) and outcome("tracked") == outcome("whole")
+    assert list(Path("tracked/tensorboard").iterdir()) and outcome("tracked") == unbroken(train)

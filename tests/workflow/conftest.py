@@ -10,7 +10,7 @@ from tests.tiny import SHORT_ROWS, write_csv
 def models(tiny):
     """Overrides for a short run with a fitted head, without its data."""
     names = [f"task_lm.name={tiny('roberta')}", f"policy_lm.name={tiny('gpt2')}", f"task.embedder={tiny('bert')}"]
-    return [*names, "policy_lm.hidden=8", "budget.steps=2", "budget.queries=600", "search.examples=8"]
+    return [*names, "policy_lm.hidden=8", "budget.steps=2", "budget.queries=600"]
 
 
 @pytest.fixture

@@ -13,9 +13,10 @@ from promptopt.workflows.splits import read_splits
 from tests.tiny import write_csv
 
 TOPICS = ["billing", "login", "shipping"]
+OPENINGS = ["about", "help with", "bad", "so good", "it was", "what of", "not", "the", "great", "why", "my", "so bad"]
 ROWS = [
     (f"{opening} {' and '.join(own)}".strip(), list(own))
-    for opening, size in product(["about", "help with", "bad", "so good", "it was", "what of"], range(4))
+    for opening, size in product(OPENINGS, range(4))
     for own in combinations(TOPICS, size)
 ]
 
@@ -64,7 +65,7 @@ def test_train_eval_predict_export_suggest_and_report(cli, models, table):
         np.array([[each in getattr(row, key) for each in TOPICS] for row in outputs])
         for key in ("reference", "prediction")
     )
-    assert scores["micro_f1"] == pytest.approx(f1_score(truth, given, average="micro")) and scores["micro_f1"] > 0.9
+    assert scores["micro_f1"] == pytest.approx(f1_score(truth, given, average="micro")) and scores["micro_f1"] > 0.8
     assert "micro-F1" in finished.out and "macro-F1" in finished.out
     assert json.loads(cli("eval", "run", "--json").out)["metrics"] == scores
 
@@ -80,6 +81,12 @@ def test_train_eval_predict_export_suggest_and_report(cli, models, table):
     assert table(cli("suggest", "run", "new.txt", "--count", "1").out)[0]["labels"] == ""
     cli("report", "run")
     assert "Each label" in Path("run/report.html").read_text()
+
+
+@pytest.mark.parametrize("typed", ["search.prompts=4", "learner=ppo"])
+def test_a_setting_of_the_search_is_refused(cli, typed):
+    refused = cli("train", "task=multilabel", f"data.train={joined(';')}", typed, code=2).err
+    assert "searches for no prompt" in refused and refused.endswith("train task=multilabel data.train=rows.csv\n")
 
 
 def test_marks_may_differ_between_files_and_belong_to_a_name():

@@ -5,7 +5,7 @@ import pytest
 from promptopt.data.examples import Example
 from promptopt.data.sameness import copy_groups
 from promptopt.runs.folder import RunFolder
-from promptopt.workflows.stored_rows import stored_splits
+from promptopt.workflows.splits import stored_splits
 from tests.tiny import ROWS, write_csv
 
 LONG = "I ordered a blue kettle from your shop last week and it still has not been sent to my address"

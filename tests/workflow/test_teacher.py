@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 import promptopt
+from promptopt.heads.pseudo_labels import PseudoLabels
 from promptopt.runs.folder import RunFolder
-from promptopt.search.pool import Pool
-from promptopt.workflows.stored_rows import stored_splits
+from promptopt.workflows.splits import stored_splits
 from tests.tiny import MARKED, write_csv
 
 TEACHER, STUDENT = RunFolder(Path("teacher")), RunFolder(Path("student"))
@@ -21,7 +21,7 @@ def taught(cli, models):
 
 def test_a_student_imitates_its_teacher_and_is_reported_beside_it(cli, taught):
     finished = cli("train", *taught, "task.effort=fast", "budget.steps=0")
-    result, pool = STUDENT.result(), Pool.load(STUDENT.pool_file)
+    result, pool = STUDENT.result(), PseudoLabels.load(STUDENT.pool_file)
     tested = {row.fields["text"] for row in STUDENT.predictions()}
     assert pool.from_teacher and len(pool.rows) > 100 and not tested & {row.fields["text"] for row in pool.rows}
     assert result.baselines["teacher"]["test"] == TEACHER.result().metrics["test"]
@@ -43,7 +43,11 @@ def test_a_student_imitates_its_teacher_and_is_reported_beside_it(cli, taught):
 def test_a_teacher_teaches_a_prompt(cli, taught, tiny, more):
     long = [f"{key}.name={tiny('long_instruct')}" for key in ("task_lm", "policy_lm")] if more[2:] else []
     cli("train", *taught, *more, *long)
-    assert STUDENT.export().head is None and STUDENT.result().steps == 2 and Pool.load(STUDENT.pool_file).from_teacher
+    assert (
+        STUDENT.export().head is None
+        and STUDENT.result().steps == 2
+        and PseudoLabels.load(STUDENT.pool_file).from_teacher
+    )
 
 
 def test_other_labels_and_too_few_texts_are_refused(cli, taught):
@@ -58,12 +62,12 @@ def test_a_student_finishes_after_its_teacher_has_moved(cli, taught, monkeypatch
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Pool, "save", interrupt)
+        patch.setattr(PseudoLabels, "save", interrupt)
         cli("train", *taught, "task.effort=fast", "budget.steps=0", code=130)
     scores = TEACHER.result().metrics["test"]
     TEACHER.path.rename("gone")
     cli("resume", "student")
-    assert STUDENT.result().baselines["teacher"]["test"] == scores and Pool.load(STUDENT.pool_file).from_teacher
+    assert STUDENT.result().baselines["teacher"]["test"] == scores and PseudoLabels.load(STUDENT.pool_file).from_teacher
 
 
 def test_copies_of_what_the_teacher_learned_do_not_test_its_student(cli, taught):

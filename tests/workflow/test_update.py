@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import promptopt
-from promptopt.models.embedder import Embedder
+from promptopt.models.embedder import EmbedderModule
 from promptopt.runs.folder import RunFolder
-from promptopt.workflows.stored_rows import stored_splits
+from promptopt.workflows.splits import stored_splits
 from tests.tiny import MARKED, write_csv
 
 OLD, NEW = RunFolder(Path("old")), RunFolder(Path("new"))
@@ -27,10 +27,10 @@ def data():
 
 def test_an_update_adds_and_corrects_labels_and_reads_only_the_new_rows(cli, models, data, monkeypatch):
     cli("train", *models, *data, "run.dir=old")
-    before, (text, label), read, embed = files(OLD), MARKED[0], [], Embedder.embed
+    before, (text, label), read, embed = files(OLD), MARKED[0], [], EmbedderModule.embed
     other = "negative" if label == "positive" else "positive"
     write_csv(Path("more.csv"), [(7, text, other), *((8, *row) for row in MARKED[100:105])], ["id", "text", "label"])
-    monkeypatch.setattr(Embedder, "embed", lambda model, texts: read.extend(texts) or embed(model, texts))
+    monkeypatch.setattr(EmbedderModule, "embed", lambda model, texts: read.extend(texts) or embed(model, texts))
     finished = cli("update", "old", "more.csv", "run.dir=new")
     assert (
         "Added 5 rows, and corrected 1 label" in finished.err and "the update changed the prediction of" in finished.out
