@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from promptopt.models.local.lm import LocalLM
 
+from promptopt.models.local import Runner
 from promptopt.pretrained import Pretrained
 from tests.tiny import ROWS, write_csv
 
@@ -99,7 +99,7 @@ def test_a_causal_model_refuses_a_leading_mask_but_takes_the_preset(cli, quick, 
 
 def test_a_repeated_run_scores_nothing(cli, quick, monkeypatch):
     cli("train", *quick, "run.dir=first")
-    monkeypatch.setattr(LocalLM, "score", lambda *_: pytest.fail("the cache was not used"))
+    monkeypatch.setattr(Runner, "score", lambda *_: pytest.fail("the cache was not used"))
     cli("train", *quick, "run.dir=second")
     first, second = (read(f"{name}/result.json") | {"seconds": 0, "waited_seconds": 0} for name in ("first", "second"))
     assert first == second
