@@ -16,7 +16,6 @@ import figures
 import page
 import torch
 from plan import RUNS, Row
-from promptopt.workflows.evaluating import evaluate_prompts, evaluate_run
 
 from promptopt.cli.eval import evaluate_prompts, evaluate_run
 from promptopt.config.compose import compose

@@ -14,8 +14,6 @@ from typing import Any
 
 import peers
 import torch
-from promptopt.tasks.classification.plan import plan_classification
-from promptopt.tasks.classification.question import LabelScores
 
 from promptopt.config.compose import compose
 from promptopt.prompts.prompt import Prompt

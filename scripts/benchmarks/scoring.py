@@ -18,8 +18,6 @@ from unittest import mock
 import numpy as np
 import peers
 import torch
-from promptopt.tasks.classification.plan import plan_classification
-from promptopt.tasks.classification.question import LabelScores
 
 from promptopt.config.compose import compose
 from promptopt.onednn import Dense

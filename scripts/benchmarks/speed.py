@@ -21,8 +21,6 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-from promptopt.workflows.planning import plan_new_run
-from promptopt.workflows.training import open_context
 from scipy import stats
 
 from promptopt.config.compose import compose

@@ -6,7 +6,6 @@ python scripts/benchmarks/tfidf.py RUN
 import sys
 from pathlib import Path
 
-from promptopt.workflows.stored_rows import by_split, stored_splits
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score, f1_score

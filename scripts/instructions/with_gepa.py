@@ -4,10 +4,6 @@ from contextlib import closing
 from typing import Any
 
 import gepa
-from promptopt.search.problem import Problem
-from promptopt.search.reading import Reading
-from promptopt.workflows.planning import plan_new_run
-from promptopt.workflows.training import open_context
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_mapping

@@ -10,10 +10,6 @@ import numpy as np
 import torch
 from cpu_training import PairLoss, draw_dropout_with_numpy, multiply_with_numpy, unpad
 from methods import Case, columns
-from promptopt.heads.frozen import FrozenEmbedder
-from promptopt.heads.store import Store
-from promptopt.models.cache import open_store
-from promptopt.models.local.precisions import has_bf16
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 

@@ -10,17 +10,10 @@ from typing import Any
 
 import numpy as np
 from methods import NO_SEARCH, Case, columns, train, write_rows
-from peers import embed
-from scipy import special
-
-from promptopt import optimize
-from promptopt.cli.suggest import suggest
-from promptopt.heads.pseudo_labels import PseudoLabels
-from promptopt.heads.scope import in_scope
-from promptopt.report.predictions import suspects
-from promptopt.runs.folder import RunFolder
 
 from promptopt import load, optimize
+from promptopt.cli.suggest import suggest
+from promptopt.heads.pseudo_labels import PseudoLabels
 from promptopt.report.predictions import suspects
 from promptopt.runs.folder import RunFolder
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from promptopt.models.local.lm import LocalLM
 from safetensors.torch import load_file
 
 import promptopt.train

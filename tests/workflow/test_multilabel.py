@@ -65,7 +65,7 @@ def test_train_eval_predict_export_suggest_and_report(cli, models, table):
         np.array([[each in getattr(row, key) for each in TOPICS] for row in outputs])
         for key in ("reference", "prediction")
     )
-    assert scores["micro_f1"] == pytest.approx(f1_score(truth, given, average="micro")) and scores["micro_f1"] > 0.8
+    assert scores["micro_f1"] == pytest.approx(f1_score(truth, given, average="micro")) and scores["micro_f1"] > 0.9
     assert "micro-F1" in finished.out and "macro-F1" in finished.out
     assert json.loads(cli("eval", "run", "--json").out)["metrics"] == scores
 

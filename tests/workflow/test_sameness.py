@@ -1,7 +1,6 @@
 from pathlib import Path
 
 import pytest
-from promptopt.workflows.stored_rows import stored_splits
 
 from promptopt.data.examples import Example
 from promptopt.data.sameness import copy_groups

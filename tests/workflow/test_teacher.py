@@ -2,8 +2,6 @@ import json
 from pathlib import Path
 
 import pytest
-from promptopt.search.pool import Pool
-from promptopt.workflows.stored_rows import stored_splits
 
 import promptopt
 from promptopt.heads.pseudo_labels import PseudoLabels

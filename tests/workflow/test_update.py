@@ -3,7 +3,6 @@ import shlex
 from pathlib import Path
 
 import pytest
-from promptopt.workflows.stored_rows import stored_splits
 
 import promptopt
 from promptopt.models.embedder import EmbedderModule
