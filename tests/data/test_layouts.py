@@ -97,7 +97,7 @@ def test_nested_records_in_memory(load):
 
 def test_a_chat_gives_inputs_and_references(write):
     settings = compose({"task": "generate", "data.test": str(write(LAYOUTS["chat"], "chat.jsonl"))})
-    test = generation.load(settings.data, settings.task, ["text"], test_is_enough=True).splits.test
+    test = generation.load(settings.data, settings.task, ["text"], None, test_is_enough=True).splits.test
     assert [(example.fields["text"], example.reference) for example in test] == ROWS
 
 

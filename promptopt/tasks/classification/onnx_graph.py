@@ -64,8 +64,8 @@ class HeadGraph(ClassifierGraph):
         places = torch.arange(weights.shape[0])
         ranks = ((weights > weights[:, None]) | ((weights == weights[:, None]) & (places < places[:, None]))).sum(1)
         for index, reader in enumerate(self._head.readers):
-            reads_all = reader.kind == "embedding" or windows.lm_windows is None
-            own = weights if reads_all else weights * (ranks < windows.lm_windows)
+            most = None if reader.kind == "embedding" else windows.lm_windows
+            own = weights if most is None else weights * (ranks < most)
             features[index] = torch.where(given[-1], (own / own.sum())[None] @ features[index], features[index])
         return (torch.cat(features, 1) @ self._weights.T + self._bias).softmax(1)
 

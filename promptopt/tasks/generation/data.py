@@ -20,11 +20,7 @@ _REFERENCE_NAMES = (
 
 
 def load(
-    data: DataSettings,
-    task: TaskSettings,
-    slots: Sequence[str],
-    tables: Tables | None = None,
-    test_is_enough: bool = False,
+    data: DataSettings, task: TaskSettings, slots: Sequence[str], tables: Tables | None, test_is_enough: bool
 ) -> Loaded:
     return load_rows(ReferenceParser(data, task, slots), tables, test_is_enough)
 
