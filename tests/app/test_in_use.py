@@ -73,10 +73,8 @@ def test_the_names_and_their_words_survive_a_wrapper_that_numbers_the_labels(set
     cross_val_predict(promptopt.PromptClassifier(settings | named), TEXTS, labels, cv=2, method="predict_proba")
     for folder in ("run", "run-2", "run-3", "run-4"):
         assert promptopt.load(folder).predict(["so great"]) == ["glad"]
-        assert json.loads(Path(folder, "prompt.json").read_text())["words"] == {
-            "sad": [" terrible"],
-            "glad": [" great"],
-        }
+        best = json.loads(Path(folder, "result.json").read_text())["candidates"][0]
+        assert best["words"] == {"sad": [" terrible"], "glad": [" great"]}
 
 
 def test_a_grid_search_sets_single_settings_and_a_row_may_have_several_labels(settings, telling):

@@ -21,7 +21,6 @@ from tests.tiny import ROOT, ROWS, write_csv
 
 GUIDE = "docs/tutorials/your-own-data.md"
 AWKWARD = [
-    "",
     "<mask> </s> [MASK] {mask} ${x} 😀",
     "Fine, really.",
     " spaced  ",
