@@ -87,7 +87,9 @@ task:
   # How common each label is in use, as a list or a map. `auto` estimates that from the unlabelled rows, and `labelled`
   # keeps the shares of the labelled ones.
   shares: auto  # main
-  # A sentence or two about the task, for the policy that writes instructions.
+  # A JSON file of your application's chat messages, with `{text}` where the text goes.
+  messages: null
+  # A sentence or two about the task, for a system prompt or the policy that writes instructions.
   description: null
   # A map from some or all of the labels to a sentence about each, for a head or an instruction.
   descriptions: null  # main
@@ -191,9 +193,10 @@ proposer:
   extra: {}  # proposer=endpoint
 
 prompt:
-  # `words` learns a few words, and `instruction` readable sentences. `auto` follows the task and the kind of model.
+  # `words` learns a few words, `instruction` readable sentences, and `chat` a request for a chat model. `auto` follows
+  # the task and the kind of model.
   style: auto  # main
-  # The demonstrations in an instruction, up to 16.
+  # The labelled rows that an instruction or a chat model's messages show as examples, up to 16.
   shots: 0
   # The tokens in a prompt, up to 64. For an instruction, it is the most that the policy writes.
   length: 4  # main

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -203,6 +203,26 @@ def pick_device(name: str) -> torch.device:
     if (device.index or 0) >= counts[device.type]:
         raise UserError(f"device={name} is not available on this machine. Use device=auto or device=cpu.")
     return device
+
+
+def around_messages(tokenizer: Any, messages: Sequence[Mapping[str, str]]) -> tuple[list[str], bool]:
+    """Return the chat template's own text before, between and after these messages, and whether it trims them.
+
+    A last message of the assistant's is left open.
+    """
+    continues = messages[-1]["role"] == "assistant"
+    marked = [{"role": each["role"], "content": f"\u2029{_MESSAGE}\u2029"} for each in messages]
+    if continues:
+        marked[-1]["content"] = _MESSAGE + "."
+    ending = {"continue_final_message": continues, "add_generation_prompt": not continues}
+    try:
+        text = tokenizer.apply_chat_template(marked, tokenize=False, enable_thinking=False, **ending)
+        around = text.removesuffix("." * continues).replace("\u2029", "").split(_MESSAGE)
+        if len(around) != len(messages) + 1:
+            raise ValueError("it drops or repeats a message")
+    except (ValueError, jinja2.TemplateError) as error:
+        raise UserError(f"The model's chat template refuses these messages ({error}). See task.messages.") from error
+    return around, "\u2029" not in text
 
 
 def around_a_message(tokenizer: Any) -> tuple[str, str]:

@@ -63,6 +63,8 @@ class TaskSettings(Section):
     effort: Literal["fast", "balanced", "accurate"] = "balanced"
     question: Phrase | None = None
     shares: dict[str, PositiveFloat] | list[PositiveFloat] | Literal["auto", "labelled"] = "auto"
+    # Composing the settings reads the file, so that a run keeps its content.
+    messages: list[dict[str, str]] | None = None
     description: Phrase | None = None
     descriptions: dict[str, Phrase] | None = None
     samples: Annotated[int, Field(ge=1, le=1024)] = 1
@@ -166,7 +168,7 @@ class PromptSettings(Section):
     banned: list[Phrase] | None = None
     required: list[Phrase] | None = None
     # Composing the settings decides `auto`.
-    style: Literal["words", "instruction", "auto"] = "words"
+    style: Literal["words", "instruction", "chat", "auto"] = "words"
     shots: Annotated[int, Field(ge=0, le=MAX_SHOTS)] = 0
 
     @property

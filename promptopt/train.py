@@ -102,9 +102,9 @@ class Run:
             task.drafter = Drafter(task.settings.proposer, task.settings.task_lm, folder.drafts_file, task.budget.usage)
         task.pool = PseudoLabels.load(folder.pool_file) if folder.pool_file.is_file() else taught_pool(task, folder)
         # A head's first classifier does not wait for the task LM.
-        if task.lm and not task.is_head:
+        if task.lm and not task.stages_classify:
             task.lm.load()
-        task.budget.work_after = 0 if task.is_head else task.workload().final_queries
+        task.budget.work_after = 0 if task.stages_classify else task.workload().final_queries
         task.budget.start_clock(waited + time.monotonic() - began)
 
     def label_the_pool(self) -> None:
@@ -178,7 +178,7 @@ class Run:
         task = self.task
         self.tracker.start({})
         self.folder.steps_file.touch(0o600)
-        if not task.is_head:
+        if not task.stages_classify:
             task.set_up(None)
         self._standings = [Standing(task.choose(task.start))]
 
@@ -218,7 +218,7 @@ class Run:
         if self._saved is None:
             return False
         candidates = [Candidate(prompt=self._saved.prompt, reward=0.0, examples=0)]
-        if self._search and self._saved.unfinished == STEPS and not self.task.is_head:
+        if self._search and self._saved.unfinished == STEPS and not self.task.stages_classify:
             _, _, candidates = self._finalists(self._standings or self._search.selection.standings(CANDIDATES))
         self.save_result(self._unscored(candidates).model_copy(update={"stop_reason": "interrupted"}))
         return True
@@ -281,7 +281,7 @@ class Run:
 
     def _offer_leader(self) -> None:
         """The steps' best guess is saved only in a run whose stages gave no classifier."""
-        if self._search and not self.task.is_head:
+        if self._search and not self.task.stages_classify:
             standings = self._standings or self._search.selection.standings(1)
             best = standings[0].prompt
             text = self._search.candidates.listed(standings)[0].prompt.text

@@ -120,6 +120,9 @@ def evaluate_prompts(
 ) -> Iterator[Scored]:
     """Without prompts or outputs, the empty and manual prompts are scored."""
     settings = compose(overrides)
+    # Without a run or messages, a chat model's prompt is an instruction.
+    if settings.prompt.style == "chat" and not (settings.task.messages or "prompt.style" in overrides):
+        settings = compose(overrides | {"prompt.style": "instruction"})
     save = _where_to_save(settings.task, outputs, save, fresh_path("eval").with_suffix(".jsonl"))
     splits = read_splits(settings, test_is_enough=True).splits
     prompts = prompts or ([""] if settings.task.manual is None else ["", settings.task.manual])

@@ -4,6 +4,7 @@ import json
 import logging
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Any
 
 from promptopt.cli.arguments import add_folder, count
 from promptopt.errors import UserError
@@ -16,11 +17,14 @@ from promptopt.runs.sweep import is_sweep, job_name, read_sweep
 
 log = logging.getLogger(__name__)
 
+# This is the largest bias that the API takes. It leaves the model only the labels to reply with.
+LARGEST_BIAS = 100
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_folder(parser)
     parser.add_argument("--top", type=count, default=1, metavar="K", help="the K best, one a line (up to 20)")
-    forms = ["text", "template", "messages", "json", "onnx"]
+    forms = ["text", "template", "messages", "request", "json", "onnx"]
     parser.add_argument("--format", choices=forms, default="text", help="json has all that is needed to use it")
     parser.add_argument("--output", type=Path, metavar="FOLDER", help="for onnx; default: onnx in the run's folder")
     parser.add_argument(
@@ -79,6 +83,10 @@ def _needs(export: Export, form: str) -> str:
     """Return what a user who pastes the text must do beside letting the model write."""
     if form == "messages" and export.kind in ("masked", "entailment"):
         raise UserError(f"{export.task_lm} takes no messages, as no {export.kind} model does. Use --format json.")
+    if export.conversation:
+        return "" if form in ("messages", "request") else "its messages. --format request has all that it takes"
+    if form == "request":
+        raise UserError("--format request is for a run of the chat recipe. Use --format messages or json.")
     needs = {
         "its fitted head": export.head,
         "the probabilities of its label words": export.words and not export.reply,
@@ -96,7 +104,30 @@ def _line(export: Export, form: str, job: str | None) -> str:
         content = export.model_dump(exclude=unset)
         return json.dumps(content | ({"job": job} if job else {}), ensure_ascii=False)
     text = export.template if form == "template" else export.prompt
-    if form == "messages":
+    if form == "request":
+        text = json.dumps(_request(export), ensure_ascii=False)
+    elif form == "messages" and export.conversation:
+        text = json.dumps(export.conversation.plain_messages, ensure_ascii=False)
+    elif form == "messages":
         asked = Template.unchecked(export.source_template).before_answer().text(export.prompt)
         text = json.dumps([{"role": "user", "content": asked.removesuffix(" ")}], ensure_ascii=False)
     return (f"{job}\t" if job else "") + text
+
+
+def _request(export: Export) -> dict[str, Any]:
+    """Return the body of a chat completion, and the label that each reply stands for."""
+    chat = export.conversation
+    assert chat is not None
+    body: dict[str, Any] = {"model": export.task_lm, "messages": list(chat.messages), "temperature": 0}
+    body["max_tokens"] = export.reply.max_new_tokens if export.reply else 1
+    offsets = export.offsets or {}
+    top = max(offsets.values(), default=0.0)
+    body["logit_bias"] = {str(chat.tokens[x]): round(LARGEST_BIAS + offset - top, 4) for x, offset in offsets.items()}
+    if export.prompt:
+        body["messages"].append({"role": "assistant", "content": export.prompt})
+        body |= {"continue_final_message": True, "add_generation_prompt": False}
+    if chat.may_think:
+        body["chat_template_kwargs"] = {"enable_thinking": False}
+    # Some servers strip the space before a reply.
+    labels = {reply: label for label, own in export.words.items() for word in own for reply in (word, word.strip())}
+    return {"request": body, "labels": labels}

@@ -13,7 +13,7 @@ from promptopt.settings import Settings
 
 # Only some kinds of task read these keys of `task`.
 OWN_KEYS = {
-    "classify": ("words", "reward", "descriptions", "question"),
+    "classify": ("words", "reward", "descriptions", "question", "messages"),
     "multilabel": ("descriptions", "question"),
     "style": ("target", "source", "judge"),
     "custom": ("reward",),
@@ -45,7 +45,7 @@ def has_head(settings: Settings) -> bool:
 def uses_pool(settings: Settings) -> bool:
     """A recipe without a pool, such as the paper's, and the user's own reward see only true labels."""
     return settings.task.verbalizer == "fitted" or (
-        settings.recipe is not None and settings.recipe.name in ("taught", "instruction")
+        settings.recipe is not None and settings.recipe.name in ("taught", "instruction", "chat")
     )
 
 
@@ -59,7 +59,11 @@ def check_together(settings: Settings, typed: Overrides) -> None:
     _check_task(settings)
     if settings.prompt.is_instruction and settings.task.kind not in TAKE_INSTRUCTIONS:
         raise Mismatch("prompt.style=instruction is for classification and task=generate.", {"prompt.style": "words"})
-    if settings.prompt.is_instruction:
+    if settings.prompt.style == "chat":
+        _check_chat(settings, typed)
+    elif settings.task.messages:
+        raise Mismatch("task.messages is for prompt.style=chat.", {"prompt.style": "chat"})
+    elif settings.prompt.is_instruction:
         _check_instruction(settings, typed)
     else:
         _check_words(settings, typed)
@@ -109,6 +113,32 @@ def _check_instruction(settings: Settings, typed: Overrides) -> None:
         elif key in needs_label_words:
             fix = {"task.verbalizer": "words"}
         raise Mismatch(f"That {key} is for a prompt of words, and this run learns an instruction.", fix)
+
+
+def _check_chat(settings: Settings, typed: Overrides) -> None:
+    task = settings.task
+    for_instructions = {
+        f"task={task.name}": task.kind != "classify",
+        "an endpoint": settings.task_lm.url,
+        "proposer=endpoint": settings.proposer.kind != "none",
+        "policy_lm.adaptor=lora": settings.policy_lm.adaptor == "lora",
+        **{key: key in typed for key in ("task.template", "task.manual")},
+    }
+    for key in filter(for_instructions.get, for_instructions):
+        fix = {"prompt.style": "instruction"} | ({"task.messages": None} if task.messages else {})
+        raise Mismatch(f"The chat recipe classifies with a local model and your messages, and not with {key}.", fix)
+    for_words = {
+        "task.verbalizer": task.verbalizer == "fitted",
+        "task.reward": task.reward,
+        "task.words": task.words == "auto",
+        "search.layouts": settings.search.layouts,
+        "task.calibrate": typed.get("task.calibrate", "auto") != "auto",
+    }
+    for key in filter(for_words.get, for_words):
+        fix = {key: None} if task.messages or "prompt.style" in typed else {"task.verbalizer": "words"}
+        raise Mismatch(f"That {key} is for a prompt of words, and this run learns a chat request.", fix)
+    if task.messages and settings.prompt.init is not None:
+        raise Mismatch("prompt.init is a system prompt, and task.messages has its own.", {"prompt.init": None})
 
 
 def _check_words(settings: Settings, typed: Overrides) -> None:

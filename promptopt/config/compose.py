@@ -41,6 +41,7 @@ from promptopt.config.overrides import (
 from promptopt.config.recipes import Mismatch, choose_recipe
 from promptopt.data.sources import SAMPLE
 from promptopt.errors import UserError
+from promptopt.prompts.messages import read_messages
 from promptopt.settings import Settings
 
 OmegaConf.register_new_resolver("promptopt_data", lambda name: str(SAMPLE.parent / name), replace=True)
@@ -198,7 +199,9 @@ def _set_extra(content: Any, key: str, text: str) -> None:
     raise UserError(f"Could not read {key}. Write it as in task_lm.extra='{{reasoning_effort:low,top_k:20}}'.")
 
 
-def _text_value(key: str, value: str) -> Value:
+def _text_value(key: str, value: str) -> Any:
+    if key == "task.messages":
+        return read_messages(Path(unquote(value)).expanduser())
     if key in TEXT_KEYS:
         return unquote(value)
     parsed = parse(f"[{value}]" if len(split(value, ",")) > 1 else value)

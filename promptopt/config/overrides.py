@@ -25,7 +25,7 @@ CONFIG = "config"
 TEXT_KEYS = {
     *("task.template", "task.masked_template", "task.manual", "task.stop", "task.description", "task.question"),
     *("task.target", "task.source", "task.judge_label", "task.fluency_label", "prompt.init", "policy_lm.context"),
-    *("data.text", "data.label", "data.reference", "data.separator"),
+    *("data.text", "data.label", "data.reference", "data.separator", "task.messages"),
 }
 WORD_RULES = {"prompt.banned", "prompt.required"}
 LIST_KEYS = {

@@ -8,11 +8,11 @@ from typing import Any
 
 from promptopt.config.overrides import Overrides
 from promptopt.errors import UserError
-from promptopt.models.checks import follows_instructions
+from promptopt.models.checks import follows_instructions, is_local_chat_model
 from promptopt.settings import Recipe
 
 # The preset of `experiment` that a recipe gets unless one is named.
-EXPERIMENTS = {"instruction": "instruction", "multilabel": "multilabel", "taught": "taught", "head": "fitted"}
+EXPERIMENTS = {name: name for name in ("instruction", "chat", "multilabel", "taught")} | {"head": "fitted"}
 # These kinds of task can learn an instruction.
 TAKE_INSTRUCTIONS = ("classify", "generate")
 # Each update of LoRA runs the whole policy LM backwards, so a step of an instruction gets only one.
@@ -36,7 +36,7 @@ def choose_recipe(content: Mapping[str, Any], typed: Overrides) -> tuple[Recipe,
     has_head = recipe.name in ("head", "multilabel")
     overrides = dict(typed)
     if content["prompt"]["style"] == "auto":
-        overrides["prompt.style"] = "instruction" if recipe.name == "instruction" else "words"
+        overrides["prompt.style"] = recipe.name if recipe.name in ("instruction", "chat") else "words"
     if task["verbalizer"] == "auto":
         overrides["task.verbalizer"] = "fitted" if has_head else "words"
     if experiment == "null" or (experiment, recipe.name) == ("fitted", "multilabel"):
@@ -55,12 +55,16 @@ def choose_recipe(content: Mapping[str, Any], typed: Overrides) -> tuple[Recipe,
 def _recipe(content: Mapping[str, Any], typed: Overrides) -> Recipe:
     task = content["task"]
     experiment = typed.get("experiment", "null")
-    if content["prompt"]["style"] == "instruction":
-        return Recipe(name="instruction", reason="prompt.style=instruction")
+    if (style := content["prompt"]["style"]) in ("instruction", "chat"):
+        return Recipe(name=style, reason=f"prompt.style={style}")
+    if task["messages"] and style == "auto" and experiment == "null":
+        return Recipe(name="chat", reason="task.messages is set")
     is_named = content["prompt"]["style"] != "auto" or typed.get("task.verbalizer", "auto") != "auto"
     # The paper's tasks, which have a folder, keep the paper's kind of prompt.
     is_open = not (is_named or task["folder"]) and experiment == "null" and task["kind"] in TAKE_INSTRUCTIONS
     if is_open and follows_instructions(content["task_lm"], "task_lm.name" in typed):
+        if task["kind"] == "classify" and is_local_chat_model(content["task_lm"]):
+            return Recipe(name="chat", reason="the task LM is a chat model")
         return Recipe(name="instruction", reason="the task LM follows instructions")
     if experiment in ("paper", "paper_style"):
         return Recipe(name="paper", reason="experiment=paper")

@@ -78,6 +78,11 @@ def follows_instructions(settings: Mapping[str, Any], look_up: bool) -> bool:
     return False
 
 
+def is_local_chat_model(settings: Mapping[str, Any]) -> bool:
+    """Of the models that follow instructions, the T5 family and endpoints get no chat template from promptopt."""
+    return settings["url"] is None and not re.search(r"flan|^m?t0|\\bt5", Path(settings["name"]).name, re.IGNORECASE)
+
+
 def _check_extra(extra: Mapping[str, object]) -> None:
     keys.check_no_secret("task_lm.extra", json.dumps(extra))
     if own := [name for name in OWN_FIELDS if name in extra]:

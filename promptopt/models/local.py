@@ -92,6 +92,11 @@ class LocalLM(TaskLM):
         kept = 0 if self.kind == "seq2seq" else min(answer_tokens, positions // 2) - 1
         self.max_length = min(self.settings.max_length, positions - kept)
 
+    def take_whole_chats(self) -> None:
+        """From now on, each input holds the chat template's text itself, so nothing is put around it."""
+        self.encoder.chat = ("", "")
+        self.probes_thought = False
+
     def word_key(self, word: str) -> Tokens:
         return self.encoder.word(word)
 

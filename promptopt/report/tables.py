@@ -14,6 +14,8 @@ _NAMES = {
     "teacher": "teacher",
     "plain": "learned prompt alone",
     "plain_empty": "empty prompt alone",
+    "bias": "with a bias",
+    "examples": "with examples",
     "init": "starting prompt",
     "manual": "manual prompt",
     "empty_tuned": "without the learned words",
@@ -85,6 +87,8 @@ def result_rows(result: Result) -> list[ScoreRow]:
     names = ({"learned": "classifier"} if has_head(result) else {}) | (
         {} if result.steps else {"plain": "prompt alone"}
     )
+    if "bias" in result.baselines:
+        names = {"learned": "request, with learned words" if result.prompt else "request", "init": "your messages"}
     return [
         replace(
             row,
@@ -150,6 +154,8 @@ def run_summary(result: Result) -> str:
     if not rows and result.stop_reason == "interrupted":
         return f"Best prompt so far: {quoted(result.prompt)}\n\nNot evaluated.\n{cost}"
     lines = [f"{'A prompt for each input, such as' if result.per_input else 'Prompt:'} {quoted(result.prompt)}"]
+    if "bias" in result.baselines:
+        lines = [f"The reply opens with: {quoted(result.prompt)}" if result.prompt else "No opening words were kept."]
     if result.template is not None:
         lines.append(f"Template: {quoted(result.template)}")
     if not rows:

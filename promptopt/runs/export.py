@@ -119,6 +119,18 @@ class ReplyExport(Record):
     max_new_tokens: PositiveInt
 
 
+class ChatExport(Record):
+    """What a chat model is sent. The export's `prompt` opens the reply, and `{text}` stands for the row's text."""
+
+    messages: list[dict[str, str]]
+    # These are the best messages for plain generation, which need no bias and no opening words.
+    plain_messages: list[dict[str, str]]
+    # Each label's word is this one token. A request without a bias has none.
+    tokens: dict[str, int] = {}
+    # The model's chat template has a switch for thinking, which a request turns off.
+    may_think: bool = False
+
+
 class Outcome(Record):
     """The part of a result that a saved classifier keeps."""
 
@@ -166,6 +178,7 @@ class Export(Record):
     # With several labels a row, the probability from which each label is given.
     thresholds: dict[str, float] | None = None
     reply: ReplyExport | None = None
+    conversation: ChatExport | None = None
     # Only `save` in the Python API writes this.
     outcome: Outcome | None = None
 

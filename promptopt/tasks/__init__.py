@@ -14,6 +14,7 @@ from promptopt.prompts.prompt import Verbalizer
 from promptopt.runs.export import Export
 from promptopt.search.candidates import exported_prompt
 from promptopt.settings import Settings
+from promptopt.tasks.chat import ChatTask, conversation
 from promptopt.tasks.classifiers import HeadClassifier, ReplyClassifier, SaidLabel, Tagger, WordClassifier
 from promptopt.tasks.generation import GENERATION_TASKS, open_generator
 from promptopt.tasks.head import HeadTask, MultiLabelTask
@@ -27,8 +28,9 @@ def open_task(
 ) -> Task:
     """No weights load yet. `pins` are the models' revisions in a run that has begun."""
     by_words = HeadTask if settings.task.verbalizer == "fitted" else WordTask
+    by_style: dict[str, type[Task]] = {"instruction": InstructionTask, "chat": ChatTask}
     kinds: dict[str, type[Task]] = {
-        "classify": InstructionTask if settings.prompt.is_instruction else by_words,
+        "classify": by_style.get(settings.prompt.style, by_words),
         "multilabel": MultiLabelTask,
         **GENERATION_TASKS,
     }
@@ -40,6 +42,8 @@ def open_predictor(export: Export, lm: TaskLM | None, device: str, store: Store)
     prompt = exported_prompt(export, pick_device(device))
     if lm is None:
         return open_generator(export, prompt, lm, device)
+    if export.conversation:
+        prompt = conversation(lm, export.conversation.messages).opening_with(export.prompt)
     lm.expected = export.fingerprint
     lm.leave_room(max(map(lm.token_count, chain(export.room_for, *export.words.values())), default=1))
     words = {label: export.words[label] for label in export.labels if label in export.words}

@@ -16,6 +16,7 @@ from promptopt.heads.head import Head
 from promptopt.models.mentions import named_label
 from promptopt.models.model import Decoding, Input, Request, TaskLM
 from promptopt.predictor import Advance, Answer, Evaluation, Predictor, ignore, is_empty
+from promptopt.prompts.messages import ChatPrompt
 from promptopt.prompts.prompt import LabelWords, Pair, PromptSource, Verbalizer, listed_words, paired
 from promptopt.runs.export import ReplyExport
 from promptopt.runs.records import Metrics, Output, Prediction
@@ -122,6 +123,8 @@ class WordClassifier(LabelPredictor):
 
     @property
     def reading(self) -> str:
+        if isinstance(self.prompt, ChatPrompt):
+            return "reply under a logit bias"
         return "label words" if self.verbalizer.offsets is None else "calibrated label words"
 
     def scores(self, rows: Sequence[Example]) -> np.ndarray:
@@ -155,7 +158,7 @@ class SaidLabel:
     def __call__(self, pairs: Sequence[Pair]) -> np.ndarray:
         owners = {word: index for index, own in enumerate(self.words.values()) for word in own}
         requests = [Request(prompt.render(row), 1, 0) for prompt, row in pairs]
-        stop = _next_example(requests[0].input) if requests else ""
+        stop = _next_example(requests[0].input) if pairs and not isinstance(pairs[0][0], ChatPrompt) else ""
         replies = self.lm.generate(requests, Decoding(1, stop, self.max_new_tokens, False))
         found = np.full((len(pairs), 1), NO_LABEL, np.float32)
         self.lm.usage.searched += len(pairs)

@@ -18,6 +18,7 @@ from promptopt.prompts.prompt import Prompt, Verbalizer
 from promptopt.runs.export import Export
 from promptopt.settings import Settings
 from promptopt.tasks import open_predictor, open_task
+from promptopt.tasks.chat import ChatTask, conversation
 from promptopt.tasks.generation import generators
 from promptopt.tasks.head import HeadTask
 from promptopt.tasks.labels import LabelTask
@@ -97,6 +98,8 @@ def predictors(request: EvalRequest) -> Iterator[ToScore]:
         return map(ToScore, generators(request))
     if settings.prompt.is_instruction:
         return _with_replies(request)
+    if settings.prompt.style == "chat":
+        return _with_chat(request)
     if _saved_words(request) is None and settings.task.words == "auto":
         raise UserError("task.words=auto needs training. Give the words, or train and run `promptopt eval RUN`.")
     # Calibration belongs to label words, so setting it on a run with a head means reading with the words.
@@ -113,6 +116,25 @@ def _with_replies(request: EvalRequest) -> Iterator[ToScore]:
         assert isinstance(task, LabelTask)
         texts = request.prompts or [export.prompt for export in request.exports]
         yield from (ToScore(task.predictor(prompt)) for prompt in _prompts(request, task, texts))
+        task.lm.usage.report(log.warning)
+
+
+def _with_chat(request: EvalRequest) -> Iterator[ToScore]:
+    """A prompt is the opening words. Any but the run's own, or any on another model, gets a bias that is fitted now."""
+    with closing(ChatTask(request.settings, request.splits, {}, False)) as task:
+        applies = request.reading_applies({"task_lm": task.lm.revision}) and not request.changed("task", "messages")
+        saved = next((each for each in request.exports if each.conversation), None)
+        if saved and saved.conversation and not request.changed("task", "messages", *request.LABEL_KEYS):
+            task.conversation = conversation(task.lm, saved.conversation.messages)
+        for text in request.prompts or [export.prompt for export in request.exports]:
+            if applies and saved and text == saved.prompt:
+                yield ToScore(open_predictor(saved, task.lm, task.settings.device, task.store))
+            elif not (text or (saved and saved.offsets)):
+                yield ToScore(task.by_reply(task.conversation))
+            elif task.train:
+                yield ToScore(task.predictor(task.prompt(text)), refitted=True)
+            else:
+                raise UserError("These opening words need a bias, and there are no rows to fit it on. Set data.train.")
         task.lm.usage.report(log.warning)
 
 

@@ -14,6 +14,8 @@ from promptopt.tasks.task import Task
 
 TO_BEAT = {
     "init": "the starting prompt",
+    "examples": "the messages with examples",
+    "bias": "the messages with a bias",
     "manual": "the manual prompt",
     "empty_tuned": "the empty prompt when it is read the same way",
     "empty": "the empty prompt",

@@ -47,7 +47,7 @@ SHOWN_PRIORS = 8
 class HeadTask(WordTask):
     """The stages build the head, in which the task LM reads under the starting prompt."""
 
-    is_head = True
+    stages_classify = True
     runners_up = 0
     subject = "the classifier"
     # A head hardly depends on its prompt, so it need only match itself under another.

@@ -55,7 +55,7 @@ class LabelTask(Task):
     def stages(self) -> Iterator[tuple[str, Predictor | None]]:
         if self.pool or not (self.splits.unlabelled and has_head(self.settings)):
             return
-        if self.settings.prompt.is_instruction or self.lm.can.count_tokens or not self.has_states:
+        if self.settings.prompt.style != "words" or self.lm.can.count_tokens or not self.has_states:
             self.models.start = None
         if self.models.embedder or self.models.start:
             yield from ((title, None) for title, _ in self.build_head())

@@ -60,7 +60,7 @@ class Task(ABC):
     # The search for an instruction starts here if the user gives none.
     default_instruction: ClassVar[str | None] = None
     # If so, the stages give the result's classifier, and the search only adds a text prompt.
-    is_head: ClassVar[bool] = False
+    stages_classify: ClassVar[bool] = False
     # This many of the runners-up are scored on dev.
     runners_up: ClassVar[int] = 0
     # Warnings call the result `subject`. It need only match the baselines in `equals`, and beat the others.
@@ -79,7 +79,8 @@ class Task(ABC):
         self.settings = settings
         self.pins = pins
         self.show_progress = show_progress
-        self.demonstrations, self.splits = set_aside(splits, settings.prompt.shots, settings.seed)
+        shots = settings.prompt.shots if settings.prompt.is_instruction else 0
+        self.demonstrations, self.splits = set_aside(splits, shots, settings.seed)
         self.store = Store(settings.cache, show_progress=show_progress)
         self.lm = self.open_lm()
         self.settings = settings.model_copy(update={"budget": self.sized_budget()})
@@ -136,7 +137,7 @@ class Task(ABC):
 
     def check_room(self, prompt: PromptSource, row: Example) -> None:
         if self.lm:
-            self.lm.check_room(Prompt(prompt.text, prompt.template).render(row))
+            self.lm.check_room(self.prompt(prompt.text).render(row))
 
     def warn(self, message: str) -> None:
         """Print a warning, and keep it for the result."""

@@ -1,0 +1,111 @@
+"""The chat recipe, and what plain transformers makes of its exports."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import promptopt
+from promptopt.pretrained import Pretrained
+from promptopt.runs.folder import RunFolder
+from promptopt.tasks.chat import ChatTask
+from tests.tiny import MARKED, write_csv
+
+RUN = RunFolder(Path("run"))
+OWN = [{"role": "system", "content": "Judge {it}."}, {"role": "user", "content": "Review: {{text}}!"}]
+
+
+@pytest.fixture
+def chat(tiny):
+    write_csv(Path("rows.csv"), MARKED[:40])
+    write_csv(Path("test.csv"), MARKED[200:220])
+    Path("messages.json").write_text(json.dumps(OWN))
+    models = [f"task_lm.name={tiny('long_instruct')}", f"policy_lm.name={tiny('gpt2')}", "policy_lm.hidden=8"]
+    sizes = ["prompt.shots=2", "search.prompts=4", "budget.steps=3", "task.max_new_tokens=3"]
+    return ["data.train=rows.csv", "data.test=test.csv", *models, *sizes, "run.dir=run"]
+
+
+@pytest.fixture
+def every_stage_helps(monkeypatch):
+    """A random model gains nothing, so a run would seldom keep its later stages."""
+    monkeypatch.setattr(ChatTask, "_better", lambda task, old, new: new)
+
+
+def generated(folder, exported, texts):
+    request = exported["request"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    bias = [[[int(token)], value] for token, value in request["logit_bias"].items() if int(token)]
+    ending = {key: request[key] for key in ("continue_final_message", "add_generation_prompt") if key in request}
+    for text in texts:
+        messages = [each | {"content": each["content"].replace("{text}", text)} for each in request["messages"]]
+        given = tokenizer.apply_chat_template(
+            messages, return_tensors="pt", **ending or {"add_generation_prompt": True}
+        )
+        with torch.no_grad():
+            ids = model.generate(**given, max_new_tokens=request["max_tokens"], do_sample=False, sequence_bias=bias)
+        yield exported["labels"][tokenizer.decode(ids[0, -1])]
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_the_request_gets_the_reported_predictions(cli, chat, tiny, every_stage_helps, steps):
+    out = cli("train", *chat, "task.messages=messages.json", f"budget.steps={steps}").out
+    exported = json.loads(cli("export", "run", "--format", "request").out)
+    messages = exported["request"]["messages"]
+    assert [each["role"] for each in messages[:6]] == ["system", *["user", "assistant"] * 2, "user"]
+    assert (messages[0], messages[5]["content"], len(messages)) == (OWN[0], "Review: {text}!", 6 + bool(steps))
+    assert "your messages" in out and "with examples" in out and "2 rows of yours" in out
+
+    texts = [row.fields["text"] for row in RUN.predictions()]
+    reported = [row.prediction for row in RUN.predictions()]
+    assert list(generated(tiny("long_instruct"), exported, texts)) == reported and len(set(reported)) == 2
+    assert promptopt.load("run").predict(texts) == reported
+    assert json.loads(cli("eval", "run", "--json").out)["metrics"] == RUN.result().metrics["test"].scores
+    assert json.loads(cli("eval", "run", "--prompt", "It was", "--json").out)["refitted"]
+    assert json.loads(cli("export", "run", "--format", "messages").out)[-1]["role"] == "user"
+    cli("report", "run")
+
+
+def test_a_prompt_that_no_stage_improves_is_kept(cli, chat, monkeypatch):
+    monkeypatch.setattr(ChatTask, "_accuracy", lambda *_: 0.5)
+    assert "Kept your prompt" in cli("train", *chat, "prompt.init=Be brief.").out
+    request = json.loads(cli("export", "run", "--format", "request").out)["request"]
+    assert request["messages"] == json.loads(cli("export", "run", "--format", "messages").out)
+    assert request["messages"][0]["content"].startswith("Be brief.") and not request["logit_bias"]
+
+
+def test_without_shots_no_row_is_exported_and_the_run_outlives_its_file(cli, chat, every_stage_helps):
+    cli("train", *chat, "task.messages=messages.json", "prompt.shots=0")
+    Path("messages.json").unlink()
+    cli("resume", "run", "budget.steps=4")
+    assert RUN.result().steps == 4 and len(RUN.export().conversation.messages) == 2
+    assert not any(text in RUN.export_file.read_text() for text, _ in MARKED[:40])
+
+
+def test_labels_may_share_their_first_token(cli, chat, tiny, every_stage_helps):
+    labels = ["the great one", "the bad one", "the one", "the"]
+    for name, rows in (("rows.csv", MARKED[:40]), ("test.csv", MARKED[200:220])):
+        write_csv(Path(name), [(text, labels[index % 4]) for index, (text, _) in enumerate(rows)])
+    cli("train", *chat)
+    exported = json.loads(cli("export", "run", "--format", "request").out)
+    assert len(exported["request"]["logit_bias"]) == 4 and set(exported["labels"].values()) == set(labels)
+    texts = [row.fields["text"] for row in RUN.predictions()]
+    assert list(generated(tiny("long_instruct"), exported, texts)) == [row.prediction for row in RUN.predictions()]
+
+
+@pytest.mark.parametrize(
+    ("messages", "error"),
+    [
+        ([{"role": "user", "content": "Hello"}], "slot for the text"),
+        ([{"role": "boss", "content": "{text}"}], "the role 'boss'"),
+        ([{"role": "user", "content": "so " * 900 + "{text}"}], "no room for the text"),
+        ([*OWN, {"role": "assistant", "content": "It is"}], "last message"),
+        ({"role": "user"}, "list of messages"),
+    ],
+)
+def test_bad_messages_are_refused_before_any_weights_load(cli, chat, monkeypatch, messages, error):
+    monkeypatch.delattr(Pretrained, "load")
+    Path("messages.json").write_text(json.dumps(messages))
+    assert error in cli("train", *chat, "task.messages=messages.json", code=2).err
