@@ -80,7 +80,7 @@ def follows_instructions(settings: Mapping[str, Any], look_up: bool) -> bool:
 
 def is_local_chat_model(settings: Mapping[str, Any]) -> bool:
     """Of the models that follow instructions, the T5 family and endpoints get no chat template from promptopt."""
-    return settings["url"] is None and not re.search(r"flan|^m?t0|\\bt5", Path(settings["name"]).name, re.IGNORECASE)
+    return settings["url"] is None and not re.search(r"flan|^m?t0|t5-", Path(settings["name"]).name, re.IGNORECASE)
 
 
 def _check_extra(extra: Mapping[str, object]) -> None:
