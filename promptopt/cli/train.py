@@ -54,14 +54,15 @@ def _train(arguments: Namespace) -> int:
     from promptopt import report, sweeps
     from promptopt.config.compose import compose
     from promptopt.runs.folder import check_unused
-    from promptopt.workflows.splits import read_splits
+    from promptopt.workflows.splits import read_new_run
 
+    overrides = overrides_of(arguments)
     if arguments.multirun:
-        return sweeps.run_and_show_sweep(sweeps.plan_sweep(overrides_of(arguments)), {})
-    settings = compose(overrides_of(arguments))
+        return sweeps.run_and_show_sweep(sweeps.plan_sweep(overrides), {})
+    settings = compose(overrides)
     if settings.run.dir:
         check_unused(Path(settings.run.dir).expanduser())
-    loaded = read_splits(settings)
+    settings, loaded = read_new_run(settings, overrides)
 
     with holding():
         from promptopt.workflows.starting import start
@@ -75,16 +76,16 @@ def _dry_run(arguments: Namespace) -> int:
     """It loads no weights, writes nothing and sends no request."""
     from promptopt.config.compose import compose
     from promptopt.sweeps import planned_jobs
-    from promptopt.workflows.splits import as_read, read_splits
+    from promptopt.workflows.splits import read_new_run
 
     given = overrides_of(arguments)
     for title, overrides in planned_jobs(given) if arguments.multirun else [("", given)]:
         settings = compose(overrides, in_sweep=arguments.multirun)
-        loaded = read_splits(settings)
+        settings, loaded = read_new_run(settings, overrides)
         with holding():
-            from promptopt.tasks.checks import describe
+            from promptopt.workflows.checks import describe
             from promptopt.workflows.starting import new_task
         if title:
             print(f"\nJob {title}")
-        print(describe(new_task(as_read(settings, loaded), loaded.splits)))
+        print(describe(new_task(settings, loaded.splits)))
     return 0

@@ -20,14 +20,14 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
+from promptopt.workflows.planning import plan_new_run
+from promptopt.workflows.training import open_context
 from scipy import stats
 
 from promptopt.config.compose import compose
 from promptopt.prompts.prompt import Pair
 from promptopt.search.sampling import generator
-from promptopt.workflows.planning import plan_new_run
 from promptopt.workflows.splits import read_splits
-from promptopt.workflows.training import open_context
 
 SETTINGS = {"experiment": "taught", "task.words": "names", "task.calibrate": "true"}
 TASKS = ["sst-2", "sst-5", "subj", "trec", "agnews", "emotion", "fomc", "issue-titles"]

@@ -6,13 +6,13 @@ python scripts/benchmarks/tfidf.py RUN
 import sys
 from pathlib import Path
 
+from promptopt.workflows.stored_rows import by_split, stored_splits
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score, f1_score
 from sklearn.pipeline import make_pipeline
 
 from promptopt.runs.folder import RunFolder
-from promptopt.workflows.stored_rows import by_split, stored_splits
 
 splits = by_split(stored_splits(RunFolder(Path(sys.argv[1]))))
 texts = {name: [" ".join(example.fields.values()) for example in rows] for name, rows in splits.items()}

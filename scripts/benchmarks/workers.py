@@ -14,15 +14,7 @@ from functools import partial
 from typing import Any
 
 import torch
-
-from promptopt.config.compose import compose
-from promptopt.config.overrides import from_arguments
-from promptopt.models.local import Runner
-from promptopt.models.workers import ActorPool, on_workers
-from promptopt.policy.backbone import Backbone
-from promptopt.prompts.words import Wording
 from promptopt.search.context import Context
-from promptopt.search.loop import Search
 from promptopt.search.proposal import Proposer
 from promptopt.search.stages import Course
 from promptopt.search.starting import checkpoint, new_search, restored_search
@@ -30,6 +22,14 @@ from promptopt.tasks.classification.problem import WordProblem
 from promptopt.tasks.classification.reading import WordReading
 from promptopt.tasks.classification.setup import Classification
 from promptopt.workflows.planning import plan_run
+
+from promptopt.config.compose import compose
+from promptopt.config.overrides import from_arguments
+from promptopt.models.local import Runner
+from promptopt.models.workers import ActorPool, on_workers
+from promptopt.policy.backbone import Backbone
+from promptopt.prompts.words import Wording
+from promptopt.search.loop import Search
 from promptopt.workflows.splits import read_splits
 
 SETTINGS = [

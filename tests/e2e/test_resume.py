@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from promptopt.models.local.lm import LocalLM
 from safetensors.torch import load_file
 
 from promptopt.interrupts import Interrupted, catching_signals
-from promptopt.models.local.lm import LocalLM
 from tests.e2e.signalled import exit_code, start
 
 STEP = "promptopt.runs.folder.RunFolder.append_step"

@@ -2,11 +2,11 @@ import json
 from pathlib import Path
 
 import pytest
+from promptopt.search.pool import Pool
+from promptopt.workflows.stored_rows import stored_splits
 
 import promptopt
 from promptopt.runs.folder import RunFolder
-from promptopt.search.pool import Pool
-from promptopt.workflows.stored_rows import stored_splits
 from tests.tiny import MARKED, write_csv
 
 TEACHER, STUDENT = RunFolder(Path("teacher")), RunFolder(Path("student"))

@@ -3,11 +3,11 @@ import shlex
 from pathlib import Path
 
 import pytest
+from promptopt.workflows.stored_rows import stored_splits
 
 import promptopt
 from promptopt.models.embedder import Embedder
 from promptopt.runs.folder import RunFolder
-from promptopt.workflows.stored_rows import stored_splits
 from tests.tiny import MARKED, write_csv
 
 OLD, NEW = RunFolder(Path("old")), RunFolder(Path("new"))

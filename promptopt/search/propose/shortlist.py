@@ -1,6 +1,7 @@
 """The words that the policy LM suggests for a prompt, and the policy over those that are chosen."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -8,12 +9,13 @@ from torch import Tensor
 
 from promptopt.data.examples import Example
 from promptopt.errors import UserError
-from promptopt.policy.backbone import Backbone, prompt_tokens
+from promptopt.policy.backbone import Backbone, find_backbone, prompt_tokens
 from promptopt.policy.lora import LoraWordPolicy
 from promptopt.policy.policy import Policy, WordPolicy
-from promptopt.prompts.words import OUT_OF_PLACE, Vocabulary
+from promptopt.pretrained import pick_device
+from promptopt.prompts.words import OUT_OF_PLACE, Vocabulary, Wording
 from promptopt.search.sampling import generator
-from promptopt.settings import PolicySettings, PromptSettings
+from promptopt.settings import Settings
 
 COMMON_WORDS, BROAD_WORDS = 2000, 10_000
 CONTEXT_TOKENS = 16
@@ -35,11 +37,17 @@ class Suggestions(NamedTuple):
 class Shortlist:
     """It suggests words from what the policy LM knows, and builds the policy over the chosen ones."""
 
-    def __init__(self, backbone: Backbone, policy_lm: PolicySettings, prompt: PromptSettings, seed: int) -> None:
-        self.backbone, self._policy_lm, self._seed = backbone, policy_lm, seed
-        needed = 0 if prompt.is_instruction else len(prompt_tokens(backbone.tokenizer, prompt.init or ""))
-        # The prompt's settings, made long enough for the starting prompt.
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.source = find_backbone(settings.policy_lm.name, settings.policy_lm.revision)
+        prompt = settings.prompt
+        needed = 0 if prompt.is_instruction else len(prompt_tokens(self.source.tokenizer, prompt.init or ""))
+        # These are the prompt's settings, made long enough for the starting prompt.
         self.prompt = prompt.model_copy(update={"length": max(prompt.length, needed)})
+
+    @cached_property
+    def backbone(self) -> Backbone:
+        return Backbone(self.source, pick_device(self._settings.device), Wording(self.prompt).bans)
 
     @property
     def words(self) -> Mapping[str, int]:
@@ -53,8 +61,9 @@ class Shortlist:
         return Vocabulary(pieces or list(self.backbone.pieces if self.prompt.tokens == "all" else self.words), prior)
 
     def policy(self, vocabulary: Vocabulary, value_head: bool = False) -> Policy:
-        kind = LoraWordPolicy if self._policy_lm.adaptor == "lora" else WordPolicy
-        return kind(self.backbone, vocabulary, self._policy_lm, self.prompt, generator(self._seed, "init"), value_head)
+        kind = LoraWordPolicy if self._settings.policy_lm.adaptor == "lora" else WordPolicy
+        random = generator(self._settings.seed, "init")
+        return kind(self.backbone, vocabulary, self._settings.policy_lm, self.prompt, random, value_head)
 
     def before(self, answers: Sequence[str], rows: Sequence[Example]) -> Suggestions:
         """For the last place, the common words that the policy LM expects the answers to follow."""
@@ -67,7 +76,7 @@ class Shortlist:
     def broadly(self, rows: Sequence[Example]) -> Suggestions:
         """Where nothing tells which words will help: a broad sample, the commonest words and the likeliest."""
         words = list(self.words)
-        order = torch.randperm(min(BROAD_WORDS, len(words)), generator=generator(self._seed, "words"))
+        order = torch.randperm(min(BROAD_WORDS, len(words)), generator=generator(self._settings.seed, "words"))
         return Suggestions([words[i] for i in order], interleaved(words, self._openers(rows)))
 
     def neighbours(self, seeds: list[str]) -> list[str]:

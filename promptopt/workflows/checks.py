@@ -3,6 +3,7 @@
 import math
 from statistics import fmean
 
+from promptopt.config.checks import has_head
 from promptopt.errors import UserError
 from promptopt.extras import require
 from promptopt.learners import learner_class
@@ -16,6 +17,7 @@ from promptopt.runs.trackers import check_tracker
 from promptopt.search.instructions import fitted
 from promptopt.search.sampling import Minibatches, capped
 from promptopt.settings import MAX_PROMPT_TOKENS
+from promptopt.tasks.labels import LabelTask
 from promptopt.tasks.task import Task
 
 SAMPLED_ROWS = 100
@@ -46,9 +48,11 @@ def check_run(task: Task) -> None:
         _check_instruction_room(task)
     else:
         _check_policy_room(task)
-    # Asking for the revisions finds every model of the run, so a missing one is refused here.
     texts = [text for row in rows for text in row.fields.values()]
-    if task.revisions and task.lm and is_shredded(texts, task.lm.token_count):
+    if isinstance(task, LabelTask) and has_head(settings):
+        blind_spots = task.models.blind_spots(texts)
+        task.warnings += blind_spots
+    if task.lm and is_shredded(texts, task.lm.token_count):
         task.warnings.append(
             "The task LM's tokenizer cuts these texts into far smaller pieces than English, so it may not know "
             "their language. To classify them, try task_lm=multilingual."
@@ -117,7 +121,7 @@ def _check_budget(task: Task) -> None:
 
 
 def _check_policy_room(task: Task) -> None:
-    policy = task.policy_lm
+    policy = task.shortlist.source
     prompt = task.settings.prompt
     init = len(prompt_tokens(policy.tokenizer, prompt.init or ""))
     if init > MAX_PROMPT_TOKENS:
@@ -130,7 +134,7 @@ def _check_policy_room(task: Task) -> None:
 
 def _check_instruction_room(task: Task) -> None:
     """The policy must be able to read the description, and the task LM the longest prompt that may be written."""
-    policy = task.policy_lm
+    policy = task.shortlist.source
     prompt = task.settings.prompt
     description = task.settings.task.description
     room = min(policy.positions, LONGEST_READ) - prompt.length
