@@ -1,5 +1,6 @@
 """Classification by a chat model: the user's messages gain examples, a logit bias, and words that open the reply."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,6 +34,8 @@ from promptopt.tasks.labels import LabelTask
 from promptopt.tasks.rewards import LabelReward, balanced_reward, class_weights, truth_of
 from promptopt.tasks.task import Baselines, Workload
 from promptopt.tasks.verbalizers import LabelScores, calibrated, check_distinct, given_words
+
+log = logging.getLogger(__name__)
 
 # This many random sets of examples are tried, each on this many rows.
 EXAMPLE_SETS = 6
@@ -122,12 +125,14 @@ class ChatTask(LabelTask):
         self.conversation = self._showing([], self.replies)
         sets = self._example_sets()
         if sets:
+            log.info("Trying %d sets of %s.", len(sets), counted(len(sets[0]), "example"))
             tried = unseen(self.train, list(chain(*sets)))[:TRIED_ON] or self.train[:TRIED_ON]
             plain = [self.by_reply(self._showing(rows, self.names)) for rows in sets]
             self.ladder["examples"] = max(plain, key=lambda each: self._accuracy(each, tried))
             self.best = self.best_plain = self._better(self.best, self.ladder["examples"])
             yield "the examples", self.best
 
+        log.info("Fitting a bias for each label.")
         self.ladder["bias"] = self.with_bias(self.prompt(""))
         if sets:
             objective = self._objective(spaced=False)

@@ -40,7 +40,7 @@ def tiny_defaults(tiny, tmp_path, monkeypatch):
     for path in configs.rglob("*.yaml"):
         text = re.sub(r"distilbert/distilroberta-base|FacebookAI/roberta-base", tiny("roberta"), path.read_text())
         text = text.replace("distilbert/distilgpt2", tiny("gpt2"))
-        text = re.sub(r"google/flan-t5-\w+|HuggingFaceTB/SmolLM2-360M-Instruct", tiny("long_instruct"), text)
+        text = re.sub(r"google/flan-t5-\w+|HuggingFaceTB/SmolLM2-\w+-Instruct", tiny("long_instruct"), text)
         text = text.replace("length: 48", "length: 4")
         text = text.replace("embedder: auto", f"embedder: {tiny('bert')}")
         text = re.sub(r"sentence-transformers/all-MiniLM-L6-v2", tiny("bert", 1), text)
@@ -96,6 +96,13 @@ def test_the_readme(cli, tiny_defaults, monkeypatch):
 def test_the_first_tutorial(cli, tiny_defaults, monkeypatch):
     outputs = run_commands("docs/tutorials/learn-a-prompt.md", cli, monkeypatch)
     assert "against learner=random" in outputs[3] and "95% interval" in outputs[-1]
+
+
+def test_the_chat_tutorial(cli, tiny_defaults, monkeypatch):
+    shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
+    table, request, messages = run_commands("docs/tutorials/chat.md", cli, monkeypatch)
+    assert "--format request" in table
+    assert json.loads(request)["request"]["messages"][0] == json.loads(messages)[0]
 
 
 def test_every_link_leads_somewhere():
