@@ -48,6 +48,7 @@ class Answer:
             `failed`, or the row fell short of the `confidence` or the `scope` that was asked for.
         nearest: If an explanation was asked for, the most similar labelled rows.
         cut: Whether the text was too long to be read whole.
+        by_student: Whether the student of `predict --student` gave the answer.
     """
 
     prediction: str | list[str] | None
@@ -56,6 +57,7 @@ class Answer:
     unanswered: Unanswered | None = None
     nearest: tuple[Neighbour, ...] = ()
     cut: bool = False
+    by_student: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Predictor(ABC):
     prompt: PromptSource
     # It tells whether the task LM reads only a part of an input. A saved run sets it from that model.
     is_cut: Callable[[Input], bool] | None = field(default=None, kw_only=True)
-    # `promptopt predict` writes its output in batches of this many rows.
+    # A saved run answers this many rows at a time.
     batch_rows: ClassVar[int] = 256
 
     @abstractmethod

@@ -1,35 +1,56 @@
 """Label, rewrite or answer the rows of a file."""
 
+import hashlib
 import json
 import logging
-import sys
+import os
+import time
+import zlib
 from argparse import ArgumentParser, Namespace
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
+
+from tqdm import tqdm
 
 from promptopt.cli.arguments import add_asking, add_overrides, overrides_of
 from promptopt.config.compose import compose
 from promptopt.config.overrides import Overrides, render
 from promptopt.data.cells import cell_text
 from promptopt.data.examples import Example
-from promptopt.data.inputs import InputRow, open_inputs
+from promptopt.data.inputs import InputRow, Inputs, open_inputs
+from promptopt.data.sources import expand
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import holding
 from promptopt.predictor import Answer
+from promptopt.progress import LINE_SECONDS, Progress
 from promptopt.runs.export import Export
-from promptopt.runs.folder import RunFolder
-from promptopt.runs.formatting import counted, csv_line
+from promptopt.runs.folder import RunFolder, locked
+from promptopt.runs.formatting import counted, csv_line, duration
 from promptopt.runs.loading import Asking, read_export
+from promptopt.runs.records import Record
+from promptopt.runs.storage import private, read_record, to_json, write_atomically, writing
 from promptopt.settings import Settings
+
+if TYPE_CHECKING:
+    from promptopt.workflows.inference import SavedPredictor
 
 log = logging.getLogger(__name__)
 
 KEYS = ("data.text", "data.header", "data.encoding", "data.separator", "data.quote", "device", "task_lm.url")
-# A batch ends at this many characters, so that long rows do not fill the memory.
-BATCH_CHARACTERS = 4_000_000
+# Rows are sorted by length, and written, in chunks of up to this many batches.
+CHUNK_BATCHES = 8
+# A chunk ends at this many characters, so that long rows do not fill the memory.
+CHUNK_CHARACTERS = 4_000_000
+# A job with this many seconds to go, and this many rows, is offered a student.
+LONG_SECONDS = 1800
+LONG_ROWS = 10_000
 NEAREST = [f"nearest_{rank}{part}" for rank in (1, 2, 3) for part in ("", "_label")]
 
 
@@ -40,6 +61,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--format", choices=["csv", "jsonl"], help="default: jsonl for JSON input, else csv")
     add_asking(parser)
     parser.add_argument("--explain", action="store_true", help="add the three nearest labelled examples")
+    parser.add_argument("--output", type=expand, metavar="FILE", help="write here, and go on after a stop")
+    parser.add_argument("--student", action="store_true", help="teach a fast classifier to answer the easy rows")
 
 
 def run(arguments: Namespace) -> int:
@@ -51,26 +74,80 @@ def run(arguments: Namespace) -> int:
     settings = settings_for("predict", export, overrides)
     if not export.slots and not export.policy:
         raise UserError(f"The prompt of {path} takes no input, so there is nothing to predict. Use `export`.")
-    inputs = open_inputs(arguments.file, export.slots or ["text"], export.columns, settings.data)
-    with holding():
-        from promptopt.workflows.inference import SavedPredictor
-
-    cache = RunFolder(path).manifest().settings.cache if path.is_dir() else None
-    saved = SavedPredictor(path, export, settings.device, settings.task_lm.url, cache)
+    read = partial(open_inputs, arguments.file, export.slots or ["text"], export.columns, settings.data)
+    can_teach = bool(export.head) and not (export.thresholds or asking.min_confidence is not None or asking.in_scope)
+    if arguments.student and not can_teach:
+        raise UserError(
+            "--student needs a head that gives one label a row, and cannot go with --min-confidence or --in-scope."
+        )
+    inputs = read()
+    is_file = _can_reread(arguments.file)
+    is_strict = bool(arguments.output or arguments.student)
+    if is_strict and not is_file:
+        raise UserError("--output and --student read the input more than once, so save it as a file first.")
     as_json = inputs.is_json if arguments.format is None else arguments.format == "jsonl"
-    table = _Table(as_json, inputs.columns, _added(export, asking))
+    table = _Table(as_json, inputs.columns, _added(export, asking, arguments.student))
+    total, digest = _survey(map(table.checked, read().rows), is_strict) if is_file else (None, "")
+    with ExitStack() as stack:
+        output: _Printed | None = None
+        if arguments.output:
+            options = [overrides, as_json, asdict(asking), arguments.student]
+            job = {
+                "version of promptopt": version("promptopt"),
+                "choice of options": _digest(json.dumps(options, sort_keys=True)),
+                "classifier": _digest(export.model_dump_json()),
+                "input": digest,
+            }
+            output = _OutputFile(arguments.output, job, table.header, stack)
+            if output.rows == total:
+                output.finish()
+                return 0
+        with holding():
+            from promptopt.workflows.inference import SavedPredictor
+            from promptopt.workflows.student import StudentPredictor
+
+        # What the cache holds may change before a job is started again, and would show in the last digits.
+        cache = RunFolder(path).manifest().settings.cache if path.is_dir() and not arguments.output else None
+        kind = StudentPredictor if arguments.student else SavedPredictor
+        saved = kind(path, export, settings.device, settings.task_lm.url, cache)
+        output = output or _Printed(table.header)
+        if isinstance(saved, StudentPredictor) and total:
+            saved.teach((Example(row.fields, "") for row in read().rows), total, output.labels_file)
+        # A bar would only flicker for a single batch.
+        is_shown = total is None or total > saved.predictor.batch_rows
+        progress = _JobProgress(output.rows, total, is_shown, offers_student=can_teach and not arguments.student)
+        with closing(progress):
+            _label(saved, asking, inputs, table, output, progress)
+        output.finish()
+    return 0
+
+
+def _label(
+    saved: "SavedPredictor",
+    asking: Asking,
+    inputs: Inputs,
+    table: "_Table",
+    output: "_Printed",
+    progress: "_JobProgress",
+) -> None:
+    size = saved.predictor.batch_rows
+    # An endpoint gains nothing from the order of the rows, and its replies are paid for.
+    largest = size if saved.export.endpoint else size * CHUNK_BATCHES
     written = Counter[str | None]()
+    seen = 0
     try:
-        for rows in _batches(inputs.rows, saved.predictor.batch_rows):
-            for row, answer in zip(rows, saved.answer([Example(row.fields, "") for row in rows], asking), strict=True):
-                table.write(row.cells, _cells(answer))
-                written[answer.unanswered] += 1
-            sys.stdout.flush()
+        for rows in _chunks(map(table.checked, inputs.rows), size, largest):
+            # A row's last digits depend on its chunk, so a job that goes on cuts the whole file as it did before.
+            seen += len(rows)
+            if seen > output.rows:
+                answers = saved.answer([Example(row.fields, "") for row in rows], asking, progress.advance)
+                output.add("".join(map(table.line, rows, answers)), len(rows))
+                written.update(answer.unanswered for answer in answers)
     except (UserError, RunError) as error:
-        if not written:
+        if not output.rows:
             raise
-        partial = f"The output is partial: it has only the first {counted(written.total(), 'row')}."
-        raise type(error)(f"{error} {partial}") from error
+        note = f"The output is partial: it has only the first {counted(output.rows, 'row')}."
+        raise type(error)(f"{error} {note}") from error
     finally:
         saved.warn(quote=True)
         all_rows = counted(written.total(), "row")
@@ -80,7 +157,6 @@ def run(arguments: Namespace) -> int:
             log.info(f"{written['scope']:,} of {all_rows} were left unanswered, as unlike every class.")
         for warning in inputs.warnings:
             log.warning(warning)
-    return 0
 
 
 def settings_for(command: str, export: Export, overrides: Overrides) -> Settings:
@@ -89,9 +165,9 @@ def settings_for(command: str, export: Export, overrides: Overrides) -> Settings
     return compose(overrides | ({"task_lm.name": render(export.task_lm)} if "task_lm.url" in overrides else {}))
 
 
-def _added(export: Export, asking: Asking) -> list[str]:
+def _added(export: Export, asking: Asking, student: bool) -> list[str]:
     wanted = {"prediction": export.predicts, "prompt": export.policy} | {f"p_{label}": True for label in export.labels}
-    wanted |= dict.fromkeys(NEAREST, asking.explain) | {"cut": True}
+    wanted |= dict.fromkeys(NEAREST, asking.explain) | {"cut": True, "by_student": student}
     return [name for name, is_wanted in wanted.items() if is_wanted]
 
 
@@ -99,11 +175,11 @@ def _cells(answer: Answer) -> dict[str, Any]:
     nearest = dict.fromkeys(NEAREST, "") | dict(zip(NEAREST, chain(*answer.nearest), strict=False))
     was_judged = answer.unanswered in (None, "confidence", "scope")
     probabilities = {f"p_{label}": round(p, 6) if was_judged else None for label, p in answer.probabilities.items()}
-    return {"prediction": answer.prediction, "prompt": answer.prompt, "cut": answer.cut, **probabilities, **nearest}
+    return vars(answer) | probabilities | nearest
 
 
 class _Table:
-    """It prints the input's rows with the added columns, as CSV or JSON Lines."""
+    """It turns the input's rows and their answers into lines of CSV or JSON."""
 
     def __init__(self, as_json: bool, columns: Sequence[str], added: Sequence[str]) -> None:
         self._as_json = as_json
@@ -111,41 +187,192 @@ class _Table:
         self._added = added
         # An earlier prediction in the input is kept, under another name.
         self._renamed = {column: _free_name(column, [*columns, *added]) for column in added}
-        if not as_json:
-            self._line([*(self._renamed.get(name, name) for name in columns), *added])
+        self.header = "" if as_json else csv_line([*(self._renamed.get(name, name) for name in columns), *added])
 
-    def write(self, cells: Mapping[str, Any], found: Mapping[str, Any]) -> None:
+    def checked(self, row: InputRow) -> InputRow:
+        if not self._as_json and (late := set(row.cells) - set(self._columns)):
+            raise UserError(f"The column {min(late)!r} first appears far into the file. Use --format jsonl.")
+        return row
+
+    def line(self, row: InputRow, answer: Answer) -> str:
+        found = _cells(answer)
         added = {name: found[name] for name in self._added}
         if self._as_json:
-            kept = {self._renamed.get(name, name): cell for name, cell in cells.items()}
-            print(json.dumps(kept | added, ensure_ascii=False, default=str))
-        elif late := set(cells) - set(self._columns):
-            raise UserError(f"The column {min(late)!r} first appears far into the file. Use --format jsonl.")
-        else:
-            added["cut"] = json.dumps(added["cut"])
-            self._line([*(cell_text(cells.get(name)) for name in self._columns), *added.values()])
-
-    def _line(self, cells: Sequence[Any]) -> None:
-        cells = ["; ".join(cell) if isinstance(cell, list) else cell for cell in cells]
-        sys.stdout.write(csv_line(cells))
+            kept = {self._renamed.get(name, name): cell for name, cell in row.cells.items()}
+            return json.dumps(kept | added, ensure_ascii=False, default=str) + "\n"
+        cells = (json.dumps(cell) if isinstance(cell, bool) else cell for cell in added.values())
+        cells = ("; ".join(cell) if isinstance(cell, list) else cell for cell in cells)
+        return csv_line([*(cell_text(row.cells.get(name)) for name in self._columns), *cells])
 
 
-def _batches(rows: Iterator[InputRow], size: int) -> Iterator[list[InputRow]]:
-    """A bad row's error is raised only after the rows before it have been given out."""
-    batch = []
+class _Printed:
+    """The rows go to the standard output, where nothing is kept for a later start."""
+
+    rows = 0
+    labels_file: Path | None = None
+
+    def __init__(self, header: str) -> None:
+        self.add(header, 0)
+
+    def add(self, text: str, rows: int) -> None:
+        with tqdm.external_write_mode():
+            print(text, end="", flush=True)
+        self.rows += rows
+
+    def finish(self) -> None:
+        """Nothing is left to do."""
+
+
+class Journal(Record):
+    """An output file starts with `size` bytes that have this `checksum`. With all of `pending`, it has `rows` rows."""
+
+    format: Literal[2] = 2
+    # Everything that decides the output, by the name that an error gives it.
+    job: dict[str, str]
+    rows: int
+    size: int
+    checksum: int
+    pending: str
+
+
+class _OutputFile(_Printed):
+    """The file is only ever added to. Each chunk is put in a journal first, so one that was cut short can be ended."""
+
+    labels_file: Path
+
+    def __init__(self, path: Path, job: dict[str, str], header: str, stack: ExitStack) -> None:
+        """It holds the file, and a lock, until `stack` closes."""
+        folder = path.parent / f".{path.name}.job"
+        self.labels_file = folder / "labels.json"
+        self._journal_file = folder / "journal.json"
+        self._path = path
+        self._job = job
+        self._size = 0
+        self._checksum = 0
+        if path.exists() and (not path.is_file() or (path.stat().st_size and not self._journal_file.exists())):
+            raise UserError(f"{path} already exists, and predict never overwrites anything. Choose another --output.")
+        stack.enter_context(locked(folder))
+        with writing(path):
+            self._file = stack.enter_context(open(path, "a+b", buffering=0, opener=private))  # noqa: SIM115
+            if path.stat().st_size:
+                self._go_on(read_record(self._journal_file, Journal))
+                return
+            # JSON Lines have no header, so an empty file may belong to a job that was teaching its student.
+            if not self._journal_file.exists() or read_record(self._journal_file, Journal).job != job:
+                self.labels_file.unlink(missing_ok=True)
+        self.add(header, 0)
+
+    def add(self, text: str, rows: int) -> None:
+        content = text.encode(errors="backslashreplace")
+        journal = Journal(
+            job=self._job, rows=self.rows + rows, size=self._size, checksum=self._checksum, pending=content.decode()
+        )
+        write_atomically(self._journal_file, to_json(journal))
+        self._append(content)
+        self.rows += rows
+
+    def finish(self) -> None:
+        """Leave none of the user's texts beside the output."""
+        self.add("", 0)
+        self.labels_file.unlink(missing_ok=True)
+        log.info(f"{self._path} is complete, with {counted(self.rows, 'row')}.")
+
+    def _go_on(self, journal: Journal) -> None:
+        fix = "Choose another --output, or delete that file to start again."
+        if changed := [name for name, value in self._job.items() if journal.job.get(name) != value]:
+            raise UserError(f"The {changed[0]} has changed since {self._path} was begun. {fix}")
+        self._file.seek(0)
+        while block := self._file.read(min(2**20, journal.size - self._size)):
+            self._count(block)
+        pending = journal.pending.encode()
+        tail = self._file.read(len(pending) + 1)
+        if (self._size, self._checksum) != (journal.size, journal.checksum) or not pending.startswith(tail):
+            raise UserError(f"{self._path} is not as predict left it. {fix}")
+        self._count(tail)
+        self._append(pending[len(tail) :])
+        self.rows = journal.rows
+        log.info(f"{self._path} already has {counted(self.rows, 'row')}.")
+
+    def _append(self, content: bytes) -> None:
+        self._count(content)
+        with writing(self._path):
+            while content:
+                content = content[self._file.write(content) :]
+            os.fsync(self._file.fileno())
+
+    def _count(self, content: bytes) -> None:
+        self._size += len(content)
+        self._checksum = zlib.crc32(content, self._checksum)
+
+
+class _JobProgress(Progress):
+    """It shows the rate and, if the number of rows is known, the time left."""
+
+    def __init__(self, done: int, total: int | None, shown: bool, offers_student: bool) -> None:
+        super().__init__("Predicting", shown and bool(total), done / (total or 1), quiet_at_first=True)
+        self._before = done
+        self._done = done
+        self._total = total
+        self._offers_student = offers_student
+
+    def advance(self, rows: int) -> None:
+        if not rows:
+            return
+        self._done += rows
+        now = time.monotonic()
+        rate = (self._done - self._before) / max(now - self._started, 1e-3)
+        note = f"{counted(self._done, 'row')} done, {rate:,.1f} a second"
+        if not self._total:
+            if now - self._last_line >= LINE_SECONDS:
+                self._last_line = now
+                log.info(f"Predicting, {note}")
+            return
+        self.show(self._done / self._total, note)
+        left = self._total - self._done
+        # The first seconds go into loading the models, and say little about the rate.
+        is_long = now - self._started >= 4 * LINE_SECONDS and left >= LONG_ROWS and left / rate >= LONG_SECONDS
+        if self._offers_student and is_long:
+            self._offers_student = False
+            log.info(f"About {duration(left / rate)} to go. A new job with --student may be much faster.")
+
+
+def _can_reread(name: str) -> bool:
+    is_stream = name == "-" or name.startswith(("/dev/stdin", "/dev/fd/"))
+    return not is_stream and (expand(name).is_file() or expand(name).is_dir())
+
+
+def _survey(rows: Iterator[InputRow], is_strict: bool) -> tuple[int, str]:
+    """Count and hash the rows. A bad row ends them, or if `is_strict`, is refused before any work is done."""
+    count = 0
+    digest = hashlib.sha256()
+    with ExitStack() if is_strict else suppress(UserError):
+        for row in rows:
+            count += 1
+            digest.update(json.dumps([row.cells, row.fields], default=str).encode())
+    return count, digest.hexdigest()
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _chunks(rows: Iterator[InputRow], size: int, largest: int) -> Iterator[list[InputRow]]:
+    """They start small, so that the first rows come soon. A bad row's error is raised after the rows before it."""
+    chunk = []
     characters = 0
     try:
         for row in rows:
-            batch.append(row)
-            characters += sum(map(len, row.fields.values()))
-            if len(batch) == size or characters > BATCH_CHARACTERS:
-                yield batch
-                batch = []
+            chunk.append(row)
+            characters += sum(len(str(cell)) for cell in row.cells.values())
+            if len(chunk) == size or characters > CHUNK_CHARACTERS:
+                yield chunk
+                chunk = []
                 characters = 0
+                size = min(2 * size, largest)
     except UserError:
-        yield from filter(None, [batch])
+        yield from filter(None, [chunk])
         raise
-    yield from filter(None, [batch])
+    yield from filter(None, [chunk])
 
 
 def _free_name(column: str, taken: list[str]) -> str:

@@ -23,7 +23,7 @@ from promptopt.heads.scope import in_scope
 from promptopt.models.model import TaskLM
 from promptopt.models.opening import open_lm
 from promptopt.models.store import Store
-from promptopt.predictor import Answer, Neighbour, Predictor, Unanswered, is_empty
+from promptopt.predictor import Advance, Answer, Neighbour, Predictor, Unanswered, ignore, is_empty
 from promptopt.pretrained import pick_device
 from promptopt.progress import RowProgress
 from promptopt.prompts.prompt import paired
@@ -77,7 +77,7 @@ class SavedPredictor:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
 
-    def answer(self, rows: Sequence[Example], asking: Asking | None = None) -> list[Answer]:
+    def answer(self, rows: Sequence[Example], asking: Asking | None = None, advance: Advance = ignore) -> list[Answer]:
         asking = asking or Asking()
         asking.check(self.path, self.export)
         with self._lock:
@@ -88,8 +88,10 @@ class SavedPredictor:
             order = sorted(range(len(rows)), key=lambda index: sum(map(len, rows[index].fields.values())))
             order = [index for index in order if index not in found]
             self._counts.update(rows=len(rows), empty=len(found))
+            advance(len(found))
             for batch in (order[start : start + size] for start in range(0, len(order), size)):
                 found |= zip(batch, self._answer([rows[index] for index in batch], asking), strict=True)
+                advance(len(batch))
             self._counts.update(cut=sum(each.cut for each in found.values()))
             return [found[index] for index in range(len(rows))]
 
