@@ -132,3 +132,11 @@ def test_the_margin_ends_where_the_agreement_falls():
     margins = np.linspace(1, 0, 200)
     assert least_margin(margins, np.arange(200) < 100) == margins[101]
     assert least_margin(margins, np.arange(200) < 20) == np.inf
+
+
+def test_a_bad_row_is_refused_before_the_output_is_begun(cli, run):
+    Path("in.jsonl").write_text('{"text": "great"}\n' * 1500 + '{"text": ["bad"]}\n')
+    assert "line 1501" in cli("predict", run, "in.jsonl", "--output", OUT, code=2).err
+    assert not OUT.exists()
+    printed = cli("predict", run, "in.jsonl", code=2)
+    assert len(printed.out.splitlines()) == 1500 and "only the first 1,500 rows" in printed.err
