@@ -165,11 +165,10 @@ class ChatTask(LabelTask):
     def choose(self, winner: PromptSource) -> PromptSource:
         if winner.text:
             self.best = self._better(self.best, self.with_bias(self.prompt(winner.text)))
+        # The stages that lost gave many replies without a label, which say nothing of the result.
+        self.lm.usage.unanswered = 0
         self.chosen = {self.best.prompt: self.best}
         return self.best.prompt
-
-    def splits_of(self, baseline: str) -> list[str]:
-        return list(self.reported_rows)
 
     def baselines(self, winner: Predictor) -> Baselines:
         *_, reported = self.reported_rows.values()
@@ -179,11 +178,14 @@ class ChatTask(LabelTask):
     def doubts(self, evaluation: Evaluation) -> list[str]:
         said = {dict(record)["prediction"] for record in evaluation.records}
         found = super().doubts(evaluation)
+        if "" in said:
+            found.append(f"For some {evaluation.split} rows the reply named no label, which counts as wrong.")
         if never := sorted({row.label for row in self.reported_rows[evaluation.split]} - said):
             found.append(f"The request never predicts {listed(never)} on {evaluation.split}.")
         return found
 
     def finish(self, winner: Predictor) -> tuple[Predictor, list[str]]:
+        self.lm.usage.unanswered = 0
         split = list(self.reported_rows)[-1]
         plain = percent(self.evaluate(self.best_plain, split).metrics.scores["accuracy"])
         notes = ["Kept your prompt, because no stage helped."] if winner is self.ladder["init"] else []
