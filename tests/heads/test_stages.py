@@ -11,9 +11,10 @@ from promptopt.models.local.lm import LocalLM
 from promptopt.pretrained import Pretrained
 from promptopt.runs.folder import RunFolder
 from promptopt.search import training
+from promptopt.search.pool import Pool
 from promptopt.search.selection import Selection
 from promptopt.tasks.classification.problem import WordProblem
-from tests.tiny import MARKED
+from tests.tiny import MARKED, write_csv
 
 TEXTS = [text for text, _ in MARKED[200:210]]
 STAGES = [
@@ -78,9 +79,11 @@ def test_only_the_models_that_are_used_load(train, fitted, tiny, monkeypatch, se
 
 def test_suggest_calls_no_model_for_rows_that_the_run_has_read(cli, train, fitted, monkeypatch):
     train(*fitted, "data.unlabelled=pool.csv", "budget.steps=0")
+    # The task LM has not read the rows that were left out as off topic.
+    write_csv(Path("read.csv"), [[row.fields["text"]] for row in Pool.load(Path("run/pool.json")).rows], ["text"])
     monkeypatch.setattr(Embedder, "embed", interrupt)
     monkeypatch.setattr(LocalLM, "states", interrupt)
-    assert len(cli("suggest", "run", "pool.csv", "--count", 5).out.splitlines()) == 6
+    assert len(cli("suggest", "run", "read.csv", "--count", 5).out.splitlines()) == 6
 
 
 def test_a_time_limit_still_gives_a_scored_classifier(train, fitted, tiny):
