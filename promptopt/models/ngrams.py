@@ -17,6 +17,8 @@ def ngram_vectors(texts: Sequence[str], kept: Container[str] | None = None) -> n
     vectorizer = _vectorizer()
     ngrams = _vectorizer().build_analyzer()
     if kept is not None:
+        # An analyzer follows its vectorizer's settings, so this one needs a vectorizer of its own.
+        ngrams = _vectorizer().build_analyzer()
         vectorizer.set_params(analyzer=lambda text: [each for each in ngrams(text) if each in kept], ngram_range=(1, 1))
     return np.asarray(vectorizer.transform([text[:CHARACTERS] for text in texts]).toarray())
 
