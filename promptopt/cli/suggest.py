@@ -12,7 +12,7 @@ from promptopt.config.overrides import Overrides
 from promptopt.data.cells import cell_text
 from promptopt.data.examples import Example
 from promptopt.data.inputs import InputRow, open_inputs
-from promptopt.data.sameness import text_key
+from promptopt.data.sameness import are_copies, text_key
 from promptopt.data.table import check_rows
 from promptopt.errors import UserError
 from promptopt.interrupts import holding
@@ -76,6 +76,10 @@ def suggest(path: Path, file: str, count: int, overrides: Overrides, output: Tex
     others = list(rows.keys() - read) if len(rows) > most else []
     keys = [*read, *seeded(len(done), "suggest").sample(sorted(others), most - len(read))] if others else rows
     candidates = [rows[key] for key in keys]
+    # A near copy of a labelled row would teach little, so it is offered only if too few other rows are left.
+    copies = are_copies([Example(row.fields, "") for row in candidates], [*splits.train, *splits.dev, *splits.test])
+    if copies.count(False) >= count:
+        candidates = [row for row, is_copy in zip(candidates, copies, strict=True) if not is_copy]
     saved = SavedPredictor(path, export, settings.device, settings.task_lm.url, manifest.settings.cache, writes=True)
     places = saved.most_helpful([Example(row.fields, "") for row in candidates], count)
     saved.warn(quote=True)

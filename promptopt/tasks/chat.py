@@ -87,12 +87,12 @@ class ChatTask(LabelTask):
         longest = max(self.lm.token_count(word) for own in self.given.values() for word in own)
         self.question = SaidLabel(self.lm, self.given, task.max_new_tokens or LEAD_TOKENS + longest)
         self.lm.leave_room(self.question.max_new_tokens)
-        if not self._has_room(self.own, 1):
+        self.replies = self._one_token_replies()
+        if not self._has_room(self._showing([], self.replies), 1):
             raise UserError(
                 f"The messages leave no room for the text within {self.lm.max_length:,} tokens. "
                 "Shorten them, or raise task_lm.max_length."
             )
-        self.replies = self._one_token_replies()
         # These are the predictors of the stages by their keys in result.json, and the best of them so far.
         self.ladder: dict[str, LabelPredictor] = {"init": self.by_reply(self.own)}
         self.best = self.best_plain = self.ladder["init"]
@@ -258,12 +258,13 @@ class ChatTask(LabelTask):
         rows = balanced(sorted(rows, key=lambda row: len(row.fields["text"])), self.settings.seed)
         lengths = {label: [len(row.fields["text"]) for row in rows if row.label == label] for label in self.names}
         shorter = [row for row in rows if len(row.fields["text"]) <= np.quantile(lengths[row.label], 2 / 3)]
+        wordings = (self.names, self.replies)
         sets = []
         for number in range(EXAMPLE_SETS):
             drawn = balanced(shorter, self.settings.seed + number + 1)[
                 : min(self.settings.prompt.shots, len(rows) // 2)
             ]
-            while drawn and not self._has_room(self._showing(drawn, self.names), TEXT_ROOM):
+            while drawn and not all(self._has_room(self._showing(drawn, x), TEXT_ROOM) for x in wordings):
                 drawn.pop()
             sets.append(drawn)
         return [each for each in sets if each]
