@@ -15,7 +15,6 @@ FEWEST_TEXTS = 3
 def ngram_vectors(texts: Sequence[str], kept: Container[str] | None = None) -> np.ndarray:
     """Return [texts, 4096], each of length 1. With `kept`, any other n-gram is left out."""
     vectorizer = _vectorizer()
-    ngrams = _vectorizer().build_analyzer()
     if kept is not None:
         # An analyzer follows its vectorizer's settings, so this one needs a vectorizer of its own.
         ngrams = _vectorizer().build_analyzer()
