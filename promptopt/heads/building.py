@@ -16,6 +16,7 @@ from promptopt.data.examples import Example, Splits
 from promptopt.data.sameness import unseen
 from promptopt.data.unlabelled import FEWEST_A_LABEL
 from promptopt.errors import UserError
+from promptopt.heads.cascade import with_exits
 from promptopt.heads.fitting import Fitter
 from promptopt.heads.head import Head
 from promptopt.heads.models import HeadModels
@@ -73,6 +74,9 @@ class HeadBuilder:
         self._optional: set[Reader] = set()
         self._uses_unlabelled = False
         self._estimates_priors = self.settings.shares == "auto"
+        # A head that merely labels the pool needs no exits, and only test rows can say what they cost.
+        has_exits = self.settings.verbalizer == "fitted" and self.settings.effort != "accurate"
+        self._exits_early = bool(splits.test) and has_exits
         self._sizes = Counter(label for row in self.fitter.rows for label in row.labels)
         self._missing = [] if self.several else [label for label in splits.labels if label not in self._sizes]
 
@@ -115,7 +119,7 @@ class HeadBuilder:
 
     def pseudo_labels(self, head: Head) -> PseudoLabels:
         models = ", ".join(reader.model.name for reader in head.readers if reader.model)
-        probabilities = special.softmax(head.scores(self.unlabelled), 1)
+        probabilities = special.softmax(replace(head, exits=()).scores(self.unlabelled), 1)
         return PseudoLabels(self.unlabelled, self.models.names.labels, probabilities, f"a head over {models}")
 
     def with_rows(self, more: Sequence[Example]) -> "HeadBuilder":
@@ -147,7 +151,10 @@ class HeadBuilder:
         is_enough = len(unlabelled) >= SELF_TRAINING_ROWS * len(names.labels)
         trains = is_enough and len(fitter.rows) <= MOST_SELF_TRAINED and fitter.targets.sum(0).min() > 1
         head = (trains and fitter.self_trained(readers, unlabelled)) or fitter.fit(readers)
-        return head if self.several else with_priors(head, fitter, priors, unlabelled if self._estimates_priors else ())
+        if self.several:
+            return head
+        head = with_priors(head, fitter, priors, unlabelled if self._estimates_priors else ())
+        return with_exits(head, fitter, unlabelled) if self._exits_early else head
 
     def accuracies(self) -> Mapping[str, float]:
         """Return the leave-one-out accuracy of each model that was tried, when it reads alone."""

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from promptopt.data.examples import Example
 from promptopt.data.sameness import TextKey, text_key
@@ -33,6 +34,15 @@ READER_TOKENS = 512
 
 
 @dataclass(frozen=True, eq=False)
+class Exit:
+    """It estimates a head's scores from its first readers, and answers the rows that it is sure enough of."""
+
+    weights: Sequence[np.ndarray]  # for each of those readers, [labels, width]
+    bias: np.ndarray
+    threshold: float
+
+
+@dataclass(frozen=True, eq=False)
 class Head:
     """Its scores are log-probabilities up to a constant or, with several labels a row, each label's log-odds."""
 
@@ -49,6 +59,8 @@ class Head:
     # The class priors that the bias is set for, and where those came from.
     priors: np.ndarray | None = None
     priors_source: str = "labelled"
+    # They imitate the scores as they were, so they are fitted last.
+    exits: Sequence[Exit] = ()
 
     @property
     def reading(self) -> str:
@@ -88,12 +100,22 @@ class Head:
         batches = [unseen[start : start + BATCH_ROWS] for start in range(0, len(unseen), BATCH_ROWS)]
         # A reader takes all the batches before the next begins, since a run keeps only one large model loaded.
         costs = np.cumsum([0, *(reader.cost + 1 for reader in self.readers)])
-        for reader, weights, (start, end) in zip(self.readers, self.weights, pairwise(costs / costs[-1]), strict=True):
+        early = {each: np.full(found.shape, each.bias, float) for each in self.exits}
+        goes_on = np.ones(len(rows), bool)
+        for place, (start, end) in enumerate(pairwise(costs / costs[-1])):
             for batch in batches:
-                features = self.windows.features(reader, [rows[index] for index in batch])
-                if features.shape[1] != weights.shape[1]:
-                    raise UserError("The export's `head` was fitted for another model. Undo the edit.")
-                found[batch] += features @ weights.T
+                if asked := [index for index in batch if goes_on[index]]:
+                    features = self.windows.features(self.readers[place], [rows[index] for index in asked])
+                    if features.shape[1] != self.weights[place].shape[1]:
+                        raise UserError("The export's `head` was fitted for another model. Undo the edit.")
+                    found[asked] += features @ self.weights[place].T
+                    for each, scores in early.items():
+                        if place < len(each.weights):
+                            scores[asked] += features @ each.weights[place].T
+                        if place + 1 == len(each.weights):
+                            stopped = np.compress(special.softmax(scores[asked], 1).max(1) >= each.threshold, asked)
+                            found[stopped] = scores[stopped]
+                            goes_on[stopped] = False
                 advance(round(end * len(batch)) - round(start * len(batch)))
         return found
 
@@ -120,6 +142,10 @@ class Head:
             "kinds": [reader.kind for reader in self.readers],
             "readers": readers,
             "bias": _listed(self.bias),
+            "exits": [
+                {"weights": list(map(_listed, each.weights)), "bias": _listed(each.bias), "threshold": each.threshold}
+                for each in self.exits
+            ],
             "excerpt": self.windows.excerpt,
             "window": self.windows.size,
             "lm_windows": self.windows.lm_windows,
@@ -149,7 +175,8 @@ def open_head(export: Export, lm: TaskLM, device: str, store: Store) -> Head:
             readers.append(_prompted_reader(each, lm, embedder, device, store))
     centroids = np.array(spec.centroids) if spec.centroids else None
     windows = Windows(spec.excerpt, spec.window, spec.lm_windows, embedder, centroids)
-    return Head(readers, [np.array(each.weights) for each in spec.readers], np.array(spec.bias), windows)
+    exits = [Exit(list(map(np.array, each.weights)), np.array(each.bias), each.threshold) for each in spec.exits]
+    return Head(readers, [np.array(each.weights) for each in spec.readers], np.array(spec.bias), windows, exits=exits)
 
 
 def open_reader_lm(name: str, revision: str | None, device: str, store: Store, key: str | None, **more: Any) -> TaskLM:

@@ -1,6 +1,7 @@
 """What a frozen model is given and what it gives back: text in, plain numbers out. Nothing here needs torch."""
 
 import gc
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -174,12 +175,14 @@ class Model(ABC):
 
     def load(self) -> None:
         if self._loaded is None:
+            started = time.monotonic()
             for other in self.takes_turns_with:
                 other.close()
             loaded = self._open()
             if self.expected:
                 self._check_fingerprint(loaded.fingerprint() if self.identity else None)
             self._loaded = loaded
+            self.store.loading_seconds += time.monotonic() - started
 
     def close(self) -> None:
         was_loaded = self._loaded is not None

@@ -47,6 +47,9 @@ class Store:
         self.writes = writes
         self.most = most
         self.show_progress = show_progress
+        # A measure of speed leaves out the time that models took to load, and is void if the disk had their answers.
+        self.loading_seconds = 0.0
+        self.disk_hits = 0
         self._has_disk = settings is not None and settings.enabled
         self._memory: dict[bytes, np.ndarray] = {}
         self._rows: object = None
@@ -87,6 +90,7 @@ class Store:
             return compute(items)
         keys = _keys(context, items)
         known = self._attempt(_read, keys) or {}
+        self.disk_hits += len(known)
         if missing := {key: item for key, item in zip(keys, items, strict=True) if key not in known}:
             fresh = dict(zip(missing, compute(list(missing.values())), strict=True))
             if self.writes and all(np.isfinite(each).all() for each in fresh.values()):

@@ -28,7 +28,10 @@ OTHER_PROMPTS = ("init", "manual", "empty_tuned", "empty")
 
 
 def show_run(folder: RunFolder) -> None:
-    print(f"{tables.run_summary(folder.result())}\nSaved in {folder.path}")
+    result = folder.result()
+    print(f"{tables.run_summary(result)}\nSaved in {folder.path}")
+    if result.stop_reason != "interrupted" and folder.export().predicts:
+        print(f"Next: promptopt predict {shlex.quote(str(folder.path))} FILE")
 
 
 @contextmanager

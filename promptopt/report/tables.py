@@ -161,7 +161,10 @@ def run_summary(result: Result) -> str:
     lines += judge_lines(result.judges)
     if result.prompt_gain:
         lines.append(f"The learned text adds {points(result.prompt_gain, 'accuracy')} points when it is used alone.")
-    return "\n".join([*lines, *result.notes, cost])
+    lines += result.notes
+    if speed := result.rows_per_second:
+        lines.append(f"It predicts {speed:,.1f} rows a second here, so 10,000 rows take {duration(10_000 / speed)}.")
+    return "\n".join([*lines, cost])
 
 
 def _splits_table(rows: Sequence[ScoreRow]) -> str:

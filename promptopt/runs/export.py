@@ -76,6 +76,15 @@ class ScopeExport(Record):
     threshold: float
 
 
+class ExitExport(Record):
+    """Scores from a head's first readers alone. They are a row's answer if a probability reaches the threshold."""
+
+    # For each of those readers, [labels, width].
+    weights: list[list[list[float]]] = Field(min_length=1)
+    bias: list[float]
+    threshold: float = Field(ge=0, le=1)
+
+
 class HeadExport(Record):
     """A linear classifier. Its scores are the bias plus each reader's weights times that reader's features."""
 
@@ -85,6 +94,8 @@ class HeadExport(Record):
     kinds: list[str]
     readers: list[ReaderExport] = Field(min_length=1)
     bias: list[float]
+    # A row takes the first of these that is sure of it, and the later readers do not see it.
+    exits: list[ExitExport] = []
     # The readers see only this many characters from the start and from the end of a longer text.
     excerpt: tuple[PositiveInt, PositiveInt] | None = None
     # The characters in a window, the most windows that a language model reads, and what weighs the windows.

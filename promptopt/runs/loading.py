@@ -143,3 +143,8 @@ def _check_head(head: HeadExport, export: Export, path: Path) -> None:
     for reader in head.readers:
         if {len(reader.weights), len(head.bias)} != {len(export.labels)} or len(set(map(len, reader.weights))) > 1:
             raise UserError(f"In {path}, `head` needs a bias and a row of weights for each of the `labels`.")
+    shapes = [list(map(len, reader.weights)) for reader in head.readers]
+    for each in head.exits:
+        own = [list(map(len, weights)) for weights in each.weights]
+        if export.thresholds or own != shapes[: len(own)] or len(each.bias) != len(head.bias):
+            raise UserError(f"In {path}, the `exits` of `head` do not fit its readers. Undo the edit, or delete them.")

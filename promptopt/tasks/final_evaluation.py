@@ -1,10 +1,11 @@
 """The final evaluation: the learned prompt beside the baselines, all on the same rows. The budget does not count it."""
 
+import time
 from collections.abc import Sequence
 from contextlib import closing
 
 from promptopt.errors import RunError, UserError
-from promptopt.predictor import Evaluation, Predictor
+from promptopt.predictor import Advance, Evaluation, Predictor
 from promptopt.progress import RowProgress
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import score_name, score_text
@@ -22,6 +23,8 @@ TO_BEAT = {
     "plain": "its prompt alone",
 }
 WHY_LOST = "The rows that it was fitted on may be too few, wrongly labelled, or unlike these."
+# The test rows are no measure of speed if the cache had more answers than this for each of them.
+MOST_CACHED = 0.1
 
 
 def final_evaluation(task: Task, finalists: Sequence[Predictor], result: Result, folder: RunFolder) -> Result:
@@ -38,6 +41,7 @@ def final_evaluation(task: Task, finalists: Sequence[Predictor], result: Result,
     found: dict[str, dict[str, Evaluation]] = {}
     candidates = list(result.candidates)
     with closing(RowProgress("Evaluating", task.show_progress, total)) as progress:
+        speed = _timed_test(task, finalists[0], progress.advance) if "test" in rows else None
         learned = {split: task.evaluate(finalists[0], split, progress.advance) for split in rows}
         folder.write_predictions(learned[reported].records)
         if "train" in learned:
@@ -65,6 +69,7 @@ def final_evaluation(task: Task, finalists: Sequence[Predictor], result: Result,
         "baselines": dict.fromkeys(baselines) | {name: _metrics(each) for name, each in found.items()},
         "duplicates": [name for name, each in others.items() if _is_copy(each, own, name in task.equals)],
         "candidates": candidates,
+        "rows_per_second": speed,
         "judges": dict(own.judges),
         "readings": {name: each.reading for name, each in {"learned": own, **others}.items() if each.reading},
     }
@@ -72,6 +77,18 @@ def final_evaluation(task: Task, finalists: Sequence[Predictor], result: Result,
     for warning in task.doubts(own) + _unbeaten(task, own, others, result):
         task.warn(warning)
     return result
+
+
+def _timed_test(task: Task, predictor: Predictor, advance: Advance) -> float | None:
+    """Evaluate a local classifier on the test rows, and return the rows that it read in a second."""
+    if task.settings.task.generates or task.settings.task_lm.url:
+        return None
+    store = task.store
+    hits = store.disk_hits
+    started = time.monotonic() - store.loading_seconds
+    rows = task.evaluate(predictor, "test", advance).metrics.examples
+    seconds = time.monotonic() - store.loading_seconds - started
+    return rows / seconds if seconds > 0 and store.disk_hits - hits <= MOST_CACHED * rows else None
 
 
 def _is_copy(baseline: Evaluation, own: Evaluation, under_any_name: bool) -> bool:

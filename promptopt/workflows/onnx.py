@@ -235,7 +235,13 @@ class HeadGraph(ClassifierGraph):
             reads_all = reader.kind == "embedding" or windows.lm_windows is None
             own = weights if reads_all else weights * (ranks < windows.lm_windows)
             features[index] = torch.where(given[-1], (own / own.sum())[None] @ features[index], features[index])
-        return self.probabilities(features)
+        found = self.probabilities(features)
+        # Every reader has run, so the exits save no time here. They make the answers those of `predict`.
+        for each in reversed(self._head.exits):
+            matrix = torch.tensor(np.hstack(each.weights)).float()
+            scores = torch.cat(features[: len(each.weights)], 1) @ matrix.T + torch.tensor(each.bias).float()
+            found = torch.where(scores.softmax(1).amax(1, True) >= each.threshold, scores.softmax(1), found)
+        return found
 
 
 class WordGraph(ClassifierGraph):
