@@ -162,7 +162,7 @@ def run_summary(result: Result) -> str:
     if result.prompt_gain:
         lines.append(f"The learned text adds {points(result.prompt_gain, 'accuracy')} points when it is used alone.")
     lines += result.notes
-    if speed := result.rows_per_second:
+    if speed := result.rows_a_second:
         lines.append(f"It predicts {speed:,.1f} rows a second here, so 10,000 rows take {duration(10_000 / speed)}.")
     return "\n".join([*lines, cost])
 

@@ -88,7 +88,7 @@ class Result(Record):
     # All the time that the user waited, with start-up and the final evaluation.
     waited_seconds: float | None = None
     # How fast a local classifier read the test rows, unless the cache had them.
-    rows_per_second: float | None = None
+    rows_a_second: float | None = None
     # An endpoint's tokens: those that count towards the budget, and those of the final evaluation.
     tokens: int | None = None
     evaluation_tokens: int | None = None

@@ -69,7 +69,7 @@ def final_evaluation(task: Task, finalists: Sequence[Predictor], result: Result,
         "baselines": dict.fromkeys(baselines) | {name: _metrics(each) for name, each in found.items()},
         "duplicates": [name for name, each in others.items() if _is_copy(each, own, name in task.equals)],
         "candidates": candidates,
-        "rows_per_second": speed,
+        "rows_a_second": speed,
         "judges": dict(own.judges),
         "readings": {name: each.reading for name, each in {"learned": own, **others}.items() if each.reading},
     }
@@ -81,7 +81,9 @@ def final_evaluation(task: Task, finalists: Sequence[Predictor], result: Result,
 
 def _timed_test(task: Task, predictor: Predictor, advance: Advance) -> float | None:
     """Evaluate a local classifier on the test rows, and return the rows that it read in a second."""
-    if task.settings.task.generates or task.settings.task_lm.url:
+    settings = task.settings
+    # A student is timed beside its teacher.
+    if settings.task.generates or settings.task_lm.url or settings.data.teacher:
         return None
     store = task.store
     hits = store.disk_hits

@@ -256,7 +256,7 @@ class HeadTask(WordTask):
         if left_out := [reader for reader in builder.tried if reader not in builder.readers]:
             notes[-1] += f" Left out, as not worth their time: {self._named(left_out)}."
         if head.exits:
-            notes.append("A row skips the later models if the earlier ones are sure. Only the test scores count that.")
+            notes.append("A row skips the later models if the earlier ones are sure. Train and dev rows skip none.")
         if long := [row for row in [*builder.fitter.labelled, *self.splits.test] if len(head.windows.of(row)) > 1]:
             notes.append(f"It read {counted(len(long), 'long text')} in windows of {head.windows.size} characters.")
             if cut := sum(head.cuts(long)):

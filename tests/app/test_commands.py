@@ -101,7 +101,7 @@ def test_a_repeated_run_scores_nothing(cli, quick, monkeypatch):
     cli("train", *quick, "run.dir=first")
     monkeypatch.setattr(LocalLM, "score", lambda *_: pytest.fail("the cache was not used"))
     cli("train", *quick, "run.dir=second")
-    first, second = (read(f"{name}/result.json") | {"seconds": 0, "waited_seconds": 0, "rows_per_second": 0} for name in ("first", "second"))
+    first, second = (read(f"{name}/result.json") | {"seconds": 0, "waited_seconds": 0} for name in ("first", "second"))
     assert first == second
 
 

@@ -22,7 +22,7 @@ def truncate(path):
 
 
 def outcome(run):
-    return json.loads((run / "result.json").read_text()) | {"seconds": 0, "waited_seconds": 0, "rows_per_second": 0}, (
+    return json.loads((run / "result.json").read_text()) | {"seconds": 0, "waited_seconds": 0}, (
         run / "prompt.json"
     ).read_text()
 

@@ -42,7 +42,7 @@ def outcome(folder):
     tensors = load_file(max((folder / "checkpoints").glob("*.safetensors")))
     bits = {name: tensor.numpy().tobytes() for name, tensor in tensors.items() if name != "state"}
     return (
-        [json.loads(line) | {"seconds": 0, "waited_seconds": 0, "rows_per_second": 0} for line in lines],
+        [json.loads(line) | {"seconds": 0, "waited_seconds": 0} for line in lines],
         bits,
         (folder / "prompt.json").read_text(),
     )
@@ -139,7 +139,7 @@ def test_a_finished_run_can_be_extended_without_its_data_file(cli, train, quick)
     cli("resume", "run")
     (second, *steps), *_ = outcome("run")
     assert 700 < second["queries"] <= 800 and steps[: len(first_steps)] == first_steps != steps
-    assert json.loads(Path("run/previous-result.json").read_text()) | {"seconds": 0, "waited_seconds": 0, "rows_per_second": 0} == first
+    assert json.loads(Path("run/previous-result.json").read_text()) | {"seconds": 0, "waited_seconds": 0} == first
     assert Path("run/previous-prompt.json").read_text() == before[2]
 
 

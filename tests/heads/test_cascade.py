@@ -108,7 +108,7 @@ def test_an_accurate_run_asks_every_reader(train, with_pool):
 
 def test_a_run_ends_with_its_speed_unless_the_cache_had_the_rows(train, with_pool):
     finished, result, _ = train(*with_pool, name="my run")
-    assert f"{result.rows_per_second:,.1f} rows a second" in finished.out
+    assert f"{result.rows_a_second:,.1f} rows a second" in finished.out
     assert finished.out.endswith("Next: promptopt predict 'my run' FILE\n")
     finished, result, _ = train(*with_pool)
-    assert result.rows_per_second is None and "rows a second" not in finished.out
+    assert result.rows_a_second is None and "rows a second" not in finished.out
