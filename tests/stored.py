@@ -7,6 +7,9 @@ import pytest
 
 import promptopt
 
+# In a result, these differ between two runs that are otherwise the same.
+UNTIMED = {"seconds": 0, "waited_seconds": 0, "rows_a_second": 0}
+
 
 def read(run, name):
     text = Path(run, name).read_text(encoding="utf-8")

@@ -9,6 +9,7 @@ import pytest
 
 from promptopt.models.local import Runner
 from promptopt.pretrained import Pretrained
+from tests.stored import UNTIMED
 from tests.tiny import ROWS, write_csv
 
 
@@ -101,7 +102,7 @@ def test_a_repeated_run_scores_nothing(cli, quick, monkeypatch):
     cli("train", *quick, "run.dir=first")
     monkeypatch.setattr(Runner, "score", lambda *_: pytest.fail("the cache was not used"))
     cli("train", *quick, "run.dir=second")
-    first, second = (read(f"{name}/result.json") | {"seconds": 0, "waited_seconds": 0} for name in ("first", "second"))
+    first, second = (read(f"{name}/result.json") | UNTIMED for name in ("first", "second"))
     assert first == second
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from promptopt.cli.main import main
+from tests.stored import UNTIMED
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +31,7 @@ def truncate(path):
 
 
 def outcome(run):
-    return json.loads((run / "result.json").read_text()) | {"seconds": 0, "waited_seconds": 0}, (
-        run / "prompt.json"
-    ).read_text()
+    return json.loads((run / "result.json").read_text()) | UNTIMED, (run / "prompt.json").read_text()
 
 
 @pytest.mark.parametrize("name", ["result.json", "prompt.json"])

@@ -20,6 +20,7 @@ from promptopt.runs.folder import RunFolder
 from promptopt.search.loop import Search
 from promptopt.search.selection import Selection
 from tests.e2e.signalled import exit_code, start
+from tests.stored import UNTIMED
 from tests.tiny import MARKED, SHORT_ROWS, write_csv
 
 STEP = "promptopt.runs.folder.RunFolder.append_step"
@@ -50,7 +51,7 @@ def outcome(folder):
     tensors = load_file(max((folder / "checkpoints").glob("*.safetensors")))
     bits = {name: tensor.numpy().tobytes() for name, tensor in tensors.items() if name != "state"}
     return (
-        [json.loads(line) | {"seconds": 0, "waited_seconds": 0} for line in lines],
+        [json.loads(line) | UNTIMED for line in lines],
         bits,
         (folder / "prompt.json").read_text(),
     )
@@ -158,7 +159,7 @@ def test_a_finished_run_can_be_extended_without_its_data_file(cli, train, quick)
     cli("resume", "run")
     (second, *steps), *_ = outcome("run")
     assert 700 < second["queries"] <= 800 and steps[: len(first_steps)] == first_steps != steps
-    assert json.loads(Path("run/previous-result.json").read_text()) | {"seconds": 0, "waited_seconds": 0} == first
+    assert json.loads(Path("run/previous-result.json").read_text()) | UNTIMED == first
     assert Path("run/previous-prompt.json").read_text() == before[2]
 
 
