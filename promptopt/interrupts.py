@@ -43,7 +43,8 @@ def catching_signals() -> Iterator[None]:
 @contextmanager
 def holding(held: bool = True) -> Iterator[None]:
     """Keep a signal waiting until the block ends, or with `held=False`, let it through inside such a block."""
-    before, _state.held = _state.held, held
+    before = _state.held
+    _state.held = held
     try:
         _deliver()
         yield
@@ -59,5 +60,6 @@ def _on_signal(number: int, frame: object) -> None:
 
 def _deliver() -> None:
     if _state.pending is not None and not _state.held:
-        number, _state.pending = _state.pending, None
+        number = _state.pending
+        _state.pending = None
         raise Interrupted(number)

@@ -15,7 +15,8 @@ class Progress:
     def __init__(self, title: str, shown: bool, start: float = 0.0, quiet_at_first: bool = False) -> None:
         """With `quiet_at_first`, short work prints no line in a log."""
         self._title = title
-        self._start, self._started = start, time.monotonic()
+        self._start = start
+        self._started = time.monotonic()
         self._last_line = self._started if quiet_at_first else -float("inf")
         self._lines = shown and not sys.stderr.isatty() and "ipykernel" not in sys.modules
         self._bar = tqdm(
@@ -50,7 +51,8 @@ class RowProgress(Progress):
 
     def __init__(self, title: str, shown: bool, total: int) -> None:
         super().__init__(title, shown, quiet_at_first=True)
-        self._done, self._total = 0, total
+        self._done = 0
+        self._total = total
 
     def advance(self, rows: int) -> None:
         self._done += rows

@@ -121,7 +121,10 @@ def _grouped(rows: Sequence[Example]) -> list[list[Example]]:
 
 def _by_share(examples: Sequence[Example], seed: int, with_test: bool) -> Parts:
     """50/20/30, or the same 5:2 when test comes from elsewhere."""
-    whole, seen, in_train, in_dev = 10 if with_test else 7, 0, 0, 0
+    whole = 10 if with_test else 7
+    seen = 0
+    in_train = 0
+    in_dev = 0
 
     def quota(count: int) -> tuple[int, int]:
         # Each class makes up for the rounding of those before it, so that the totals come out right.
@@ -131,7 +134,8 @@ def _by_share(examples: Sequence[Example], seed: int, with_test: bool) -> Parts:
         train = max(min(_near(seen * 5 / whole - in_train, count * 5 / whole), count - 1 - spare), 1)
         dev = min(max(_near(seen * 2 / whole - in_dev, count * 2 / whole), 1), count - train - spare)
         dev = dev if with_test else count - train
-        in_train, in_dev = in_train + train, in_dev + dev
+        in_train = in_train + train
+        in_dev = in_dev + dev
         return train, dev
 
     return _deal(examples, seed, quota, copies_last=False)
@@ -156,7 +160,8 @@ def _deal(examples: Sequence[Example], seed: int, quota: Quota, *, copies_last: 
     groups = _grouped(sorted(examples, key=lambda row: (text_key(row), row.labels, *row.fields.values())))
     keys = list(range(len(groups)))
     random.Random(seed).shuffle(keys)
-    sizes, by_label = Counter(example.label for example in examples), defaultdict(list)
+    sizes = Counter(example.label for example in examples)
+    by_label = defaultdict(list)
     # Copies stay together, so drawing them last keeps the number of shots exact.
     for key in sorted(keys, key=lambda key: copies_last and len(groups[key]) > 1):
         rarest = min((sizes[example.label], example.label) for example in groups[key])[1]
@@ -180,7 +185,8 @@ def _repeats(given: Given) -> Iterator[str]:
     keys = {split: Counter(map(text_key, examples)) for split, examples in given.items()}
     for split, counts in keys.items():
         if extra := counts.total() - len(counts):
-            where, example = f"The {split} data" if len(given) > 1 else "The data", max(counts, key=counts.__getitem__)
+            where = f"The {split} data" if len(given) > 1 else "The data"
+            example = max(counts, key=counts.__getitem__)
             message = f"{where} has {counted(extra, 'duplicate row')}, all kept, such as {quoted(' '.join(example))}."
             labels = Counter(key for key, _ in {(text_key(each), each.label) for each in given[split]})
             if clashes := [" ".join(key) for key in counts if labels[key] > 1]:

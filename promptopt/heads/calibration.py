@@ -37,7 +37,8 @@ def for_one_label(held_out: np.ndarray, targets: np.ndarray, metric: str) -> Cal
 
     Unless the metric is one of accuracy and macro-F1, it is their sum.
     """
-    factor, rarity = sharpness(held_out, targets), -np.log(targets.sum(0).clip(1))
+    factor = sharpness(held_out, targets)
+    rarity = -np.log(targets.sum(0).clip(1))
 
     def score(shift: np.ndarray) -> float:
         given = np.eye(targets.shape[1])[(factor * held_out + shift).argmax(1)]
@@ -53,10 +54,13 @@ def for_several_labels(held_out: np.ndarray, targets: np.ndarray, metric: str) -
 
     scale = (held_out.std(0) + 1e-3) ** -RESCALING
     # The two added points keep it finite where the estimates make no mistake.
-    scores, wanted = np.append(held_out * scale, [scale.mean(), 0]), np.append(targets, [0, 1])
+    scores = np.append(held_out * scale, [scale.mean(), 0])
+    wanted = np.append(targets, [0, 1])
     platt = LogisticRegression(C=1e3).fit(scores[:, None], wanted)
-    slopes, shift = platt.coef_.item() * scale, platt.intercept_.item()
-    found, axis = special.expit(slopes * held_out + shift), 0 if metric == "macro_f1" else None
+    slopes = platt.coef_.item() * scale
+    shift = platt.intercept_.item()
+    found = special.expit(slopes * held_out + shift)
+    axis = 0 if metric == "macro_f1" else None
     return Calibration(slopes, shift, round(float(max(THRESHOLDS, key=lambda x: _f1(targets, found >= x, axis))), 3))
 
 

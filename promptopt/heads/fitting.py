@@ -17,7 +17,8 @@ from promptopt.heads.readers import Reader
 from promptopt.heads.windows import Windows
 
 # Self-training adds this share of the unlabelled rows, and is judged by cross-validation in this many folds.
-SURER, FOLDS = 0.5, 8
+SURER = 0.5
+FOLDS = 8
 
 
 def targets_of(rows: Sequence[Example], labels: Sequence[str]) -> np.ndarray:
@@ -139,5 +140,6 @@ def _stacked(
     """The weighted sum of the readers' fits, and its held-out estimates."""
     rest = (1 - stacking.sum()) * targets.mean(0)
     weights = [weight * fit.weights for weight, fit in zip(stacking, fits, strict=True)]
-    bias, held_out = stacking @ [fit.bias for fit in fits], np.tensordot(stacking, [fit.held_out for fit in fits], 1)
+    bias = stacking @ [fit.bias for fit in fits]
+    held_out = np.tensordot(stacking, [fit.held_out for fit in fits], 1)
     return Head(tuple(readers), weights, bias + rest, windows), held_out + rest

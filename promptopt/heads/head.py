@@ -89,7 +89,8 @@ class Head:
 
     def honest_scores(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> np.ndarray:
         """A head all but memorises the rows of its fit, so in train and dev those get their held-out scores."""
-        found, unseen = np.full((len(rows), len(self.bias)), self.bias, float), []
+        found = np.full((len(rows), len(self.bias)), self.bias, float)
+        unseen = []
         for index, row in enumerate(rows):
             if split != "test" and (known := self.held_out.get(text_key(row))) is not None:
                 found[index] = known

@@ -8,9 +8,11 @@ from promptopt.prompts.prompt import LabelWords
 
 # A name such as `0`, `B` or `CAT_7` says nothing, so the start of its description takes its place.
 _CODE = re.compile(r"\W*(\w|[^\W\d]*[\s_.-]?\d+)\W*", re.ASCII)
-DESCRIPTION_WORDS, DESCRIPTION_CHARACTERS = 8, 48
+DESCRIPTION_WORDS = 8
+DESCRIPTION_CHARACTERS = 48
 # A question lists the labels only up to this many, and up to this length.
-LISTED_LABELS, LISTED_CHARACTERS = 12, 600
+LISTED_LABELS = 12
+LISTED_CHARACTERS = 600
 OPEN_QUESTION = "What is this about?"
 # An entailment model's hypothesis is this, and then the label.
 HYPOTHESIS = "This example is"
@@ -21,10 +23,12 @@ class Names:
     """For each label, the `words` that a model may answer with, and the `meanings` that an embedder compares."""
 
     def __init__(self, given: LabelWords, descriptions: Mapping[str, str]) -> None:
-        self.labels, self._descriptions = list(given), descriptions
+        self.labels = list(given)
+        self._descriptions = descriptions
         spoken = {label: [word.replace("_", " ") for word in own] for label, own in given.items()}
         self._names = {label: [word for word in own if not _CODE.fullmatch(word)] for label, own in spoken.items()}
-        self.words, self.meanings = dict(spoken), dict(spoken)
+        self.words = dict(spoken)
+        self.meanings = dict(spoken)
         for label, text in descriptions.items():
             start = " " + " ".join(text.split()[:DESCRIPTION_WORDS])[:DESCRIPTION_CHARACTERS]
             self.words[label] = self._names[label] or [start]
@@ -48,6 +52,7 @@ class Names:
     def _described(self, form: str) -> list[str]:
         found = []
         for label in self.labels:
-            name, text = self.words[label][0].strip(), self._descriptions.get(label, "").rstrip(".")
+            name = self.words[label][0].strip()
+            text = self._descriptions.get(label, "").rstrip(".")
             found.append(form.format(name, text) if text and self._names[label] else text or name)
         return found

@@ -16,24 +16,31 @@ from promptopt.heads.windows import Windows
 
 # The chance of finding other priors where there are none.
 FALSE_ALARM = 0.02
-EM_ROUNDS, EM_EXTRA_ROWS = 50, 10
+EM_ROUNDS = 50
+EM_EXTRA_ROWS = 10
 # With fewer rows a label than this, the rows show no clusters, and the classes are taken to be even.
 FEWEST_ROWS = 15
 # No labels can then say how sure the head should be, so its scores simply get this deviation.
 DEVIATION = 1.5
-ROUNDS, FIRST_SHARPNESS, FIRST_BIAS = 10, 3.0, 0.5
+ROUNDS = 10
+FIRST_SHARPNESS = 3.0
+FIRST_BIAS = 0.5
 # Each label counts this many rows more than it has, and each score this much more variance.
-EXTRA_ROWS, EXTRA_VARIANCE = 3.0, 0.05
+EXTRA_ROWS = 3.0
+EXTRA_VARIANCE = 0.05
 
 
 def with_priors(head: Head, fitter: Fitter, given: np.ndarray | None, unlabelled: Sequence[Example]) -> Head:
     """The head with its bias moved to the `given` priors, or else to those that the unlabelled rows clearly show."""
     held_out = special.softmax([head.held_out[text_key(row)] for row in fitter.rows], 1)
-    labelled, assumed = fitter.targets.mean(0), held_out.mean(0).clip(1e-6)
-    priors, source = given, "given"
+    labelled = fitter.targets.mean(0)
+    assumed = held_out.mean(0).clip(1e-6)
+    priors = given
+    source = "given"
     if given is None and len(unlabelled) > 1:
         found = special.softmax(head.scores(unlabelled), 1)
-        priors, source = _estimated(found, assumed) if _differ(found, held_out, fitter.targets) else None, "estimated"
+        priors = _estimated(found, assumed) if _differ(found, held_out, fitter.targets) else None
+        source = "estimated"
     if priors is None:
         return replace(head, priors=labelled)
     return replace(head.rescaled(1.0, np.log(priors / assumed)), priors=priors, priors_source=source)
@@ -48,7 +55,8 @@ def _differ(found: np.ndarray, held_out: np.ndarray, targets: np.ndarray) -> boo
 
 def _estimated(found: np.ndarray, assumed: np.ndarray) -> np.ndarray:
     """By EM (Saerens et al. 2002), drawn a little towards the priors that the head assumes."""
-    priors, extra = assumed, EM_EXTRA_ROWS * len(assumed) * assumed
+    priors = assumed
+    extra = EM_EXTRA_ROWS * len(assumed) * assumed
     for _ in range(EM_ROUNDS):
         adjusted = found * priors / assumed
         counts = (adjusted / adjusted.sum(1, keepdims=True)).sum(0) + extra
@@ -60,7 +68,9 @@ def zero_shot_head(
     readers: Sequence[Reader], windows: Windows, names: Names, rows: Sequence[Example], priors: np.ndarray | None
 ) -> Head:
     """Add up the readers' priors, and move the boundaries to where the rows thin out. The user may know `priors`."""
-    weights, scores, leaning = [], [], np.zeros(len(names.labels))
+    weights = []
+    scores = []
+    leaning = np.zeros(len(names.labels))
     for reader in readers:
         prior = reader.prior(names)
         prior = prior - prior.mean(0)
@@ -90,7 +100,8 @@ def _mixture(
     scores: np.ndarray, leaning: np.ndarray, priors: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A Gaussian for each label, with one covariance, by EM. It gives its linear discriminant, and the priors."""
-    belongs, count = special.softmax(FIRST_SHARPNESS * (scores + leaning), 1), scores.shape[1]
+    belongs = special.softmax(FIRST_SHARPNESS * (scores + leaning), 1)
+    count = scores.shape[1]
     for _ in range(ROUNDS):
         sizes = belongs.sum(0)
         found = (sizes + EXTRA_ROWS) / (len(scores) + EXTRA_ROWS * count) if priors is None else priors

@@ -15,7 +15,8 @@ from promptopt.models.ngrams import common_ngrams, ngram_vectors
 from promptopt.prompts.prompt import LabelWords, Prompt
 
 # With more labels than the first number, an entailment model judges only the second number of them for each row.
-JUDGED_LABELS, SHORTLIST = 6, 4
+JUDGED_LABELS = 6
+SHORTLIST = 4
 # The log-odds of a label that was not judged.
 UNJUDGED = -8.0
 

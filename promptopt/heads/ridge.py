@@ -32,11 +32,13 @@ def regress(
     features: np.ndarray, prior: np.ndarray, targets: np.ndarray, penalties: Sequence[float] = PENALTIES
 ) -> Fit:
     """The penalty, and the weight of the `prior` [labels, width], minimise the held-out error."""
-    mean, prior = features.mean(0, dtype=np.float64), prior - prior.mean(0)
+    mean = features.mean(0, dtype=np.float64)
+    prior = prior - prior.mean(0)
     centred = features - mean
     scale = (np.square(centred).sum(1).mean() + 1e-12) ** -0.5
     basis, values = _spectrum(np.hstack([scale * centred, np.full((len(centred), 1), BIAS_FEATURE)]))
-    squares, guessed = np.square(basis), centred @ prior.T
+    squares = np.square(basis)
+    guessed = centred @ prior.T
 
     def solve(penalty: float) -> tuple[np.ndarray, np.ndarray, float, float]:
         kept = values / (values + penalty)
@@ -56,7 +58,8 @@ def stacking_weights(fits: Sequence[Fit], targets: np.ndarray, expected: np.ndar
     """For the fits' deviations from the mean target. None is negative, and few rows leave them near `expected`."""
     if len(fits) == 1:
         return np.ones(1)
-    mean, pull = targets.mean(0), PULL**0.5 * np.eye(len(fits))
+    mean = targets.mean(0)
+    pull = PULL**0.5 * np.eye(len(fits))
     columns = np.stack([(each.held_out - mean).ravel() for each in fits], 1)
     wanted = np.concatenate([(targets - mean).ravel(), pull @ expected])
     weights, _ = optimize.nnls(np.vstack([columns, pull]), wanted)

@@ -14,7 +14,8 @@ from promptopt.heads.readers import unit_rows
 from promptopt.runs.export import ScopeExport
 from promptopt.search.sampling import balanced
 
-KEPT_ROWS, FEWEST_ROWS = 600, 8
+KEPT_ROWS = 600
+FEWEST_ROWS = 8
 # The share of the labelled rows that falls below the threshold, each judged as if it were new.
 REFUSED = 0.035
 OFF_TOPIC = 0.05

@@ -59,7 +59,8 @@ class Budget:
         # Time that was spent after a checkpoint which the run then went back to. It counts in reports, not in limits.
         self.lost_seconds = 0.0
         # Work after the search, in queries and in seconds. It is not charged, but must fit within `budget.minutes`.
-        self.work_after, self.seconds_after = 0, 0.0
+        self.work_after = 0
+        self.seconds_after = 0.0
         self.on_spend: Callable[[], object] | None = None
         self.carry_on_from(0, 0.0, 0)
 

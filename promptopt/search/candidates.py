@@ -113,7 +113,8 @@ class PerInputPrompt:
 
 def exported_prompt(export: Export, device: torch.device, template: Template | None = None) -> PromptSource:
     """The prompt that an export holds, or the policy that writes its prompts. `template` replaces its own."""
-    template, stored = template or Template.unchecked(export.source_template), export.policy
+    template = template or Template.unchecked(export.source_template)
+    stored = export.policy
     if stored is None:
         return Prompt(export.prompt, template)
     backbone = Backbone(find_backbone(stored.policy_lm.name, stored.policy_lm.revision), device)
@@ -135,7 +136,9 @@ class Snapshots(Candidates):
 
     def greedy(self) -> PromptSource:
         """Keep the adaptor as it is now, and drop those that are no longer needed."""
-        step, stride, validated = self.history.step, self.settings.validate_every, self.history.validated
+        step = self.history.step
+        stride = self.settings.validate_every
+        validated = self.history.validated
         while step // stride >= SNAPSHOTS:
             stride *= 2
         best = max(validated, key=validated.__getitem__, default=None)
@@ -147,7 +150,8 @@ class Snapshots(Candidates):
         return next((each for each in self._kept.values() if each.text == text), super().named(text))
 
     def entrants(self) -> list[PromptSource]:
-        newest, older = self.greedy(), [self._kept[step] for step in sorted(self._kept, reverse=True)]
+        newest = self.greedy()
+        older = [self._kept[step] for step in sorted(self._kept, reverse=True)]
         return list(dict.fromkeys([newest, *older, *filter(None, [self.task.init])]))
 
     def unranked(self, count: int | None) -> list[Standing]:

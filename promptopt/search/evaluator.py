@@ -120,7 +120,8 @@ class Evaluator:
         return index
 
     def _missing(self, question: Question, queries: Sequence[Query]) -> dict[PromptSource, list[int]]:
-        known, wanted = self._replies[question], defaultdict(set)
+        known = self._replies[question]
+        wanted = defaultdict(set)
         for prompt, row in queries:
             wanted[prompt].add(self._id(row))
         lacking = {

@@ -14,9 +14,12 @@ from promptopt.prompts.words import Wording
 from promptopt.search.candidates import Candidates
 from promptopt.search.sampling import generator, seeded
 
-SHOWN_EXAMPLES, SHOWN_MISTAKES = 3, 3
+SHOWN_EXAMPLES = 3
+SHOWN_MISTAKES = 3
 # The proposer writes this many drafts in the first step, and this many in every so many steps after it.
-FIRST_DRAFTS, LATER_DRAFTS, DRAFT_EVERY = 4, 2, 2
+FIRST_DRAFTS = 4
+LATER_DRAFTS = 2
+DRAFT_EVERY = 2
 ONLY_THE_INSTRUCTION = " Use at most 60 words, and reply with the instruction alone."
 
 
@@ -41,11 +44,14 @@ class Instructions(Candidates):
 
     def rivals(self) -> list[str]:
         """The first step scores the starting instruction, so that its mistakes are known."""
-        task, step, parts = self.task, self.history.step, self.policy.parts
+        task = self.task
+        step = self.history.step
+        parts = self.policy.parts
         starts = [] if step or not task.first_instruction else [parts.around(task.first_instruction)]
         if (drafter := task.drafter) is None or step % DRAFT_EVERY:
             return starts
-        brief, seed = self._brief().text() + ONLY_THE_INSTRUCTION, seeded(self.seed, "draft", step).getrandbits(30)
+        brief = self._brief().text() + ONLY_THE_INSTRUCTION
+        seed = seeded(self.seed, "draft", step).getrandbits(30)
         drafts = filter(None, map(_instruction_in, drafter.drafts(brief, LATER_DRAFTS if step else FIRST_DRAFTS, seed)))
         return starts + [parts.around(Wording(self.policy.prompt).enforce(draft)) for draft in drafts]
 
@@ -72,8 +78,11 @@ class Instructions(Candidates):
         return self.policy.sample(count, random, [brief.text()])
 
     def _brief(self) -> Brief:
-        task, step, parts = self.task, self.history.step, self.policy.parts
-        best, random = next(iter(self.history.ranking(1)), None), seeded(self.seed, "brief", step)
+        task = self.task
+        step = self.history.step
+        parts = self.policy.parts
+        best = next(iter(self.history.ranking(1)), None)
+        random = seeded(self.seed, "brief", step)
         wrong = task.mistakes(task.prompt(best)) if best else []
         examples = [(row, "") for row in task.minibatches[step]]
 

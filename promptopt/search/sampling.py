@@ -12,9 +12,11 @@ from promptopt.data.examples import Example, Splits
 from promptopt.data.sameness import text_key
 from promptopt.errors import UserError
 
-MINIBATCH, LARGEST_MINIBATCH = 6, 24
+MINIBATCH = 6
+LARGEST_MINIBATCH = 24
 # Cheap steps take fewer rows.
-SMALL_MINIBATCH, LARGEST_SMALL_MINIBATCH = 4, 8
+SMALL_MINIBATCH = 4
+LARGEST_SMALL_MINIBATCH = 8
 # The policy chooses its demonstrations among at most this many rows, and among this many for each.
 MOST_SET_ASIDE = 32
 SET_ASIDE_A_SHOT = 3

@@ -115,7 +115,8 @@ def successive_halving(
     for index, size in enumerate(sizes if rows else []):
         # With half the prompts on twice the rows, each later round costs half of what the first does.
         fraction = 2 / (len(sizes) + 1) if index == 0 else 1 / (len(sizes) - index)
-        left, affordable = min(end - budget.queries, budget.left()) * fraction, []
+        left = min(end - budget.queries, budget.left()) * fraction
+        affordable = []
         for prompt in entrants:
             left -= evaluator.cost(objective.question, grid([prompt], rows[:size]))
             if left < 0:

@@ -7,7 +7,8 @@ from pydantic import BaseModel
 from promptopt.models.model import Precision
 
 # How fast the trend follows the steps' rewards. Cheap steps have so few rows that it must be slower.
-TREND_RATE, CHEAP_TREND_RATE = 0.15, 0.04
+TREND_RATE = 0.15
+CHEAP_TREND_RATE = 0.04
 # A run of cheap steps keeps the tallies of only this many prompts.
 KEPT_TALLIES = 256
 
@@ -69,7 +70,8 @@ class History(BaseModel):
         self.trend += max(rate, 1 / self.step) * (mean - self.trend)
         # The first steps' trend is too noisy to be a mark to beat.
         if self.best_trend is None or self.trend > self.best_trend or self.step * rate < 1:
-            self.best_trend, self.best_trend_step = self.trend, self.step
+            self.best_trend = self.trend
+            self.best_trend_step = self.step
         elif (self.step - self.best_trend_step) % plateau_steps == 0:
             self.plateaus += 1
         for prompt, reward in dict(zip(prompts, rewards, strict=True)).items():

@@ -5,11 +5,10 @@ from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy import special
 
-from promptopt.data.examples import Example
 from promptopt.errors import UserError
 from promptopt.heads.building import UNLABELLED_ROWS, HeadBuilder
+from promptopt.heads.fitting import targets_of
 from promptopt.heads.head import Head, open_head
 from promptopt.heads.readers import JUDGED_LABELS, EmbeddingReader, Reader, StateReader
 from promptopt.heads.scope import fit_scope
@@ -22,18 +21,19 @@ from promptopt.search.sampling import balanced
 from promptopt.search.state import Choices
 from promptopt.tasks import word_setup
 from promptopt.tasks.classifiers import HeadClassifier, Tagger, WordClassifier
-from promptopt.tasks.rewards import truth_of
+from promptopt.tasks.distillation import MOST_WORDS, distilled_verbalizer
 from promptopt.tasks.task import Baselines, Task, Workload
-from promptopt.tasks.verbalizers import automatic_words
 from promptopt.tasks.words import WordTask
 
 # Label words come from the likeliest of the task LM's commonest words.
 COMMON_WORDS = 30_000
 LIKELY_WORDS = 5000
-# They are found on at most this many labelled rows, and on the pool. The search uses each label's first few.
+# They are found on at most this many labelled rows, and on the pool. The search uses only a few for each label.
 FOUND_ON = 1000
 SEARCHED_WORDS = 2
 CALIBRATED_ON = 256
+# This much of a labelled row's probability is spread over all labels.
+LABEL_SMOOTHING = 0.1
 PRIORS_FROM = {
     "labelled": "The classes are taken to be as common as in the labelled rows",
     "estimated": "The class priors were estimated from the unlabelled rows",
@@ -101,8 +101,8 @@ class HeadTask(WordTask):
             # The search keeps the given words, unless those say nothing or would each take several tokens.
             are_short = all(self.lm.token_count(own[0]) == 1 for own in self.given.values())
             are_good = self.ready and are_short and self.models.names.are_meaningful
-            found = None if are_good else self._found_words(self.start)
-            choices.words = {x: list(own[:SEARCHED_WORDS]) for x, own in found.items()} if found else self._given
+            found = None if are_good else self._distilled(self.start, SEARCHED_WORDS)
+            choices.words = listed_words(found.words) if found else self._given
             choices.calibrate = any(self.calibrations)
             word_setup.choose_precisions(self, choices)
         self.adopt(choices)
@@ -195,39 +195,37 @@ class HeadTask(WordTask):
         return listed_words(self.given)
 
     @cached_property
-    def _guessed_and_labelled(self) -> Sequence[Example]:
-        rows = [*balanced(self.builder.fitter.rows, 0)[:FOUND_ON], *(self.pool.surer(1.0) if self.pool else ())]
-        return excerpts(rows, SEARCHED)
-
-    @cached_property
     def _text_prompts(self) -> dict[PromptSource, WordClassifier]:
         return {}
 
     def _alone(self, prompt: PromptSource) -> WordClassifier:
         """Return the prompt as a classifier without the head."""
         if prompt not in self._text_prompts:
-            rows = self._guessed_and_labelled
-            if found := self._found_words(prompt):
-                self._text_prompts[prompt] = self.calibrated_on(rows, prompt, found)
+            if verbalizer := self._distilled(prompt, MOST_WORDS):
+                self._text_prompts[prompt] = self.classifier(prompt, verbalizer)
             elif any(self.calibrations):
+                rows = [*balanced(self.builder.fitter.rows, 0), *(self.pool.surer(1.0) if self.pool else ())]
                 self._text_prompts[prompt] = self.calibrated_on(rows[:CALIBRATED_ON], prompt, self._given)
             else:
                 self._text_prompts[prompt] = self.classifier(prompt, Verbalizer(self._given))
         return self._text_prompts[prompt]
 
-    def _found_words(self, prompt: PromptSource) -> LabelWords | None:
-        """Find label words from the states that the store has, if the settings and the rows allow it."""
-        rows = self._guessed_and_labelled
+    def _distilled(self, prompt: PromptSource, most: int) -> Verbalizer | None:
+        """Find label words from the states that the store has, if the settings and the model allow it."""
         labels = self.splits.labels
-        if not (self.finds_words and self.has_states and {row.label for row in rows} == set(labels)):
+        if not (self.finds_words and self.has_states and len(self.word_candidates) >= len(labels)):
             return None
-        if len(words := self.word_candidates[:COMMON_WORDS]) < len(labels):
-            return None
+        rows = balanced(self.builder.fitter.rows, 0)[:FOUND_ON]
+        targets = (1 - LABEL_SMOOTHING) * targets_of(rows, labels) + LABEL_SMOOTHING / len(labels)
+        if self.pool:
+            rows += self.pool.rows
+            targets = np.vstack([targets, self.pool.probabilities])
+        words = self.word_candidates[:COMMON_WORDS]
         outputs = self.lm.loaded.output_rows(words)
-        states = StateReader(self.lm, self.prompt(prompt.text)).features(rows)
+        states = StateReader(self.lm, self.prompt(prompt.text)).features(excerpts(rows, SEARCHED))
         likely = np.argsort(-(outputs[:, :-1] @ states.mean(0) + outputs[:, -1]), kind="stable")[:LIKELY_WORDS]
-        log_probs = special.log_softmax(states @ outputs[likely, :-1].T + outputs[likely, -1], 1)
-        return automatic_words(log_probs, truth_of(rows, labels), labels, [words[index] for index in likely])
+        logits = states @ outputs[likely, :-1].T + outputs[likely, -1]
+        return distilled_verbalizer(logits, targets, labels, [words[index] for index in likely], most)
 
     def _under(self, text: str, winner: Predictor) -> Predictor:
         """Return the winner's head, with the task LM under another prompt."""

@@ -16,6 +16,7 @@ from promptopt.heads.readers import Reader
 from promptopt.heads.scope import fit_scope, in_scope
 from promptopt.heads.windows import Windows
 from promptopt.tasks.classifiers import measure
+from promptopt.tasks.distillation import distilled_verbalizer
 
 RANDOM = np.random.default_rng(0)
 TRUTH = np.arange(60) % 3
@@ -144,6 +145,14 @@ def test_the_scope_keeps_rows_like_the_labelled_ones_and_refuses_others():
     scope = fit_scope(Fitter(NAMES, rows[:90], "accuracy", False).fit([reader]), rows[:90], True)
     assert in_scope(scope, reader.table[90:], np.ones(310)).mean() > 0.9
     assert not in_scope(scope, np.roll(reader.table[90:], 10, 1), np.ones(310)).any()
+
+
+def test_distillation_combines_words_that_each_cover_part_of_a_class():
+    logits = np.random.default_rng(0).normal(size=(60, 300)) / 3
+    logits[np.arange(60), np.arange(60) % 6] += 6
+    logits[:, 299] += 9
+    found = distilled_verbalizer(logits, TARGETS, "abc", [str(i) for i in range(300)], 2)
+    assert [set(words) for words in found.words.values()] == [{"0", "3"}, {"1", "4"}, {"2", "5"}]
 
 
 def test_the_surer_half_is_taken_from_each_label():

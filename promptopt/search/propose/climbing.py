@@ -16,8 +16,12 @@ from promptopt.search.propose.screening import SCREENING_FRACTION
 from promptopt.search.propose.shortlist import BROAD_WORDS, Shortlist
 
 # A round tries words that did well before, their neighbours and new ones on a few examples, and the best on more.
-PROVEN, NEAR, NEW, FINALISTS = 8, 16, 32, 6
-FEW, MORE = 2, 6
+PROVEN = 8
+NEAR = 16
+NEW = 32
+FINALISTS = 6
+FEW = 2
+MORE = 6
 ROUND_QUERIES = (PROVEN + NEAR + NEW) * FEW + (FINALISTS + 1) * MORE
 # In the prior, the probability of the word that holds a position at the end.
 WINNER_PROBABILITY = 0.6
@@ -45,7 +49,8 @@ class Climb:
 
     def run(self, queries: float) -> None:
         """Rounds go from the last position to the first, and around again. Every position gets one."""
-        budget, length = self.evaluator.budget, len(self.finalists)
+        budget = self.evaluator.budget
+        length = len(self.finalists)
         end = budget.queries + queries
         for number in count():
             spent = budget.queries + ROUND_QUERIES > end or budget.fraction_paced() > SCREENING_FRACTION
@@ -67,7 +72,8 @@ class Climb:
         return path[:: -(-len(path) // MILESTONES)] if path else []
 
     def _round(self, position: int) -> bool:
-        current, common = self.finalists[position][:1], list(islice(self.shortlist.words, BROAD_WORDS))
+        current = self.finalists[position][:1]
+        common = list(islice(self.shortlist.words, BROAD_WORDS))
         near = self.shortlist.neighbours([*current, *self._proven[:5]]) if self._proven else []
         words: list[str] = []
         for source, size in ((self._proven, PROVEN), (near, NEAR), (self.random.sample(common, len(common)), NEW)):

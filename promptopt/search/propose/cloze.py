@@ -20,9 +20,12 @@ from promptopt.prompts.words import Vocabulary
 from promptopt.search.evaluator import Evaluator
 from promptopt.search.sampling import by_class
 
-EXAMPLES, WORDS = 64, 200
+EXAMPLES = 64
+WORDS = 200
 # What a deviation of contrast is worth in log-probability. It is measured among the likeliest words, and capped.
-CONTRAST_WEIGHT, LIKELY_WORDS, LARGEST_CONTRAST = 2.0, 1000, 4.0
+CONTRAST_WEIGHT = 2.0
+LIKELY_WORDS = 1000
+LARGEST_CONTRAST = 4.0
 # The prior is flattened, since a promising word is not always a useful one.
 PRIOR_WEIGHT = 0.5
 

@@ -32,7 +32,8 @@ class Screening:
 
         The suggestions come first, then the neighbours of the best. Then words are screened in front of the winner.
         """
-        budget, length = self.evaluator.budget, shortlist.prompt.length
+        budget = self.evaluator.budget
+        length = shortlist.prompt.length
         count = budget.queries_for("screening") // (3 * len(self.rows))
         if count < 4:
             return suggested.vocabulary(width)
@@ -47,7 +48,8 @@ class Screening:
 
     def _screen(self, words: list[str], after: str, until: float) -> dict[str, float]:
         """Words with their scores, best first. It stops early at `until` of the screening's time or tokens."""
-        evaluator, budget = self.evaluator, self.evaluator.budget
+        evaluator = self.evaluator
+        budget = self.evaluator.budget
         replies: list[np.ndarray] = []
         batch = 2 if budget.settings.tokens else 16 if budget.settings.minutes else 64
         for start in range(0, len(words), batch):

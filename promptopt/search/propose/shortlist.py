@@ -17,7 +17,8 @@ from promptopt.prompts.words import OUT_OF_PLACE, Vocabulary, Wording
 from promptopt.search.sampling import generator
 from promptopt.settings import Settings
 
-COMMON_WORDS, BROAD_WORDS = 2000, 10_000
+COMMON_WORDS = 2000
+BROAD_WORDS = 10_000
 CONTEXT_TOKENS = 16
 # At its position, a token of the starting prompt has this probability.
 INIT_PROBABILITY = 0.5
@@ -67,7 +68,8 @@ class Shortlist:
 
     def before(self, answers: Sequence[str], rows: Sequence[Example]) -> Suggestions:
         """For the last place, the common words that the policy LM expects the answers to follow."""
-        backbone, words = self.backbone, list(self.words)[:COMMON_WORDS]
+        backbone = self.backbone
+        words = list(self.words)[:COMMON_WORDS]
         firsts = [backbone.encode(" " + answer.strip())[0] for answer in answers]
         start = backbone.encode(".")
         fit = backbone.next_log_probs([[*start, self.words[word]] for word in words], firsts).mean(1)
@@ -110,7 +112,8 @@ class Shortlist:
 
     def _openers(self, rows: Sequence[Example]) -> list[str]:
         """All words, by how likely the policy LM thinks them after the rows' texts."""
-        words, tokens = list(self.words), list(self.words.values())
+        words = list(self.words)
+        tokens = list(self.words.values())
         texts = [self.backbone.encode(" ".join(row.fields.values()) or ".") for row in rows]
         fit = torch.cat([self.backbone.next_log_probs([text[-CONTEXT_TOKENS:]], tokens) for text in texts]).mean(0)
         return [words[i] for i in fit.argsort(descending=True, stable=True)]
