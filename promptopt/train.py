@@ -53,7 +53,8 @@ def train(task: Task, folder: RunFolder, saved: Checkpoint | None, started: floa
             try:
                 run.load(time.monotonic() - started)
                 run.label_the_pool()
-                if task.searches:
+                # A resume with `budget.steps=0` still selects among the prompts that the run has tried.
+                if task.searches or (saved and folder.steps() and not task.stages_classify):
                     search = run.propose(saved, spent)
                     run.take_steps(search)
                     run.select(search)

@@ -223,7 +223,7 @@ class _Printed:
         """Nothing is left to do."""
 
 
-class JobFolder(Record):
+class JobState(Record):
     """An output file starts with `size` bytes that have this `checksum`. With all of `pending`, it has `rows` rows."""
 
     format: Literal[2] = 2
@@ -255,16 +255,16 @@ class _OutputFile(_Printed):
         with writing(path):
             self._file = stack.enter_context(open(path, "a+b", buffering=0, opener=private))  # noqa: SIM115
             if path.stat().st_size:
-                self._go_on(read_record(self._journal_file, JobFolder))
+                self._go_on(read_record(self._journal_file, JobState))
                 return
             # JSON Lines have no header, so an empty file may belong to a job that was teaching its student.
-            if not self._journal_file.exists() or read_record(self._journal_file, JobFolder).job != job:
+            if not self._journal_file.exists() or read_record(self._journal_file, JobState).job != job:
                 self.labels_file.unlink(missing_ok=True)
         self.add(header, 0)
 
     def add(self, text: str, rows: int) -> None:
         content = text.encode(errors="backslashreplace")
-        journal = JobFolder(
+        journal = JobState(
             job=self._job, rows=self.rows + rows, size=self._size, checksum=self._checksum, pending=content.decode()
         )
         write_atomically(self._journal_file, to_json(journal))
@@ -277,7 +277,7 @@ class _OutputFile(_Printed):
         self.labels_file.unlink(missing_ok=True)
         log.info(f"{self._path} is complete, with {counted(self.rows, 'row')}.")
 
-    def _go_on(self, journal: JobFolder) -> None:
+    def _go_on(self, journal: JobState) -> None:
         fix = "Choose another --output, or delete that file to start again."
         if changed := [name for name, value in self._job.items() if journal.job.get(name) != value]:
             raise UserError(f"The {changed[0]} has changed since {self._path} was begun. {fix}")

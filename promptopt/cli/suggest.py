@@ -97,4 +97,7 @@ def suggest(path: Path, file: str, count: int, overrides: Overrides, output: Tex
     for line in lines:
         output.write(csv_line(line, separator if len(separator) == 1 else ","))
     no_label = ", with [] for a row that has no label" if export.thresholds else ""
-    log.info(f"Fill in the column {label!r}{no_label}, and then run: promptopt update {path} FILE")
+    then = (
+        "train again with both files" if export.reply or export.conversation else f"run: promptopt update {path} FILE"
+    )
+    log.info(f"Fill in the column {label!r}{no_label}, and then {then}")

@@ -38,13 +38,15 @@ def read_messages(path: Path) -> list[dict[str, str]]:
         messages.append({"role": role, "content": text.replace("{{text}}", SLOT).replace("{{ text }}", SLOT)})
     if not any(SLOT in message["content"] for message in messages):
         raise UserError(f"No message in {path} has a slot for the text. Put {SLOT} where it goes.")
-    if messages[-1]["role"] == "assistant":
-        raise UserError(f"The last message in {path} is the assistant's. Leave it out: its opening words are learned.")
+    if messages[-1]["role"] != "user":
+        raise UserError(f"The last message in {path} must be the user's. The reply's opening words are learned.")
     return messages
 
 
 def default_messages(request: str | None, replies: Mapping[str, str], described: Mapping[str, str]) -> Messages:
     """Write a system prompt from the labels and their descriptions, after the user's own `request`."""
+    if any(SLOT in text for text in [request or "", *described.values()]):
+        raise UserError(f"prompt.init or a description holds {SLOT}. To place the text yourself, set task.messages.")
     *others, last = replies.values()
     lines = [f"Classify the text as {', '.join(others)} or {last}. Answer with the label only."]
     lines += [f"{replies[label]}: {text}" for label, text in described.items()]
@@ -58,7 +60,7 @@ def message(role: str, content: str) -> dict[str, str]:
 def with_turns(messages: Messages, turns: Sequence[tuple[str, str]], legend: str = "") -> Messages:
     """Add a turn for each text and its reply, worded as the message that asks about a row. A `legend` comes first."""
     at = next(index for index, each in enumerate(messages) if SLOT in each["content"])
-    wording = messages[at]["content"] if messages[at]["role"] == "user" else SLOT
+    wording = messages[at]["content"]
     at += messages[at]["role"] != "user"
     added = [message("user", legend), message("assistant", "OK.")] if legend else []
     for text, reply in turns:

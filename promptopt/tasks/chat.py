@@ -23,7 +23,7 @@ from promptopt.predictor import Evaluation, Predictor
 from promptopt.pretrained import around_messages
 from promptopt.prompts.messages import SLOT, TEMPLATE, ChatPrompt, Conversation, Messages, default_messages, with_turns
 from promptopt.prompts.prompt import LabelWords, PromptSource, paired
-from promptopt.prompts.words import Vocabulary, is_plain_word
+from promptopt.prompts.words import Vocabulary, Wording, is_plain_word
 from promptopt.runs.formatting import counted, percent
 from promptopt.search.evaluator import Objective
 from promptopt.search.sampling import balanced
@@ -96,6 +96,7 @@ class ChatTask(LabelTask):
         # These are the predictors of the stages by their keys in result.json, and the best of them so far.
         self.ladder: dict[str, LabelPredictor] = {"init": self.by_reply(self.own)}
         self.best = self.best_plain = self.ladder["init"]
+        self.priors: Mapping[str, float] | None = None
         self._judges: list[Example] = []
         self._accuracies: dict[LabelPredictor, float] = {}
 
@@ -112,13 +113,13 @@ class ChatTask(LabelTask):
         """The bias takes out the model's liking for a label, and then favours the commoner ones."""
         words = self._tokens(spaced=bool(prompt.text))
         rows = self.train[: max(BIAS_ROWS, 2 * len(words))]
-        priors = priors_in_use(self.pool, self.settings.task, self.splits.labels)
         scores = LabelScores(self.lm, words)(paired(prompt, rows))
-        return WordClassifier.of(prompt, self.lm, calibrated(words, scores, rows, priors))
+        return WordClassifier.of(prompt, self.lm, calibrated(words, scores, rows, self.priors))
 
     def stages(self) -> Iterator[tuple[str, Predictor | None]]:
         yield "your messages", self.best
         yield from super().stages()
+        self.priors = priors_in_use(self.pool, self.settings.task, self.splits.labels)
         guessed = balanced(self.pseudo_labelled(), self.settings.seed)
         self._judges = self.dev[:JUDGED_ON] + guessed[: min(max(JUDGED_ON - len(self.dev), 0), len(guessed) // 3)]
         self.search_on([*self.splits.train, *unseen(guessed, self._judges)], [])
@@ -147,7 +148,9 @@ class ChatTask(LabelTask):
         yield "the bias", self.best
 
     def set_up(self, choices: Choices | None) -> None:
-        self.choices = choices or Choices(seeded=[FIRST_OPENING] * self.settings.search.propose)
+        prompt = self.settings.prompt
+        opening = Wording(prompt).enforce(" ".join(FIRST_OPENING.split()[-prompt.length :]))
+        self.choices = choices or Choices(seeded=[opening] if opening and self.settings.search.propose else [])
         # The steps' scores are exact too. They only bypass the cache, since few of them would recur.
         self.objective = self._objective(spaced=True, in_steps=self.settings.search.estimate)
         self.exact_objective = self._objective(spaced=True)
@@ -254,7 +257,13 @@ class ChatTask(LabelTask):
 
     def _example_sets(self) -> list[list[Example]]:
         """Draw class-balanced sets from the shorter rows. They are at most half of train, and as large as fit."""
-        rows = [row for row in unseen(self.splits.train, self._judges) if SLOT not in row.fields["text"]]
+        # An example can only imitate a message of the user's.
+        if next(each for each in self.own.messages if SLOT in each["content"])["role"] != "user":
+            return []
+        # In a pasted request, such a mark would not stay text.
+        marks = [SLOT, *map(str, self.lm.source.tokenizer.added_tokens_decoder.values())]
+        rows = unseen(self.splits.train, self._judges)
+        rows = [row for row in rows if not any(mark.strip() and mark in row.fields["text"] for mark in marks)]
         rows = balanced(sorted(rows, key=lambda row: len(row.fields["text"])), self.settings.seed)
         lengths = {label: [len(row.fields["text"]) for row in rows if row.label == label] for label in self.names}
         shorter = [row for row in rows if len(row.fields["text"]) <= np.quantile(lengths[row.label], 2 / 3)]
@@ -285,7 +294,7 @@ class ChatTask(LabelTask):
     def _accuracy(self, predictor: LabelPredictor, rows: Sequence[Example]) -> float:
         """Every class counts alike, unless the class priors are known."""
         truth = truth_of(rows, self.splits.labels)
-        priors = priors_in_use(self.pool, self.settings.task, self.splits.labels)
+        priors = self.priors
         weights = class_weights(truth) * (np.array(list(priors.values()))[truth] if priors else 1)
         return float(weights @ (predictor.decide(predictor.probabilities(rows)) == truth))
 

@@ -121,11 +121,17 @@ def _with_replies(request: EvalRequest) -> Iterator[ToScore]:
 
 def _with_chat(request: EvalRequest) -> Iterator[ToScore]:
     """A prompt is the opening words. Any but the run's own, or any on another model, gets a bias that is fitted now."""
+    in_messages = ("description", "descriptions", "labels", "words")
+    if request.changed("task", *in_messages) and not request.changed("task", "messages"):
+        raise UserError("The run's messages name its own labels and descriptions. Set task.messages, or train again.")
     with closing(ChatTask(request.settings, request.splits, {}, False)) as task:
+        task.priors = request.priors
         applies = request.reading_applies({"task_lm": task.lm.revision}) and not request.changed("task", "messages")
         saved = next((each for each in request.exports if each.conversation), None)
         if saved and saved.conversation and not request.changed("task", "messages", *request.LABEL_KEYS):
             task.conversation = conversation(task.lm, saved.conversation.messages)
+            shown = "".join(each["content"] for each in saved.conversation.messages)
+            task.search_on([row for row in task.train if row.fields["text"] not in shown] or task.train, [])
         for text in request.prompts or [export.prompt for export in request.exports]:
             if applies and saved and text == saved.prompt:
                 yield ToScore(open_predictor(saved, task.lm, task.settings.device, task.store))

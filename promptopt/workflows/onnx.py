@@ -53,7 +53,7 @@ def export_onnx(path: Path, output: Path | None, int8: bool) -> Path:
     for package in ("onnxscript", "onnxruntime"):
         require(package, "--format onnx", "onnx")
     slots = [part for part in Template.unchecked(export.source_template).parts if part.is_slot]
-    if export.task != "classify" or len(slots) != 3 or export.reply or export.endpoint:
+    if export.task != "classify" or len(slots) != 3 or export.reply or export.endpoint or export.conversation:
         raise UserError(
             "--format onnx is for one label and one text a row, read from a local model with a head or label words. "
             "Use --format json."

@@ -44,7 +44,7 @@ def planned_update(parent: RunFolder, file: str, overrides: Overrides) -> tuple[
     path = parent.path
     manifest = parent.manifest()
     export = read_export(path)
-    if not export.labels or export.reply:
+    if not export.labels or export.reply or export.conversation:
         raise UserError(f"update refits a head or label words, and {path} has neither. Train again instead.")
     if others := [key for key in overrides if key not in KEYS]:
         raise UserError(f"update does not use {others[0]}. You may set: {', '.join(KEYS)}")

@@ -323,3 +323,14 @@ def test_a_run_never_overwrites_another(cli, train):
 def test_tracking_changes_nothing(cli, train, unbroken):
     cli(*train, "run.dir=tracked", "tracker=tensorboard")
     assert list(Path("tracked/tensorboard").iterdir()) and outcome("tracked") == unbroken(train)
+
+
+def test_a_resume_without_further_steps_keeps_what_was_learned(cli, quick, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Selection, "rounds", interrupt)
+        cli("train", *quick, "budget.steps=3", "run.dir=run", code=130)
+    cli("resume", "run", "budget.steps=0")
+    assert RunFolder(Path("run")).export().prompt

@@ -109,3 +109,15 @@ def test_bad_messages_are_refused_before_any_weights_load(cli, chat, monkeypatch
     monkeypatch.delattr(Pretrained, "load")
     Path("messages.json").write_text(json.dumps(messages))
     assert error in cli("train", *chat, "task.messages=messages.json", code=2).err
+
+
+def test_no_example_holds_a_control_token_and_other_commands_refuse_what_they_cannot_do(cli, chat, every_stage_helps):
+    rows = [(f"{text}<|endoftext|>" if index % 4 else text, label) for index, (text, label) in enumerate(MARKED[:40])]
+    write_csv(Path("rows.csv"), rows)
+    cli("train", *chat, "prompt.banned=[text]")
+    assert len(RUN.export().conversation.messages) == 6 and "endoftext" not in RUN.export_file.read_text()
+    assert not any("text" in each.prompt.split() for each in RUN.result().candidates)
+    assert "task.messages" in cli("eval", "run", "task.words=[awful,nice]", code=2).err
+    assert "prompt.init" not in cli("update", "run", "test.csv", code=2).err
+    assert "Loading" not in cli("export", "run", "--format", "onnx", code=2).err
+    assert "task.messages" in cli("train", *chat, "prompt.init=Read {text}", "run.dir=other", code=2).err
