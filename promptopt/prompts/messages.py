@@ -91,7 +91,8 @@ class Conversation:
                 segments += [part for text in rest for part in (Segment("text"), Segment("prompt", text))]
             segments.append(Segment("template", around[-1]))
             laid_out.append(tuple(each for each in segments if each.text or each.role == "text"))
-        return Conversation(messages, *laid_out, trims)
+        asking, continuing = laid_out
+        return Conversation(messages, asking, continuing, trims)
 
     def opening_with(self, words: str) -> "ChatPrompt":
         return ChatPrompt(words, TEMPLATE, self)
