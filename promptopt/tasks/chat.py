@@ -194,9 +194,8 @@ class ChatTask(LabelTask):
         notes = ["Kept your prompt, because no stage helped."] if winner is self.ladder["init"] else []
         notes.append("`promptopt export RUN --format request` prints the request that gets this score.")
         notes.append(f"`--format messages` prints messages that need no bias and no opening words, and get {plain}.")
-        added = max(len(self._messages(each)) for each in (winner, self.best_plain)) - len(self.own.messages)
-        if added > 2 * (self.replies != self.names):
-            notes.append(f"The exports show {counted(added // 2, 'row')} of yours. prompt.shots=0 keeps them out.")
+        if shown := max(map(self._examples_in, (winner, self.best_plain))):
+            notes.append(f"An export shows {counted(shown, 'row')} of yours. prompt.shots=0 keeps them out.")
         return winner, notes
 
     def exported(self, predictor: Predictor) -> dict[str, Any]:
@@ -212,6 +211,11 @@ class ChatTask(LabelTask):
     def _messages(self, predictor: Predictor) -> Messages:
         assert isinstance(predictor.prompt, ChatPrompt)
         return predictor.prompt.conversation.messages
+
+    def _examples_in(self, predictor: Predictor) -> int:
+        """A request with a bias may have one turn more, which gives the labels other words."""
+        has_legend = isinstance(predictor, WordClassifier) and self.replies != self.names
+        return (len(self._messages(predictor)) - len(self.own.messages)) // 2 - has_legend
 
     def _one_token_replies(self) -> dict[str, str]:
         """A bias acts on one token. A label whose first is another's replies with a rarer word of it, or any word."""

@@ -88,7 +88,7 @@ def test_labels_may_share_their_first_token(cli, chat, tiny, every_stage_helps):
     labels = ["the great one", "the bad one", "the one", "the"]
     for name, rows in (("rows.csv", MARKED[:40]), ("test.csv", MARKED[200:220])):
         write_csv(Path(name), [(text, labels[index % 4]) for index, (text, _) in enumerate(rows)])
-    cli("train", *chat)
+    assert "shows 2 rows of yours" in cli("train", *chat).out
     exported = json.loads(cli("export", "run", "--format", "request").out)
     assert len(exported["request"]["logit_bias"]) == 4 and set(exported["labels"].values()) == set(labels)
     texts = [row.fields["text"] for row in RUN.predictions()]
