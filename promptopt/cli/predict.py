@@ -3,39 +3,31 @@
 import hashlib
 import json
 import logging
-import os
 import time
-import zlib
 from argparse import ArgumentParser, Namespace
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
-from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
-
-from tqdm import tqdm
+from typing import TYPE_CHECKING
 
 from promptopt.cli.arguments import add_asking, add_overrides, overrides_of
+from promptopt.cli.outputs import OutputFile, Printed, RowFormat, added_columns
 from promptopt.config.compose import compose
 from promptopt.config.overrides import Overrides, render
-from promptopt.data.cells import cell_text
 from promptopt.data.examples import Example
 from promptopt.data.inputs import InputRow, Inputs, open_inputs
 from promptopt.data.sources import expand
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import holding
-from promptopt.predictor import Answer
 from promptopt.progress import LINE_SECONDS, Progress
 from promptopt.runs.export import Export
-from promptopt.runs.folder import RunFolder, locked
-from promptopt.runs.formatting import counted, csv_line, duration
+from promptopt.runs.folder import RunFolder
+from promptopt.runs.formatting import counted, duration
 from promptopt.runs.loading import Asking, read_export
-from promptopt.runs.records import Record
-from promptopt.runs.storage import private, read_record, to_json, write_atomically, writing
 from promptopt.settings import Settings
 
 if TYPE_CHECKING:
@@ -51,7 +43,6 @@ CHUNK_CHARACTERS = 4_000_000
 # A job with this many seconds to go, and this many rows, is offered a student.
 LONG_SECONDS = 1800
 LONG_ROWS = 10_000
-NEAREST = [f"nearest_{rank}{part}" for rank in (1, 2, 3) for part in ("", "_label")]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -68,9 +59,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     path = arguments.path
     overrides = overrides_of(arguments)
-    export = read_export(path)
-    asking = Asking(arguments.min_confidence, arguments.in_scope, arguments.explain)
-    asking.check(path, export)
+    export, asking = asked_export(arguments)
     settings = settings_for("predict", export, overrides)
     if not export.slots and not export.policy:
         raise UserError(f"The prompt of {path} takes no input, so there is nothing to predict. Use `export`.")
@@ -86,10 +75,10 @@ def run(arguments: Namespace) -> int:
     if is_strict and not is_file:
         raise UserError("--output and --student read the input more than once, so save it as a file first.")
     as_json = inputs.is_json if arguments.format is None else arguments.format == "jsonl"
-    table = _Table(as_json, inputs.columns, _added(export, asking, arguments.student))
+    table = RowFormat(as_json, inputs.columns, added_columns(export, asking, arguments.student))
     total, digest = _survey(map(table.checked, read().rows), is_strict) if is_file else (None, "")
     with ExitStack() as stack:
-        output: _Printed | None = None
+        output: Printed | None = None
         if arguments.output:
             options = [overrides, as_json, asdict(asking), arguments.student]
             job = {
@@ -98,7 +87,7 @@ def run(arguments: Namespace) -> int:
                 "classifier": _digest(export.model_dump_json()),
                 "input": digest,
             }
-            output = _OutputFile(arguments.output, job, table.header, stack)
+            output = OutputFile(arguments.output, job, table.header, stack)
             if output.rows == total:
                 output.finish()
                 return 0
@@ -110,7 +99,7 @@ def run(arguments: Namespace) -> int:
         cache = RunFolder(path).manifest().settings.cache if path.is_dir() and not arguments.output else None
         kind = StudentPredictor if arguments.student else SavedPredictor
         saved = kind(path, export, settings.device, settings.task_lm.url, cache)
-        output = output or _Printed(table.header)
+        output = output or Printed(table.header)
         if isinstance(saved, StudentPredictor) and total:
             saved.teach((Example(row.fields, "") for row in read().rows), total, output.labels_file)
         # A bar would only flicker for a single batch.
@@ -126,8 +115,8 @@ def _label(
     saved: "SavedPredictor",
     asking: Asking,
     inputs: Inputs,
-    table: "_Table",
-    output: "_Printed",
+    table: RowFormat,
+    output: Printed,
     progress: "_JobProgress",
 ) -> None:
     size = saved.predictor.batch_rows
@@ -159,150 +148,18 @@ def _label(
             log.warning(warning)
 
 
+def asked_export(arguments: Namespace) -> tuple[Export, Asking]:
+    """Return the export that `predict` or `serve` was given, and the options, which it is checked to support."""
+    export = read_export(arguments.path)
+    asking = Asking(arguments.min_confidence, arguments.in_scope, arguments.explain)
+    asking.check(arguments.path, export)
+    return export, asking
+
+
 def settings_for(command: str, export: Export, overrides: Overrides) -> Settings:
     if others := [key for key in overrides if key not in KEYS]:
         raise UserError(f"{command} does not use {others[0]}. You may set: {', '.join(KEYS)}")
     return compose(overrides | ({"task_lm.name": render(export.task_lm)} if "task_lm.url" in overrides else {}))
-
-
-def _added(export: Export, asking: Asking, student: bool) -> list[str]:
-    wanted = {"prediction": export.predicts, "prompt": export.policy} | {f"p_{label}": True for label in export.labels}
-    wanted |= dict.fromkeys(NEAREST, asking.explain) | {"cut": True, "by_student": student}
-    return [name for name, is_wanted in wanted.items() if is_wanted]
-
-
-def _cells(answer: Answer) -> dict[str, Any]:
-    nearest = dict.fromkeys(NEAREST, "") | dict(zip(NEAREST, chain(*answer.nearest), strict=False))
-    was_judged = answer.unanswered in (None, "confidence", "scope")
-    probabilities = {f"p_{label}": round(p, 6) if was_judged else None for label, p in answer.probabilities.items()}
-    return vars(answer) | probabilities | nearest
-
-
-class _Table:
-    """It turns the input's rows and their answers into lines of CSV or JSON."""
-
-    def __init__(self, as_json: bool, columns: Sequence[str], added: Sequence[str]) -> None:
-        self._as_json = as_json
-        self._columns = columns
-        self._added = added
-        # An earlier prediction in the input is kept, under another name.
-        self._renamed = {column: _free_name(column, [*columns, *added]) for column in added}
-        self.header = "" if as_json else csv_line([*(self._renamed.get(name, name) for name in columns), *added])
-
-    def checked(self, row: InputRow) -> InputRow:
-        if not self._as_json and (late := set(row.cells) - set(self._columns)):
-            raise UserError(f"The column {min(late)!r} first appears far into the file. Use --format jsonl.")
-        return row
-
-    def line(self, row: InputRow, answer: Answer) -> str:
-        found = _cells(answer)
-        added = {name: found[name] for name in self._added}
-        if self._as_json:
-            kept = {self._renamed.get(name, name): cell for name, cell in row.cells.items()}
-            return json.dumps(kept | added, ensure_ascii=False, default=str) + "\n"
-        cells = (json.dumps(cell) if isinstance(cell, bool) else cell for cell in added.values())
-        cells = ("; ".join(cell) if isinstance(cell, list) else cell for cell in cells)
-        return csv_line([*(cell_text(row.cells.get(name)) for name in self._columns), *cells])
-
-
-class _Printed:
-    """The rows go to the standard output, where nothing is kept for a later start."""
-
-    rows = 0
-    labels_file: Path | None = None
-
-    def __init__(self, header: str) -> None:
-        self.add(header, 0)
-
-    def add(self, text: str, rows: int) -> None:
-        with tqdm.external_write_mode():
-            print(text, end="", flush=True)
-        self.rows += rows
-
-    def finish(self) -> None:
-        """Nothing is left to do."""
-
-
-class JobState(Record):
-    """An output file starts with `size` bytes that have this `checksum`. With all of `pending`, it has `rows` rows."""
-
-    format: Literal[2] = 2
-    # Everything that decides the output, by the name that an error gives it.
-    job: dict[str, str]
-    rows: int
-    size: int
-    checksum: int
-    pending: str
-
-
-class _OutputFile(_Printed):
-    """The file is only ever added to. Each chunk is put in a journal first, so one that was cut short can be ended."""
-
-    labels_file: Path
-
-    def __init__(self, path: Path, job: dict[str, str], header: str, stack: ExitStack) -> None:
-        """It holds the file, and a lock, until `stack` closes."""
-        folder = path.parent / f".{path.name}.job"
-        self.labels_file = folder / "labels.json"
-        self._journal_file = folder / "journal.json"
-        self._path = path
-        self._job = job
-        self._size = 0
-        self._checksum = 0
-        if path.exists() and (not path.is_file() or (path.stat().st_size and not self._journal_file.exists())):
-            raise UserError(f"{path} already exists, and predict never overwrites anything. Choose another --output.")
-        stack.enter_context(locked(folder))
-        with writing(path):
-            self._file = stack.enter_context(open(path, "a+b", buffering=0, opener=private))  # noqa: SIM115
-            if path.stat().st_size:
-                self._go_on(read_record(self._journal_file, JobState))
-                return
-            # JSON Lines have no header, so an empty file may belong to a job that was teaching its student.
-            if not self._journal_file.exists() or read_record(self._journal_file, JobState).job != job:
-                self.labels_file.unlink(missing_ok=True)
-        self.add(header, 0)
-
-    def add(self, text: str, rows: int) -> None:
-        content = text.encode(errors="backslashreplace")
-        journal = JobState(
-            job=self._job, rows=self.rows + rows, size=self._size, checksum=self._checksum, pending=content.decode()
-        )
-        write_atomically(self._journal_file, to_json(journal))
-        self._append(content)
-        self.rows += rows
-
-    def finish(self) -> None:
-        """Leave none of the user's texts beside the output."""
-        self.add("", 0)
-        self.labels_file.unlink(missing_ok=True)
-        log.info(f"{self._path} is complete, with {counted(self.rows, 'row')}.")
-
-    def _go_on(self, journal: JobState) -> None:
-        fix = "Choose another --output, or delete that file to start again."
-        if changed := [name for name, value in self._job.items() if journal.job.get(name) != value]:
-            raise UserError(f"The {changed[0]} has changed since {self._path} was begun. {fix}")
-        self._file.seek(0)
-        while block := self._file.read(min(2**20, journal.size - self._size)):
-            self._count(block)
-        pending = journal.pending.encode()
-        tail = self._file.read(len(pending) + 1)
-        if (self._size, self._checksum) != (journal.size, journal.checksum) or not pending.startswith(tail):
-            raise UserError(f"{self._path} is not as predict left it. {fix}")
-        self._count(tail)
-        self._append(pending[len(tail) :])
-        self.rows = journal.rows
-        log.info(f"{self._path} already has {counted(self.rows, 'row')}.")
-
-    def _append(self, content: bytes) -> None:
-        self._count(content)
-        with writing(self._path):
-            while content:
-                content = content[self._file.write(content) :]
-            os.fsync(self._file.fileno())
-
-    def _count(self, content: bytes) -> None:
-        self._size += len(content)
-        self._checksum = zlib.crc32(content, self._checksum)
 
 
 class _JobProgress(Progress):
@@ -373,7 +230,3 @@ def _chunks(rows: Iterator[InputRow], size: int, largest: int) -> Iterator[list[
         yield from filter(None, [chunk])
         raise
     yield from filter(None, [chunk])
-
-
-def _free_name(column: str, taken: list[str]) -> str:
-    return _free_name(f"input_{column}", taken) if column in taken else column

@@ -4,11 +4,10 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from promptopt.cli.arguments import add_asking, add_overrides, overrides_of
-from promptopt.cli.predict import settings_for
+from promptopt.cli.predict import asked_export, settings_for
 from promptopt.errors import UserError
 from promptopt.extras import require
 from promptopt.interrupts import holding
-from promptopt.runs.loading import Asking, read_export
 
 EPILOG = """example:
   promptopt serve RUN --port 8080
@@ -30,9 +29,7 @@ def run(arguments: Namespace) -> int:
         require(package, "promptopt serve", "serve")
     path = arguments.path
     overrides = overrides_of(arguments)
-    export = read_export(path)
-    usual = Asking(arguments.min_confidence, arguments.in_scope, arguments.explain)
-    usual.check(path, export)
+    export, usual = asked_export(arguments)
     settings = settings_for("serve", export, overrides)
     if not export.predicts:
         raise UserError(f"{path} had no task LM, so there is nothing to serve. Use `export`.")

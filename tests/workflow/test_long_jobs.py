@@ -39,7 +39,7 @@ def test_a_killed_job_ends_with_the_same_file(cli, command, table):
     whole = cli(*command).out
     assert [row["id"] for row in table(whole)] == [str(index) for index in range(800)]
     command += ["--output", str(OUT)]
-    assert exit_code(start(command, "promptopt.cli.predict._OutputFile._append", 3, signal.SIGKILL)) == -signal.SIGKILL
+    assert exit_code(start(command, "promptopt.cli.outputs.OutputFile._append", 3, signal.SIGKILL)) == -signal.SIGKILL
     assert len(table(OUT.read_text())) == 256
     # The kill might as well have come in the middle of a line.
     OUT.write_bytes(whole.encode()[: OUT.stat().st_size + 1000])
