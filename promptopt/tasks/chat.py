@@ -17,7 +17,6 @@ from promptopt.data.sameness import unseen
 from promptopt.errors import UserError
 from promptopt.heads.pseudo_labels import priors_in_use
 from promptopt.models.local import LocalLM
-from promptopt.models.mentions import LEAD_TOKENS
 from promptopt.models.model import TaskLM
 from promptopt.predictor import Evaluation, Predictor
 from promptopt.pretrained import around_messages
@@ -29,11 +28,11 @@ from promptopt.search.evaluator import Objective
 from promptopt.search.sampling import balanced
 from promptopt.search.state import Choices
 from promptopt.settings import Settings
-from promptopt.tasks.classifiers import LabelPredictor, Majority, ReplyClassifier, SaidLabel, WordClassifier
+from promptopt.tasks.classifiers import LabelPredictor, Majority, ReplyClassifier, WordClassifier
 from promptopt.tasks.labels import LabelTask
 from promptopt.tasks.rewards import LabelReward, balanced_reward, class_weights, truth_of
 from promptopt.tasks.task import Baselines, Workload
-from promptopt.tasks.verbalizers import LabelScores, calibrated, check_distinct, given_words
+from promptopt.tasks.verbalizers import LabelScores, calibrated, reply_words
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +70,7 @@ class ChatTask(LabelTask):
 
     def __init__(self, settings: Settings, splits: Splits, pins: Mapping[str, str], show_progress: bool) -> None:
         task = settings.task
-        self.given = given_words(task.model_copy(update={"word_space": False}), splits.labels)
-        check_distinct(self.given, str.casefold)
+        self.given = reply_words(task, splits.labels)
         self.names = {label: own[0] for label, own in self.given.items()}
         # From here on the system prompt is in the messages, and `prompt` is about the opening words.
         request = settings.prompt.init or task.description
@@ -84,9 +82,7 @@ class ChatTask(LabelTask):
         super().__init__(settings.model_copy(update=changed), splits, pins, show_progress)
         # The request's messages gain examples, and `own` stays as the user wrote it.
         self.conversation = self.own = conversation(self.lm, messages)
-        longest = max(self.lm.token_count(word) for own in self.given.values() for word in own)
-        self.question = SaidLabel(self.lm, self.given, task.max_new_tokens or LEAD_TOKENS + longest)
-        self.lm.leave_room(self.question.max_new_tokens)
+        self.question = self.reply_question()
         self.replies = self._one_token_replies()
         if not self._has_room(self._showing([], self.replies), 1):
             raise UserError(
@@ -269,14 +265,14 @@ class ChatTask(LabelTask):
         rows = unseen(self.splits.train, self._judges)
         rows = [row for row in rows if not any(mark.strip() and mark in row.fields["text"] for mark in marks)]
         rows = balanced(sorted(rows, key=lambda row: len(row.fields["text"])), self.settings.seed)
-        lengths = {label: [len(row.fields["text"]) for row in rows if row.label == label] for label in self.names}
-        shorter = [row for row in rows if len(row.fields["text"]) <= np.quantile(lengths[row.label], 2 / 3)]
+        lengths = [[len(row.fields["text"]) for row in rows if row.label == label] for label in self.names]
+        longest = {label: np.quantile(own, 2 / 3) for label, own in zip(self.names, lengths, strict=True) if own}
+        shorter = [row for row in rows if len(row.fields["text"]) <= longest[row.label]]
+        size = min(self.settings.prompt.shots, len(rows) // 2)
         wordings = (self.names, self.replies)
         sets = []
         for number in range(EXAMPLE_SETS):
-            drawn = balanced(shorter, self.settings.seed + number + 1)[
-                : min(self.settings.prompt.shots, len(rows) // 2)
-            ]
+            drawn = balanced(shorter, self.settings.seed + number + 1)[:size]
             while drawn and not all(self._has_room(self._showing(drawn, x), TEXT_ROOM) for x in wordings):
                 drawn.pop()
             sets.append(drawn)

@@ -8,7 +8,6 @@ import numpy as np
 from promptopt.data.examples import Example, Splits
 from promptopt.data.labels import descriptions
 from promptopt.errors import UserError
-from promptopt.models.mentions import LEAD_TOKENS
 from promptopt.predictor import Evaluation, Predictor
 from promptopt.prompts.instructions import Parts
 from promptopt.prompts.prompt import PromptSource, Template
@@ -16,11 +15,11 @@ from promptopt.runs.intervals import leads
 from promptopt.search.evaluator import Objective
 from promptopt.search.state import Choices
 from promptopt.settings import Settings
-from promptopt.tasks.classifiers import NO_LABEL, ReplyClassifier, SaidLabel
+from promptopt.tasks.classifiers import NO_LABEL, ReplyClassifier
 from promptopt.tasks.labels import LabelTask
 from promptopt.tasks.rewards import LabelReward, balanced_reward, class_weights, truth_of
 from promptopt.tasks.task import Workload
-from promptopt.tasks.verbalizers import LabelScores, check_distinct, given_words, opening_a_reply
+from promptopt.tasks.verbalizers import LabelScores, check_distinct, opening_a_reply, reply_words
 
 DEFAULT_TEMPLATE = "{prompt}\n\nText: {text}\nLabel: {mask}"
 # Naming a wrong label earns this fraction of a right one, since it is nearer to working than naming none.
@@ -49,11 +48,8 @@ class InstructionTask(LabelTask):
             )
         if task.words == "auto":
             raise UserError("task.words=auto is for prompt.style=words. Give the words, or leave task.words out.")
-        self.given = given_words(task.model_copy(update={"word_space": False}), splits.labels)
-        check_distinct(self.given, str.casefold)
-        longest = max(self.lm.token_count(word) for own in self.given.values() for word in own)
-        self.question = SaidLabel(self.lm, self.given, task.max_new_tokens or LEAD_TOKENS + longest)
-        self.lm.leave_room(self.question.max_new_tokens)
+        self.given = reply_words(task, splits.labels)
+        self.question = self.reply_question()
         self.template = Template.parse(task.template or DEFAULT_TEMPLATE).for_causal()
 
     def needs(self) -> list[tuple[str, int, str]]:

@@ -11,13 +11,14 @@ from promptopt.heads.building import HeadBuilder, HeadStages
 from promptopt.heads.models import HeadModels
 from promptopt.heads.names import Names
 from promptopt.heads.readers import Reader
+from promptopt.models.mentions import LEAD_TOKENS
 from promptopt.models.model import TaskLM
 from promptopt.predictor import Evaluation, Predictor
 from promptopt.prompts.prompt import LabelWords
 from promptopt.runs.formatting import percent
 from promptopt.runs.intervals import leads
 from promptopt.settings import DEFAULT_TASK_LM
-from promptopt.tasks.classifiers import Majority
+from promptopt.tasks.classifiers import Majority, SaidLabel
 from promptopt.tasks.task import Baselines, Task
 
 # This fraction of the pool, the surest rows first, rewards the steps.
@@ -72,6 +73,13 @@ class LabelTask(Task):
 
     def pseudo_labelled(self) -> list[Example]:
         return (self.pool.surer(TAUGHT_FRACTION) or self.pool.surer(1.0)) if self.pool else []
+
+    def reply_question(self) -> SaidLabel:
+        """Return the question that reads a label from the task LM's reply, and leave room for that reply."""
+        longest = max(self.lm.token_count(word) for own in self.given.values() for word in own)
+        question = SaidLabel(self.lm, self.given, self.settings.task.max_new_tokens or LEAD_TOKENS + longest)
+        self.lm.leave_room(question.max_new_tokens)
+        return question
 
     def baselines(self, winner: Predictor) -> Baselines:
         majority = partial(Majority, self.prompt(""), self.splits.labels, self.splits.train)

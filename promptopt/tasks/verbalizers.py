@@ -41,6 +41,13 @@ def given_words(task: TaskSettings, labels: Sequence[str]) -> LabelWords:
     return words
 
 
+def reply_words(task: TaskSettings, labels: Sequence[str]) -> LabelWords:
+    """Return the words to look for in a reply, where spaces and capitals make no difference."""
+    words = given_words(task.model_copy(update={"word_space": False}), labels)
+    check_distinct(words, str.casefold)
+    return words
+
+
 def _check_order(words: LabelWords) -> None:
     """A list of words goes by the order of the labels, which the user may have taken to be another."""
     pairs = ", ".join(f"{label!r}: {' or '.join(repr(word.strip()) for word in own)}" for label, own in words.items())
