@@ -160,7 +160,7 @@ def open_head(export: Export, lm: TaskLM, device: str, store: Store) -> Head:
     """No weights load yet."""
     spec = export.head
     assert spec is not None
-    slots = tuple(Template.unchecked(export.source_template).slots)
+    slots = tuple(export.slots)
     embedder = None
     readers: list[Reader] = []
     for each in spec.readers:

@@ -112,11 +112,6 @@ def check_same_model(began: TaskLMSettings, resumed: TaskLMSettings) -> None:
         raise UserError("task_lm.max_length cannot change in a run that has begun, but for an endpoint.")
 
 
-def gives_states(url: str | None) -> bool:
-    """Return whether a task LM with this `task_lm.url` can be expected to show its hidden states."""
-    return url is None
-
-
 def absolute_name(settings: TaskLMSettings) -> str:
     """Return the model's name, as an absolute path if it names a local folder."""
     path = Path(settings.name).expanduser()

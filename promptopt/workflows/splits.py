@@ -115,7 +115,7 @@ def _student_rows(settings: Settings, own: Loaded | None) -> Loaded:
     export = read_export(folder.path)
     if export.task != "classify":
         raise UserError(f"data.teacher must be a classifier with one label a row, and {folder.path} is not.")
-    slots = Template.unchecked(export.source_template).slots
+    slots = export.slots
     if set(slots) != set(template_slots(settings.task)):
         raise UserError(f"The teacher reads {listed(slots)}. Give task.template the same slots.")
     labels = own.splits.labels if own and own.splits.train else settings.task.labels or export.labels
