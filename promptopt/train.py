@@ -4,10 +4,12 @@ import logging
 import math
 import shlex
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 import torch
 
+from promptopt.deadline import OutOfTime
 from promptopt.errors import DamagedFile, RunError, ServerDown, UserError
 from promptopt.heads.pseudo_labels import PseudoLabels
 from promptopt.interrupts import catching_signals, holding
@@ -40,6 +42,9 @@ LATER_STAGES = {STEPS: 1, SELECTION: 2, None: 3}
 # A run with fewer learning steps than this gets a warning, which names the budget for a short search.
 FEWEST_STEPS = 3
 SHORT_SEARCH = 10
+# Under `budget.minutes`, the search leaves the rest of its time for the comparison with the starting prompt.
+SEARCH_SHARE = 0.9
+FINALISTS_SHARE = 0.1
 
 
 def train(task: Task, folder: RunFolder, saved: Checkpoint | None, started: float, spent: float = 0.0) -> None:
@@ -47,19 +52,23 @@ def train(task: Task, folder: RunFolder, saved: Checkpoint | None, started: floa
 
     The user began to wait at `started`, by `time.monotonic`. Before that, the run had taken `spent` seconds.
     """
+    task.deadline.started = started
     run = Run(task, folder, started - spent)
     try:
         with catching_signals(), closing(task), closing(run):
             try:
-                run.load(time.monotonic() - started)
+                run.load()
                 run.label_the_pool()
                 # A resume with `budget.steps=0` still selects among the prompts that the run has tried.
                 if task.searches or (saved and folder.steps() and not task.stages_classify):
-                    search = run.propose(saved, spent)
-                    run.take_steps(search)
-                    run.select(search)
-                else:
-                    run.keep_the_starting_prompt()
+                    run.set_up(saved, spent)
+                    with task.deadline.attempt(None, SEARCH_SHARE):
+                        search = run.propose()
+                        run.take_steps(search)
+                        run.select(search)
+                elif not task.stages_classify:
+                    task.set_up(None)
+                run.choose()
                 run.save_result(run.evaluate())
             except KeyboardInterrupt as interrupt:
                 with holding():
@@ -90,10 +99,9 @@ class Run:
         except DamagedFile:
             self._saved = None
 
-    def load(self, waited: float) -> None:
+    def load(self) -> None:
         task = self.task
         folder = self.folder
-        began = time.monotonic()
         task.warnings = list(folder.manifest().warnings)
         if folder.parent_export_file.is_file():
             task.parent = read_record(folder.parent_export_file, Export)
@@ -105,8 +113,6 @@ class Run:
         # A head's first classifier does not wait for the task LM.
         if task.lm and not task.stages_classify:
             task.lm.load()
-        task.budget.work_after = 0 if task.stages_classify else task.workload().final_queries
-        task.budget.start_clock(waited + time.monotonic() - began)
 
     def label_the_pool(self) -> None:
         """Fit a head, which gives the unlabelled rows their pseudo-labels. It may also be the run's classifier."""
@@ -122,19 +128,30 @@ class Run:
         if task.pool and not self.folder.pool_file.exists():
             task.pool.save(self.folder.pool_file)
         # An endpoint's tokens count towards the budget from here on.
-        task.budget.carry_on_from(0, task.budget.seconds, 0)
+        task.budget.queries = 0
+        task.budget.count_tokens_from(0)
 
-    def propose(self, saved: Checkpoint | None, spent: float) -> Search:
-        """Build the policy over a proposed vocabulary, or restore it."""
-        search = Search(self.task, learner_class(self.task.settings.learner.name), saved)
-        self._search = search
-        self.task.budget.add_lost_time(spent)
-        self.folder.drop_steps_after(search.history.step)
-        for warning in self.folder.lost_steps(search.history.step):
-            self.task.warn(warning)
-        if saved is None:
-            self._save_checkpoint(search)
-        return search
+    def set_up(self, saved: Checkpoint | None, spent: float) -> None:
+        """Make the task's choices, or restore them and the search from a checkpoint."""
+        task = self.task
+        if saved:
+            self._search = Search(task, learner_class(task.settings.learner.name), saved)
+        else:
+            with self._preparing():
+                task.set_up(None)
+        task.budget.lost_seconds += max(0.0, spent - task.budget.total_seconds)
+        step = self._search.history.step if self._search else 0
+        self.folder.drop_steps_after(step)
+        for warning in self.folder.lost_steps(step):
+            task.warn(warning)
+
+    def propose(self) -> Search:
+        """Build the policy over a proposed vocabulary, unless it has been restored."""
+        if self._search is None:
+            with self._preparing():
+                self._search = Search(self.task, learner_class(self.task.settings.learner.name))
+            self._save_checkpoint(self._search)
+        return self._search
 
     def take_steps(self, search: Search) -> None:
         tensors = {name: tensor.detach() for name, tensor in search.learner.policy.adaptor.named_parameters()}
@@ -152,7 +169,7 @@ class Run:
                         self._save_checkpoint(search)
                         saved_at = time.monotonic()
                         self._offer_leader()
-        except (KeyboardInterrupt, ServerDown):
+        except (KeyboardInterrupt, ServerDown, OutOfTime):
             self._save_checkpoint(search)
             raise
         # Selection changes nothing that is saved, so a run with a larger budget can go on from here.
@@ -170,23 +187,28 @@ class Run:
         with self._progress("Selecting", search) as progress:
             for leader in search.selection.rounds(search.stop_reason):
                 progress.show(self._fraction(search), f"best {leader.prompt.text!r:.80}")
-        standings = search.selection.standings(None)
-        best = self.task.choose(standings[0].prompt)
+
+    def choose(self) -> None:
+        """Settle on the search's best prompt or on the starting prompt."""
+        task = self.task
+        search = self._search
+        standings = [Standing(task.start)]
+        if search and (search.history.step or search.selection.ranked or math.isinf(task.deadline.limit)):
+            standings = search.selection.standings(None)
+        elif task.searches:
+            task.deadline.left_out.append("the search")
+        if search is None:
+            self.tracker.start({})
+        self.folder.steps_file.touch(0o600)
+        best = task.choose(standings[0].prompt)
         first = next((each for each in standings if each.prompt == best), Standing(best))
         self._standings = [first, *(each for each in standings if each is not first)][:CANDIDATES]
-
-    def keep_the_starting_prompt(self) -> None:
-        task = self.task
-        self.tracker.start({})
-        self.folder.steps_file.touch(0o600)
-        if not task.stages_classify:
-            task.set_up(None)
-        self._standings = [Standing(task.choose(task.start))]
 
     def evaluate(self) -> Result:
         task = self.task
         folder = self.folder
         usage = task.budget.usage
+        task.deadline.begin_final_evaluation()
         winner, others, candidates = self._finalists(self._standings)
         text = candidates[0].prompt
         self._offer(SELECTION, winner, text)
@@ -209,6 +231,9 @@ class Run:
         return what_changed(folder, result) if is_update else beside_teacher(task, folder, result)
 
     def save_result(self, result: Result) -> None:
+        if left_out := dict.fromkeys(self.task.deadline.left_out):
+            minutes = self.task.settings.budget.minutes
+            self.task.warn(f"budget.minutes={minutes:g} left no time for {'; '.join(left_out)}.")
         waited = time.monotonic() - self._started
         self._result = result.model_copy(update={"warnings": self.task.warnings, "waited_seconds": waited})
         write_atomically(self.folder.result_file, to_json(self._result))
@@ -232,7 +257,10 @@ class Run:
         task = self.task
         winner = task.chosen.get(standings[0].prompt) or task.predictor(standings[0].prompt)
         listed = self._search.candidates.listed(standings) if self._search else standings
-        predictors = [task.finalist(each.prompt) for each in listed]
+        predictors: list[Predictor | None] = [None] * len(listed)
+        predictors[0] = task.finalist(listed[0].prompt)
+        with task.deadline.attempt(None, FINALISTS_SHARE):
+            predictors[1:] = [task.finalist(each.prompt) for each in listed[1:]]
         shared = winner.exported().get("words")
         candidates = []
         for each, predictor in zip(listed, predictors, strict=True):
@@ -251,7 +279,7 @@ class Run:
             steps=search.history.step if search else len(self.folder.steps()),
             seconds=task.budget.total_seconds,
             tokens=task.budget.tokens if counts_tokens(task) else None,
-            stop_reason=search.stop_reason if search else "steps",
+            stop_reason=search.stop_reason if search else "minutes" if task.searches else "steps",
             metrics={},
             baselines={"empty": None, "manual": None},
             manual_prompt=task.settings.task.manual,
@@ -291,6 +319,16 @@ class Run:
     def _save_checkpoint(self, search: Search) -> None:
         with holding():
             save_checkpoint(self.folder.checkpoints, search.history.step, search.checkpoint())
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        budget = self.task.budget
+        with closing(Progress("Preparing", self.task.show_progress, quiet_at_first=True)) as progress:
+            budget.on_spend = lambda: progress.show(budget.fraction_used(0, 0.0))
+            try:
+                yield
+            finally:
+                budget.on_spend = None
 
     def _progress(self, title: str, search: Search) -> closing[Progress]:
         return closing(Progress(title, self.task.show_progress, self._fraction(search)))

@@ -27,7 +27,10 @@ class LoadedRun:
         return task
 
     def search(self, saved=None):
-        return Search(self.task(), learner_class(self.settings.learner.name), saved)
+        task = self.task()
+        if saved is None:
+            task.set_up(None)
+        return Search(task, learner_class(self.settings.learner.name), saved)
 
 
 def finish(search):

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
 from promptopt import onednn
+from promptopt.deadline import check_time
 from promptopt.errors import UserError
 from promptopt.models.encoding import Row
 from promptopt.models.fast import LOGIT_ROWS, FastBackend, Item, PrefixTries, by_tokens, output_logits
@@ -98,6 +99,7 @@ def in_batches(
             batches[-1].append(index)
     found: dict[int, Tensor] = {}
     for batch in batches:
+        check_time()
         found.update(zip(batch, run([items[index] for index in batch]), strict=True))
     return [found[index] for index in range(len(items))]
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from promptopt import onednn
+from promptopt.deadline import check_time
 from promptopt.models.encoding import Row, Tokens
 from promptopt.models.network import Network, run
 
@@ -33,12 +34,14 @@ def by_tokens(items: Iterable[Item], size: Callable[[Item], int], limit: int) ->
     total = 0
     for item in items:
         if batch and total + size(item) > limit:
+            check_time()
             yield batch
             batch = []
             total = 0
         batch.append(item)
         total += size(item)
     if batch:
+        check_time()
         yield batch
 
 

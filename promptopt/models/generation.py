@@ -14,6 +14,7 @@ from torch.nn import functional
 from transformers.modeling_outputs import BaseModelOutput
 
 from promptopt import onednn
+from promptopt.deadline import check_time
 from promptopt.errors import RunError
 from promptopt.models import backends
 from promptopt.models.backends import Backend
@@ -206,6 +207,7 @@ def sample(
     branches = [_Branch(index, (), np.arange(job.samples)) for index, job in enumerate(jobs)]
     logits = stepper.start([job.row for job in jobs])
     while True:
+        check_time()
         top = logits.topk(min(decoding.top_k, logits.shape[1]))
         bounds = top.values.float().softmax(-1).cumsum(-1).cpu().numpy()
         choices = top.indices.tolist()

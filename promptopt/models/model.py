@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from promptopt.deadline import check_time
 from promptopt.errors import RunError, UserError
 from promptopt.models.store import Store
 
@@ -175,6 +176,7 @@ class Model(ABC):
 
     def load(self) -> None:
         if self._loaded is None:
+            check_time()
             started = time.monotonic()
             for other in self.takes_turns_with:
                 other.close()

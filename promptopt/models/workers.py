@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from promptopt.deadline import check_time
 from promptopt.errors import RunError, UserError
 from promptopt.extras import require
 from promptopt.models.cluster import Node, connected, live_nodes
@@ -187,6 +188,7 @@ class ActorPool:
         answers: dict[int, Any] = {}
         tries = self._tries()
         while left := [index for index in range(len(items)) if index not in answers]:
+            check_time()
             next(tries)
             by_text = method == "estimate" and self.kind == "masked"
             divided = divide([items[index] for index in left], self.ready(), by_text)

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, DynamicCache
 
 from promptopt import onednn
+from promptopt.deadline import check_time
 from promptopt.errors import UserError
 from promptopt.pretrained import Pretrained, find
 from promptopt.prompts.words import is_whole_word
@@ -51,6 +52,7 @@ class Backbone:
     @cached_property
     def model(self) -> Any:
         """Its weights load only when a run samples."""
+        check_time()
         model = self.source.load(AutoModelForCausalLM, self.device)
         onednn.speed_up(model)
         return model
@@ -166,6 +168,7 @@ class Sequences:
 
     @torch.no_grad()
     def _read(self, tokens: Tensor) -> Tensor:
+        check_time()
         options = {} if self._cache is None else {"cache": self._cache, "use_cache": True}
         if self._mask is not None:
             positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]

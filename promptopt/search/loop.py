@@ -1,7 +1,7 @@
 """The search loop: sample prompts, score them with the frozen task LM, and update the adaptor."""
 
+import time
 from collections.abc import Generator, Sequence
-from contextlib import closing
 from itertools import product
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,6 @@ import torch
 from promptopt.interrupts import holding
 from promptopt.learners import Learner, learning_rate
 from promptopt.policy.instruction_policy import InstructionPolicy
-from promptopt.progress import Progress
 from promptopt.prompts.words import Vocabulary
 from promptopt.runs.checkpoints import Checkpoint
 from promptopt.runs.records import StepLog
@@ -33,7 +32,7 @@ class Search:
     """It takes the steps of one run, and its `selection` picks the result afterwards."""
 
     def __init__(self, task: "Task", learner: type[Learner], saved: Checkpoint | None = None) -> None:
-        """Without a checkpoint, the task first makes its choices and proposes a vocabulary."""
+        """Without a checkpoint, the task has been set up, and now proposes a vocabulary."""
         self.task = task
         self.settings = task.settings.search
         self.history = History()
@@ -41,10 +40,12 @@ class Search:
         self.candidates = self._candidates(vocabulary, learner.needs_values)
         self.learner = learner(self.candidates.policy, task.settings.learner)
         self.selection = Selection(self.candidates)
-        self.stop_reason = "interrupted"
+        self.stop_reason = "minutes"
         if saved:
             self.learner.restore(saved.tensors)
             self.candidates.restore(saved.tensors)
+        else:
+            task.budget.restart_pace()
 
     def steps(self) -> Generator[StepLog]:
         """Take steps until only the part of the budget that is kept for selection is left."""
@@ -92,7 +93,7 @@ class Search:
             choices=self.task.choices,
             history=self.history,
             queries=budget.queries,
-            seconds=budget.seconds,
+            seconds=budget.deadline.seconds,
             tokens=budget.tokens,
             lost_seconds=budget.lost_seconds,
             paced_from=budget.paced_from,
@@ -103,28 +104,23 @@ class Search:
 
     def _propose(self) -> Vocabulary | None:
         task = self.task
-        budget = task.budget
         prompt = task.settings.prompt
-        budget.paced_from = (budget.queries, budget.seconds)
         if prompt.is_instruction:
-            task.set_up(None)
             return None
-        with closing(Progress("Preparing", task.show_progress, quiet_at_first=True)) as progress:
-            budget.on_spend = lambda: progress.show(budget.fraction_used(0, 0.0))
-            task.set_up(None)
-            vocabulary = task.propose() if self.settings.propose and not prompt.fluent else task.shortlist.vocabulary()
-            budget.on_spend = None
+        task.budget.restart_pace()
+        vocabulary = task.propose() if self.settings.propose and not prompt.fluent else task.shortlist.vocabulary()
         if (prompt.init or prompt.required) and not prompt.fluent:
             vocabulary = task.shortlist.favouring(vocabulary, prompt.init or "")
         task.choices.pieces = list(vocabulary.pieces)
-        budget.paced_from = (budget.queries, budget.seconds)
         return vocabulary
 
     def _restore_task(self, saved: Checkpoint) -> Vocabulary | None:
         task = self.task
         state = State.model_validate_json(saved.state)
         self.history = state.history
-        task.budget.carry_on_from(state.queries, state.seconds, state.tokens)
+        task.budget.queries = state.queries
+        task.budget.count_tokens_from(state.tokens)
+        task.deadline.started = time.monotonic() - state.seconds
         task.budget.paced_from = state.paced_from
         task.budget.lost_seconds = state.lost_seconds
         task.set_up(state.choices)

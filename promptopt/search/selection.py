@@ -26,7 +26,7 @@ class Selection:
         # This much of the budget is kept for halving. A task without data has one row, which cannot be doubled.
         self.fraction = self.settings.race if len(task.train) > 1 else 0.0
         self._validation = task.dev[: min(VALIDATION_ROWS, task.budget.queries_for("validation"))]
-        self._ranked: list[Standing] = []
+        self.ranked: list[Standing] = []
 
     @property
     def reserved(self) -> int:
@@ -54,12 +54,12 @@ class Selection:
         rows = last_round_rows(task.train, task.dev, int(queries), first, task.last_round_prompts)
         entrants = self.candidates.entrants()
         for standings in successive_halving(entrants, rows, task.evaluator, task.exact_objective, int(queries), first):
-            self._ranked = standings
+            self.ranked = standings
             yield standings[0]
 
     def standings(self, count: int | None) -> list[Standing]:
         """Return the best candidates, by the best evidence that there is so far."""
-        return self._ranked[:count] or self._validated(count) or self.candidates.unranked(count)
+        return self.ranked[:count] or self._validated(count) or self.candidates.unranked(count)
 
     def leader(self) -> Standing:
         """Return what the log of a step names as the best so far."""

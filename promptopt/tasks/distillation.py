@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
+from promptopt.deadline import check_time
 from promptopt.prompts.prompt import Verbalizer
 
 # Each label's words are picked from those that correlate best with it.
@@ -39,6 +40,7 @@ def distilled_verbalizer(
         scores[:, label] = logits[:, first]
     offsets = -scores.mean(0)
     for _ in range(most - 1):
+        check_time()
         for label, ranked in enumerate(shortlists):
             options = ranked[free[ranked]][:SHORTLIST]
             # The first column is the label as it stands, and each other one has a word more.

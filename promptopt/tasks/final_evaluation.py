@@ -27,6 +27,10 @@ TO_BEAT = {
 WHY_LOST = "The rows that it was fitted on may be too few, wrongly labelled, or unlike these."
 # The test rows are no measure of speed if the cache had more answers than this for each of them.
 MOST_CACHED = 0.1
+# Under `budget.minutes`, the result may take these shares of the time left. The baselines need its rows too.
+REPORTED_SHARE = 0.45
+OTHER_SHARE = 0.15
+BASELINE_SHARE = 0.9
 
 
 def final_evaluation(task: Task, finalists: Sequence[Predictor], result: Result, folder: RunFolder) -> Result:
@@ -43,26 +47,31 @@ def final_evaluation(task: Task, finalists: Sequence[Predictor], result: Result,
     found: dict[str, dict[str, Evaluation]] = {}
     candidates = list(result.candidates)
     with closing(RowProgress("Evaluating", task.show_progress, total)) as progress:
-        speed = _timed_test(task, finalists[0], progress.advance) if "test" in rows else None
-        learned = {split: task.evaluate(finalists[0], split, progress.advance) for split in rows}
+        own, speed = _timed(task, finalists[0], reported, progress.advance)
+        rest = [split for split in rows if split != reported]
+        learned = {split: task.evaluate_in_time(finalists[0], split, OTHER_SHARE, progress.advance) for split in rest}
+        learned[reported] = own
         folder.write_predictions(learned[reported].records)
         if "train" in learned:
             fitted = [record for split in ("train", "dev") for record in learned[split].records]
             folder.write_predictions(fitted, folder.training_predictions_file)
         for name, baseline in baselines.items():
             try:
-                if predictor := baseline and baseline():
-                    found[name] = {split: task.evaluate(predictor, split, progress.advance) for split in splits[name]}
+                with task.deadline.attempt(
+                    f"the score of {TO_BEAT.get(name, 'the empty prompt alone')}", BASELINE_SHARE
+                ):
+                    if predictor := baseline and baseline():
+                        found[name] = {each: task.evaluate(predictor, each, progress.advance) for each in splits[name]}
             except (UserError, RunError) as error:
                 if not task.excuses(error):
                     raise
                 task.warn(f"The {name} baseline has no score. {error}")
-        for index, predictor in enumerate(runners_up, 1):
-            dev = task.evaluate(predictor, "dev", progress.advance).metrics
-            candidates[index] = candidates[index].model_copy(update={"dev": dev})
+        with task.deadline.attempt("the scores of the runners-up", BASELINE_SHARE):
+            for index, predictor in enumerate(runners_up, 1):
+                dev = task.evaluate(predictor, "dev", progress.advance).metrics
+                candidates[index] = candidates[index].model_copy(update={"dev": dev})
     if "train" in learned:
         candidates[0] = candidates[0].model_copy(update={"dev": learned["dev"].metrics})
-    own = learned[reported]
     others = {name: each[reported] for name, each in found.items()}
     if "init" in others:
         folder.write_predictions(others["init"].records, folder.starting_predictions_file)
@@ -81,18 +90,19 @@ def final_evaluation(task: Task, finalists: Sequence[Predictor], result: Result,
     return result
 
 
-def _timed_test(task: Task, predictor: Predictor, advance: Advance) -> float | None:
-    """Evaluate a local classifier on the test rows, and return the rows that it read in a second."""
+def _timed(task: Task, predictor: Predictor, split: str, advance: Advance) -> tuple[Evaluation, float | None]:
+    """Evaluate the result. For a local classifier on the test rows, also return the rows that it read in a second."""
     settings = task.settings
-    # A student is timed beside its teacher.
-    if settings.task.generates or settings.task_lm.url or settings.data.teacher:
-        return None
     store = task.store
     hits = store.disk_hits
     started = time.monotonic() - store.loading_seconds
-    rows = task.evaluate(predictor, "test", advance).metrics.examples
+    evaluation = task.evaluate_in_time(predictor, split, REPORTED_SHARE, advance)
     seconds = time.monotonic() - store.loading_seconds - started
-    return rows / seconds if seconds > 0 and store.disk_hits - hits <= MOST_CACHED * rows else None
+    rows = evaluation.metrics.examples
+    # A student is timed beside its teacher.
+    is_timed = split == "test" and not (settings.task.generates or settings.task_lm.url or settings.data.teacher)
+    is_measure = is_timed and seconds > 0 and store.disk_hits - hits <= MOST_CACHED * rows
+    return evaluation, rows / seconds if is_measure else None
 
 
 def _is_copy(baseline: Evaluation, own: Evaluation, under_any_name: bool) -> bool:

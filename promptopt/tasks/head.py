@@ -23,7 +23,7 @@ from promptopt.tasks import word_setup
 from promptopt.tasks.classifiers import HeadClassifier, Tagger, WordClassifier
 from promptopt.tasks.distillation import MOST_WORDS, distilled_verbalizer
 from promptopt.tasks.task import Baselines, Task, Workload
-from promptopt.tasks.words import WordTask
+from promptopt.tasks.words import SET_UP_SHARE, WordTask
 
 # Label words come from the likeliest of the task LM's commonest words.
 COMMON_WORDS = 30_000
@@ -101,8 +101,10 @@ class HeadTask(WordTask):
             # The search keeps the given words, unless those say nothing or would each take several tokens.
             are_short = all(self.lm.token_count(own[0]) == 1 for own in self.given.values())
             are_good = self.ready and are_short and self.models.names.are_meaningful
-            found = None if are_good else self._distilled(self.start, SEARCHED_WORDS)
-            choices.words = listed_words(found.words) if found else self._given
+            choices.words = self._given
+            with self.deadline.attempt("the choice of label words", SET_UP_SHARE):
+                if not are_good and (found := self._distilled(self.start, SEARCHED_WORDS)):
+                    choices.words = listed_words(found.words)
             choices.calibrate = any(self.calibrations)
             word_setup.choose_precisions(self, choices)
         self.adopt(choices)
@@ -124,8 +126,9 @@ class HeadTask(WordTask):
         if prompt not in self.chosen:
             verbalizer = self.known_verbalizer(prompt)
             return self.classifier(prompt, verbalizer) if verbalizer else None
-        if self._scores_words:
-            return self._alone(prompt)
+        with self.deadline.attempt("the label words of the prompt alone", SET_UP_SHARE):
+            if self._scores_words:
+                return self._alone(prompt)
         return WordClassifier.of(prompt, self.lm, Verbalizer(self._given, dict.fromkeys(self._given, 0.0)))
 
     # The result.
@@ -152,7 +155,10 @@ class HeadTask(WordTask):
         notes = self._notes()
         if not self.splits.test_was_drawn:
             return winner, notes
-        self._refitted = self.builder.with_rows(self.splits.test)
+        with self.deadline.attempt("a last fit that includes the test rows"):
+            self._refitted = self.builder.with_rows(self.splits.test)
+        if self._refitted is None:
+            return winner, notes
         rows = counted(len(self._refitted.fitter.labelled), "labelled row")
         notes.append(
             f"After scoring, the head was fitted again on {rows}, the test rows included. "

@@ -7,10 +7,11 @@ from functools import cached_property, partial
 from promptopt.config.checks import has_head
 from promptopt.data.examples import Example
 from promptopt.data.labels import descriptions
-from promptopt.heads.building import HeadBuilder, HeadStages
+from promptopt.heads.building import HeadBuilder
 from promptopt.heads.models import HeadModels
 from promptopt.heads.names import Names
 from promptopt.heads.readers import Reader
+from promptopt.heads.stages import HeadStages
 from promptopt.models.mentions import LEAD_TOKENS
 from promptopt.models.model import TaskLM
 from promptopt.predictor import Evaluation, Predictor
@@ -31,6 +32,8 @@ class LabelTask(Task):
     lm: TaskLM
     # These are the user's label words, or else the labels' names.
     given: LabelWords
+    # The stages set this, in a run that has a head.
+    builder: HeadBuilder
 
     @cached_property
     def models(self) -> HeadModels:
@@ -38,10 +41,6 @@ class LabelTask(Task):
         models = HeadModels(self.settings, names, self.lm, self.template, self.store, self.pins)
         self.warnings += models.warnings
         return models
-
-    @cached_property
-    def builder(self) -> HeadBuilder:
-        return HeadBuilder(self.models, self.splits, self.pool)
 
     @property
     def revisions(self) -> dict[str, str]:
@@ -65,8 +64,11 @@ class LabelTask(Task):
 
     def build_head(self, inherited: Sequence[Reader] = ()) -> Iterator[tuple[str, bool]]:
         """Yield each stage's title, and whether it made a better head. The last head labels the pool."""
+        stages = HeadStages(self.models, self.splits, self.pool, self.deadline, self.warn)
+        for stage in stages.run(inherited):
+            self.builder = stages.builder
+            yield stage
         builder = self.builder
-        yield from HeadStages(builder, self.budget, len(self.splits.test), self.warn).run(inherited, self.pool)
         if builder.unlabelled and not (self.pool or builder.several):
             self.pool = builder.pseudo_labels(builder.head)
         self.models.close_others()

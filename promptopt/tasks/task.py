@@ -24,7 +24,7 @@ from promptopt.search.budget import Budget
 from promptopt.search.evaluator import Evaluator, Objective
 from promptopt.search.propose.screening import Screening
 from promptopt.search.propose.shortlist import Shortlist
-from promptopt.search.sampling import Minibatches, balanced, capped, set_aside
+from promptopt.search.sampling import Minibatches, balanced, capped, seeded, set_aside
 from promptopt.search.state import Choices
 from promptopt.settings import BudgetSettings, Settings
 
@@ -34,6 +34,8 @@ SCREENED_WORDS = 48
 SCREENED_ON = 8
 # Where there is a test split, the final evaluation takes at most this many dev rows.
 DEV_ROWS = 50
+# However short `budget.minutes` is, the result is scored on this many rows of each split.
+FEWEST_SCORED = 8
 
 # A baseline is built only when it is scored, since building it may take queries. None is one that a run lacks.
 Baselines = dict[str, Callable[[], Predictor] | None]
@@ -83,6 +85,7 @@ class Task(ABC):
         self.lm = self.open_lm()
         self.settings = settings.model_copy(update={"budget": self.sized_budget()})
         self.budget = Budget(self.settings.budget, len(splits.labels), self.lm.usage if self.lm else Usage())
+        self.deadline = self.budget.deadline
         self.evaluator = Evaluator(self.budget, [*self.splits.train, *self.splits.dev, *self.splits.unlabelled])
         self.choices = Choices()
         self.warnings: list[str] = []
@@ -92,7 +95,7 @@ class Task(ABC):
         self.drafter: Drafter | None = None
         # `choose` keeps the predictors that it has settled on here.
         self.chosen: dict[PromptSource, Predictor] = {}
-        self._evaluations: dict[tuple[Predictor, str], Evaluation] = {}
+        self._evaluations: dict[tuple[Predictor, str, int], Evaluation] = {}
         self.search_on(self.splits.train, self.splits.dev)
 
     # The models and the size of the run.
@@ -240,9 +243,11 @@ class Task(ABC):
         self.chosen = {prompt: self.predictor(prompt) for prompt in (winner, init) if prompt is not None}
         if init is None or init == winner:
             return winner
-        on_dev = [self.evaluate(predictor, "dev") for predictor in self.chosen.values()]
-        self.budget.spend(2 * len(self.reported_rows["dev"]))
-        return winner if self.wins(*on_dev) else init
+        with self.deadline.attempt("the comparison with the starting prompt, which was therefore kept"):
+            on_dev = [self.evaluate(predictor, "dev") for predictor in self.chosen.values()]
+            self.budget.spend(2 * len(self.reported_rows["dev"]))
+            return winner if self.wins(*on_dev) else init
+        return init
 
     def wins(self, ours: Evaluation, theirs: Evaluation) -> bool:
         """The user's own instruction wins a tie, and a lead within one standard error is a tie."""
@@ -278,9 +283,25 @@ class Task(ABC):
 
     def evaluate(self, predictor: Predictor, split: str, advance: Advance = ignore) -> Evaluation:
         """Each predictor is measured on each split only once."""
-        if (predictor, split) not in self._evaluations:
-            self._evaluations[predictor, split] = predictor.evaluate(self.reported_rows[split], split, advance)
-        return self._evaluations[predictor, split]
+        rows = self.reported_rows[split]
+        key = (predictor, split, len(rows))
+        if key not in self._evaluations:
+            self._evaluations[key] = predictor.evaluate(rows, split, advance)
+        return self._evaluations[key]
+
+    def evaluate_in_time(self, predictor: Predictor, split: str, share: float, advance: Advance) -> Evaluation:
+        """Evaluate on as many rows as fit in this share of the time left. From then on, the split has only those."""
+        rows = self.reported_rows[split]
+        order = seeded(self.settings.data.seed, "scored").sample(range(len(rows)), len(rows))
+
+        def scored_on(count: int) -> tuple[list[Example], Evaluation]:
+            self.reported_rows[split] = some = [rows[index] for index in sorted(order[:count])]
+            return some, self.evaluate(predictor, split, advance if count == len(rows) else ignore)
+
+        fewest = len(rows) if (predictor, split, len(rows)) in self._evaluations else FEWEST_SCORED
+        found = self.deadline.as_many_as_fit(f"{split} rows", len(rows), scored_on, share, fewest)
+        self.reported_rows[split], evaluation = found
+        return evaluation
 
     def baselines(self, winner: Predictor) -> Baselines:
         """Return the baselines by their keys in result.json."""

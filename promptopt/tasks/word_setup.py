@@ -120,5 +120,8 @@ def _faithful(task: "WordTask", choices: Choices, lower: Sequence[Precision], es
     is_affordable = PROBE_PROMPTS * len(rows) <= FRACTIONS["precision"] * task.budget.max_queries
     if not (lower and is_affordable and task.searches):
         return "fp32"
-    prompts = list(dict.fromkeys(_sampled(task, task.shortlist.vocabulary(), PROBE_PROMPTS, "precision")))
-    return first_faithful(task.evaluator, partial(task.objective_of, choices, estimate=estimate), lower, prompts, rows)
+    with task.deadline.attempt(None, 2 * FRACTIONS["precision"]):
+        prompts = list(dict.fromkeys(_sampled(task, task.shortlist.vocabulary(), PROBE_PROMPTS, "precision")))
+        objective_in = partial(task.objective_of, choices, estimate=estimate)
+        return first_faithful(task.evaluator, objective_in, lower, prompts, rows)
+    return "fp32"

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 
 import numpy as np
@@ -14,7 +15,7 @@ from promptopt.heads.readers import JUDGED_LABELS
 from promptopt.heads.windows import Excerpt, excerpts
 from promptopt.models.model import Precision
 from promptopt.predictor import Predictor
-from promptopt.prompts.prompt import LabelWords, Prompt, PromptSource, Template, Verbalizer, paired
+from promptopt.prompts.prompt import LabelWords, Prompt, PromptSource, Template, Verbalizer, listed_words, paired
 from promptopt.prompts.words import Vocabulary, is_plain_word
 from promptopt.runs.records import Metrics
 from promptopt.search.evaluator import Objective, grid
@@ -56,6 +57,8 @@ CALIBRATED_ON = 32
 FORGIVEN_BIAS = 0.7
 # Beside the reported split, the final evaluation takes at most this many rows of the others.
 OTHER_ROWS = 500
+# Under `budget.minutes`, the choices before the search may take this share of the time left.
+SET_UP_SHARE = 0.4
 
 
 class WordTask(LabelTask):
@@ -134,10 +137,14 @@ class WordTask(LabelTask):
         if self.pool:
             self.search_on_all_rows()
         if choices is None:
-            layout = word_setup.best_layout(self) if self.settings.search.layouts else None
-            self.template = layout or self.template
-            choices = word_setup.first_words(self)
-            choices.template = layout.text() if layout else None
+            choices = Choices(words=listed_words(self.given), calibrate=any(self.calibrations))
+            # Without usable words of the user's, there is no classifier until some have been found.
+            with self.deadline.attempt("the choice of label words", SET_UP_SHARE) if self.ready else nullcontext():
+                layout = word_setup.best_layout(self) if self.settings.search.layouts else None
+                self.template = layout or self.template
+                choices = word_setup.first_words(self)
+                choices.template = layout.text() if layout else None
+            self.template = self.template if choices.template else self.given_template
             word_setup.choose_precisions(self, choices)
         self.adopt(choices)
 
@@ -233,7 +240,7 @@ class WordTask(LabelTask):
 
     def predictor(self, prompt: PromptSource) -> Predictor:
         verbalizer = self.known_verbalizer(prompt)
-        if verbalizer is None and self.estimates:
+        if verbalizer is None and (self.estimates or self.settings.budget.minutes):
             return self.calibrated_on(self.train[:CALIBRATED_ON], prompt, self.choices.words)
         return self.classifier(prompt, verbalizer or Verbalizer(self.choices.words))
 
@@ -245,6 +252,13 @@ class WordTask(LabelTask):
 
     def choose(self, winner: PromptSource) -> PromptSource:
         """Choose the winner's verbalizer. It stays the winner only if it matches the starting prompt on dev."""
+        with self.deadline.attempt("the last choice of label words"):
+            return self._chosen_with_words(winner)
+        kept = self.init or winner
+        self.chosen = {kept: self.predictor(kept)}
+        return kept
+
+    def _chosen_with_words(self, winner: PromptSource) -> PromptSource:
         init = self.init
         prompts = [each for each in dict.fromkeys([winner, init]) if each is not None]
         verbalizers = {each: self.best_verbalizer(each, [self.choices.words])[0] for each in prompts}

@@ -185,7 +185,7 @@ def _check_extends(old: BudgetSettings, new: BudgetSettings, classes: int, resul
     budget = Budget(new, classes)
     if (
         budget.max_queries < result.queries
-        or budget.max_seconds < result.seconds
+        or budget.deadline.limit < result.seconds
         or (new.steps is not None and new.steps < result.steps)
         or budget.max_tokens < (result.tokens or 0)
     ):

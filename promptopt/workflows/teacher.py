@@ -56,7 +56,7 @@ def taught_pool(task: Task, folder: RunFolder) -> PseudoLabels | None:
 def beside_teacher(task: Task, folder: RunFolder, result: Result) -> Result:
     """Return the result with the teacher as a baseline, and with both their speeds."""
     settings = task.settings
-    rows = task.splits.test
+    rows = task.reported_rows.get("test")
     if not (settings.data.teacher and rows):
         return result
     with _opened(task, folder.teacher_export_file, settings.cache) as teacher:

@@ -14,8 +14,6 @@ from promptopt.heads import ridge
 from promptopt.models.local import LocalLM
 from promptopt.prompts.prompt import Prompt, Template
 from promptopt.runs.folder import RunFolder
-from promptopt.search.budget import Budget
-from promptopt.search.state import History
 from tests.endpoint.servers import MadeUp, Proxy
 from tests.models.opened import opened
 from tests.tiny import MARKED, ROWS, SHORT_ROWS, write_csv
@@ -193,11 +191,3 @@ def test_behind_an_api_the_head_weighs_words_that_are_no_label_words(train, fitt
         _, result, _ = train(*fitted, *remote, f"data.train={data}", "task.embedder=null", "data.unlabelled=null")
         assert result.metrics["test"].scores["accuracy"] == 1 > result.baselines["plain"]["test"].scores["accuracy"]
         assert promptopt.load("run").predict(list(truth)[30:]) == list(truth.values())[30:]
-
-
-def test_a_time_limit_leaves_room_for_the_fit():
-    budget = Budget(compose({"budget.minutes": "1", "budget.queries": "null"}).budget, 2)
-    budget.carry_on_from(200, 20.0, 0)
-    assert budget.limit_reached(History(), 1, 0.4) is None and budget.left() == pytest.approx(400, abs=2)
-    budget.work_after = 300
-    assert budget.limit_reached(History(), 1, 0.4) == "minutes" and budget.left() == pytest.approx(100, abs=2)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from promptopt.heads.building import HeadStages
+from promptopt.heads.stages import HeadStages
 from promptopt.pretrained import Pretrained
 from promptopt.runs.folder import RunFolder
 from tests.tiny import MARKED, write_csv
@@ -36,8 +36,8 @@ def test_suggest_calls_no_model_for_rows_that_the_run_has_read(cli, train, fitte
 
 
 def test_a_time_limit_still_gives_a_scored_classifier(train, fitted, tiny):
-    finished, result, export = train(*fitted, f"task.readers=[{tiny('t5')}]", "budget.minutes=0.0001")
-    assert "left no time for the reader" in finished.err and export.head and result.metrics["test"]
+    _, result, export = train(*fitted, f"task.readers=[{tiny('t5')}]", "budget.minutes=0.0001")
+    assert f"; the reader {tiny('t5')}" in result.warnings[-1] and export.head and result.metrics["test"]
 
 
 def test_a_resume_that_is_stopped_early_keeps_the_better_classifier(cli, train, fitted, monkeypatch):

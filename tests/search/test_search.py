@@ -1,4 +1,5 @@
 import itertools
+import time
 from collections import Counter
 from dataclasses import replace
 
@@ -10,7 +11,6 @@ from hypothesis import strategies as st
 from promptopt.config.compose import compose
 from promptopt.data.examples import Example, Splits
 from promptopt.prompts.prompt import Prompt, Template
-from promptopt.search import budget as budget_module
 from promptopt.search.budget import Budget
 from promptopt.search.evaluator import Evaluator, Objective, grid
 from promptopt.search.precision import first_faithful
@@ -91,18 +91,19 @@ def test_selection_fits_inside_a_budget_of_minutes(problem, monkeypatch):
         return score(inputs, *rest)
 
     monkeypatch.setattr(built.lm, "score", slowly)
-    monkeypatch.setattr(budget_module.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     search = built.search()
     steps = finish(search)
     assert search.stop_reason == "minutes"
-    assert 45 <= steps[-1].seconds < 55 < search.task.budget.seconds <= 60
+    assert 28 <= steps[-1].seconds < 36 < search.task.deadline.seconds <= 39
 
 
 def test_cheap_queries_before_the_steps_do_not_set_the_pace_of_selection():
     budget = Budget(BudgetSettings(queries=None, minutes=2, steps=None, patience=None), 2)
-    budget.carry_on_from(5050, 60, 0)
+    budget.spend(5050)
+    budget.deadline.started -= 60
     budget.paced_from = (5000, 10)
-    assert budget.left() == pytest.approx(60, rel=0.2)
+    assert budget.left() == pytest.approx(18, rel=0.2)
 
 
 def test_the_same_seed_gives_the_same_run(problem):

@@ -10,6 +10,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from promptopt.deadline import STOP_AT, check_time
 from promptopt.errors import ServerDown, UserError
 from promptopt.extras import require
 from promptopt.models import keys
@@ -103,10 +104,11 @@ class Client:
         waiting = iter(enumerate(requests))
         stop = threading.Event()
         errors: list[Exception] = []
+        stop_at = STOP_AT.get()
 
         def work() -> None:
             try:
-                while not stop.is_set():
+                while not stop.is_set() and time.monotonic() <= stop_at:
                     with self._lock:
                         index, request = next(waiting, (0, None))
                     if request is None:
@@ -129,6 +131,8 @@ class Client:
             stop.set()
         if errors:
             raise errors[0]
+        if next(waiting, None):
+            check_time()
 
     def send(self, request: JsonRequest, stop: threading.Event | None = None) -> Reply:
         """Return the reply, after any changes to the request that the server turns out to need."""
