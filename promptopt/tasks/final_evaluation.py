@@ -57,9 +57,8 @@ def final_evaluation(task: Task, finalists: Sequence[Predictor], result: Result,
             folder.write_predictions(fitted, folder.training_predictions_file)
         for name, baseline in baselines.items():
             try:
-                with task.deadline.attempt(
-                    f"the score of {TO_BEAT.get(name, 'the empty prompt alone')}", BASELINE_SHARE
-                ):
+                title = TO_BEAT.get(name, "the empty prompt alone")
+                with task.deadline.attempt(f"the score of {title}", BASELINE_SHARE):
                     if predictor := baseline and baseline():
                         found[name] = {each: task.evaluate(predictor, each, progress.advance) for each in splits[name]}
             except (UserError, RunError) as error:
