@@ -12,86 +12,90 @@ defaults:
   - experiment: null
 
 data:
-  # A folder with files named `train`, `dev` and `test`, or one from `save_to_disk`.
+  # A folder with files named `train`, `dev` and `test`, or a folder that `datasets` wrote with `save_to_disk`.
   dir: null
-  # The labelled rows: a file, or a list of files. A later file's label for a text replaces an earlier one's.
+  # The labelled rows: a file, or a list such as `[old.csv,new.csv]`. If two files label one text, the later file wins.
   train: null  # main
-  # The rows that choose between prompts. Unset, they are drawn from train.
+  # The labelled rows that are used to choose between prompts. Unset, they are drawn from train.
   dev: null  # main
-  # The rows that give the reported score. Without this or `data.dev`, they are drawn from train.
+  # The labelled rows that give the reported score. If this and `data.dev` are unset, they are drawn from train.
   test: null  # main
-  # A file of texts without labels, in any form that `predict` reads.
+  # A file of texts without labels. The run labels them itself, and then learns from them too.
   unlabelled: null  # main
-  # The folder of a run that labels those texts. It also gives the rows that the settings do not name.
+  # The folder of an earlier run, whose classifier labels the unlabelled texts. Data that you do not name is taken from
+  # that run too.
   teacher: null  # main
-  # A data set on the Hugging Face hub, as `ID` or `ID:CONFIG`, or a folder in its layout.
+  # A data set on the Hugging Face hub, as `ID` or `ID:CONFIG`. A local copy of such a data set works too.
   hub: null  # main
   # The folder that holds the paper's data, for presets such as `task=sst2`.
   root: null
-  # Which of the paper's splits is read there. Unset, it is `16-100`.
+  # The split that is read from `data.root`. Unset, it is `16-100`.
   split: null
-  # The column of the texts: its name, its number or a path into JSON.
+  # The column that holds the texts: its name, its number from 1, or a path into JSON.
   text: null  # main
-  # The column of the labels, given in the same way.
+  # The column that holds the labels: its name, its number from 1, or a path into JSON.
   label: null  # main
-  # The column of the wanted outputs.
+  # In generation, the column that holds the wanted outputs.
   reference: null
-  # Whether the first row names the columns, where that is not obvious.
+  # Whether the first row names the columns. Unset, that is detected.
   header: null
-  # The files' encoding, where the guess is wrong.
+  # The files' encoding, such as `cp1252`. Unset, it is detected.
   encoding: null
-  # What parts the cells, if it is no comma, tab, semicolon or bar.
+  # The character between cells. Unset, a comma, tab, semicolon or bar is detected.
   separator: null
-  # The mark around a cell that holds a separator.
+  # The quotation mark around a cell that holds a separator.
   quote: double
-  # Further labels that mean that a row has none, such as `-1` or `[-1,skip]`. `[]` makes every label a class.
+  # More values that mark a row as unlabelled, such as `[-1,skip]`. With `[]`, every value is a class.
   no_label: null
-  # The rows of each class in train, and in dev.
+  # How many rows of each class go into train, and how many into dev.
   shots: null
-  # The seed of any split or sample.
+  # The seed that splits and samples the rows.
   seed: 0
-  # A cap on the test rows of a run's final evaluation.
+  # The most test rows that a run scores. `promptopt eval` scores them all.
   max_test: 2500
 
 task:
-  # The preset's name.
+  # The name of the task's preset.
   name: classify
-  # The task LM's input, with the slots `{text}`, `{prompt}` and `{mask}`. Any other slot takes the column of that name.
-  # In classification it is `{text} {prompt} {mask} .` unless it is set. Only a masked model can have a slot after
+  # The task LM's input. In classification, the default is `{text} {prompt} {mask} .`, where `{mask}` is the blank.
+  # Another slot, such as `{title}`, is filled from the column of that name. Only a masked model can have a slot after
   # `{mask}`.
   template: null  # main
   # A preset's template for masked models, used when `task.template` is unset.
   masked_template: null
-  # A hand-written prompt to compare with.
+  # A hand-written prompt to compare with, such as `It was`.
   manual: null  # main
-  # The labels in order, spelt as in the data. Unset, they are those of the data.
+  # The labels in order, spelt as in the data. Unset, they are read from the data.
   labels: null  # main
-  # The label words, as a list or a map. Each label has a word, a phrase or a list of synonyms. `names` takes the
-  # labels' names, and `auto` finds words from the data. Unset, the run chooses between those two.
+  # The words that stand for the labels, such as `[bad,good]` or `{negative:[bad,awful],positive:good}`. `names` uses
+  # the labels' names, and `auto` finds words from the data. Unset, the run chooses between those two.
   words: null  # main
   # Whether a space is put before each label word.
   word_space: true
-  # Whether each label word's score gets an offset. With `auto`, it does if that helps on dev.
+  # Whether each label's score gets an offset that corrects the model's bias. With `auto`, the offsets are kept if they
+  # help on dev.
   calibrate: false
-  # `fitted` reads the answer with a head, and `words` with label words. With `auto`, a local model gets a head.
+  # How the model's answer becomes a label: `words` compares label words, and `fitted` trains a head. `auto` trains a
+  # head if the model is local.
   verbalizer: words  # main
-  # The head's sentence embedder: a hub id or a folder, `auto` for all-mpnet-base-v2, or null for none.
+  # The head's sentence embedder: a hub id or a folder. `auto` is all-mpnet-base-v2, and `null` is none.
   embedder: auto
-  # The models that may join the head, beside the task LM and the embedder. `auto` follows `task.effort`, and `[]` tries
-  # none.
+  # The models that the head may use beside the task LM and the embedder. `auto` leaves that to `task.effort`, and `[]`
+  # adds none.
   readers: auto
-  # How much time a head may trade for accuracy: `fast`, `balanced` or `accurate`.
+  # How many models a classifier uses. `fast` uses only the embedder, `balanced` adds those that are worth their time,
+  # and `accurate` adds all that help.
   effort: balanced  # main
-  # What a reader that follows instructions is asked. Unset, it is made from the labels' names.
+  # The question that a reader such as Flan-T5 is asked about each text. Unset, it is made from the labels' names.
   question: null
-  # How common each label is in use, as a list or a map. `auto` estimates that from the unlabelled rows, and `labelled`
-  # keeps the shares of the labelled ones.
+  # How common each label is in real use, such as `{spam:1,ham:9}`. `auto` estimates that from the unlabelled rows, and
+  # `labelled` takes it from the labelled ones.
   shares: auto  # main
   # A JSON file of your application's chat messages, with `{text}` where the text goes.
   messages: null
-  # A sentence or two about the task, for a system prompt or the policy that writes instructions.
+  # A sentence or two about the task. It is used to write a system prompt or an instruction.
   description: null
-  # A map from some or all of the labels to a sentence about each, for a head or an instruction.
+  # A sentence about each label whose name is vague, such as `{p1:The site is down.}`. Heads and instructions use these.
   descriptions: null  # main
   # A preset's folder under `data.root`.
   folder: null
@@ -99,109 +103,110 @@ task:
   hub: null
   # The kind of task, which the preset sets.
   kind: classify
-  # The outputs that are sampled for each prompt and input.
+  # In generation, how many outputs are sampled for each prompt and input.
   samples: 1
-  # In style transfer, the groups of samples whose best rewards are averaged.
+  # How many groups of `task.samples` outputs are drawn. The reward is the mean of each group's best.
   groups: 1  # task=style
-  # With 1, decoding is greedy. With more, each token is sampled from that many likeliest ones.
+  # In generation, each token is sampled from this many of the likeliest. With 1, decoding is greedy.
   top_k: 1
-  # The text at which an output ends. Unset, it is the template's text after `{mask}`, the quote that the template
-  # leaves open, or a line break.
+  # The text at which an output ends. Unset, it is the template's text after `{mask}`, a quote that the template leaves
+  # open, or a line break.
   stop: null
-  # The longest output. Unset, it is a little more than the longest training reference, or else `max(1.5 n, n + 10)` for
-  # an input of n tokens.
+  # The most tokens in an output. Unset, it is a little more than the longest wanted output in train. Without wanted
+  # outputs, it is `max(1.5 n, n + 10)` for an input of n tokens.
   max_new_tokens: null
   # Whether outputs are put in lower case.
   lowercase: false
-  # The style to write in.
+  # The style to write in, which is one of the data's labels.
   target: null  # task=style
-  # The style of the inputs. Unset, it is every other one.
+  # The style of the inputs. Unset, the rows of every other style are inputs.
   source: null  # task=style
-  # The classifier that judges style. Unset, one is fitted.
+  # The classifier that judges style. Unset, the run trains one on your data.
   judge: null  # task=style
-  # That classifier's name for the target style.
+  # The label that `task.judge` gives to the target style.
   judge_label: null  # task=style
   # The encoder that measures how much of the input's content an output keeps.
   content_model: distilbert/distilroberta-base  # task=style
-  # A classifier that judges fluency. Unset, perplexity stands in.
+  # A classifier that judges fluency. Unset, perplexity is reported instead.
   fluency_model: null  # task=style
-  # Its class for fluent text. Unset, that is 1, as in CoLA.
+  # The class that `task.fluency_model` gives to fluent text. Unset, it is 1, as in CoLA.
   fluency_label: null  # task=style
   # The model that measures perplexity.
   perplexity_model: distilbert/distilgpt2  # task=style
-  # The reward of `task=generate`. A head lifts rare classes for `accuracy` or `macro_f1`, and otherwise for their sum.
+  # The reward of `task=generate`. For a head, `accuracy` or `macro_f1` names the score to tune for, and by default it
+  # is their sum.
   metric: token_f1
   # Your own reward, as `file.py:function`.
   reward: null
 
 task_lm:
-  # A hub id or a folder with safetensors weights, or a model's name on a server.
+  # The model that the prompt is for: a hub id, a folder with safetensors weights, or a model's name on a server.
   # name: (from the preset)  # main
-  # A commit, tag or branch on the hub.
+  # The task LM's commit, tag or branch on the hub.
   revision: null
-  # The most tokens in an input. A longer one loses the end of its text.
+  # The most tokens in an input. In a longer input, the end of the text is cut off.
   max_length: 512
-  # The precision of the search. Reported scores are always in fp32.
+  # The number format that the search computes in. `auto` picks a faster one if it ranks prompts nearly as fp32 does.
   precision: auto
-  # The tokens in a batch. Unset, it follows the device.
+  # The most tokens in a batch. Unset, it is chosen for the device.
   batch_tokens: null
-  # The memory for a causal model's prefixes.
+  # The megabytes in which a causal model keeps the starts of inputs, so that it computes each only once.
   prefix_cache_mb: 512
   # Whether to use the chat template, or an endpoint's chat route.
   chat: auto
   # The address of an OpenAI-compatible server.
   url: null  # task_lm=endpoint
-  # The length of the list that it is asked for, or 0 to read its text.
+  # How many of the likeliest tokens the server is asked to list. With 0, the reply's text is read instead.
   logprobs: auto  # task_lm=endpoint
-  # The requests that are sent at a time.
+  # How many requests are sent at a time.
   concurrency: 8  # task_lm=endpoint
-  # The seconds that one may take.
+  # The seconds that a request may take.
   timeout: 60  # task_lm=endpoint
-  # How often a failed one is sent again.
+  # How often a failed request is sent again.
   retries: 6  # task_lm=endpoint
-  # Fields that are added to each, as in `task_lm.extra.reasoning_effort=low`.
+  # Fields that are added to each request, as in `task_lm.extra.reasoning_effort=low`.
   extra: {}  # task_lm=endpoint
 
 policy_lm:
   # The frozen causal model that writes prompts. Prompts of words need a byte-level tokenizer, such as GPT-2's.
   name: distilbert/distilgpt2
-  # A commit, tag or branch on the hub.
+  # The policy LM's commit, tag or branch on the hub.
   revision: null
   # The width of the adaptor's hidden layer.
   hidden: 256
-  # With `zero`, the policy starts as the prior.
+  # How the adaptor starts. With `zero`, the first prompts follow the proposal's prior. `paper` is RLPrompt's start.
   init: zero
-  # If it is set, each token is sampled from that many likeliest ones.
+  # Each token of a prompt is sampled from this many of the likeliest. Unset, it is sampled from all.
   top_k: null
-  # Text that the policy reads before it writes, which steers `prompt.fluent`.
+  # Text that the policy reads before it writes. It steers the words that `prompt.fluent` allows.
   context: null
   # A number that is added to every Q-value.
   logit_bias: 0.0
-  # What is trained.
+  # The trained part of the policy: a small network before the output layer, or LoRA weights.
   adaptor: mlp
-  # Whether LoRA trades time for memory.
+  # Whether LoRA saves memory by computing activations twice, which is slower.
   gradient_checkpointing: false
 
 proposer:
-  # Set it with `proposer=`. An endpoint drafts instructions beside the policy.
+  # With `proposer=endpoint`, a model on a server drafts instructions beside the policy.
   # kind: (from the preset)  # proposer=endpoint
-  # The address of its server.
+  # The address of the proposer's server.
   url: null  # proposer=endpoint
-  # Its model's name there.
+  # The name of the model on that server.
   name: null  # proposer=endpoint
-  # Fields that are added to each request.
+  # Fields that are added to each request to the proposer.
   extra: {}  # proposer=endpoint
 
 prompt:
-  # `words` learns a few words, `instruction` readable sentences, and `chat` a request for a chat model. `auto` follows
-  # the task and the kind of model.
+  # What is learned: a few `words`, a readable `instruction`, or a `chat` request. `auto` chooses by the task and the
+  # kind of model.
   style: auto  # main
-  # The labelled rows that an instruction or a chat model's messages show as examples, up to 16.
+  # How many labelled rows an instruction or a chat request shows as examples, up to 16.
   shots: 0
-  # The tokens in a prompt, up to 64. For an instruction, it is the most that the policy writes.
+  # The number of tokens in a prompt, up to 64. An instruction may be shorter.
   length: 4  # main
-  # `words` allows whole, inoffensive English words, and `all` any token. `task_lm` allows a masked task LM's words, in
-  # any language.
+  # What a prompt may contain. `words` allows whole, inoffensive English words, and `all` allows any token. `task_lm`
+  # allows a masked task LM's own words, in any language.
   tokens: words
   # Whether each token must be among the 20 that the policy LM finds likeliest. This replaces the proposal.
   fluent: false
@@ -213,42 +218,44 @@ prompt:
   init: null  # main
   # Words or phrases that the prompt must not contain.
   banned: null
-  # Words or phrases that it must contain.
+  # Words or phrases that the prompt must contain.
   required: null
 
 learner:
-  # Set it with `learner=`, which also takes your own as `file.py:Class`. The recipes `taught` and `head` default to
-  # `fitted_q`, and the others to `sql`.
+  # Set it with `learner=NAME`, or `learner=file.py:Class` for your own. The default depends on the recipe.
   # name: (from the preset)
-  # Adam's learning rate. The presets `fitted_q` and `ppo` have rates of their own.
+  # Adam's learning rate. `learner=fitted_q` and `learner=ppo` have other defaults.
   lr: 1.5e-4
-  # The rate falls to 0 with `linear` or `cosine`. With `plateau`, it halves whenever the reward has levelled off.
+  # How the learning rate changes. `linear` and `cosine` lower it to 0. `plateau` halves it whenever the reward stops
+  # rising.
   schedule: constant
-  # For `plateau`, the steps without a new best that count as levelling off.
+  # With `learner.schedule=plateau`, the steps without a new best reward after which the rate is halved.
   plateau_steps: 10
   # The limit on the gradient's norm.
   clip: 5.0
-  # What `sql`, `reinforce` and `ppo` multiply the z-scores by, at the start of the budget.
+  # The factor on the standardised rewards at the first step, for `sql`, `reinforce` and `ppo`.
   reward_scale: 1.0
-  # The same at the last step.
+  # The reward scale at the last step. Unset, it equals `learner.reward_scale`.
   final_reward_scale: null
-  # Without replay, a number that is added to the scaled reward.
+  # A number that is added to the scaled reward. It applies with `learner.replay=0`.
   reward_shift: 0.0  # learner=sql
-  # The entropy, in nats a token, below which the reward scale is lowered.
+  # The reward scale is lowered while the policy's entropy is below this, in nats a token. That keeps the prompts
+  # varied.
   min_entropy: 2.0
-  # The largest factor by which it is raised above that entropy. Without replay, set it to 1.
+  # The most that the reward scale is multiplied by while the entropy is above `learner.min_entropy`. With
+  # `learner.replay=0`, set it to 1.
   max_boost: 1.0
   # The rate at which the target adaptor follows the trained one.
   target_rate: 0.001  # learner=sql
-  # The past steps in each update.
+  # How many past steps each update also learns from.
   replay: 0  # learner=sql
-  # For `sql` and `fitted_q`, the updates in each step.
+  # How many updates `sql` and `fitted_q` make in each step.
   updates: 1
-  # The weight of the entropy.
+  # The weight of the entropy in the loss.
   entropy_bonus: 0.0  # learner=reinforce
-  # The passes over a step's prompts.
+  # How many passes are made over a step's prompts.
   epochs: 4  # learner=ppo
-  # The prompts in each update.
+  # How many prompts each update takes.
   minibatch: 8  # learner=ppo
   # The range that the probability ratio is clipped to.
   clip_range: 0.2  # learner=ppo
@@ -258,77 +265,80 @@ learner:
   gae_lambda: 0.95  # learner=ppo
   # The weight of the KL penalty.
   kl_weight: 0.25  # learner=ppo
-  # A KL in nats a token, towards which that weight adapts by up to a factor of ten.
+  # The KL divergence to aim for, in nats a token. The run changes `learner.kl_weight` by up to a factor of ten to reach
+  # it.
   kl_target: null  # learner=ppo
 
 search:
-  # The prompts that a step samples.
+  # How many prompts a step samples.
   prompts: 24
-  # The rows that they are scored on.
+  # How many rows a step scores its prompts on.
   examples: auto
-  # Whether the proposal shortlists a vocabulary.
+  # Whether the search first shortlists promising words, and then samples only those.
   propose: true
-  # The words that it keeps for each position.
+  # How many words that shortlist has for each position of the prompt.
   words: auto
-  # The share of the budget for successive halving. With 0, the greedy prompt is scored on dev at intervals instead.
+  # The fraction of the budget that is kept to compare the best prompts at the end, by successive halving. With 0, the
+  # policy's likeliest prompt is scored on dev at intervals instead.
   race: 0.2
-  # The steps in such an interval.
+  # With `search.race=0`, the steps between two scores on dev.
   validate_every: 10
-  # Whether the run also chooses where the prompt and the blank stand.
+  # Whether the run also chooses the order of the text, the prompt and the blank.
   layouts: false
-  # In generation, `false` samples separate prompts for each of a step's rows.
+  # In generation, whether all rows of a step get the same prompts. With `false`, each row gets its own samples.
   shared: true
   # The reward in classification.
   objective: brier
-  # Whether learning starts on a reward that forgives a bias towards one class.
+  # Whether the first steps forgive a prompt that favours one class.
   lenient_start: true
-  # Whether the steps are many and small, and a masked model's scores in them are estimated.
+  # Whether the search takes many small steps. In those, a masked model's scores are estimated, which is faster.
   estimate: false
 
 budget:
-  # The scores of a prompt on a row that the search may ask for. `auto` follows the recipe.
+  # The most queries that the search may make. A query scores one prompt on one row. `auto` depends on the recipe.
   queries: auto  # main
   # The time limit of the whole command. The first classifier and the final evaluation are always made, so a very short limit
   # is overrun.
   minutes: null  # main
-  # The most steps. With 0 there is no search, and the run keeps `prompt.init`.
+  # The most steps that the search may take. With 0 there is no search, and the run keeps `prompt.init`.
   steps: null
-  # The most steps without a new best in the running mean reward.
+  # The search stops after this many steps in which the running mean of the reward has reached no new best.
   patience: null
-  # The most tokens, for a model behind an API.
+  # The most tokens that the search may use on a model behind an API.
   tokens: null  # task_lm=endpoint
 
 cache:
-  # Whether what the models compute is kept on disk.
+  # Whether the models' results are kept on disk for later runs.
   enabled: true
-  # Where. Unset, it is `$PROMPTOPT_CACHE`, or else `~/.cache/promptopt`.
+  # The cache's folder. Unset, it is `$PROMPTOPT_CACHE`, or else `~/.cache/promptopt`.
   dir: null
-  # The size past which the least recently used entries are dropped.
+  # The cache's largest size in megabytes. The least recently used entries are dropped first.
   max_mb: 256
 
 run:
-  # The run's folder, which must be empty or new. Unset, it is made in `runs/`.
+  # The run's folder, which must be empty or new. Unset, a new one is made in `runs/`.
   dir: null  # main
-  # The time between checkpoints.
+  # The seconds between checkpoints.
   checkpoint_seconds: 15
 
 tracker:
-  # Set it with `tracker=`.
+  # Where the steps' metrics are also logged. Set it with `tracker=`.
   # name: (from the preset)
   # The project's name in Weights & Biases.
   project: promptopt
 
 workers:
-  # Set it with `workers=`.
+  # With `workers=ray`, several processes score the prompts.
   # name: (from the preset)  # workers=ray
-  # The Ray workers. Unset, as many as fit, or one for each GPU.
+  # The number of Ray workers. Unset, it is as many as fit, or one for each GPU.
   count: null  # workers=ray
-  # The CPUs of each. Unset, half of the smallest node's or a GPU's share, up to 4.
+  # The CPUs of each worker, up to 4 by default. Unset, a worker gets half of the smallest node, or one GPU's part of
+  # its node.
   threads: null  # workers=ray
-  # A running cluster's `HOST:PORT`, or `auto`.
+  # The `HOST:PORT` of a running Ray cluster, or `auto` to find one.
   address: null  # workers=ray
 
 # The seed of the search.
 seed: 0  # main
-# `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA, then MPS, then the CPU.
+# Where the models run: `cpu`, `cuda`, `cuda:N` or `mps`. `auto` prefers CUDA, then MPS, then the CPU.
 device: auto  # main

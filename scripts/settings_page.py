@@ -14,9 +14,15 @@ OPENING = """# Settings
 
 <!-- scripts/settings_page.py writes this page. Edit configs/config.yaml instead. -->
 
-[Commands](commands.md#settings-and-presets) says how to write a value, and [the glossary](glossary.md) explains the
-terms. A preset or [a recipe](commands.md#recipes) may change a default. The first limit of the budget that is reached
-ends the search. A key of `learner` that the run's learner would ignore is refused.
+```sh
+promptopt train data.train=reviews.csv data.label=stars budget.minutes=5
+```
+
+Each setting is a `KEY=VALUE` after the command. [Commands](commands.md#settings-and-presets) shows how to write lists
+and maps, and [the glossary](glossary.md) explains the terms. A default of `null` means that the key is unset.
+
+A preset or [a recipe](commands.md#recipes) may change a default. The search ends at the first limit of `budget` that
+it reaches. If the run's learner has no use for a `learner` key that you set, the run stops with an error.
 """
 TITLES = {"main": "The main settings", None: "Other settings"}
 HEADER = "| Key | Default | Named values | Meaning |\n|---|---|---|---|\n"
