@@ -11,7 +11,8 @@ from promptopt.config.compose import compose
 from promptopt.config.named_urls import approve_urls
 from promptopt.config.overrides import from_mapping
 from promptopt.data.examples import Example
-from promptopt.data.table import Table, table_from
+from promptopt.data.files import table_from
+from promptopt.data.table import Table
 from promptopt.errors import UserError
 from promptopt.learners import Learner
 from promptopt.predictor import Answer

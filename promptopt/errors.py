@@ -27,7 +27,3 @@ class ServerDown(RunError):
 
 class SeveralLabels(UserError):
     """A row has several labels, where the task takes one."""
-
-
-class ColumnError(UserError):
-    """A table lacks a column that is needed, or has several that might be it."""

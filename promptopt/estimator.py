@@ -15,8 +15,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from promptopt.api import Classifier, load, optimize
 from promptopt.config.overrides import from_mapping, parse, split, unquote
-from promptopt.data.cells import cell_text, is_nested
 from promptopt.data.labels import label_key
+from promptopt.data.table import cell_text, is_nested
 from promptopt.errors import UserError
 from promptopt.runs.folder import LOCK
 

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from promptopt.cli.arguments import add_config, add_overrides, count, overrides_of
 from promptopt.config.compose import amend, compose
 from promptopt.config.overrides import DATA_SOURCES, Overrides, render
-from promptopt.data.examples import Example, Splits, fingerprint
+from promptopt.data.examples import Example, Remarks, Splits, fingerprint
 from promptopt.data.files import read_lines
-from promptopt.data.remarks import Remarks
 from promptopt.data.sameness import unseen
 from promptopt.data.splitting import unseen_test
 from promptopt.data.table import ReadOptions
@@ -31,7 +30,7 @@ from promptopt.runs.loading import top_exports
 from promptopt.runs.migrate import FORMAT
 from promptopt.runs.records import Manifest
 from promptopt.runs.storage import private, read_record, writing
-from promptopt.settings import Settings, TaskSettings
+from promptopt.settings import DataSettings, Settings, TaskSettings
 from promptopt.workflows.splits import read_splits, stored_splits, template_slots
 
 if TYPE_CHECKING:
@@ -106,7 +105,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _prompts_in(file: Path, encoding: str | None) -> list[str]:
-    options = ReadOptions(encoding=encoding)
+    options = ReadOptions(DataSettings(encoding=encoding))
     if not (prompts := read_lines(file, options)):
         raise UserError(f"{file} is empty. It should hold one prompt a line.")
     for warning in options.remarks.warnings:

@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 from tqdm import tqdm
 
-from promptopt.data.cells import cell_text
-from promptopt.data.inputs import InputRow
+from promptopt.data.sources import InputRow
+from promptopt.data.table import cell_text
 from promptopt.errors import UserError
 from promptopt.predictor import Answer
 from promptopt.runs.export import Export

@@ -19,8 +19,7 @@ from promptopt.cli.outputs import OutputFile, Printed, RowFormat, added_columns
 from promptopt.config.compose import compose
 from promptopt.config.overrides import Overrides, render
 from promptopt.data.examples import Example
-from promptopt.data.inputs import InputRow, Inputs, open_inputs
-from promptopt.data.sources import expand
+from promptopt.data.sources import InputRow, Inputs, expand, open_inputs
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import holding
 from promptopt.progress import LINE_SECONDS, Progress

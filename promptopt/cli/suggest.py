@@ -9,11 +9,10 @@ from typing import TextIO
 from promptopt.cli.arguments import add_overrides, count, overrides_of
 from promptopt.cli.predict import settings_for
 from promptopt.config.overrides import Overrides
-from promptopt.data.cells import cell_text
 from promptopt.data.examples import Example
-from promptopt.data.inputs import InputRow, open_inputs
 from promptopt.data.sameness import are_copies, text_key
-from promptopt.data.table import check_rows
+from promptopt.data.sources import InputRow, open_inputs
+from promptopt.data.table import cell_text, check_rows
 from promptopt.errors import UserError
 from promptopt.interrupts import holding
 from promptopt.runs.folder import RunFolder

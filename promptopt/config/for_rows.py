@@ -4,9 +4,9 @@ import logging
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import Overrides, with_config
-from promptopt.data.language import is_english
 from promptopt.data.loading import Loaded
 from promptopt.settings import Settings
+from promptopt.writing_systems import is_english
 
 log = logging.getLogger(__name__)
 

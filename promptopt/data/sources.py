@@ -1,22 +1,22 @@
-"""The files or the hub set that the settings name, read as one table for each split."""
+"""What the settings name, as tables: files, folders and hub sets to learn from, and a stream of rows to predict on."""
 
 import os
 import random
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from itertools import accumulate
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from promptopt.data.columns import find_column, name_key
-from promptopt.data.examples import SPLIT_NAMES, split_of
-from promptopt.data.files import SUFFIXES, entries, open_records
-from promptopt.data.nested import join_repeats, unnested, without_assertions
-from promptopt.data.remarks import explained, listed
-from promptopt.data.table import ReadOptions, Table, check_size, class_names, collect, table_from, unpacked_bytes
+from promptopt.data.columns import find_column, name_key, slot_columns
+from promptopt.data.examples import SPLIT_NAMES, listed, split_of
+from promptopt.data.files import SUFFIXES, check_unpacked, matching_lines, read_file, read_lines, table_from
+from promptopt.data.grid import SAMPLE_ROWS
+from promptopt.data.nested import flag_columns, flagged, unnested, with_inner_cells
+from promptopt.data.table import ReadOptions, Row, Table, check_length, explained, peek
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
 
@@ -27,75 +27,91 @@ _POOL_ROWS = 100_000  # few-shot splits are drawn from this many rows of a large
 _USE_LOCAL = "To use local files, set data.dir to a folder with train, dev and test files, or set data.train."
 
 
-def read_source(
-    data: DataSettings, task: TaskSettings, options: ReadOptions, given: Tables | None
-) -> tuple[Tables, bool]:
-    """The tables in the order train, dev, test, and whether they are a hub set. `given` replaces the settings."""
+def read_source(task: TaskSettings, options: ReadOptions, given: Tables | None = None) -> list[tuple[str, Table]]:
+    """Return each table with its split, in the order train, dev, test. `given` replaces what the settings name."""
     if unknown := sorted(set(given or ()) - set(SPLIT_NAMES)):
         raise UserError(f"The splits are train, dev and test, not {listed(unknown)}.")
-    found, is_hub = _read_named(data, task, options) if given is None else (given, False)
-    tables: dict[str, Table] = {}
-    for split, table in found.items():
-        table = unnested(without_assertions(table), options.names, data.label, options.remarks)
-        table = join_repeats(table, data.label, options.remarks)
-        parts = _by_split_column(table, options)
-        tables[split] = parts.get(split, table)
-        if split == "train" and split in parts:
-            tables = parts | tables  # a file that is named for a split beats the training file's part
-    return {split: tables[split] for split in SPLIT_NAMES if split in tables}, is_hub
+    found = _read_named(task, options) if given is None else list(given.items())
+    tables: dict[str, list[Table]] = {split: [] for split in SPLIT_NAMES}
+    flags: list[str] = []
+    for split, table in sorted(found, key=lambda pair: list(SPLIT_NAMES).index(pair[0])):
+        if not table.rows:
+            content = f"only a header ({listed(table.columns)})" if table.columns else "no data"
+            raise UserError(f"{table.source} is empty: it has {content}. It needs a row for each example.")
+        table = unnested(replace(table, options=options))
+        if not (task.generates or options.data.label) and (split == "train" or not tables["train"]):
+            flags = flag_columns(table) or flags
+        if flags and set(flags) <= set(table.columns):
+            table = table.with_rows([Row(row.number, row.cells | {"label": flagged(row, flags)}) for row in table.rows])
+        parts = _by_split_column(table)
+        tables[split].append(parts.get(split, table))
+        # A file that is named for a split beats the training file's part.
+        for other in parts.keys() - dict(found).keys() if split == "train" and split in parts else ():
+            tables[other].append(parts[other])
+    return [(split, table) for split in tables for table in tables[split]]
+
+
+def hub_name(data: DataSettings, task: TaskSettings) -> str | None:
+    """Return the hub set that the run reads, if it names no local data."""
+    is_local = any((data.train, data.dev, data.test, data.dir, data.root))
+    return None if is_local else data.hub or (task.hub.id if task.hub else None)
 
 
 def expand(name: str) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for Excel's `~$book.xlsx`)
 
 
-def _by_split_column(table: Table, options: ReadOptions) -> dict[str, Table]:
-    """The parts of a table that has a column which assigns its rows to splits. Empty for any other table."""
-    for column in (each for each in table.columns if each not in [find_column(table, name) for name in options.names]):
+def _by_split_column(table: Table) -> dict[str, Table]:
+    """Return the parts of a table in which a column assigns the rows to splits. Any other table has none."""
+    asked = [find_column(table, name) for name in table.options.names]
+    for column in (each for each in table.columns if each not in asked):
         is_named = name_key(column).rpartition(" ")[2] in ("split", "set", "subset", "dataset", "partition", "fold")
-        if is_named and len(set(splits := list(map(split_of, table.cells(column)))) - {None}) > 1:
-            parts = {}
-            for split in set(splits):
-                part = table.only([at for at, each in enumerate(splits) if each == split])
-                parts[split or ""] = replace(part, source=f"{table.source} ({split})")
-            if lost := parts.pop("", None):
-                problem = f"{table.source}: left out the rows whose {column!r} is not train, dev or test"
-                options.remarks.warnings.append(f"{problem} ({table.unit} {listed(lost.numbers)})")
-            return parts
+        parts = defaultdict(list)
+        for row, cell in zip(table.rows, table.cells(column) if is_named else (), strict=False):
+            parts[split_of(cell) or ""].append(row)
+        lost = [row.number for row in parts.pop("", ())]
+        if len(parts) > 1:
+            if lost:
+                table.warn(f"left out the rows whose {column!r} is not train, dev or test", lost)
+            return {split: replace(table, source=f"{table.source} ({split})", rows=parts[split]) for split in parts}
     return {}
 
 
-def _read_named(data: DataSettings, task: TaskSettings, options: ReadOptions) -> tuple[Tables, bool]:
-    files = {split: name for split in SPLIT_NAMES if (name := getattr(data, split))}
-    is_local = files or data.dir or data.root
-    tables = {}
+def _read_named(task: TaskSettings, options: ReadOptions) -> list[tuple[str, Table]]:
+    data = options.data
+    trained = data.train if isinstance(data.train, list) else [data.train]
+    named = [*(("train", name) for name in trained), ("dev", data.dev), ("test", data.test)]
+    files = [(split, expand(name)) for split, name in named if name]
+    hub = hub_name(data, task)
     unused = {
         "data.split has no effect without data.root": data.split not in (None, DEFAULT_SPLIT) and not data.root,
         "data.root has no effect, because data.dir is set": data.root and data.dir,
-        "data.hub has no effect, because local data is named": data.hub and is_local,
+        "data.hub has no effect, because local data is named": data.hub and not hub,
     }
     options.remarks.warnings.extend(filter(unused.get, unused))
+    tables = {}
     if data.dir:
-        tables = _read_folder(expand(data.dir), "data.dir", files, options)
+        styles = _read_styles(expand(data.dir), options) if task.kind == "style" else {}
+        tables = styles or _read_folder(expand(data.dir), "data.dir", dict(files), options)
     elif data.root:
         if not task.folder:
             raise UserError(f"data.root is for the presets, and task={task.name} has no task.folder. Set data.dir.")
         folder = expand(data.root) / task.folder / (data.split or DEFAULT_SPLIT)
-        tables = _read_folder(folder, "data.root and data.split", files, options)
-    elif not files and (name := data.hub or (task.hub and task.hub.id)):
-        return read_hub(name, options, data.seed if data.shots or not data.hub else None), True
+        tables = _read_folder(folder, "data.root and data.split", dict(files), options)
+    elif hub:
+        tables = _read_hub(hub, options)
     elif not files and task.name == "sample":
-        tables = {"train": collect(open_records(SAMPLE, ReadOptions()))}
-    return tables | {split: _read_path(expand(name), f"data.{split}", options) for split, name in files.items()}, False
+        tables = {"train": _read_path(SAMPLE, "task", ReadOptions())}
+    read = [(split, _read_path(path, f"data.{split}", options)) for split, path in files]
+    return [(split, table) for split, table in tables.items() if split not in dict(files)] + read
 
 
-def _read_folder(folder: Path, key: str, overridden: Mapping[str, str], options: ReadOptions) -> dict[str, Table]:
+def _read_folder(folder: Path, key: str, overridden: Mapping[str, Path], options: ReadOptions) -> dict[str, Table]:
     if _existing(folder, key).is_file():
         raise UserError(f"{folder} is a file, not a folder. Set data.train={folder} instead.")
-    with explained(f"Cannot read {folder}", f"Check {key}."):
-        if is_saved(folder):
-            return read_saved(folder, options)
-        held = entries(folder)
+    if _is_saved(folder):
+        return _read_saved(folder, options)
+    held = _entries(folder)
     tables = {}
     for split in (split for split in SPLIT_NAMES if split not in overridden):
         named = [each for each in held if each.stem.lower().removesuffix("_text") in SPLIT_NAMES[split]]
@@ -110,36 +126,93 @@ def _read_folder(folder: Path, key: str, overridden: Mapping[str, str], options:
 
 
 def _read_path(path: Path, key: str, options: ReadOptions) -> Table:
-    is_dataset = (_existing(path, key) / "state.json").is_file()
-    return read_saved(path, options)["train"] if is_dataset else collect(open_records(path, options))
+    if (_existing(path, key) / "state.json").is_file():
+        return _read_saved(path, options)["train"]
+    table = Table(str(path), options)
+    labels = path.parent / path.name.replace("_text.txt", "_labels.txt")
+    if labels == path or not options.labelled or not labels.is_file():
+        return table.filled(_rows_of(path, table))
+    # X_text.txt and X_labels.txt match line for line, and mapping.txt may name the classes.
+    mapping = path.parent / "mapping.txt"
+    listing = read_lines(mapping, options) if mapping.is_file() else []
+    names = {words[0]: words[-1] for line in listing if (words := line.strip().split(maxsplit=1))}
+    table.unit = "line"
+    pairs = _line_pairs(path, labels, options)
+    return table.filled(Row(number, {"text": text, "label": names.get(label, label)}) for number, text, label in pairs)
+
+
+def _rows_of(path: Path | None, table: Table) -> Iterator[Row]:
+    """A folder gives a row for each text file, labelled by the folder that the file is in."""
+    if not (path and path.is_dir()):
+        yield from read_file(path, table)
+        return
+    files = [file for each in _entries(path) if each.is_dir() for file in _entries(each)]
+    texts = [file for file in files if file.is_file() and file.suffix.lower() in ("", ".txt", ".text", ".md", ".eml")]
+    if 2 * len(texts) <= len(files) or any(split_of(file.parent.name) for file in files):
+        problem = f"{path} holds {listed([each.name for each in _entries(path)]) or 'nothing'}"
+        fix = "Set data.dir to a folder with a train file, data.hub to one in the hub's layout, or name one file."
+        raise UserError(f"{problem}, and not a folder of text files for each class. {fix}")
+    if others := sorted(str(file.relative_to(path)) for file in set(files) - set(texts)):
+        table.warn(f"read only the text files, and not {listed(others)}")
+    table.unit = "file"
+    for file in texts:
+        name = f"{file.parent.name}/{file.name}"
+        text = "\n".join(map(str.strip, read_lines(file, table.options))).strip()
+        yield Row(name, {"id": name, "text": text, "label": file.parent.name})
+
+
+def _read_styles(folder: Path, options: ReadOptions) -> dict[str, Table]:
+    """Read the files named STYLE.SPLIT.txt, with any rewrites from STYLE.SPLIT.reference.txt."""
+    rows: dict[str, list[Row]] = defaultdict(list)
+    for path in sorted(folder.glob("[!.]*.*.txt")):
+        style, name, _ = path.name.rsplit(".", 2)
+        if split := split_of(name):
+            pairs = _line_pairs(path, path.with_suffix(".reference.txt"), options)
+            rows[split] += [Row(n, {"text": text, "style": style, "reference": new}) for n, text, new in pairs if text]
+    return {split: Table(f"{folder} ({split})", options, unit="line").filled(rows[split]) for split in rows}
+
+
+def _line_pairs(path: Path, beside: Path, options: ReadOptions) -> Iterator[tuple[int, str, str]]:
+    """Yield each line's number and text, and the same line of the file beside it, if there is such a file."""
+    texts = "\n".join(map(str.strip, read_lines(path, options))).rstrip().split("\n")
+    count = len(texts)
+    others = matching_lines(beside, count, f"lines of {path.name}", options) if beside.is_file() else [""] * count
+    return zip(range(1, count + 1), texts, others, strict=True)
 
 
 def _existing(path: Path, key: str) -> Path:
     with explained(f"Cannot read {path}", f"Check {key}. It takes a local path, so download any URL first."):
         if not path.exists():
-            beside = listed([entry.name for entry in entries(path.parent)]) or "nothing"
+            beside = listed([entry.name for entry in _entries(path.parent)]) or "nothing"
             raise UserError(f"There is no such file or folder as {path}. Its folder holds {beside}. Check {key}.")
     return path
 
 
-def is_saved(folder: Path) -> bool:
+def _entries(folder: Path) -> list[Path]:
+    with explained(f"Cannot read {folder}", "It must be a local folder, so download any URL first."):
+        return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
+
+
+def _is_saved(folder: Path) -> bool:
     return (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file()
 
 
-def read_saved(folder: Path, options: ReadOptions) -> dict[str, Table]:
-    """A folder from `save_to_disk`. A lone Dataset counts as train."""
+def _read_saved(folder: Path, options: ReadOptions) -> dict[str, Table]:
+    """Read a folder from `save_to_disk`. A lone Dataset counts as train."""
     with _quiet_datasets() as datasets, explained(f"{folder} cannot be read as a saved data set", "Save it again."):
-        _check_unpacked([*folder.glob("*.arrow"), *folder.glob("*/*.arrow")])
+        for path in [*folder.glob("*.arrow"), *folder.glob("*/*.arrow")]:
+            check_unpacked(path)
         if not isinstance(saved := datasets.load_from_disk(str(folder)), Mapping):
             return {"train": table_from(saved, str(folder))}
         return {split: table_from(saved[key], str(folder / key)) for split, key in _keys(saved, str(folder), options)}
 
 
-def read_hub(name: str, options: ReadOptions, pool_seed: int | None) -> dict[str, Table]:
-    """`name` is an id or a folder, and may end in `:config`. `pool_seed` samples a huge train split."""
+def _read_hub(name: str, options: ReadOptions) -> dict[str, Table]:
+    """`name` is an id or a folder, and may end in `:config`."""
+    data = options.data
     path, config = name.rsplit(":", 1) if ":" in name and not Path(name).expanduser().is_dir() else (name, None)
-    if is_saved(folder := Path(path).expanduser()):
-        return read_saved(folder, options)
+    if _is_saved(folder := Path(path).expanduser()):
+        return _read_saved(folder, options)
     if is_local := folder.is_dir():
         path = str(folder.resolve())
     elif not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path):
@@ -151,13 +224,16 @@ def read_hub(name: str, options: ReadOptions, pool_seed: int | None) -> dict[str
         if builder.info.builder_name not in ("parquet", "arrow", "json", "csv", "text"):  # others may unpickle
             raise UserError(f"The data set {name} is not stored as Parquet, Arrow, JSON or CSV. {_USE_LOCAL}")
         files = builder.config.data_files or {}
-        _check_unpacked(Path(each) for paths in files.values() for each in paths if is_local)
+        for file in (file for paths in files.values() for file in paths if is_local):
+            check_unpacked(Path(file))
         if builder.info.builder_name == "csv":
             # The library's CSV loader merges rows at a stray quote, and turns `007` into 7 and `NA` into nothing.
-            names = class_names(builder.info.features)
             if is_local and all(len(paths) == 1 for paths in files.values()):
-                paths = [(split, Path(files[key][0])) for split, key in _keys(files, name, options)]
-                return {split: replace(collect(open_records(at, options)), class_names=names) for split, at in paths}
+                features = builder.info.features or {}
+                names = {column: kind.names for column, kind in features.items() if hasattr(kind, "int2str")}
+                paths = {split: Path(files[key][0]) for split, key in _keys(files, name, options)}
+                read = {split: _read_path(path, "data.hub", options) for split, path in paths.items()}
+                return {split: replace(table, class_names=names) for split, table in read.items()}
             builder.config.keep_default_na = False
             builder.config.na_values = [""]
         builder.download_and_prepare()
@@ -166,8 +242,8 @@ def read_hub(name: str, options: ReadOptions, pool_seed: int | None) -> dict[str
         for split, key in _keys(splits, name, options):
             rows = splits[key]
             source = f"{name} ({key})"
-            if split == "train" and pool_seed is not None and len(splits) > 1 and len(rows) > _POOL_ROWS:
-                chosen = sorted(random.Random(pool_seed).sample(range(len(rows)), _POOL_ROWS))
+            if split == "train" and (data.shots or not data.hub) and len(splits) > 1 and len(rows) > _POOL_ROWS:
+                chosen = sorted(random.Random(data.seed).sample(range(len(rows)), _POOL_ROWS))
                 options.remarks.notes.append(f"Drew from {_POOL_ROWS:,} of the {len(rows):,} rows of {source}")
                 rows = rows.select(chosen, keep_in_memory=True)
                 source = f"the sample of {source}"
@@ -175,24 +251,8 @@ def read_hub(name: str, options: ReadOptions, pool_seed: int | None) -> dict[str
         return tables
 
 
-def _check_unpacked(paths: Iterable[Path]) -> None:
-    """`datasets` unpacks a whole file at once, so the size that it would reach is checked first."""
-    import pyarrow
-
-    for path in paths:
-        if path.suffix == ".parquet":
-            next(open_records(path, ReadOptions(labelled=False)).rows, None)
-        elif path.suffix == ".arrow":
-            with pyarrow.memory_map(str(path)) as file:
-                file.seek(8 if file.read(6) == b"ARROW1" else 0)  # The file format holds a stream after its mark.
-                for size in accumulate(
-                    unpacked_bytes(each) for batch in pyarrow.ipc.open_stream(file) for each in batch
-                ):
-                    check_size(str(path), size if size > 2 * file.size() else 0, unpacked=True)
-
-
 def _keys(splits: Mapping[Any, Any], source: str, options: ReadOptions) -> list[tuple[str, str]]:
-    """Each of our splits that the set has, with the set's name for it. A lone split of another name is train."""
+    """Return each of our splits that the set has, with the set's name for it. A lone split is train."""
     keys = {split_of(str(key)) or ("train" if len(splits) == 1 else ""): str(key) for key in list(splits)[::-1]}
     if unused := [str(key) for key in splits if keys.get(split_of(str(key)) or "train") != str(key)]:
         options.remarks.notes.append(f"{source}: did not use the splits {', '.join(unused)}")
@@ -208,3 +268,49 @@ def _quiet_datasets() -> Iterator[Any]:
             datasets.disable_progress_bars()
             stack.callback(datasets.enable_progress_bars)
         yield datasets
+
+
+@dataclass(frozen=True)
+class InputRow:
+    """One row: all of its `cells`, with JSON and Parquet values as they were, and the text for each slot."""
+
+    cells: dict[str, object]
+    fields: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """An open file of rows. A bad row raises only once `rows` reaches it, and `warnings` grows until the end."""
+
+    columns: list[str]
+    is_json: bool
+    rows: Iterator[InputRow]
+    warnings: list[str]
+    slots: dict[str, str]  # the column that fills each
+
+
+def open_inputs(path: str, slots: Sequence[str], preferred: Mapping[str, str], data: DataSettings) -> Inputs:
+    """`path` may be `-`. `preferred` holds the column that filled each slot in training."""
+    options = ReadOptions(data, [*preferred.values(), *slots], labelled=False)
+    paths = options.names
+    file = None if path == "-" else expand(path)
+    table = Table(str(file or "standard input"), options)
+    sample, everything = peek(_rows_of(file, table), SAMPLE_ROWS[False])
+    columns = table.with_rows(sample).columns
+    start = table.with_rows([with_inner_cells(row, paths) for row in sample])
+    chosen = slot_columns(start, slots, data, preferred) if sample else {}
+    blank: dict[str, object] = {} if table.is_json else dict.fromkeys(columns, "")  # JSON rows keep their own keys.
+
+    def rows() -> Iterator[InputRow]:
+        has_warned = False
+        for row in everything:
+            fields = table.fields(with_inner_cells(row, paths), chosen)
+            check_length(table.place(row.number), sum(map(len, fields.values())))
+            if not has_warned and not any(map(str.strip, fields.values())):
+                options.remarks.warnings.append(
+                    f"{table.place(row.number)} has no text in {listed([*chosen.values()])}."
+                )
+                has_warned = True
+            yield InputRow(blank | row.cells, fields)
+
+    return Inputs(columns or list(slots), table.is_json, rows(), options.remarks.warnings, chosen)

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from promptopt.data.examples import Example
-from promptopt.data.remarks import listed
+from promptopt.data.examples import Example, listed
 from promptopt.errors import UserError
 from promptopt.heads.head import open_reader_lm
 from promptopt.heads.names import HYPOTHESIS, Names

@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-from promptopt.data.examples import Example
+from promptopt.data.examples import Example, listed
 from promptopt.data.labels import label_key
-from promptopt.data.remarks import listed
 from promptopt.errors import UserError
 from promptopt.runs.records import StoredPool
 from promptopt.runs.storage import read_record, write_atomically

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from promptopt.data.examples import Splits
-from promptopt.data.unlabelled import FEWEST_A_LABEL
+from promptopt.data.splitting import FEWEST_A_LABEL
 from promptopt.deadline import Deadline, check_time
 from promptopt.errors import UserError
 from promptopt.heads.building import HeadBuilder

@@ -18,8 +18,8 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.responses import JSONResponse
 
-from promptopt.data.cells import cell_text
 from promptopt.data.examples import Example
+from promptopt.data.table import cell_text
 from promptopt.errors import RunError, UserError
 from promptopt.predictor import Answer
 from promptopt.runs.loading import Asking

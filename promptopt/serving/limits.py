@@ -10,8 +10,8 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from promptopt.data.cells import cell_text
 from promptopt.data.examples import Example
+from promptopt.data.table import cell_text
 from promptopt.predictor import Answer
 from promptopt.runs.loading import Asking
 

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from promptopt.data.examples import Example, Splits
+from promptopt.data.examples import Example, Splits, listed
 from promptopt.data.labels import descriptions
-from promptopt.data.remarks import listed
 from promptopt.data.sameness import unseen
 from promptopt.errors import UserError
 from promptopt.heads.pseudo_labels import priors_in_use

@@ -274,7 +274,7 @@ def generators(request: "EvalRequest") -> Iterator[Predictor]:
     settings = request.settings.model_copy(update={"prompt": request.settings.prompt.model_copy(update={"shots": 0})})
     outputs = None
     if request.outputs:
-        options = ReadOptions(encoding=settings.data.encoding)
+        options = ReadOptions(settings.data)
         outputs = matching_lines(request.outputs, len(request.rows), f"{request.split} rows", options)
         for warning in options.remarks.warnings:
             log.warning(warning)

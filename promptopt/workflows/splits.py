@@ -7,15 +7,11 @@ from pathlib import Path
 
 from promptopt.config.for_rows import settings_for_rows
 from promptopt.config.overrides import Overrides
-from promptopt.data.examples import Example, Splits
-from promptopt.data.inputs import open_inputs
-from promptopt.data.loading import Loaded
-from promptopt.data.reading import joined_files, read_rows
-from promptopt.data.remarks import Remarks, counted, listed
+from promptopt.data.examples import Example, Remarks, Splits, counted, listed
+from promptopt.data.loading import Loaded, read_rows
 from promptopt.data.sameness import are_copies, one_of_each, text_key, unseen
-from promptopt.data.sources import Tables
-from promptopt.data.splitting import with_test_limit, with_unseen_test
-from promptopt.data.unlabelled import FEWEST_A_LABEL, sample_rows
+from promptopt.data.sources import Tables, open_inputs
+from promptopt.data.splitting import FEWEST_A_LABEL, sample_rows, with_test_limit, with_unseen_test
 from promptopt.errors import UserError
 from promptopt.prompts.prompt import Template
 from promptopt.runs.export import Export
@@ -41,18 +37,14 @@ def read_splits(settings: Settings, tables: Tables | None = None, test_is_enough
     data = settings.data
     task = settings.task
     slots = template_slots(task)
-    remarks = Remarks()
-    if isinstance(data.train, list) and tables is None:
-        tables = joined_files(data, task, slots, remarks)
     if data.teacher and not test_is_enough:
         has_train = any((data.train, data.dev, data.dir, data.root, data.hub, task.hub)) or "train" in (tables or {})
         own = read_rows(data, task, slots, tables, not has_train) if has_train or data.test or tables else None
         loaded = _student_rows(settings, own)
     else:
         loaded = read_rows(data, task, slots, tables, test_is_enough)
-    remarks = Remarks(remarks.notes + loaded.notes, remarks.warnings + loaded.warnings)
-    splits = with_test_limit(loaded.splits, data.max_test, remarks)
-    loaded = replace(loaded, splits=splits, notes=remarks.notes, warnings=remarks.warnings)
+    remarks = Remarks(loaded.notes, loaded.warnings)
+    loaded = replace(loaded, splits=with_test_limit(loaded.splits, data.max_test, remarks))
     loaded.announce()
     return loaded
 
@@ -136,8 +128,7 @@ def _student_rows(settings: Settings, own: Loaded | None) -> Loaded:
         )
         if data.unlabelled:
             inputs = open_inputs(data.unlabelled, slots, export.columns, data)
-            known = set(map(text_key, [*splits.train, *splits.dev, *splits.test]))
-            splits = replace(splits, unlabelled=sample_rows(inputs, data, known, (), remarks))
+            splits = replace(splits, unlabelled=sample_rows(inputs, data, splits, remarks))
     unlabelled = one_of_each(splits.unlabelled or theirs.unlabelled, [*splits.train, *splits.dev, *splits.test])
     if len(unlabelled) < FEWEST_A_LABEL * len(labels):
         raise UserError(

@@ -10,17 +10,13 @@ from pathlib import Path
 from promptopt.config.compose import amend
 from promptopt.config.overrides import DATA_SOURCES, Overrides, render
 from promptopt.data.columns import find_column, guess_labels, label_column, slot_columns
-from promptopt.data.examples import JOINER, Example, Splits
+from promptopt.data.examples import JOINER, Example, Remarks, Splits, counted, listed, quoted
 from promptopt.data.labels import label_key
-from promptopt.data.loading import Loaded
-from promptopt.data.nested import merge_flags
-from promptopt.data.reading import read_rows
-from promptopt.data.remarks import Remarks, counted, listed, quoted
+from promptopt.data.loading import Loaded, read_rows
 from promptopt.data.sameness import one_of_each, text_key, unseen
 from promptopt.data.sources import read_source
-from promptopt.data.splitting import left_out, with_unseen_test
-from promptopt.data.table import Table, read_options
-from promptopt.data.unlabelled import as_in_pool
+from promptopt.data.splitting import as_in_pool, left_out, with_unseen_test
+from promptopt.data.table import ReadOptions, Table
 from promptopt.errors import UserError
 from promptopt.report.predictions import Changes
 from promptopt.runs.export import Export
@@ -200,11 +196,8 @@ def _ways_to_read(file: str, data: DataSettings, overrides: Overrides) -> list[D
 
 def _attempt(data: DataSettings, task: TaskSettings, manifest: Manifest, is_label_asked_for: bool) -> _Attempt:
     slots = template_slots(task)
-    options = read_options(data, [*slots, *manifest.columns.values(), manifest.label_column])
-    tables = read_source(data, task, options, None)[0]
-    if not tables["test"].rows:
-        raise UserError(f"{tables['test'].source} is empty. It needs rows with a text and a label.")
-    table = (tables if data.label else merge_flags(tables, options.remarks))["test"]
+    options = ReadOptions(data, [*slots, *manifest.columns.values(), manifest.label_column])
+    table = dict(read_source(task, options))["test"]
     columns = slot_columns(table, slots, data, manifest.columns)
     if not is_label_asked_for and _has_only_predictions(table, manifest):
         raise _OnlyPredictions(
@@ -228,13 +221,13 @@ def _has_only_predictions(table: Table, manifest: Manifest) -> bool:
 def _labelled_part(attempt: _Attempt) -> Table:
     """With several labels a row, an empty cell could mean none of them. In this file, it means that nobody looked."""
     table = attempt.table
-    kept = [index for index, cell in enumerate(table.cells(attempt.label_column)) if cell.strip()]
+    kept = [row for row, cell in zip(table.rows, table.cells(attempt.label_column), strict=True) if cell.strip()]
     how = "Write [] for a row to which no label applies."
     if not kept:
         raise UserError(f"{table.source} has no labels in {attempt.label_column!r}. Fill them in. {how}")
     if skipped := len(table.rows) - len(kept):
         attempt.remarks.warnings.append(f"{table.source}: left out {counted(skipped, 'row')} with no label. {how}")
-    return table.only(kept)
+    return table.with_rows(kept)
 
 
 def _advice(strange: list[str], known: dict[str, str]) -> str:

@@ -1,6 +1,6 @@
 import pytest
 
-from promptopt.data.loading import ClassParser
+from promptopt.data.loading import read_rows
 from promptopt.settings import DataSettings, TaskSettings
 
 CLASSIFY = {
@@ -9,6 +9,7 @@ CLASSIFY = {
     "manual": None,
     "labels": None,
     "words": None,
+    "verbalizer": "fitted",
     "word_space": True,
     "calibrate": False,
     "folder": None,
@@ -23,7 +24,7 @@ def load():
     def call(*, task=None, slots=("text",), tables=None, test_only=False, **data):
         data = {key: str(value) if hasattr(value, "parent") else value for key, value in data.items()}
         arguments = DataSettings(**data), TaskSettings(**CLASSIFY | (task or {})), slots
-        return ClassParser(*arguments).load(tables, test_only)
+        return read_rows(*arguments, tables, test_only)
 
     return call
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from promptopt.data.inputs import open_inputs
+from promptopt.data.files import table_from
 from promptopt.data.sameness import text_key
-from promptopt.data.table import table_from
+from promptopt.data.sources import open_inputs
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings
 

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import constants
 
 from promptopt.data import sources
-from promptopt.data.table import table_from
+from promptopt.data.files import table_from
 from promptopt.errors import UserError
 
 PRESET = {

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from promptopt.data.inputs import open_inputs
+from promptopt.data.sources import open_inputs
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings
 

@@ -123,13 +123,14 @@ def test_unlabelled_rows_come_from_training_sources_and_are_never_held_out_texts
     dev, test = write(table(["red", "blue"], "Dev"), "dev.tsv"), write(table(["red", ""], "Test"), "test.tsv")
     pool = write("From the pool, too\ntest  number 0\nTest number 1\n", "pool.txt")
     splits = load(train=train, dev=dev, test=test, unlabelled=pool).splits
-    assert texts(splits.unlabelled) == ["Only here", "From the pool, too"]
+    assert sorted(texts(splits.unlabelled)) == ["From the pool, too", "Only here"]
 
 
 def test_unlabelled_rows_leave_the_drawn_splits_as_they_were(load, write):
     train = write(table(["red", "blue"] * 10))
-    plain, splits = load(train=train).splits, load(train=train, unlabelled=train).splits
+    pool = write(table(["red", "blue"] * 10) + "Something new\t\n", "pool.tsv")
+    plain, splits = load(train=train).splits, load(train=train, unlabelled=pool).splits
     assert (splits.train, splits.dev, splits.test) == (plain.train, plain.dev, plain.test)
-    assert sorted(texts(splits.unlabelled)) == sorted(texts(splits.train))
+    assert texts(splits.unlabelled) == ["Something new"]
     with pytest.raises(UserError, match=r"absent\.txt"):
         load(train=train, unlabelled="absent.txt")

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from promptopt.config.compose import compose
-from promptopt.data.inputs import open_inputs
-from promptopt.data.table import table_from
+from promptopt.data.files import table_from
+from promptopt.data.sources import open_inputs
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings
 from promptopt.workflows.splits import read_splits

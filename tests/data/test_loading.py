@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from promptopt.data.table import table_from
+from promptopt.data.files import table_from
 from promptopt.errors import UserError
 
 
@@ -67,7 +67,7 @@ def test_rare_classes_fill_train_then_dev(load):
 def test_a_class_of_one_row_is_not_trained_on(load):
     loaded = load(tables={"train": table([*rows(a=6, b=6), ("Sum of all rows", "Total")])})
     assert loaded.splits.labels == ["a", "b"]
-    assert "1 row whose label no other row has: 'Total'" in loaded.warnings[0] and "(row 13)" in loaded.warnings[0]
+    assert "labels that only one row has: 'Total'" in loaded.warnings[0] and "(row 13)" in loaded.warnings[0]
 
 
 def test_one_row_a_class_reuses_train_as_dev(load):
@@ -119,7 +119,7 @@ def test_labels_are_merged_and_ordered(load, found, labels):
 def test_task_labels_fix_the_order_and_the_spelling(load):
     tables = {"train": table(rows(a=3, b=3))}
     assert load(tables=tables, task={"labels": ["B", "a"]}).splits.labels == ["B", "a"]
-    with pytest.raises(UserError, match=r"row 4 has the label 'b'.*task\.labels"):
+    with pytest.raises(UserError, match=r"row 4 has 'b'.*task\.labels"):
         load(tables=tables, task={"labels": ["a", "c"]})
     with pytest.raises(UserError, match="no example of 'c'"):
         load(tables=tables, task={"labels": ["a", "b", "c"]})
@@ -128,7 +128,7 @@ def test_task_labels_fix_the_order_and_the_spelling(load):
 
 
 def test_train_needs_every_label_and_two_classes(load):
-    with pytest.raises(UserError, match=r"row 2 has the label 'c'.*training labels"):
+    with pytest.raises(UserError, match=r"row 2 has 'c'.*training labels"):
         load(tables={"train": table(rows(a=3, b=3)), "test": table(rows("new", a=1, c=1))})
     with pytest.raises(UserError, match="at least two classes"):
         load(tables={"train": table(rows(a=3))})

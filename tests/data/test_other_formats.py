@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from promptopt.data.table import table_from
+from promptopt.data.files import table_from
 from promptopt.errors import UserError
 
 ROWS = [("Good, very good film", "1"), ("The café was shut", "0"), ("NA", "1"), ("two\nlines of it", "0")]
@@ -107,13 +107,13 @@ def test_a_damaged_file_is_refused(read, content, name):
 )
 def test_python_objects(obj):
     table = table_from(obj, "train")
-    assert (table.columns, [tuple(row) for row in table.rows]) == (["text", "label"], ROWS)
+    assert (table.columns, list(zip(*map(table.cells, table.columns), strict=True))) == (["text", "label"], ROWS)
 
 
 def test_missing_values_are_empty_cells():
     cells = [None, float("nan"), pd.NA, pd.NaT, np.float32("nan")]
     assert table_from({"n": range(5), "x": cells}, "train").cells("x") == [""] * 5
-    assert table_from([{"a": 1}, {"b": 2}], "train").rows == [["1", ""], ["", "2"]]
+    assert table_from([{"a": 1}, {"b": 2}], "train").cells("b") == ["", "2"]
 
 
 @pytest.mark.parametrize("obj", ["data.csv", 3, ["a", "b"], {"text": "a"}, {"text": ["a"], "label": []}])
@@ -134,3 +134,16 @@ def test_a_repeated_value_is_refused_before_it_is_unpacked(load, write, layout):
         pq.write_table(rows, folder / "train.parquet", store_schema=False)
     with pytest.raises(UserError, match=r"unpacks to 1,80\d MB"):
         load(**{"hub" if layout == "hub folder" else "dir": folder})
+
+
+@pytest.mark.parametrize("compression", ["lz4", "zstd"])
+def test_a_compressed_arrow_batch_is_refused_before_it_is_unpacked(load, write, monkeypatch, compression):
+    rows = pa.table({"text": ["x" * 1000] * 3000})
+    folder = write("{}", "set/state.json").parent
+    options = pa.ipc.IpcWriteOptions(compression=compression)
+    with pa.ipc.new_stream(str(folder / "data.arrow"), rows.schema, options=options) as stream:
+        stream.write_table(rows)
+    monkeypatch.setattr("promptopt.data.table.MAX_UNPACKED_BYTES", 10**6)
+    monkeypatch.delattr(pa.ipc, "open_stream")
+    with pytest.raises(UserError, match="unpacks to 3 MB"):
+        load(dir=folder)

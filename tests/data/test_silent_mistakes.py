@@ -101,6 +101,14 @@ def test_among_several_labels_a_placeholder_leaves_the_row_out():
     assert [found.get(text) for text in TEXTS[:8]] == [["a", "b"], ["a"], ["b"], [], None, None, [], None]
 
 
+def test_among_several_labels_one_that_a_single_row_has_is_not_trained_on():
+    file = tagged(["a; slip", "Total", *["a; b", "a", "b", ""] * 7])
+    loaded = read_splits(compose({"data.train": str(file)}))
+    assert loaded.splits.labels == ["a", "b"]
+    assert "'slip', 'Total'" in loaded.warnings[0] and "(row 2, 3)" in loaded.warnings[0]
+    assert [rows_of(file).get(text) for text in TEXTS[:2]] == [["a"], None]
+
+
 def test_a_half_filled_later_file_adds_only_its_labelled_rows():
     tagged(["a; b", "a", "b", ""], "first.csv", TEXTS[:20])
     tagged(["todo", "", "b", "", "[]"], "later.csv", [*TEXTS[:2], *TEXTS[20:23]])

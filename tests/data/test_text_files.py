@@ -62,6 +62,8 @@ SAME = {
     "title above unfamiliar names": "Export\n" + saved(header=("Meinung", "Urteil")),
     "export details": "Exported,2024-01-05\nBy,Sam\n\n" + CLEAN,
     "export details above unfamiliar names": "Exported,2024-01-05\nBy,Sam\n\n" + saved(header=("Meinung", "Urteil")),
+    "details above a wider table": "Exported,2024-01-05\n"
+    + saved([(n, *row) for n, row in enumerate(ROWS)], ("id", "review", "stars")),
     "group names": "Input,Output\n" + CLEAN,
     "no header": saved(header=None),
     "no header, semicolons": saved(header=None, delimiter=";"),
@@ -164,6 +166,12 @@ def test_another_encoding_is_read_and_named(read, text, encoding):
     assert "was read as" in warning and "line 3" in warning and "data.encoding" in warning
 
 
+@pytest.mark.parametrize("encodings", [("utf-8", "cp1252"), ("utf-8-sig", "cp1252"), ("cp1252", "utf-8")])
+def test_a_file_joined_from_two_encodings_shows_a_garbled_line(read, encodings):
+    (warning,) = read(CLEAN.encode(encodings[0]) + "Déjà vu,positive\n".encode(encodings[1]), text="1")[1]
+    assert re.search("cafÃ©|DÃ©j|ï»¿", warning) and "save all of it as UTF-8" in warning
+
+
 def test_data_encoding_decides_unless_the_file_is_unicode(load, write, read):
     expected = [("it’s a café", "a")]
     for encoding in ("mac_roman", "utf-8", "utf-8-sig", "utf-16"):
@@ -206,10 +214,7 @@ def test_a_lone_accent_far_down_a_file_decides_its_encoding(read):
         ),
         (CLEAN.encode("cp1252"), {"encoding": "klingon"}, "unknown encoding: klingon"),
         (CLEAN.encode("cp1252"), {"encoding": "ascii"}, "line 3 is not valid ascii"),
-        (CLEAN.encode() + "Déjà vu,a\n".encode("cp1252"), {}, "mixes encodings: line 3 is UTF-8, and line 11 is not"),
-        (CLEAN.encode("cp1252") + "Fine 🎉,a\n".encode(), {}, "mixes encodings: line 11 is UTF-8"),
-        (CLEAN.encode("utf-8-sig") + "Déjà vu,a\n".encode("cp1252"), {}, "mixes encodings"),
-        ("text,label\nIl caffè è già freddo e il tè è buono,a\n".encode("cp1252"), {}, r"for sure.*data\.encoding"),
+        ("text,label\nIl caffè è già freddo e il tè è buono,a\n".encode("cp1252"), {}, r"unclear.*data\.encoding"),
         (CLEAN.encode("utf-16")[:-1], {}, "cannot be read as utf-16"),
         (b"\x1f\x8b\x08", {}, "gzip"),
         (b"\x80\x04\x95", {"name": "data.pkl"}, r"looks like \.pkl.*CSV"),
@@ -256,7 +261,7 @@ def test_limits(read, load, write, monkeypatch):
 
 def test_reading_a_csv_imports_no_heavy_library(write):
     code = (
-        "import sys, promptopt.data.reading, promptopt.data.inputs as inputs;"
+        "import sys, promptopt.data.loading, promptopt.data.sources as inputs;"
         "list(inputs.open_inputs(sys.argv[1], ['text'], {}, inputs.DataSettings()).rows);"
         "assert not {'datasets', 'pyarrow', 'openpyxl', 'pandas', 'torch'} & set(sys.modules)"
     )
