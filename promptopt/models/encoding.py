@@ -23,6 +23,8 @@ from promptopt.writing_systems import is_letters, is_unspaced
 Tokens = tuple[int, ...]
 # What a chat template puts before and after the user's message.
 Chat = tuple[str, str]
+# An input that holds the chat template's text itself gets nothing around it.
+WHOLE_CHAT = ("", "")
 MAX_WORD_TOKENS = 32
 # Cutting or joining strings changes their tokens for at most this far. WordPiece gives a word up to 100 tokens.
 SEAM_TOKENS = 128
@@ -46,6 +48,8 @@ class Row:
     cut: tuple[bool, ...] = ()
     # Where scores may be estimated, the rows of one group differ only in their prompts.
     group: int = 0
+    # In a whole chat, this many tokens recur with every opening of the reply.
+    kept: int = 0
 
 
 class Encoder:
@@ -194,7 +198,8 @@ class Encoder:
             return segments
         if self.chat is None:
             return before_answer(segments)
-        return (Segment("template", self.chat[0]), *before_answer(segments), Segment("template", self.chat[1]))
+        around = [[Segment("template", text)] if text else [] for text in self.chat]
+        return (*around[0], *before_answer(segments), *around[1])
 
     def _abridged(self, text: str, tokens: int) -> str:
         """Return a text with the same first `tokens` tokens, which spares the tokenizer the middle of a very long one.
@@ -236,7 +241,10 @@ class Encoder:
         # A leading text is scored with many prompts, and a leading prompt with many texts, so rows share it.
         varying = [(role, start) for role, start, _ in spans if role != "template"]
         boundary = next((start for role, start in varying if role != varying[0][0]), 0)
-        return Row(tuple(ids), (len(ids) - 1,), min(sum(end <= boundary for end in ends), len(ids) - 1), cut)
+        shared = min(sum(end <= boundary for end in ends), len(ids) - 1)
+        # The last token before the reply is left out, since a row without opening words is read there.
+        reply = max(end for role, _, end in spans if role == "template") if self.chat == WHOLE_CHAT else 0
+        return Row(tuple(ids), (len(ids) - 1,), shared, cut, kept=max(sum(end <= reply for end in ends) - 1, 0))
 
 
 def _without_control_tokens(backend: Tokenizer, control_ids: list[int]) -> Tokenizer:

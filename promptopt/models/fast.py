@@ -67,6 +67,8 @@ class TokenGroup:
     # For each layer, [keys and values, tokens, heads, head_dim].
     past: list[Tensor] = field(default_factory=list)
     copies: int = 1
+    # The same for the tokens before the past. Many groups share it, so it is joined to one layer of a past at a time.
+    start: Sequence[Tensor] = ()
 
     def mask(self, window: int | None, only_reads: bool, device: torch.device) -> Tensor | None:
         """Return [copies, 1, queries, tokens], which is added to the attention's logits."""
@@ -94,12 +96,12 @@ def run_groups(network: Network, groups: Sequence[TokenGroup], remember: bool = 
         grouped = queries.shape[1] != keys.shape[1]
         outputs = []
         for group, mask, (q, k, v) in zip(groups, masks(block.window, is_last, keys.device), parts, strict=True):
-            if layer < len(group.past):
-                k, v = joined = torch.cat([group.past[layer], torch.stack([k, v])], 1)
+            if group.start or group.past or remember:
+                this = slice(layer, layer + 1)
+                own = [*group.past[this], torch.stack([k, v])]
+                k, v = torch.cat([*group.start[this], *own], 1)
                 if remember:
-                    group.past[layer] = joined
-            elif remember:
-                group.past.append(torch.stack([k, v]))
+                    group.past[this] = [torch.cat(own, 1)]
             q, k, v = (part.view(group.copies, -1, *part.shape[1:]).transpose(1, 2) for part in (q, k, v))
             output = functional.scaled_dot_product_attention(q, k, v, mask, scale=block.scale, enable_gqa=grouped)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
@@ -243,9 +245,10 @@ def _reference(rows: Sequence[Row]) -> tuple[Row, list[int]]:
 
 @dataclass
 class Trie:
-    """The tokens after `prefix`, in depth-first order: token j is an ancestor of those in [j, ends[j])."""
+    """The tokens after `start` and `kept`, in depth-first order: token j is an ancestor of those in [j, ends[j])."""
 
-    prefix: Tokens
+    start: Tokens
+    kept: Tokens
     ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
@@ -253,34 +256,41 @@ class Trie:
     row_reads: dict[int, list[int]] = field(default_factory=dict)  # row -> the places of its reads
     _path: list[int] = field(default_factory=list)
 
+    @property
+    def depth(self) -> int:
+        return len(self.start) + len(self.kept)
+
     def overlap(self, row: Row) -> int:
-        """How many tokens after the prefix the row shares with the row added last."""
-        pairs = enumerate(zip(self._path, row.ids[row.shared :], strict=False))
-        longest = min(len(self._path), len(row.ids) - row.shared)
+        """Return how many of the trie's tokens the row shares with the row that was added last."""
+        pairs = enumerate(zip(self._path, row.ids[self.depth :], strict=False))
+        longest = min(len(self._path), len(row.ids) - self.depth)
         return next((depth for depth, (node, token) in pairs if self.ids[node] != token), longest)
 
     def add(self, index: int, row: Row) -> None:
         del self._path[self.overlap(row) :]
-        for position in range(row.shared + len(self._path), len(row.ids)):
+        for position in range(self.depth + len(self._path), len(row.ids)):
             self._path.append(len(self.ids))
             self.ids.append(row.ids[position])
             self.positions.append(position)
             self.ends.append(0)
         for node in self._path:
             self.ends[node] = len(self.ids)
-        nodes = [self._path[read - row.shared] for read in row.reads]
+        nodes = [self._path[read - self.depth] for read in row.reads]
         self.row_reads[index] = [self.reads.setdefault(node, len(self.reads)) for node in nodes]
 
-    def group(self, past: list[Tensor]) -> TokenGroup:
-        """Each token sees the prefix, whose keys and values are `past`, and its own ancestors."""
+    def group(self, start: Sequence[Tensor], past: list[Tensor]) -> TokenGroup:
+        """Each token sees its own ancestors, and all that precedes the trie, whose keys and values are given."""
         nodes = np.arange(len(self.ids))
-        sees = np.ones((len(nodes), len(self.prefix) + len(nodes)), bool)
-        sees[:, len(self.prefix) :] = (nodes <= nodes[:, None]) & (nodes[:, None] < np.asarray(self.ends))
-        return TokenGroup(self.ids, self.positions, list(self.reads), sees, past)
+        sees = np.ones((len(nodes), self.depth + len(nodes)), bool)
+        sees[:, self.depth :] = (nodes <= nodes[:, None]) & (nodes[:, None] < np.asarray(self.ends))
+        return TokenGroup(self.ids, self.positions, list(self.reads), sees, past, start=start)
 
 
 class PrefixTries(FastBackend):
-    """The fast path for causal models: a shared start runs once and is kept, and what follows it runs as a trie."""
+    """The fast path for causal models. A shared start runs once and is kept, and what follows it runs as a trie.
+
+    In a chat, the tokens of each row's text are kept too, so that another opening of the reply costs only its own.
+    """
 
     def __init__(self, model: Any, network: Network, cache_bytes: int) -> None:
         super().__init__(model, network)
@@ -288,33 +298,48 @@ class PrefixTries(FastBackend):
         self.release()
 
     def release(self) -> None:
-        # Each prefix has [layers, keys and values, tokens, heads, head_dim]. The least recently used comes first.
-        self._cache: OrderedDict[Tokens, Tensor] = OrderedDict()
+        # By the tokens before it and its own, a stretch has [layers, keys and values, tokens, heads, head_dim].
+        # The least recently used comes first.
+        self._cache: OrderedDict[tuple[Tokens, Tokens], Tensor] = OrderedDict()
         self.cached_bytes = 0
 
-    def past(self, prefix: Tokens) -> list[Tensor]:
-        """Return each layer's keys and values for a start that rows share."""
-        if not prefix:
-            return []
-        if prefix in self._cache:
-            self._cache.move_to_end(prefix)
-            return list(self._cache[prefix])
-        # A prefix runs alone, so its last bits do not depend on what else the cache lacked.
-        group = TokenGroup(prefix, range(len(prefix)), [len(prefix) - 1], np.tri(len(prefix), dtype=bool))
-        run_groups(self.network, [group], remember=True)
-        self._cache[prefix] = torch.stack(group.past)
-        self.cached_bytes += self._cache[prefix].nbytes
+    def past(self, start: Tokens) -> list[Tensor]:
+        """A start runs alone, so its last bits do not depend on what else the cache lacked."""
+        return self._pasts([((), start)])[0]
+
+    def _pasts(self, stretches: Sequence[tuple[Tokens, Tokens]]) -> list[list[Tensor]]:
+        """Return each layer's keys and values for some tokens, each after a start. The new ones run together."""
+        found = {each: self._cache[each] for each in stretches if each in self._cache}
+        groups = {}
+        for start, ids in dict.fromkeys(each for each in stretches if each[1] and each not in found):
+            positions = range(len(start), len(start) + len(ids))
+            sees = np.tri(len(ids), positions.stop, len(start), dtype=bool)
+            groups[start, ids] = TokenGroup(ids, positions, [len(ids) - 1], sees, start=self.past(start))
+        if groups:
+            run_groups(self.network, list(groups.values()), remember=True)
+        found |= {each: torch.stack(groups.pop(each).past) for each in list(groups)}
+        for each, past in found.items():
+            self.cached_bytes += 0 if each in self._cache else past.nbytes
+            self._cache[each] = past
+            self._cache.move_to_end(each)
         while self.cached_bytes > self.cache_bytes:
             self.cached_bytes -= self._cache.popitem(last=False)[1].nbytes
-        return group.past
+        return [list(found.get(each, ())) for each in stretches]
 
     def _run(self, rows: Sequence[Row], batch_tokens: int) -> tuple[Tensor, list[int]]:
         outputs = []
         total = 0
         places: dict[int, list[int]] = {}
-        # A batch holds its prefixes in memory too, so a part of their tokens counts.
-        for batch in by_tokens(_tries(rows), lambda trie: len(trie.ids) + len(trie.prefix) // 8, batch_tokens):
-            outputs.append(run_groups(self.network, [trie.group(self.past(trie.prefix)) for trie in batch]))
+
+        def size(trie: Trie) -> int:
+            """A batch holds its starts in memory too, so a part of their tokens counts."""
+            return len(trie.ids) + (len(trie.kept) or len(trie.start) // 8)
+
+        for batch in by_tokens(_tries(rows), size, batch_tokens):
+            starts = {start: self.past(start) for start in dict.fromkeys(trie.start for trie in batch)}
+            pasts = self._pasts([(trie.start, trie.kept) for trie in batch])
+            groups = [trie.group(starts[trie.start], past) for trie, past in zip(batch, pasts, strict=True)]
+            outputs.append(run_groups(self.network, groups))
             for trie in batch:
                 places |= {row: [total + place for place in reads] for row, reads in trie.row_reads.items()}
                 total += len(trie.reads)
@@ -322,16 +347,13 @@ class PrefixTries(FastBackend):
 
 
 def _tries(rows: Sequence[Row]) -> Iterator[Trie]:
-    trie = None
-    for index in sorted(range(len(rows)), key=lambda i: (rows[i].ids[: rows[i].shared], rows[i].ids)):
-        row = rows[index]
-        prefix = row.ids[: row.shared]
-        if trie is not None and (
-            trie.prefix != prefix or (len(trie.ids) >= TRIE_TOKENS and trie.overlap(row) < TRIE_TOKENS // 12)
-        ):
-            yield trie
-            trie = None
-        trie = trie or Trie(prefix)
-        trie.add(index, row)
-    if trie is not None:
+    stems = [(row.ids[: row.shared], row.ids[row.shared : row.kept]) for row in rows]
+    order = sorted(range(len(rows)), key=lambda index: (stems[index], rows[index].ids))
+    for stem, indices in groupby(order, stems.__getitem__):
+        trie = Trie(*stem)
+        for index in indices:
+            if len(trie.ids) >= TRIE_TOKENS and trie.overlap(rows[index]) < TRIE_TOKENS // 12:
+                yield trie
+                trie = Trie(*stem)
+            trie.add(index, rows[index])
         yield trie

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,13 +18,13 @@ from promptopt import onednn
 from promptopt.errors import RunError, UserError
 from promptopt.models import backends
 from promptopt.models.backends import Backend, PlainBackend
-from promptopt.models.encoding import Encoder, Row, Tokens
+from promptopt.models.encoding import WHOLE_CHAT, Encoder, Row, Tokens
 from promptopt.models.fast import FastBackend, SharedText, by_tokens
 from promptopt.models.generation import MAX_NEW_TOKENS, SamplingJob, choose_stepper, sample, token_limit
-from promptopt.models.model import PROBE, Abilities, Decoding, Input, Precision, Request, Segment, TaskLM, source_text
+from promptopt.models.model import PROBE, Abilities, ChatLM, Decoding, Input, Messages, Precision, Request, Segment, source_text
 from promptopt.models.store import Store
 from promptopt.models.workers import on_workers
-from promptopt.pretrained import Pretrained, empty_thought
+from promptopt.pretrained import Pretrained, around_messages, empty_thought
 from promptopt.settings import TaskLMSettings, WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -35,10 +36,12 @@ THOUGHT_TOKENS = 6
 WINDOW = 1024
 # A step of generation runs one token a row, so a batch may hold this many times `batch_tokens` when it ends.
 GENERATION_ROOM = 8
+# A vocabulary lists its commonest words first, and `next_words` takes this many.
+NEXT_WORDS = 15_000
 Value = TypeVar("Value")
 
 
-class LocalLM(TaskLM):
+class LocalLM(ChatLM):
     """It answers from the tokenizer and the store where it can, and otherwise asks a `Runner`."""
 
     def __init__(
@@ -92,10 +95,29 @@ class LocalLM(TaskLM):
         kept = 0 if self.kind == "seq2seq" else min(answer_tokens, positions // 2) - 1
         self.max_length = min(self.settings.max_length, positions - kept)
 
-    def take_whole_chats(self) -> None:
-        """From now on, each input holds the chat template's text itself, so nothing is put around it."""
-        self.encoder.chat = ("", "")
+    def around_messages(self, messages: Messages) -> tuple[list[str], bool]:
+        self.encoder.chat = WHOLE_CHAT
         self.probes_thought = False
+        return around_messages(self.source.tokenizer, messages)
+
+    def control_texts(self) -> list[str]:
+        return [text for token in self.source.tokenizer.added_tokens_decoder.values() if (text := str(token).strip())]
+
+    def first_token(self, word: str) -> str | None:
+        start = self.encoder.decode([self.encoder.words([word])[0][:1]])[0].strip()
+        start = " " * word.startswith(" ") + start
+        return start if start.strip() and "\ufffd" not in start and self.token_count(start) == 1 else None
+
+    def token_id(self, token: str) -> int:
+        return self.word_key(token)[0]
+
+    def next_words(self, inputs: Sequence[Input], is_allowed: Callable[[str], bool]) -> tuple[list[str], np.ndarray]:
+        words = list(islice(filter(is_allowed, self.whole_words()), NEXT_WORDS))
+        return words, self.fill(inputs, words)[:, 0] if words else np.empty((len(inputs), 0))
+
+    def request_fields(self) -> dict[str, Any]:
+        may_think = "enable_thinking" in self.source.tokenizer.get_chat_template()
+        return {"chat_template_kwargs": {"enable_thinking": False}} if may_think else {}
 
     def word_key(self, word: str) -> Tokens:
         return self.encoder.word(word)
@@ -269,7 +291,7 @@ class Runner:
             return rows
         # A start that only one input has is not worth a pass of its own.
         uses = Counter(row.ids[: row.shared] for row in rows)
-        return [row if uses[row.ids[: row.shared]] > 1 else replace(row, shared=0) for row in rows]
+        return [row if row.kept or uses[row.ids[: row.shared]] > 1 else replace(row, shared=0) for row in rows]
 
     def _score(
         self, rows: Sequence[Row], words: Sequence[str], precision: Precision, backend: Backend | None = None

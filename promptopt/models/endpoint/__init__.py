@@ -5,10 +5,10 @@ import json
 import logging
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,9 @@ from promptopt.models.model import (
     Precision,
     Request,
     Segment,
-    TaskLM,
+    ChatLM,
+    Messages,
+    logit_bias,
     Usage,
     before_answer,
     source_text,
@@ -52,20 +54,32 @@ MANY_TEXTS = 4
 LIST_LENGTHS = (1000, 20, 5)
 BRIEF_TOKENS = 8192
 DRAFT_TOKENS = 160
+# Among the segments of an input, this and a role start a message.
+TURN = "\0"
+# These fields ask vLLM to go on with a last message of the assistant's. llama.cpp does so by itself.
+CONTINUING = {"continue_final_message": True, "add_generation_prompt": False}
+# In any vocabulary, each of these letters is one token.
+PROBE_OPENING = "a b c d e f g h"
+PROBE_TOKEN = " seven"
+# A word may be a label's reply if this fraction of the replies list it.
+LISTED = 0.75
 # For an endpoint, any top-k above 1 means sampling.
 SAMPLING = Decoding(top_k=2, stop="", max_new_tokens=DRAFT_TOKENS, first_sentence=False)
 
 
-def build_request(name: str, text: str, chat: bool, max_tokens: int, logprobs: int = 0) -> JsonRequest:
+def build_request(name: str, text: str | Messages, chat: bool, max_tokens: int, logprobs: int = 0) -> JsonRequest:
     """Journal keys are hashes of this, so its fields and their order must stay. The client adapts it to a server."""
     request: JsonRequest = {"model": name, "max_tokens": max_tokens, "temperature": 0}
-    request |= {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
+    if isinstance(text, str):
+        request |= {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
+    else:
+        request |= {"messages": text} | (CONTINUING if text[-1]["role"] == "assistant" else {})
     if logprobs:
         request |= {"logprobs": True, "top_logprobs": logprobs} if chat else {"logprobs": logprobs}
     return request
 
 
-class EndpointLM(TaskLM):
+class EndpointLM(ChatLM):
     """It sends only the requests that the journal cannot answer.
 
     Its scores stay out of the shared cache, since a server may change its model and keep the name.
@@ -84,6 +98,7 @@ class EndpointLM(TaskLM):
         self._is_proposer = is_proposer
         self._paid_for = Journal(None)
         self._warned = False
+        self._tokens = cache(lambda text: self.loaded.tokenize(text))
         # For each of the latest requests, None if it was answered, and otherwise the hash of its text.
         self._recent: deque[int | None] = deque(maxlen=RECENT_REQUESTS)
 
@@ -155,6 +170,57 @@ class EndpointLM(TaskLM):
     def output_rows(self, words: Sequence[str]) -> np.ndarray:
         return np.pad(np.stack([replies.word_row(word) for word in words]), ((0, 0), (0, 1)))
 
+    def around_messages(self, messages: Messages) -> tuple[list[str], bool]:
+        return [*(TURN + each["role"] for each in messages), ""], False
+
+    def applies_bias(self) -> bool:
+        """A bias is fitted on log-probabilities, and names tokens by their ids. A server may ignore it in silence."""
+        if not (self.settings.logprobs and len(self._tokens(PROBE_TOKEN)) == 1):
+            return False
+        reply = self._probe([], {"logit_bias": logit_bias({self.token_id(PROBE_TOKEN): 0.0})})
+        return reply is not None and reply.text.strip() == PROBE_TOKEN.strip()
+
+    def continues_reply(self) -> bool:
+        """A server that starts a new turn instead counts that turn's tokens too."""
+        asked = self._probe([], {})
+        opened = self._probe([{"role": "assistant", "content": PROBE_OPENING}], {})
+        return bool(asked and opened and opened.tokens - asked.tokens == len(PROBE_OPENING.split()))
+
+    def first_token(self, word: str) -> str | None:
+        starts = (word[:end] for end in range(len(word), 0, -1) if word[:end].strip())
+        return next((start for start in starts if self._tokens(start) == self._tokens(word)[:1] != []), None)
+
+    def token_id(self, token: str) -> int:
+        return int(self._tokens(token)[0])
+
+    def next_words(self, inputs: Sequence[Input], is_allowed: Callable[[str], bool]) -> tuple[list[str], np.ndarray]:
+        """These are the words that most replies list. Where one is not listed, it gets the list's lowest score."""
+        lists = [top or {"": 0.0} for top in self._first_tokens(inputs, lambda reply: reply.top, [])]
+        counts = Counter(token for top in lists for token in top)
+        words = [x for x, count in counts.items() if count >= LISTED * len(lists) and is_allowed(" " + x.lstrip())]
+        # A reply is mapped to its label without its space, so only one spelling may serve.
+        words = list({word.strip(): word for word in words}.values())
+        lowest = [min(top.values()) for top in lists]
+        return words, np.array([[top.get(x, low) for x in words] for top, low in zip(lists, lowest, strict=True)])
+
+    def under_bias(self, inputs: Sequence[Input], offsets: Mapping[str, float]) -> np.ndarray:
+        """A list may lack these tokens, so the very request that is exported is sent."""
+        bias = {"logit_bias": logit_bias({self.token_id(token): offset for token, offset in offsets.items()})}
+        requests = [(self._request(each, 1) | bias, source_text(each)) for each in inputs]
+        said = self._answers(requests, lambda reply: reply.text.strip(), None)
+        return np.array([[0.0 if text == x.strip() else replies.UNSAID_SCORE for x in offsets] for text in said])
+
+    def request_fields(self) -> dict[str, Any]:
+        return {name: value for name, value in self.settings.extra.items() if value is not None}
+
+    def _probe(self, opening: Messages, fields: JsonRequest) -> Reply | None:
+        messages = [{"role": "user", "content": "Say the alphabet."}, *opening]
+        try:
+            reply: Reply = self.loaded.send(build_request(self.name, messages, True, 1) | fields)
+        except Refused:
+            return None
+        return None if reply.failure else reply
+
     def _open(self) -> Client:
         client = self._resources.enter_context(closing(Client(self.settings, is_proposer=self._is_proposer)))
         log.info("Sending requests for %s to %s", self.name, client.url)
@@ -183,8 +249,16 @@ class EndpointLM(TaskLM):
     def _request(self, segments: Input, max_tokens: int, logprobs: int = 0) -> JsonRequest:
         self._count_cuts([segments])
         longest = self._longest_text(segments)
-        text = "".join(text[:longest] if role == "text" else text for role, text in before_answer(segments))
-        return build_request(self.name, text, self.can.chat, max_tokens, logprobs)
+        messages: list[dict[str, str]] = []
+        for role, text in before_answer(segments):
+            if role == "template" and text.startswith(TURN):
+                messages.append({"role": text.removeprefix(TURN), "content": ""})
+            else:
+                messages = messages or [{"role": "", "content": ""}]
+                messages[-1]["content"] += text[:longest] if role == "text" else text
+        is_chat = messages and messages[0]["role"]
+        content = messages if is_chat else "".join(each["content"] for each in messages)
+        return build_request(self.name, content, self.can.chat, max_tokens, logprobs)
 
     def _first_tokens(self, inputs: Sequence[Input], read: Callable[[Reply], Any], words: Sequence[str]) -> list[Any]:
         requests = [(self._request(each, 1, int(self.settings.logprobs)), source_text(each)) for each in inputs]
@@ -199,6 +273,8 @@ class EndpointLM(TaskLM):
         keys = [hashlib.blake2b(content.encode(), digest_size=12).hexdigest() for content in contents]
         known = {key: self._paid_for.entries[key] for key in keys if key in self._paid_for.entries}
         missing = list({key: each for key, each in zip(keys, requests, strict=True) if key not in known}.items())
+        # Requests that start alike follow each other, so that the server's prefix cache serves them.
+        missing.sort(key=lambda each: replies.prompt_of(each[1][0]))
         failures: dict[str, str] = {}
         self._recent.extend([None] * len(known))
 

@@ -1,5 +1,6 @@
 """Getting replies from the server: a few requests at a time, with retries, and with the key kept out of messages."""
 
+import json
 import logging
 import random
 import re
@@ -160,6 +161,17 @@ class Client:
             else:
                 self._learn(changes)
                 return reply._replace(tokens=reply.tokens + sum(earlier_tokens))
+
+    def tokenize(self, text: str) -> list[int]:
+        """Return the ids of a text's tokens, or none. llama.cpp and vLLM have a route for that beside the API."""
+        url = str(self.settings.url).rstrip("/").removesuffix("/v1") + "/tokenize"
+        body = {"model": self.settings.name, "content": text, "prompt": text, "add_special_tokens": False}
+        try:
+            return list(map(int, json.loads(self._client.post(url, body=body, cast_to=bytes))["tokens"]))
+        except self._openai.APIConnectionError as error:
+            raise ServerDown(f"The server at {self.url} does not answer.") from error
+        except (self._openai.APIStatusError, ValueError, LookupError, TypeError):
+            return []
 
     def _learn(self, changes: frozenset[str]) -> None:
         """Only changes that led to a reply are kept, since a refusal may name a field merely by quoting the request."""

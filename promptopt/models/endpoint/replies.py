@@ -51,7 +51,7 @@ class Reply(NamedTuple):
 
 
 def prompt_of(request: JsonRequest) -> str:
-    return request["messages"][0]["content"] if "messages" in request else request["prompt"]
+    return "\n".join(each["content"] for each in request["messages"]) if "messages" in request else request["prompt"]
 
 
 def parse_reply(content: bytes, request: JsonRequest) -> Reply:
@@ -93,6 +93,9 @@ def parse_reply(content: bytes, request: JsonRequest) -> Reply:
     # After a thought, the first token's log-probabilities are not the answer's.
     top = {} if reasoned else top
     failure = NO_LOG_PROBS if "logprobs" in request and answer.strip() and not top else None
+    # llama.cpp repeats the words that a reply was opened with.
+    if request.get("continue_final_message"):
+        answer = answer.removeprefix(request["messages"][-1]["content"])
     return Reply(answer.encode(errors="replace").decode(), top, tokens, failure)
 
 
