@@ -9,16 +9,16 @@ from typing import Any
 from promptopt.cli.arguments import add_folder, count
 from promptopt.errors import UserError
 from promptopt.interrupts import holding
+from promptopt.models.model import logit_bias
 from promptopt.prompts.prompt import Template
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
+from promptopt.runs.formatting import counted, score_name, score_text
 from promptopt.runs.loading import portable, top_exports
+from promptopt.runs.records import Candidate
 from promptopt.runs.sweep import is_sweep, job_name, read_sweep
 
 log = logging.getLogger(__name__)
-
-# This is the largest bias that the API takes. It leaves the model only the labels to reply with.
-LARGEST_BIAS = 100
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -64,7 +64,10 @@ def _print_sweep(arguments: Namespace) -> None:
 
 
 def _print_run(path: Path, arguments: Namespace, job: str | None = None) -> None:
-    best, *others = top_exports(RunFolder(path), arguments.top)
+    folder = RunFolder(path)
+    best, *others = top_exports(folder, arguments.top)
+    if best.conversation and arguments.top > 1 and arguments.format != "text":
+        raise UserError("For a chat model, only the best prompt has a request. Leave out --top or --format.")
     best = portable(path, best, arguments.in_scope)
     if arguments.format == "json":
         others = [] if best.policy else others
@@ -75,8 +78,19 @@ def _print_run(path: Path, arguments: Namespace, job: str | None = None) -> None
         )
     elif needs := _needs(best, arguments.format):
         log.warning("This text alone does not give the score of %s, which needs %s.", path, needs)
-    for export in (best, *others):
-        print(_line(export, arguments.format, job))
+    ranked = folder.result().candidates if others else []
+    for index, export in enumerate((best, *others)):
+        print(_line(export, arguments.format, job), flush=True)
+        if ranked:
+            # Only the prompts go to stdout, so that a program can read one a line.
+            log.info("  %s", _scores(ranked[index]))
+
+
+def _scores(candidate: Candidate) -> str:
+    found = [f"reward {candidate.reward:.1f} on {counted(candidate.examples, 'row')}"] if candidate.examples else []
+    if dev := candidate.dev:
+        found.append(f"dev {score_name(dev.headline)} {score_text(dev.headline, dev.scores[dev.headline])}")
+    return ", ".join(found) or "not scored by the search"
 
 
 def _needs(export: Export, form: str) -> str:
@@ -119,15 +133,19 @@ def _request(export: Export) -> dict[str, Any]:
     chat = export.conversation
     assert chat is not None
     body: dict[str, Any] = {"model": export.task_lm, "messages": list(chat.messages), "temperature": 0}
-    body["max_tokens"] = export.reply.max_new_tokens if export.reply else 1
-    offsets = export.offsets or {}
-    top = max(offsets.values(), default=0.0)
-    body["logit_bias"] = {str(chat.tokens[x]): round(LARGEST_BIAS + offset - top, 4) for x, offset in offsets.items()}
-    if export.prompt:
+    if written := export.generation:
+        body |= {"max_tokens": written.max_new_tokens} | ({"stop": written.stop} if written.stop else {})
+        body |= {"temperature": 1, "top_k": written.top_k} if written.top_k > 1 else {}
+    else:
+        body["max_tokens"] = export.reply.max_new_tokens if export.reply else 1
+        body["logit_bias"] = logit_bias({chat.tokens[x]: offset for x, offset in (export.offsets or {}).items()})
+    if export.prompt and not written:
         body["messages"].append({"role": "assistant", "content": export.prompt})
         body |= {"continue_final_message": True, "add_generation_prompt": False}
     if chat.may_think:
         body["chat_template_kwargs"] = {"enable_thinking": False}
-    # Some servers strip the space before a reply.
-    labels = {reply: label for label, own in export.words.items() for word in own for reply in (word, word.strip())}
-    return {"request": body, "labels": labels}
+    body |= export.endpoint.extra if export.endpoint else {}
+    # Some servers strip the space before a reply, and llama.cpp repeats the opening words.
+    words = [(word, label) for label, own in export.words.items() for word in own]
+    labels = {reply: label for word, label in words for reply in (word, word.strip(), export.prompt + word)}
+    return {"request": {name: value for name, value in body.items() if value is not None}, "labels": labels}

@@ -14,6 +14,7 @@ from promptopt.settings import Settings
 # Only some kinds of task read these keys of `task`.
 OWN_KEYS = {
     "classify": ("words", "reward", "descriptions", "question", "messages"),
+    "generate": ("messages",),
     "multilabel": ("descriptions", "question"),
     "style": ("target", "source", "judge"),
     "custom": ("reward",),
@@ -59,10 +60,14 @@ def check_together(settings: Settings, typed: Overrides) -> None:
     _check_task(settings)
     if settings.prompt.is_instruction and settings.task.kind not in TAKE_INSTRUCTIONS:
         raise Mismatch("prompt.style=instruction is for classification and task=generate.", {"prompt.style": "words"})
+    for key in ("prompt.init", "task.template") if settings.task.messages else ():
+        if typed.get(key, "null") != "null":
+            raise Mismatch(f"task.messages is the whole input, so {key} has no place.", {key: None})
     if settings.prompt.style == "chat":
         _check_chat(settings, typed)
-    elif settings.task.messages:
-        raise Mismatch("task.messages is for prompt.style=chat.", {"prompt.style": "chat"})
+    elif settings.task.messages and not (settings.task.kind == "generate" and settings.prompt.is_instruction):
+        style = "instruction" if settings.task.kind == "generate" else "chat"
+        raise Mismatch(f"task.messages is for prompt.style={style}.", {"prompt.style": style})
     elif settings.prompt.is_instruction:
         _check_instruction(settings, typed)
     else:
@@ -119,14 +124,13 @@ def _check_chat(settings: Settings, typed: Overrides) -> None:
     task = settings.task
     for_instructions = {
         f"task={task.name}": task.kind != "classify",
-        "an endpoint": settings.task_lm.url,
         "proposer=endpoint": settings.proposer.kind != "none",
         "policy_lm.adaptor=lora": settings.policy_lm.adaptor == "lora",
         **{key: key in typed for key in ("task.template", "task.manual")},
     }
     for key in filter(for_instructions.get, for_instructions):
         fix = {"prompt.style": "instruction"} | ({"task.messages": None} if task.messages else {})
-        raise Mismatch(f"The chat recipe classifies with a local model and your messages, and not with {key}.", fix)
+        raise Mismatch(f"The chat recipe classifies with your messages, and not with {key}.", fix)
     for_words = {
         "task.verbalizer": task.verbalizer == "fitted",
         "task.reward": task.reward,
@@ -137,8 +141,6 @@ def _check_chat(settings: Settings, typed: Overrides) -> None:
     for key in filter(for_words.get, for_words):
         fix = {key: None} if task.messages or "prompt.style" in typed else {"task.verbalizer": "words"}
         raise Mismatch(f"That {key} is for a prompt of words, and this run learns a chat request.", fix)
-    if task.messages and settings.prompt.init is not None:
-        raise Mismatch("prompt.init is a system prompt, and task.messages has its own.", {"prompt.init": None})
 
 
 def _check_words(settings: Settings, typed: Overrides) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from promptopt.config.overrides import Overrides
 from promptopt.errors import UserError
-from promptopt.models.checks import follows_instructions, is_local_chat_model
+from promptopt.models.checks import follows_instructions, takes_messages
 from promptopt.settings import Recipe
 
 # The preset of `experiment` that a recipe gets unless one is named.
@@ -17,6 +17,8 @@ EXPERIMENTS = {name: name for name in ("instruction", "chat", "multilabel", "tau
 TAKE_INSTRUCTIONS = ("classify", "generate")
 # Each update of LoRA runs the whole policy LM backwards, so a step of an instruction gets only one.
 LORA_DEFAULTS = {"learner.replay": "0", "learner.updates": "1", "learner.epochs": "1"}
+# In generation, an application's messages get examples, and room for them.
+MESSAGES_DEFAULTS = {"prompt.shots": "4", "task_lm.max_length": "2048", "task_lm.chat": "true"}
 
 
 class Mismatch(UserError):
@@ -47,6 +49,8 @@ def choose_recipe(content: Mapping[str, Any], typed: Overrides) -> tuple[Recipe,
         overrides["experiment"] = "paper_style"
     if recipe.name == "instruction" and content["policy_lm"]["adaptor"] == "lora":
         overrides = LORA_DEFAULTS | overrides
+    if recipe.name == "instruction" and task["messages"]:
+        overrides = MESSAGES_DEFAULTS | overrides
     if has_head and task["effort"] == "fast":
         overrides.setdefault("budget.steps", "0")
     return recipe, overrides
@@ -58,12 +62,14 @@ def _recipe(content: Mapping[str, Any], typed: Overrides) -> Recipe:
     if (style := content["prompt"]["style"]) in ("instruction", "chat"):
         return Recipe(name=style, reason=f"prompt.style={style}")
     if task["messages"] and style == "auto" and experiment == "null":
-        return Recipe(name="chat", reason="task.messages is set")
+        return Recipe(name="instruction" if task["kind"] == "generate" else "chat", reason="task.messages is set")
     is_named = content["prompt"]["style"] != "auto" or typed.get("task.verbalizer", "auto") != "auto"
     # The paper's tasks, which have a folder, keep the paper's kind of prompt.
     is_open = not (is_named or task["folder"]) and experiment == "null" and task["kind"] in TAKE_INSTRUCTIONS
     if is_open and follows_instructions(content["task_lm"], "task_lm.name" in typed):
-        if task["kind"] == "classify" and is_local_chat_model(content["task_lm"]):
+        if content["proposer"]["kind"] != "none":
+            return Recipe(name="instruction", reason="a proposer drafts instructions")
+        if task["kind"] == "classify" and takes_messages(content["task_lm"]):
             return Recipe(name="chat", reason="the task LM is a chat model")
         return Recipe(name="instruction", reason="the task LM follows instructions")
     if experiment in ("paper", "paper_style"):

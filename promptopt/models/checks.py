@@ -78,9 +78,10 @@ def follows_instructions(settings: Mapping[str, Any], look_up: bool) -> bool:
     return False
 
 
-def is_local_chat_model(settings: Mapping[str, Any]) -> bool:
-    """Of the models that follow instructions, the T5 family and endpoints get no chat template from promptopt."""
-    return settings["url"] is None and not re.search(r"flan|^m?t0|t5-", Path(settings["name"]).name, re.IGNORECASE)
+def takes_messages(settings: Mapping[str, Any]) -> bool:
+    """Of the models that follow instructions, the T5 family and a server's completions route take no messages."""
+    is_t5 = settings["url"] is None and re.search(r"flan|^m?t0|t5-", Path(settings["name"]).name, re.IGNORECASE)
+    return settings["chat"] is not False and not is_t5
 
 
 def _check_extra(extra: Mapping[str, object]) -> None:

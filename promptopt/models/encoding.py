@@ -243,7 +243,7 @@ class Encoder:
         boundary = next((start for role, start in varying if role != varying[0][0]), 0)
         shared = min(sum(end <= boundary for end in ends), len(ids) - 1)
         # The last token before the reply is left out, since a row without opening words is read there.
-        reply = max(end for role, _, end in spans if role == "template") if self.chat == WHOLE_CHAT else 0
+        reply = max((end for role, _, end in spans if role == "template" and self.chat == WHOLE_CHAT), default=0)
         return Row(tuple(ids), (len(ids) - 1,), shared, cut, kept=max(sum(end <= reply for end in ends) - 1, 0))
 
 

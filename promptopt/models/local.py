@@ -21,7 +21,18 @@ from promptopt.models.backends import Backend, PlainBackend
 from promptopt.models.encoding import WHOLE_CHAT, Encoder, Row, Tokens
 from promptopt.models.fast import FastBackend, SharedText, by_tokens
 from promptopt.models.generation import MAX_NEW_TOKENS, SamplingJob, choose_stepper, sample, token_limit
-from promptopt.models.model import PROBE, Abilities, ChatLM, Decoding, Input, Messages, Precision, Request, Segment, source_text
+from promptopt.models.model import (
+    PROBE,
+    Abilities,
+    ChatLM,
+    Decoding,
+    Input,
+    Messages,
+    Precision,
+    Request,
+    Segment,
+    source_text,
+)
 from promptopt.models.store import Store
 from promptopt.models.workers import on_workers
 from promptopt.pretrained import Pretrained, around_messages, empty_thought
@@ -115,9 +126,8 @@ class LocalLM(ChatLM):
         words = list(islice(filter(is_allowed, self.whole_words()), NEXT_WORDS))
         return words, self.fill(inputs, words)[:, 0] if words else np.empty((len(inputs), 0))
 
-    def request_fields(self) -> dict[str, Any]:
-        may_think = "enable_thinking" in self.source.tokenizer.get_chat_template()
-        return {"chat_template_kwargs": {"enable_thinking": False}} if may_think else {}
+    def may_think(self) -> bool:
+        return "enable_thinking" in self.source.tokenizer.get_chat_template()
 
     def word_key(self, word: str) -> Tokens:
         return self.encoder.word(word)

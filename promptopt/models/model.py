@@ -366,6 +366,6 @@ class ChatLM(TaskLM):
         """Return [inputs, tokens]: scores whose best is the reply, where only these tokens are allowed."""
         return self.score(inputs, list(offsets)) + list(offsets.values())
 
-    @abstractmethod
-    def request_fields(self) -> dict[str, Any]:
-        """Return the fields that any request needs, to be answered as this model's inputs are."""
+    def may_think(self) -> bool:
+        """Return whether its chat template has a switch for thinking, which a request must turn off."""
+        return False

@@ -1,16 +1,15 @@
 """A chat model's messages are read from the user's file, given examples as turns, and filled with a row's text."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from promptopt.data.examples import Example
 from promptopt.errors import UserError
-from promptopt.models.model import Input, Segment
+from promptopt.models.model import ChatLM, Input, Messages, Segment, TaskLM
 from promptopt.prompts.prompt import Prompt, Template
 
-Messages = Sequence[Mapping[str, str]]
 ROLES = ("system", "developer", "user", "assistant")
 SLOT = "{text}"
 # Exports hold this template, which says only that the opening words follow the text.
@@ -39,7 +38,7 @@ def read_messages(path: Path) -> list[dict[str, str]]:
     if not any(SLOT in message["content"] for message in messages):
         raise UserError(f"No message in {path} has a slot for the text. Put {SLOT} where it goes.")
     if messages[-1]["role"] != "user":
-        raise UserError(f"The last message in {path} must be the user's. The reply's opening words are learned.")
+        raise UserError(f"The last message in {path} must be the user's. Remove those after it.")
     return messages
 
 
@@ -57,15 +56,25 @@ def message(role: str, content: str) -> dict[str, str]:
     return {"role": role, "content": content}
 
 
-def with_turns(messages: Messages, turns: Sequence[tuple[str, str]], legend: str = "") -> Messages:
-    """Add a turn for each text and its reply, worded as the message that asks about a row. A `legend` comes first."""
+def with_turns(messages: Messages, turns: Sequence[tuple[str, str]]) -> Messages:
+    """Add a turn for each text and its reply, worded as the message that asks about a row."""
     at = next(index for index, each in enumerate(messages) if SLOT in each["content"])
-    wording = messages[at]["content"]
-    at += messages[at]["role"] != "user"
-    added = [message("user", legend), message("assistant", "OK.")] if legend else []
+    added = []
     for text, reply in turns:
-        added += [message("user", wording.replace(SLOT, text)), message("assistant", reply)]
+        added += [message("user", messages[at]["content"].replace(SLOT, text)), message("assistant", reply)]
     return [*messages[:at], *added, *messages[at:]]
+
+
+def instruction_of(messages: Messages) -> str:
+    """Return the first message if it is an instruction, which is a system prompt without the text."""
+    first = messages[0]
+    return first["content"] if first["role"] in ("system", "developer") and SLOT not in first["content"] else ""
+
+
+def with_instruction(messages: Messages, text: str) -> Messages:
+    if instruction_of(messages):
+        return [message(messages[0]["role"], text), *messages[1:]]
+    return [message("system", text), *messages] if text else messages
 
 
 @dataclass(frozen=True)
@@ -79,11 +88,12 @@ class Conversation:
     trims: bool
 
     @staticmethod
-    def of(messages: Messages, apply: Callable[[Messages], tuple[list[str], bool]]) -> "Conversation":
-        """`apply` returns the template's own text around the contents, and whether it trims them."""
+    def of(lm: TaskLM | None, messages: Messages) -> "Conversation":
+        if not (isinstance(lm, ChatLM) and lm.can.chat):
+            raise UserError("The task LM is no chat model. Try task_lm=smollm2-instruct, or another prompt.style.")
         laid_out = []
         for listed in (messages, [*messages, message("assistant", "")]):
-            around, trims = apply(listed)
+            around, trims = lm.around_messages(listed)
             segments = []
             for before, each in zip(around, listed, strict=False):
                 first, *rest = (each["content"].strip() if trims else each["content"]).split(SLOT)
@@ -95,17 +105,22 @@ class Conversation:
         return Conversation(messages, asking, continuing, trims)
 
     def opening_with(self, words: str) -> "ChatPrompt":
-        return ChatPrompt(words, TEMPLATE, self)
+        return ChatPrompt(words, TEMPLATE, self, words)
+
+    def named(self, instruction: str) -> "ChatPrompt":
+        """In generation, a prompt is known by the instruction that its messages hold."""
+        return ChatPrompt(instruction, TEMPLATE, self, "")
 
 
 @dataclass(frozen=True)
 class ChatPrompt(Prompt):
-    """Its text is the words that open the assistant's reply."""
+    """It is a conversation, and any words that open the assistant's reply."""
 
     conversation: Conversation
+    opening: str
 
     def render(self, row: Example) -> Input:
-        layout = self.conversation.continuing if self.text else self.conversation.asking
+        layout = self.conversation.continuing if self.opening else self.conversation.asking
         segments = []
         for index, segment in enumerate(layout):
             text = row.fields["text"]
@@ -113,4 +128,4 @@ class ChatPrompt(Prompt):
                 text = text.lstrip() if layout[index - 1].role == "template" else text
                 text = text.rstrip() if layout[index + 1].role == "template" else text
             segments.append(Segment("text", text) if segment.role == "text" else segment)
-        return (*segments, *([Segment("prompt", self.text)] if self.text else []), Segment("answer"))
+        return (*segments, *([Segment("prompt", self.opening)] if self.opening else []), Segment("answer"))

@@ -125,13 +125,13 @@ class EndpointExport(Record):
 
 
 class ReplyExport(Record):
-    """The label is read from the task LM's greedy reply: it is that of the first label word in the first line."""
+    """The label is the one that the task LM's greedy reply names."""
 
     max_new_tokens: PositiveInt
 
 
 class ChatExport(Record):
-    """What a chat model is sent. The export's `prompt` opens the reply, and `{text}` stands for the row's text."""
+    """What a chat model is sent. `{text}` stands for the row's text. A classifier's `prompt` opens the reply."""
 
     messages: list[dict[str, str]]
     # These are the best messages for plain generation, which need no bias and no opening words.

@@ -59,8 +59,6 @@ def top_exports(folder: RunFolder, count: int, by_words: bool = False) -> list[E
     best = read_export(folder.path)
     if best.thresholds and count > 1:
         raise UserError("With several labels a row, only the best prompt has a head. Leave out --top.")
-    if best.conversation and count > 1:
-        raise UserError("For a chat model, only the best opening words have a bias. Leave out --top.")
     listed = folder.result().candidates[:count] if folder.result_file.is_file() and (count > 1 or by_words) else []
     alone = [
         best.with_prompt(each.prompt).model_copy(

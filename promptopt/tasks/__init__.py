@@ -6,15 +6,18 @@ from itertools import chain
 
 from promptopt.data.examples import Splits
 from promptopt.heads.head import open_head
-from promptopt.models.model import TaskLM
+from promptopt.models.model import ChatLM, TaskLM
 from promptopt.models.store import Store
 from promptopt.predictor import Predictor
 from promptopt.pretrained import pick_device
+from promptopt.prompts.messages import ChatPrompt, Conversation
 from promptopt.prompts.prompt import Verbalizer
 from promptopt.runs.export import Export
 from promptopt.search.candidates import exported_prompt
 from promptopt.settings import Settings
-from promptopt.tasks.chat import ChatTask, conversation
+from promptopt.tasks.biased import BiasedReply
+from promptopt.tasks.chat import ChatTask
+from promptopt.tasks.chat_generation import ChatGenerationTask
 from promptopt.tasks.classifiers import HeadClassifier, ReplyClassifier, SaidLabel, Tagger, WordClassifier
 from promptopt.tasks.generation import GENERATION_TASKS, open_generator
 from promptopt.tasks.head import HeadTask, MultiLabelTask
@@ -34,6 +37,8 @@ def open_task(
         "multilabel": MultiLabelTask,
         **GENERATION_TASKS,
     }
+    if settings.task.messages:
+        kinds["generate"] = ChatGenerationTask
     return kinds[settings.task.kind](settings, splits, pins or {}, show_progress)
 
 
@@ -43,7 +48,8 @@ def open_predictor(export: Export, lm: TaskLM | None, device: str, store: Store)
     if lm is None:
         return open_generator(export, prompt, lm, device)
     if export.conversation:
-        prompt = conversation(lm, export.conversation.messages).opening_with(export.prompt)
+        conversation = Conversation.of(lm, export.conversation.messages)
+        prompt = conversation.named(export.prompt) if export.generation else conversation.opening_with(export.prompt)
     lm.expected = export.fingerprint
     lm.leave_room(max(map(lm.token_count, chain(export.room_for, *export.words.values())), default=1))
     words = {label: export.words[label] for label in export.labels if label in export.words}
@@ -51,6 +57,8 @@ def open_predictor(export: Export, lm: TaskLM | None, device: str, store: Store)
         predictor = open_generator(export, prompt, lm, device)
     elif export.reply:
         predictor = ReplyClassifier(prompt, export.labels, SaidLabel(lm, words, export.reply.max_new_tokens))
+    elif isinstance(prompt, ChatPrompt) and isinstance(lm, ChatLM):
+        predictor = BiasedReply(prompt, export.labels, Verbalizer(words, export.offsets), lm)
     elif export.thresholds:
         thresholds = {label: export.thresholds[label] for label in export.labels}
         predictor = Tagger(prompt, export.labels, open_head(export, lm, device, store), thresholds)

@@ -1,9 +1,8 @@
 """Classification by a chat model: the user's messages gain examples, a logit bias, and words that open the reply."""
 
 import logging
-import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -15,34 +14,35 @@ from promptopt.data.labels import descriptions
 from promptopt.data.sameness import unseen
 from promptopt.errors import UserError
 from promptopt.heads.pseudo_labels import priors_in_use
-from promptopt.models.local import LocalLM
-from promptopt.models.model import TaskLM
+from promptopt.models.model import ChatLM, Messages
 from promptopt.predictor import Evaluation, Predictor
-from promptopt.pretrained import around_messages
-from promptopt.prompts.messages import SLOT, TEMPLATE, ChatPrompt, Conversation, Messages, default_messages, with_turns
-from promptopt.prompts.prompt import LabelWords, PromptSource, paired
-from promptopt.prompts.words import Vocabulary, Wording, is_plain_word
+from promptopt.prompts.messages import TEMPLATE, ChatPrompt, Conversation, default_messages
+from promptopt.prompts.prompt import LabelWords, PromptSource, listed_words
+from promptopt.prompts.words import Vocabulary, Wording
 from promptopt.runs.formatting import counted, percent
+from promptopt.runs.intervals import leads
 from promptopt.search.evaluator import Objective
 from promptopt.search.sampling import balanced
 from promptopt.search.state import Choices
 from promptopt.settings import Settings
-from promptopt.tasks.classifiers import LabelPredictor, Majority, ReplyClassifier, WordClassifier
+from promptopt.tasks.biased import BiasedReply, first_tokens, telling_tokens
+from promptopt.tasks.classifiers import LabelPredictor, Majority, ReplyClassifier
 from promptopt.tasks.labels import LabelTask
 from promptopt.tasks.rewards import LabelReward, balanced_reward, class_weights, truth_of
 from promptopt.tasks.task import Baselines, Workload
-from promptopt.tasks.verbalizers import LabelScores, calibrated, reply_words
+from promptopt.tasks.turns import EXAMPLE_SETS, checked_conversation, example_sets
+from promptopt.tasks.verbalizers import LabelScores, reply_words
 
 log = logging.getLogger(__name__)
 
-# This many random sets of examples are tried, each on this many rows.
-EXAMPLE_SETS = 6
+# Each set of examples is tried on this many rows.
 TRIED_ON = 24
-# The bias is fitted on this many rows, or on two a class. At most this many others judge whether a stage helps.
-BIAS_ROWS = 64
-JUDGED_ON = 80
-# Examples must leave room for a text of this many tokens.
-TEXT_ROOM = 64
+# Reply words and opening words are learned on this many rows, or on eight a class. A bias alone needs only a quarter.
+FITTED_ON = 256
+# At most this many other rows judge whether a stage helps. The first few do, if the lead is so many standard errors.
+JUDGED_ON = 120
+FIRST_JUDGED_ON = 32
+CLEAR_LEAD = 3.0
 # The policy starts among the commonest words, with half of its probability on this opening.
 COMMON_WORDS = 1000
 FIRST_OPENING = "for this text is"
@@ -50,22 +50,17 @@ FIRST_OPENING = "for this text is"
 SHARPNESS = 2.0
 
 
-def conversation(lm: TaskLM, messages: Messages) -> Conversation:
-    if not (isinstance(lm, LocalLM) and lm.can.chat):
-        raise UserError(f"{lm.name} is no local chat model. Try task_lm=smollm2-instruct, or another prompt.style.")
-    lm.take_whole_chats()
-    return Conversation.of(messages, partial(around_messages, lm.source.tokenizer))
-
-
 class ChatTask(LabelTask):
     """Each stage is kept only if it helps on rows that did not choose it."""
 
-    lm: LocalLM
+    lm: ChatLM
     stages_classify = True
     subject = "the request"
-    equals = ("examples", "bias")
+    equals = ("examples", "bias", "replies")
     advice = "Try task.descriptions, data.unlabelled, a larger budget or a larger task_lm."
     template = TEMPLATE
+    # The stages clear this if the server cannot open a reply, or if time has run out.
+    _can_open = True
 
     def __init__(self, settings: Settings, splits: Splits, pins: Mapping[str, str], show_progress: bool) -> None:
         task = settings.task
@@ -79,94 +74,166 @@ class ChatTask(LabelTask):
             "prompt": settings.prompt.model_copy(update={"init": None}),
         }
         super().__init__(settings.model_copy(update=changed), splits, pins, show_progress)
-        # The request's messages gain examples, and `own` stays as the user wrote it.
-        self.conversation = self.own = conversation(self.lm, messages)
-        self.question = self.reply_question()
-        self.replies = self._one_token_replies()
-        if not self._has_room(self._showing([], self.replies), 1):
-            raise UserError(
-                f"The messages leave no room for the text within {self.lm.max_length:,} tokens. "
-                "Shorten them, or raise task_lm.max_length."
-            )
+        # A stage that loses may give many replies without a label, which say nothing of the result.
+        self.question = replace(self.reply_question(), warns=False)
+        # The request's messages may gain examples, and `own` stays as the user wrote it.
+        self.conversation = self.own = checked_conversation(self.lm, messages, settings.prompt.length)
         # These are the predictors of the stages by their keys in result.json, and the best of them so far.
         self.ladder: dict[str, LabelPredictor] = {"init": self.by_reply(self.own)}
         self.best = self.best_plain = self.ladder["init"]
         self.priors: Mapping[str, float] | None = None
+        self._searched_words: LabelWords = {}
         self._judges: list[Example] = []
-        self._accuracies: dict[LabelPredictor, float] = {}
+        self._verdicts: dict[LabelPredictor, np.ndarray] = {}
+        self._notes: list[str] = []
+
+    @property
+    def searches(self) -> bool:
+        return super().searches and self._can_open
 
     def workload(self) -> Workload:
-        return Workload(4 * len(self.splits.test or self.splits.dev))
+        stages = EXAMPLE_SETS * TRIED_ON + 3 * FITTED_ON + 6 * JUDGED_ON
+        return Workload(stages + 5 * len(self.splits.test or self.splits.dev))
 
     def prompt(self, text: str) -> ChatPrompt:
         return self.conversation.opening_with(text)
 
-    def by_reply(self, messages: Conversation) -> LabelPredictor:
-        return ReplyClassifier(messages.opening_with(""), self.splits.labels, self.question)
+    def by_reply(self, conversation: Conversation) -> LabelPredictor:
+        return ReplyClassifier(conversation.opening_with(""), self.splits.labels, self.question)
 
-    def with_bias(self, prompt: ChatPrompt) -> LabelPredictor:
-        """The bias takes out the model's liking for a label, and then favours the commoner ones."""
-        words = self._tokens(spaced=bool(prompt.text))
-        rows = self.train[: max(BIAS_ROWS, 2 * len(words))]
-        scores = LabelScores(self.lm, words)(paired(prompt, rows))
-        return WordClassifier.of(prompt, self.lm, calibrated(words, scores, rows, self.priors))
+    # The stages.
 
     def stages(self) -> Iterator[tuple[str, Predictor | None]]:
         yield "your messages", self.best
         yield from super().stages()
+        self._can_open = False
         self.priors = priors_in_use(self.pool, self.settings.task, self.splits.labels)
         guessed = balanced(self.pseudo_labelled(), self.settings.seed)
-        self._judges = self.dev[:JUDGED_ON] + guessed[: min(max(JUDGED_ON - len(self.dev), 0), len(guessed) // 3)]
-        self.search_on([*self.splits.train, *unseen(guessed, self._judges)], [])
-        self.conversation = self._showing([], self.replies)
-        sets = self._example_sets()
-        if sets:
-            log.info("Trying %d sets of %s.", len(sets), counted(len(sets[0]), "example"))
-            tried = unseen(self.train, list(chain(*sets)))[:TRIED_ON] or self.train[:TRIED_ON]
-            plain = [self.by_reply(self._showing(rows, self.names)) for rows in sets]
-            self.ladder["examples"] = max(plain, key=lambda each: self._accuracy(each, tried))
-            self.best = self.best_plain = self._better(self.best, self.ladder["examples"])
-            yield "the examples", self.best
-
-        log.info("Fitting a bias for each label.")
-        self.ladder["bias"] = self.with_bias(self.prompt(""))
-        if sets:
-            objective = self._objective(spaced=False)
-            prompts = [self._showing(rows, self.replies).opening_with("") for rows in sets]
-            chosen = int(self.evaluator.rewards(objective, prompts, tried).argmax())
-            self.search_on(unseen(self.searched, sets[chosen]) or self.searched, [])
-            with_examples = self.with_bias(prompts[chosen])
-            if self._better(self.ladder["bias"], with_examples) is with_examples:
-                self.ladder["bias"] = with_examples
-                self.conversation = prompts[chosen].conversation
-        self.best = self._better(self.best, self.ladder["bias"])
+        self._judges = (self.dev + guessed[: len(guessed) // 3])[:JUDGED_ON]
+        rows = balanced([*self.splits.train, *unseen(guessed, self._judges)], self.settings.seed)
+        with self.deadline.attempt("the examples", 0.4):
+            rows = unseen(rows, self._add_examples(rows)) or rows
+        self.search_on(rows[: max(FITTED_ON, 8 * len(self.names))], [])
+        yield "the examples", self.best
+        if not self.lm.applies_bias():
+            self._notes.append("The server cannot give a logit bias what it needs, so the run tried only examples.")
+            return
+        with self.deadline.attempt("the bias", 0.7):
+            self._add_bias()
+            if not self.lm.continues_reply():
+                self._notes.append("The server does not continue a reply, so the run learned no opening words.")
+            elif self.settings.budget.steps != 0:
+                self._searched_words = self._words_for_search() or {}
+                self._can_open = bool(self._searched_words)
         yield "the bias", self.best
+
+    def _add_examples(self, rows: Sequence[Example]) -> list[Example]:
+        """Keep the set with which the replies are most often right, and return its rows."""
+        settings = self.settings
+        labelled = unseen(self.splits.train, self._judges)
+        sets = example_sets(self.lm, self.own.messages, labelled, self.answer, settings.prompt.shots, settings.seed)
+        if not sets:
+            return []
+        log.info("Trying %s of examples.", counted(len(sets), "set"))
+        tried = (unseen(rows, list(chain(*sets.values()))) or rows)[:TRIED_ON]
+        shown = max(sets, key=lambda each: self._accuracy(self._is_right(self.by_reply(each), tried), tried))
+        self._climb("examples", self.by_reply(shown))
+        self.best_plain = self.best
+        self.conversation = shown
+        return sets[shown]
+
+    def _add_bias(self) -> None:
+        """Examples may help under a bias even where they did not help a plain reply."""
+        log.info("Fitting a bias, and choosing a word for each label to reply with.")
+        assert isinstance(self.best.prompt, ChatPrompt)
+        for conversation in dict.fromkeys([self.conversation, self.best.prompt.conversation]):
+            prompt = conversation.opening_with("")
+            if words := first_tokens(self.lm, self.names, ""):
+                self._climb("bias", self._biased(prompt, words, self.train[: max(FITTED_ON // 4, 2 * len(words))]))
+            if words := self._telling([prompt] * len(self.train)):
+                self._climb("replies", self._biased(prompt, words, self.train))
+        if isinstance(self.best, BiasedReply):
+            self.conversation = self.best.prompt.conversation
+
+    def _words_for_search(self) -> LabelWords | None:
+        return self._telling([self.prompt(FIRST_OPENING)] * len(self.train))
+
+    def _telling(self, prompts: Sequence[ChatPrompt]) -> LabelWords | None:
+        return telling_tokens(self.lm, prompts, self.train, self.splits.labels)
+
+    def _biased(self, prompt: ChatPrompt, words: LabelWords, rows: Sequence[Example]) -> BiasedReply:
+        return BiasedReply.fitted(self.lm, prompt, words, rows, self.priors)
+
+    def answer(self, row: Example) -> str:
+        return self.names[row.label]
+
+    # The search for opening words.
 
     def set_up(self, choices: Choices | None) -> None:
         prompt = self.settings.prompt
         opening = Wording(prompt).enforce(" ".join(FIRST_OPENING.split()[-prompt.length :]))
-        self.choices = choices or Choices(seeded=[opening] if opening and self.settings.search.propose else [])
+        seeded = [opening] if opening and self.settings.search.propose else []
+        self.choices = choices or Choices(seeded=seeded, words=listed_words(self._searched_words))
         # The steps' scores are exact too. They only bypass the cache, since few of them would recur.
-        self.objective = self._objective(spaced=True, in_steps=self.settings.search.estimate)
-        self.exact_objective = self._objective(spaced=True)
+        self.objective = self._objective(self.settings.search.estimate)
+        self.exact_objective = self._objective(False)
+
+    def _objective(self, in_steps: bool) -> Objective:
+        reward = LabelReward(balanced_reward(self.settings.search.objective), self.splits.labels, unbiased=1.0)
+        question = LabelScores(self.lm, self.choices.words, estimate=in_steps)
+        return Objective(question, lambda scores, rows: reward(SHARPNESS * scores, rows), in_steps)
 
     def propose(self) -> Vocabulary:
         words = list(self.shortlist.words)[: self.width(COMMON_WORDS)]
         return self.shortlist.favouring(Vocabulary(words), " " + FIRST_OPENING)
 
-    def predictor(self, prompt: PromptSource) -> Predictor:
-        return self.with_bias(self.prompt(prompt.text))
+    def predictor(self, prompt: PromptSource) -> LabelPredictor:
+        """Other opening words get reply words and a bias of their own."""
+        opened = self.prompt(prompt.text)
+        words = self._telling([opened] * len(self.train)) or first_tokens(self.lm, self.names, " " * bool(opened.text))
+        if words is None:
+            raise UserError(f"{self.lm.name} offers too few words to reply with. Set prompt.style=instruction.")
+        return self._biased(opened, words, self.train)
 
     def finalist(self, prompt: PromptSource) -> Predictor | None:
         return self.chosen.get(prompt)
 
     def choose(self, winner: PromptSource) -> PromptSource:
         if winner.text:
-            self.best = self._better(self.best, self.with_bias(self.prompt(winner.text)))
-        # The stages that lost gave many replies without a label, which say nothing of the result.
-        self.lm.usage.unanswered = 0
+            with self.deadline.attempt("the check of the learned words, which were therefore left out"):
+                self.best = self._better(
+                    self.best, self._biased(self.prompt(winner.text), self.choices.words, self.train)
+                )
+                self.best = self._better(self.best, self.predictor(winner))
         self.chosen = {self.best.prompt: self.best}
         return self.best.prompt
+
+    # Judging a stage.
+
+    def _climb(self, stage: str, new: LabelPredictor) -> None:
+        self.best = self._better(self.best, new)
+        self.ladder[stage] = self._better(self.ladder.get(stage, new), new)
+
+    def _better(self, old: LabelPredictor, new: LabelPredictor) -> LabelPredictor:
+        for rows in (self._judges[:FIRST_JUDGED_ON], self._judges):
+            for each in (old, new):
+                known = self._verdicts.get(each, np.empty(0))
+                self._verdicts[each] = np.append(known, self._is_right(each, rows[len(known) :]))
+            gains = self._verdicts[new][: len(rows)] - self._verdicts[old][: len(rows)]
+            if leads(gains, CLEAR_LEAD) or leads(-gains, CLEAR_LEAD):
+                break
+        return new if self._accuracy(gains, rows) > 1e-9 else old
+
+    def _is_right(self, predictor: LabelPredictor, rows: Sequence[Example]) -> np.ndarray:
+        return np.asarray(predictor.decide(predictor.probabilities(rows)) == truth_of(rows, self.splits.labels))
+
+    def _accuracy(self, is_right: np.ndarray, rows: Sequence[Example]) -> float:
+        """Every class counts alike, unless the class priors are known."""
+        truth = truth_of(rows, self.splits.labels)
+        priors = np.array(list(self.priors.values()))[truth] if self.priors else 1
+        return float((class_weights(truth) * priors) @ is_right)
+
+    # The result.
 
     def baselines(self, winner: Predictor) -> Baselines:
         *_, reported = self.reported_rows.values()
@@ -183,121 +250,27 @@ class ChatTask(LabelTask):
         return found
 
     def finish(self, winner: Predictor) -> tuple[Predictor, list[str]]:
-        self.lm.usage.unanswered = 0
-        split = list(self.reported_rows)[-1]
-        plain = percent(self.evaluate(self.best_plain, split).metrics.scores["accuracy"])
         notes = ["Kept your prompt, because no stage helped."] if winner is self.ladder["init"] else []
-        notes.append("`promptopt export RUN --format request` prints the request that gets this score.")
-        notes.append(f"`--format messages` prints messages that need no bias and no opening words, and get {plain}.")
-        if shown := max(map(self._examples_in, (winner, self.best_plain))):
-            notes.append(f"An export shows {counted(shown, 'row')} of yours. prompt.shots=0 keeps them out.")
+        notes += [*self._notes, "`promptopt export RUN --format request` prints the request that gets this score."]
+        with self.deadline.attempt(None):
+            plain = percent(self.evaluate(self.best_plain, list(self.reported_rows)[-1]).metrics.scores["accuracy"])
+            notes.append(f"`--format messages` prints messages that work on any server, and get {plain}.")
+        added = max(len(_messages(each)) for each in (winner, self.best_plain)) - len(self.own.messages)
+        if added:
+            notes.append(f"An export shows {counted(added // 2, 'row')} of yours. prompt.shots=0 keeps them out.")
         return winner, notes
 
     def exported(self, predictor: Predictor) -> dict[str, Any]:
-        words = predictor.verbalizer.words if isinstance(predictor, WordClassifier) else {}
+        words = predictor.verbalizer.words if isinstance(predictor, BiasedReply) else {}
         fields = {
-            "messages": self._messages(predictor),
-            "plain_messages": self._messages(self.best_plain),
-            "tokens": {label: self.lm.word_key(own[0])[0] for label, own in words.items()},
-            "may_think": "enable_thinking" in self.lm.source.tokenizer.get_chat_template(),
+            "messages": _messages(predictor),
+            "plain_messages": _messages(self.best_plain),
+            "tokens": {label: self.lm.token_id(token) for label, (token,) in words.items()},
+            "may_think": self.lm.may_think(),
         }
         return super().exported(predictor) | {"conversation": fields}
 
-    def _messages(self, predictor: Predictor) -> Messages:
-        assert isinstance(predictor.prompt, ChatPrompt)
-        return predictor.prompt.conversation.messages
 
-    def _examples_in(self, predictor: Predictor) -> int:
-        """A request with a bias may have one turn more, which gives the labels other words."""
-        has_legend = isinstance(predictor, WordClassifier) and self.replies != self.names
-        return (len(self._messages(predictor)) - len(self.own.messages)) // 2 - has_legend
-
-    def _one_token_replies(self) -> dict[str, str]:
-        """A bias acts on one token. A label whose first is another's replies with a rarer word of it, or any word."""
-        words = {label: re.findall(r"[^\W_]+", name) for label, name in self.names.items()}
-        uses = Counter(word for own in words.values() for word in set(own))
-        firsts = Counter(start for name in self.names.values() for start in self._starts(name))
-        replies: dict[str, str] = {}
-        taken: set[str] = set()
-        for label, name in self.names.items():
-            is_own = all(firsts[start] == 1 for start in self._starts(name))
-            for word in chain([name] * is_own, sorted(words[label], key=uses.__getitem__), self._spare_words()):
-                if (starts := self._starts(word)) and taken.isdisjoint(starts):
-                    replies[label] = word
-                    taken |= starts
-                    break
-            else:
-                raise UserError(f"{self.lm.name} has too few words for these labels. Set prompt.style=instruction.")
-        return replies
-
-    def _spare_words(self) -> Iterator[str]:
-        yield from (word.strip() for word in self.lm.whole_words() if is_plain_word(word) and len(word) > 4)
-
-    def _first_token(self, word: str) -> str:
-        return self.lm.encoder.decode([self.lm.encoder.words([word])[0][:1]])[0]
-
-    def _starts(self, word: str) -> set[str]:
-        """Return how the word starts, with and without a space before it. Nothing means that it cannot be a reply."""
-        starts = [self._first_token(word), " " + self._first_token(" " + word).strip()]
-        are_tokens = all(
-            start.strip() and "\ufffd" not in start and self.lm.token_count(start) == 1 for start in starts
-        )
-        return {start.strip() for start in starts} if are_tokens else set()
-
-    def _tokens(self, spaced: bool) -> LabelWords:
-        """A label's word opens the reply without a space, and follows the opening words with one."""
-        space = " " * spaced
-        return {label: [space + self._first_token(space + word).strip()] for label, word in self.replies.items()}
-
-    def _objective(self, spaced: bool, in_steps: bool = False) -> Objective:
-        reward = LabelReward(balanced_reward(self.settings.search.objective), self.splits.labels, unbiased=1.0)
-        question = LabelScores(self.lm, self._tokens(spaced), estimate=in_steps)
-        return Objective(question, lambda scores, rows: reward(SHARPNESS * scores, rows), in_steps)
-
-    def _example_sets(self) -> list[list[Example]]:
-        """Draw class-balanced sets from the shorter rows. They are at most half of train, and as large as fit."""
-        # An example can only imitate a message of the user's.
-        if next(each for each in self.own.messages if SLOT in each["content"])["role"] != "user":
-            return []
-        # In a pasted request, such a mark would not stay text.
-        marks = [SLOT, *map(str, self.lm.source.tokenizer.added_tokens_decoder.values())]
-        rows = unseen(self.splits.train, self._judges)
-        rows = [row for row in rows if not any(mark.strip() and mark in row.fields["text"] for mark in marks)]
-        rows = balanced(sorted(rows, key=lambda row: len(row.fields["text"])), self.settings.seed)
-        lengths = [[len(row.fields["text"]) for row in rows if row.label == label] for label in self.names]
-        longest = {label: np.quantile(own, 2 / 3) for label, own in zip(self.names, lengths, strict=True) if own}
-        shorter = [row for row in rows if len(row.fields["text"]) <= longest[row.label]]
-        size = min(self.settings.prompt.shots, len(rows) // 2)
-        wordings = (self.names, self.replies)
-        sets = []
-        for number in range(EXAMPLE_SETS):
-            drawn = balanced(shorter, self.settings.seed + number + 1)[:size]
-            while drawn and not all(self._has_room(self._showing(drawn, x), TEXT_ROOM) for x in wordings):
-                drawn.pop()
-            sets.append(drawn)
-        return [each for each in sets if each]
-
-    def _showing(self, rows: Sequence[Example], replies: Mapping[str, str]) -> Conversation:
-        others = [f"{reply} for {self.names[label]}" for label, reply in replies.items() if reply != self.names[label]]
-        legend = f"Reply {', '.join(others)}." if others else ""
-        turns = [(row.fields["text"], replies[row.label]) for row in rows]
-        return conversation(self.lm, with_turns(self.own.messages, turns, legend))
-
-    def _has_room(self, messages: Conversation, text_tokens: int) -> bool:
-        prompt = messages.opening_with(" ".join(["a"] * self.settings.prompt.length))
-        try:
-            return not self.lm.is_cut(prompt.render(Example({"text": " a" * text_tokens}, "")))
-        except UserError:
-            return False
-
-    def _accuracy(self, predictor: LabelPredictor, rows: Sequence[Example]) -> float:
-        """Every class counts alike, unless the class priors are known."""
-        truth = truth_of(rows, self.splits.labels)
-        priors = self.priors
-        weights = class_weights(truth) * (np.array(list(priors.values()))[truth] if priors else 1)
-        return float(weights @ (predictor.decide(predictor.probabilities(rows)) == truth))
-
-    def _better(self, old: LabelPredictor, new: LabelPredictor) -> LabelPredictor:
-        for each in {old, new} - self._accuracies.keys():
-            self._accuracies[each] = self._accuracy(each, self._judges)
-        return new if self._accuracies[new] > self._accuracies[old] else old
+def _messages(predictor: Predictor) -> Messages:
+    assert isinstance(predictor.prompt, ChatPrompt)
+    return predictor.prompt.conversation.messages

@@ -123,8 +123,6 @@ class WordClassifier(LabelPredictor):
 
     @property
     def reading(self) -> str:
-        if isinstance(self.prompt, ChatPrompt):
-            return "reply under a logit bias"
         return "label words" if self.verbalizer.offsets is None else "calibrated label words"
 
     def scores(self, rows: Sequence[Example]) -> np.ndarray:
@@ -154,6 +152,8 @@ class SaidLabel:
     lm: TaskLM
     words: LabelWords
     max_new_tokens: int
+    # Whether replies without a label count towards the warning about them.
+    warns: bool = True
 
     def __call__(self, pairs: Sequence[Pair]) -> np.ndarray:
         owners = {word: index for index, own in enumerate(self.words.values()) for word in own}
@@ -163,10 +163,10 @@ class SaidLabel:
         found = np.full((len(pairs), 1), NO_LABEL, np.float32)
         self.lm.usage.searched += len(pairs)
         for row, (request, (reply,)) in enumerate(zip(requests, replies, strict=True)):
-            if (label := named_label(reply, owners)) is None:
-                self.lm.usage.note_unanswered(request.input, reply)
-            else:
+            if (label := named_label(reply, owners)) is not None:
                 found[row] = label
+            elif self.warns:
+                self.lm.usage.note_unanswered(request.input, reply)
         return found
 
 

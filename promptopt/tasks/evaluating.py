@@ -14,11 +14,13 @@ from promptopt.heads.building import HeadBuilder
 from promptopt.heads.pseudo_labels import PseudoLabels
 from promptopt.heads.readers import NgramReader, Reader
 from promptopt.predictor import Predictor
+from promptopt.prompts.messages import Conversation
 from promptopt.prompts.prompt import Prompt, Verbalizer
 from promptopt.runs.export import Export
 from promptopt.settings import Settings
 from promptopt.tasks import open_predictor, open_task
-from promptopt.tasks.chat import ChatTask, conversation
+from promptopt.tasks.chat import ChatTask
+from promptopt.tasks.chat_generation import ChatGenerationTask
 from promptopt.tasks.generation import generators
 from promptopt.tasks.head import HeadTask
 from promptopt.tasks.labels import LabelTask
@@ -94,6 +96,8 @@ class ToScore(NamedTuple):
 
 def predictors(request: EvalRequest) -> Iterator[ToScore]:
     settings = request.settings
+    if settings.task.generates and settings.task.messages and not request.outputs:
+        return _with_messages(request)
     if settings.task.generates:
         return map(ToScore, generators(request))
     if settings.prompt.is_instruction:
@@ -119,6 +123,17 @@ def _with_replies(request: EvalRequest) -> Iterator[ToScore]:
         task.lm.usage.report(log.warning)
 
 
+def _with_messages(request: EvalRequest) -> Iterator[ToScore]:
+    """In generation, a prompt is the system prompt. The run's examples stay."""
+    with closing(ChatGenerationTask(request.settings, request.splits, request.revisions, False)) as task:
+        for export in request.exports[:1]:
+            if export.conversation and not request.changed("task", "messages"):
+                task.messages = export.conversation.messages
+        for text in request.prompts or [export.prompt for export in request.exports]:
+            yield ToScore(task.predictor(task.prompt(text)))
+        task.lm.usage.report(log.warning)
+
+
 def _with_chat(request: EvalRequest) -> Iterator[ToScore]:
     """A prompt is the opening words. Any but the run's own, or any on another model, gets a bias that is fitted now."""
     in_messages = ("description", "descriptions", "labels", "words")
@@ -129,7 +144,7 @@ def _with_chat(request: EvalRequest) -> Iterator[ToScore]:
         applies = request.reading_applies({"task_lm": task.lm.revision}) and not request.changed("task", "messages")
         saved = next((each for each in request.exports if each.conversation), None)
         if saved and saved.conversation and not request.changed("task", "messages", *request.LABEL_KEYS):
-            task.conversation = conversation(task.lm, saved.conversation.messages)
+            task.conversation = Conversation.of(task.lm, saved.conversation.messages)
             shown = "".join(each["content"] for each in saved.conversation.messages)
             task.search_on([row for row in task.train if row.fields["text"] not in shown] or task.train, [])
         for text in request.prompts or [export.prompt for export in request.exports]:

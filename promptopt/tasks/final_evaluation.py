@@ -17,6 +17,7 @@ TO_BEAT = {
     "init": "the starting prompt",
     "examples": "the messages with examples",
     "bias": "the messages with a bias",
+    "replies": "the messages with chosen reply words",
     "manual": "the manual prompt",
     "empty_tuned": "the empty prompt when it is read the same way",
     "empty": "the empty prompt",

@@ -19,6 +19,7 @@ from promptopt.models.encoding import MAX_WORD_TOKENS
 from promptopt.models.model import TaskLM
 from promptopt.predictor import Predictor
 from promptopt.pretrained import pick_device
+from promptopt.prompts.messages import TEMPLATE
 from promptopt.prompts.prompt import Pair, Prompt, PromptSource, Template
 from promptopt.prompts.words import Vocabulary, Wording
 from promptopt.runs.export import Export, GenerationExport
@@ -30,7 +31,7 @@ from promptopt.search.sampling import generator, seeded
 from promptopt.search.state import Choices
 from promptopt.settings import Settings
 from promptopt.tasks.custom import CustomReward
-from promptopt.tasks.generator import Generation, Judge, TextGenerator, model_input
+from promptopt.tasks.generator import Generation, Judge, TextGenerator
 from promptopt.tasks.overlap import OverlapJudge
 from promptopt.tasks.style import StyleJudge
 from promptopt.tasks.task import Baselines, Task, Workload
@@ -135,6 +136,8 @@ class GenerationTask(Task):
 
     def _template(self, row: Example) -> Template:
         settings = self.settings
+        if settings.task.messages:
+            return TEMPLATE
         given = settings.task.template or (INSTRUCTION_TEMPLATE if settings.prompt.is_instruction else None)
         if self.lm is None:
             template = Template.unchecked("{prompt}")
@@ -197,7 +200,7 @@ class GenerationTask(Task):
             places[row.reference].append(index)
         scores = np.empty((len(pairs), 1))
         for target, indices in places.items():
-            scores[indices] = self.lm.score([model_input(pairs[index]) for index in indices], [target])
+            scores[indices] = self.lm.score([pairs[i][0].render(pairs[i][1]) for i in indices], [target])
         if not np.isfinite(scores).all():
             raise RunError("The task LM gave a NaN or infinite score. Check the model's weights.")
         return scores

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from promptopt.data.examples import Example
-from promptopt.models.model import Decoding, Input, Request, TaskLM
+from promptopt.models.model import Decoding, Request, TaskLM
 from promptopt.predictor import Advance, Answer, Evaluation, Predictor, ignore
-from promptopt.prompts.prompt import Pair, Prompt, paired
+from promptopt.prompts.prompt import Pair, paired
 from promptopt.runs.export import GenerationExport, StyleExport
 from promptopt.runs.records import Metrics, Output
 
@@ -91,7 +91,7 @@ class Generation:
         if self.lm is None:
             return [[""] for _ in pairs]
         spec = self.spec
-        requests = [Request(model_input(pair), count, self._seed(pair, draw)) for pair in pairs]
+        requests = [Request(prompt.render(row), count, self._seed((prompt, row), draw)) for prompt, row in pairs]
         decoding = Decoding(spec.top_k, spec.stop, spec.max_new_tokens, first_sentence=spec.task == "style")
         found = self.lm.generate(requests, decoding)
         return [[text.lower() for text in samples] for samples in found] if spec.lowercase else found
@@ -109,12 +109,6 @@ class Generation:
         rewards = self.judge([pairs[index] for index, _ in distinct], [text for _, text in distinct])
         known = dict(zip(distinct, rewards.tolist(), strict=True))
         return np.array([[known[index, text] for text in samples] for index, samples in enumerate(found)])
-
-
-def model_input(pair: Pair) -> Input:
-    """Text after the answer only tells where an output stops, so the model is not given it."""
-    prompt, row = pair
-    return Prompt(prompt.text, prompt.template.for_causal()).render(row)
 
 
 @dataclass(frozen=True, eq=False)

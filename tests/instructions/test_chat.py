@@ -69,7 +69,7 @@ def test_the_request_gets_the_reported_predictions(cli, chat, tiny, every_stage_
 
 
 def test_a_prompt_that_no_stage_improves_is_kept(cli, chat, monkeypatch):
-    monkeypatch.setattr(ChatTask, "_accuracy", lambda *_: 0.5)
+    monkeypatch.setattr(ChatTask, "_accuracy", lambda *_: 0.0)
     assert "Kept your prompt" in cli("train", *chat, "prompt.init=Be brief.").out
     request = json.loads(cli("export", "run", "--format", "request").out)["request"]
     assert request["messages"] == json.loads(cli("export", "run", "--format", "messages").out)

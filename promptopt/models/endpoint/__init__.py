@@ -25,16 +25,16 @@ from promptopt.models.keys import shown_url
 from promptopt.models.mentions import LEAD_TOKENS, word_key
 from promptopt.models.model import (
     Abilities,
+    ChatLM,
     Decoding,
     Input,
+    Messages,
     Precision,
     Request,
     Segment,
-    ChatLM,
-    Messages,
-    logit_bias,
     Usage,
     before_answer,
+    logit_bias,
     source_text,
 )
 from promptopt.models.store import Store
@@ -209,9 +209,6 @@ class EndpointLM(ChatLM):
         requests = [(self._request(each, 1) | bias, source_text(each)) for each in inputs]
         said = self._answers(requests, lambda reply: reply.text.strip(), None)
         return np.array([[0.0 if text == x.strip() else replies.UNSAID_SCORE for x in offsets] for text in said])
-
-    def request_fields(self) -> dict[str, Any]:
-        return {name: value for name, value in self.settings.extra.items() if value is not None}
 
     def _probe(self, opening: Messages, fields: JsonRequest) -> Reply | None:
         messages = [{"role": "user", "content": "Say the alphabet."}, *opening]

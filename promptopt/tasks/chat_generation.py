@@ -1,0 +1,79 @@
+"""Generation from an application's messages: they gain examples as turns, and their system prompt is rewritten."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from promptopt.data.examples import Splits
+from promptopt.data.sameness import unseen
+from promptopt.models.model import ChatLM
+from promptopt.predictor import Predictor
+from promptopt.prompts.messages import ChatPrompt, Conversation, instruction_of, with_instruction
+from promptopt.runs.formatting import counted
+from promptopt.settings import Settings
+from promptopt.tasks.generation import GenerationTask
+from promptopt.tasks.task import Baselines
+from promptopt.tasks.turns import checked_conversation, example_sets
+
+TRIED_ON = 8
+
+
+class ChatGenerationTask(GenerationTask):
+    """The examples, and then a new system prompt, are each kept only if they clearly help on dev."""
+
+    lm: ChatLM
+    equals = ("examples",)
+
+    def __init__(self, settings: Settings, splits: Splits, pins: Mapping[str, str], show_progress: bool) -> None:
+        assert settings.task.messages is not None
+        self.messages = settings.task.messages
+        self._shots = settings.prompt.shots
+        # The examples are turns, so the instruction shows none. An application reads a reply to its end.
+        changed = {
+            "prompt": settings.prompt.model_copy(update={"shots": 0}),
+            "task": settings.task.model_copy(update={"stop": settings.task.stop or ""}),
+        }
+        super().__init__(settings.model_copy(update=changed), splits, pins, show_progress)
+        own = checked_conversation(self.lm, self.messages, settings.prompt.length)
+        self._ladder = {"init": self.predictor(own.named(instruction_of(self.messages)))}
+
+    def prompt(self, text: str) -> ChatPrompt:
+        return Conversation.of(self.lm, with_instruction(self.messages, text)).named(text)
+
+    @property
+    def first_instruction(self) -> str | None:
+        return instruction_of(self.messages) or super().first_instruction
+
+    @property
+    def init(self) -> ChatPrompt:
+        return self.prompt(instruction_of(self.messages))
+
+    def stages(self) -> Iterator[tuple[str, Predictor | None]]:
+        sets = example_sets(self.lm, self.messages, self.train, self.answer, self._shots, self.settings.seed)
+        if sets:
+            with self.deadline.attempt("the examples", 0.4):
+                tried = (unseen(self.train, list(chain(*sets.values()))) or self.train)[:TRIED_ON]
+                prompts = [each.named(instruction_of(self.messages)) for each in sets]
+                best = prompts[int(self.evaluator.rewards(self.exact_objective, prompts, tried).argmax())]
+                shown = self._ladder["examples"] = self.predictor(best)
+                if self.wins(self.evaluate(shown, "dev"), self.evaluate(self._ladder["init"], "dev")):
+                    self.messages = best.conversation.messages
+                    self.search_on(unseen(self.train, sets[best.conversation]), self.dev)
+        yield "the examples", None
+
+    def baselines(self, winner: Predictor) -> Baselines:
+        return {key: partial(self._ladder.__getitem__, key) for key in self._ladder}
+
+    def finish(self, winner: Predictor) -> tuple[Predictor, list[str]]:
+        is_own = winner.prompt == self._ladder["init"].prompt
+        notes = ["Kept your prompt, because no stage helped."] if is_own else []
+        notes.append("`promptopt export RUN --format request` prints the request that gets this score.")
+        if added := len(self.messages) - len(self.settings.task.messages or ()):
+            notes.append(f"An export shows {counted(added // 2, 'row')} of yours. prompt.shots=0 keeps them out.")
+        return winner, notes
+
+    def exported(self, predictor: Predictor) -> dict[str, Any]:
+        messages = with_instruction(self.messages, predictor.prompt.text)
+        fields = {"messages": messages, "plain_messages": messages, "may_think": self.lm.may_think()}
+        return super().exported(predictor) | {"conversation": fields}

@@ -1,0 +1,59 @@
+"""Labelled rows become examples in a chat: a user's turn with the text, and an assistant's turn with its answer."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from promptopt.data.examples import Example
+from promptopt.errors import UserError
+from promptopt.models.model import ChatLM, Messages
+from promptopt.prompts.messages import SLOT, Conversation, with_turns
+from promptopt.search.sampling import balanced, by_class
+
+EXAMPLE_SETS = 6
+# Examples must leave room for a text of this many tokens, and for the words that are learned.
+TEXT_ROOM = 64
+# They are drawn from this fraction of each class's rows, the shortest.
+SHORTER = 2 / 3
+
+
+def has_room(lm: ChatLM, conversation: Conversation, tokens: int) -> bool:
+    try:
+        return not lm.is_cut(conversation.opening_with("a").render(Example({"text": " a" * tokens}, "")))
+    except UserError:
+        return False
+
+
+def checked_conversation(lm: ChatLM, messages: Messages, learned_tokens: int) -> Conversation:
+    conversation = Conversation.of(lm, messages)
+    if not has_room(lm, conversation, learned_tokens):
+        raise UserError(
+            f"The messages leave no room for the text within {lm.max_length:,} tokens. "
+            "Shorten them, or raise task_lm.max_length."
+        )
+    return conversation
+
+
+def example_sets(
+    lm: ChatLM, messages: Messages, rows: Sequence[Example], answer: Callable[[Example], str], shots: int, seed: int
+) -> dict[Conversation, list[Example]]:
+    """Draw class-balanced sets of examples. Each is at most half of the rows, and as large as fits."""
+    # An example can only imitate a message of the user's.
+    if next(each for each in messages if SLOT in each["content"])["role"] != "user":
+        return {}
+    marks = [SLOT, *lm.control_texts()]
+    rows = [row for row in rows if not any(mark in row.fields["text"] + answer(row) for mark in marks)]
+    shorter = []
+    for members in by_class(rows, seed):
+        longest = np.quantile([len(row.fields["text"]) for row in members], SHORTER)
+        shorter += [row for row in members if len(row.fields["text"]) <= longest]
+    sets = {}
+    for number in range(EXAMPLE_SETS):
+        drawn = balanced(shorter, EXAMPLE_SETS * seed + number)[: min(shots, len(rows) // 2)]
+        while drawn:
+            shown = Conversation.of(lm, with_turns(messages, [(row.fields["text"], answer(row)) for row in drawn]))
+            if has_room(lm, shown, TEXT_ROOM):
+                sets[shown] = drawn
+                break
+            drawn.pop()
+    return sets
