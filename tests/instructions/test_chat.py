@@ -3,14 +3,22 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 import promptopt
+from promptopt.data.examples import Example
+from promptopt.models import fast
+from promptopt.models.network import run
 from promptopt.pretrained import Pretrained
+from promptopt.prompts.messages import Conversation
 from promptopt.runs.folder import RunFolder
+from promptopt.tasks.biased import most_alike
 from promptopt.tasks.chat import ChatTask
+from promptopt.tasks.chat_generation import ChatGenerationTask
+from tests.models.opened import opened
 from tests.tiny import MARKED, write_csv
 
 RUN = RunFolder(Path("run"))
@@ -34,10 +42,13 @@ def every_stage_helps(monkeypatch):
 
 
 def generated(folder, exported, texts):
-    request = exported["request"]
+    return [exported["labels"][reply] for reply in replies(folder, exported["request"], texts)]
+
+
+def replies(folder, request, texts):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    bias = [[[int(token)], value] for token, value in request["logit_bias"].items() if int(token)]
+    bias = [[[int(token)], value] for token, value in request.get("logit_bias", {}).items() if int(token)] or None
     ending = {key: request[key] for key in ("continue_final_message", "add_generation_prompt") if key in request}
     for text in texts:
         messages = [each | {"content": each["content"].replace("{text}", text)} for each in request["messages"]]
@@ -46,7 +57,7 @@ def generated(folder, exported, texts):
         )
         with torch.no_grad():
             ids = model.generate(**given, max_new_tokens=request["max_tokens"], do_sample=False, sequence_bias=bias)
-        yield exported["labels"][tokenizer.decode(ids[0, -1])]
+        yield tokenizer.decode(ids[0, given["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
 @pytest.mark.parametrize("steps", [0, 3])
@@ -121,3 +132,52 @@ def test_no_example_holds_a_control_token_and_other_commands_refuse_what_they_ca
     assert "prompt.init" not in cli("update", "run", "test.csv", code=2).err
     assert "Loading" not in cli("export", "run", "--format", "onnx", code=2).err
     assert "task.messages" in cli("train", *chat, "prompt.init=Read {text}", "run.dir=other", code=2).err
+
+
+def test_the_runners_up_are_listed_with_their_scores(cli, chat, every_stage_helps):
+    cli("train", *chat, "search.race=0.7")
+    listed = cli("export", "run", "--top", "2")
+    assert len(listed.out.splitlines()) == 2 and listed.err.count("reward") == 2
+    assert "only the best" in cli("export", "run", "--top", "2", "--format", "request", code=2).err
+
+
+def test_generation_keeps_the_roles_and_gains_examples(cli, chat, tiny, monkeypatch):
+    monkeypatch.setattr(ChatGenerationTask, "wins", lambda *_: True)
+    policy = [f"policy_lm.name={tiny('long_instruct')}", "prompt.length=4", "search.examples=2", "budget.steps=1"]
+    cli("train", *chat, *policy, "task=generate", "task.messages=messages.json")
+    request = json.loads(cli("export", "run", "--format", "request").out)["request"]
+    assert [each["role"] for each in request["messages"]] == ["system", *["user", "assistant"] * 2, "user"]
+    assert [request["messages"][i]["content"] for i in (0, -1)] == [RUN.result().prompt, "Review: {text}!"]
+    assert RUN.result().init_prompt == OWN[0]["content"] and set(RUN.result().baselines) == {"init", "examples"}
+
+    records = [json.loads(line) for line in RUN.predictions_file.read_text().splitlines()]
+    texts = [each["fields"]["text"] for each in records]
+    reported = [each["prediction"] for each in records]
+    assert [text.strip() for text in replies(tiny("long_instruct"), request, texts)] == reported
+    assert promptopt.load("run").predict(texts) == reported
+    assert json.loads(cli("eval", "run", "--json").out)["metrics"] == RUN.result().metrics["test"].scores
+
+
+@pytest.mark.parametrize("cache_mb", [0, 1])
+def test_a_row_is_computed_once_and_its_scores_are_exact(tiny, monkeypatch, cache_mb):
+    lm = opened(tiny("long_instruct"), prefix_cache_mb=cache_mb)
+    conversation = Conversation.of(lm, [OWN[0], {"role": "user", "content": "{text}"}])
+    rows = [Example({"text": text}, label) for text, label in MARKED[:3]]
+    lm.score([conversation.opening_with("so").render(row) for row in rows], [" great", " bad"])
+    counts = []
+    monkeypatch.setattr(fast, "run", lambda *given, **more: counts.append(len(given[1])) or run(*given, **more))
+    inputs = [conversation.opening_with("it was").render(row) for row in rows]
+    scores = lm.score(inputs, [" great", " bad"])
+    assert (sum(counts) == len(rows) * (1 + lm.token_count("it was"))) == bool(cache_mb)
+    assert lm.loaded.backend.cached_bytes <= cache_mb * 2**20
+    for row, own in zip(lm.encoder.encode(inputs, 80), scores, strict=True):
+        logits = lm.loaded.model(torch.tensor([row.ids])).logits[0, -1]
+        assert own == pytest.approx(logits[[lm.token_id(" great"), lm.token_id(" bad")]].tolist(), abs=1e-4)
+
+
+def test_reply_words_are_found_among_noise():
+    random = np.random.default_rng(0)
+    wanted = random.normal(size=(200, 3))
+    scores = 2 * random.normal(size=(300, 200))
+    scores[[7, 70, 170]] = wanted.T + random.normal(size=200) / 2
+    assert most_alike(scores, wanted) == [7, 70, 170]
