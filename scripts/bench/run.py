@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import classifiers
+import gpu
 import instructions
 import paper
 import peers
@@ -27,7 +28,7 @@ import waiting
 from case import ROOT, Case, Results, json_lines
 from table import table
 
-FAMILIES = (classifiers, peers, prompts, paper, instructions, waiting, steps)
+FAMILIES = (classifiers, peers, prompts, paper, instructions, waiting, steps, gpu)
 METHODS = {name: method for family in FAMILIES for name, method in family.METHODS.items()}
 
 
