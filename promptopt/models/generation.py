@@ -5,10 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import accumulate, chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.linalg import block_diag
 from torch import Tensor
 from torch.nn import functional
 from transformers.modeling_outputs import BaseModelOutput
@@ -19,7 +21,7 @@ from promptopt.errors import RunError
 from promptopt.models import backends
 from promptopt.models.backends import Backend
 from promptopt.models.encoding import Row, Tokens
-from promptopt.models.fast import PrefixTries, TokenGroup, run_groups
+from promptopt.models.fast import PrefixTries, TokenGroup, by_tokens, run_groups
 from promptopt.models.model import Decoding
 
 log = logging.getLogger(__name__)
@@ -90,15 +92,23 @@ class Stepper:
 
 
 class SharedStepper(Stepper):
-    """The fast path's stepper. The rows that grew from one input are a group, with one copy of each token's past."""
+    """The fast path's stepper. A few inputs with one start are a group, with one copy of each token's past."""
 
     def start(self, rows: Sequence[Row]) -> Tensor:
         self._groups = []
-        for row in rows:
-            own = row.ids[row.shared :]
-            sees = np.tri(len(row.ids), dtype=bool)[row.shared :]
-            past = self.backend.past(row.ids[: row.shared])
-            self._groups.append(TokenGroup(own, range(row.shared, len(row.ids)), [len(own) - 1], sees, past))
+        for start, alike in groupby(rows, lambda row: row.ids[: row.shared]):
+            # Attention reads the start once for each group, so a long one is worth sharing between more rows.
+            for some in by_tokens(alike, lambda row: len(row.ids) - row.shared, len(start)):
+                own = [row.ids[len(start) :] for row in some]
+                sees = block_diag(*(np.tri(len(ids), dtype=bool) for ids in own))
+                group = TokenGroup(
+                    ids=list(chain(*own)),
+                    positions=[position for row in some for position in range(len(start), len(row.ids))],
+                    reads=[end - 1 for end in accumulate(map(len, own))],
+                    sees=np.hstack([np.ones((len(sees), len(start)), bool), sees]),
+                    past=self.backend.past(start),
+                )
+                self._groups.append(group)
         return self._run()
 
     def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> Tensor:
@@ -118,7 +128,7 @@ class SharedStepper(Stepper):
             sees = sees[:, alive]
             past = [layer.index_select(1, kept) for layer in past]
         sees = np.hstack([sees, np.eye(len(tokens), dtype=bool)])
-        return TokenGroup(tokens, [group.positions[-1] + 1] * len(tokens), range(len(tokens)), sees, past)
+        return TokenGroup(tokens, [group.positions[each] + 1 for each in parents], range(len(tokens)), sees, past)
 
     def _run(self) -> Tensor:
         network = self.backend.network

@@ -280,10 +280,14 @@ class Runner:
         ends = self.model.generation_config.eos_token_id
         end_ids = frozenset(ends if isinstance(ends, list) else [ends]) | {self.encoder.end_id}
 
+        def size(job: SamplingJob) -> int:
+            """The fast path keeps one copy of a shared start for several rows."""
+            spared = 7 * job.row.shared // 8 if isinstance(self.backend, FastBackend) else 0
+            return len(job.row.ids) - spared + job.samples * job.max_tokens
+
         def run() -> list[list[str]]:
             found = []
-            limit = GENERATION_ROOM * self.batch_tokens
-            for batch in by_tokens(jobs, lambda job: len(job.row.ids) + job.samples * job.max_tokens, limit):
+            for batch in by_tokens(jobs, size, GENERATION_ROOM * self.batch_tokens):
                 backend = self._backend_of([job.row for job in batch], max(job.max_tokens for job in batch))
                 stepper = self._stepper_of(backend)(backend, self.batch_tokens)
                 found += sample(stepper, batch, decoding, self.encoder.decode, end_ids)

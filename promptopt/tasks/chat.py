@@ -136,7 +136,10 @@ class ChatTask(LabelTask):
             return []
         log.info("Trying %s of examples.", counted(len(sets), "set"))
         tried = (unseen(rows, list(chain(*sets.values()))) or rows)[:TRIED_ON]
-        shown = max(sets, key=lambda each: self._accuracy(self._is_right(self.by_reply(each), tried), tried))
+        # After good examples the reply is the label alone, so the trials do not wait for a longer one.
+        brief = replace(self.question, max_new_tokens=max(map(self.lm.token_count, self.names.values())) + 1)
+        trials = {each: ReplyClassifier(each.opening_with(""), self.splits.labels, brief) for each in sets}
+        shown = max(sets, key=lambda each: self._accuracy(self._is_right(trials[each], tried), tried))
         self._climb("examples", self.by_reply(shown))
         self.best_plain = self.best
         self.conversation = shown

@@ -182,7 +182,7 @@ class ReplyClassifier(LabelPredictor):
     """A reply that names no label predicts none, and counts as wrong. A named label gets all of the probability."""
 
     question: SaidLabel
-    batch_rows = 32
+    batch_rows = 64
 
     @property
     def reading(self) -> str:

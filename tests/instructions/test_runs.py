@@ -44,7 +44,8 @@ def recording(reply):
         ("task=classify task_lm=flan-t5-base prompt.length=60", "instruction"),
         ("task=classify task_lm=flan-t5-base prompt.style=words", "words"),
         ("task=classify task_lm=flan-t5-base task.verbalizer=words", "words"),
-        ("task=classify task_lm.url=http://localhost:1/v1 task_lm.name=any", "instruction"),
+        ("task=classify task_lm.url=http://localhost:1/v1 task_lm.name=any", "chat"),
+        ("task=classify task_lm.url=http://localhost:1/v1 task_lm.name=any task_lm.chat=false", "instruction"),
         ("task=classify task_lm.name=CHAT", "chat"),
         ("task=classify task_lm.name=T5", "words"),
         ("task=generate", "instruction"),
@@ -115,7 +116,7 @@ def test_a_prompt_with_its_demonstrations_is_read_once_for_all_rows(cli, instruc
     computed, past = [], PrefixTries.past
 
     def counting(self, prefix):
-        computed.extend([prefix] * (len(prefix) > 30 and prefix not in self._cache))
+        computed.extend([prefix] * (len(prefix) > 30 and ((), prefix) not in self._cache))
         return past(self, prefix)
 
     monkeypatch.setattr(PrefixTries, "past", counting)
