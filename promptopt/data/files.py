@@ -127,7 +127,9 @@ def _decode(file: io.BufferedReader, found: chardet.DetectionDict, table: Table,
     with explained(f"{table.source} cannot be read as {encoding}", _SET_ENCODING):
         text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
         for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
-            if len(line) > longest:
+            # In a JSON document, a long stretch without a quote is one huge cell.
+            starts = range(0, len(line) - MAX_STORED_ROW, MAX_STORED_ROW)
+            if len(line) > longest or any(line.find('"', at, at + MAX_STORED_ROW) < 0 for at in starts):
                 check_length(f"{table.source}, line {number}", len(line))
             if not line.isascii() and re.search("[\udc80-\udcff]", line):
                 raise UserError(f"{table.source}, line {number} is not valid {encoding}. {_SET_ENCODING}")

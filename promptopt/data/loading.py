@@ -182,6 +182,11 @@ class _Loader:
         if self.task.kind == "multilabel" and not (is_later or "[]" in cells or is_annotated(table)):
             cells = [cell if cell.strip() else "[]" for cell in cells]
         others = table.columns if self.task.kind == "custom" else ()
+        if is_later:
+            if others and (missing := [column for column in self.first.table.columns if column not in others]):
+                raise UserError(f"{table.source} lacks {listed(missing)}. Give each file of data.train those columns.")
+            used = [column for column in (*roles.slots.values(), roles.label, roles.reference) if column]
+            table.note(f"read {counted(len(table.rows), 'more row')} from the columns {listed(others or used)}")
         kept: list[_Entry] = []
         empty: list[_Entry] = []
         for row, cell in zip(table.rows, cells, strict=True):

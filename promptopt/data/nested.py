@@ -20,9 +20,6 @@ JSON_START = re.compile(r'(?=.*[][{},]\s*$)\s*(\{\s*("[^"]*"\s*:|$)|\[\s*(\{\s*(
 _KEYS = {"messages", "conversations", "accept", "cats", "data", "fields"}
 _ON = {"1", "true", "yes", "x"}
 _OFF = {"0", "false", "no", "", "na", "n/a", "nan"}
-# promptfoo writes the kind of check before an expected value. Only these kinds give the value itself.
-_EXPECTED = re.compile(r"^\s*(equals|i?contains|starts-with):\s*")
-_CHECK = re.compile(r"\s*([a-z][a-z-]+(\([\d.]+\))?:|(not-)?(is|contains)-[a-z]+$)")
 _PRODIGY_KEYS = {"_input_hash", "_task_hash", "_view_id", "accept", "label"}
 
 
@@ -126,38 +123,50 @@ def _records(values: Iterator[tuple[int, Any]], table: Table) -> Iterator[Row]:
 def unnested(table: Table) -> Table:
     """Return the table with its inner cells, and without the rows that an annotator rejected or skipped."""
     label = table.options.data.label
-    answers = set(table.cells("answer")) - {""}
-    is_prodigy = answers <= {"accept", "reject", "ignore"} and not _PRODIGY_KEYS.isdisjoint(table.columns)
+    answers = table.cells("answer")
+    is_prodigy = set(answers) <= {"accept", "reject", "ignore", ""} and not _PRODIGY_KEYS.isdisjoint(table.columns)
     refusals = {"ignore"} if label == "answer" else {"ignore", "reject"}  # `reject` may be the class to learn.
     if any(map(table.is_nested, ("messages", "conversations"))) and "text" not in table.columns:
         table.note("of each chat, read only the user's last message and the reply to it")
-    # Some tools repeat a column once for each label of a row.
-    repeats = [column for column in table.columns if label and name_key(column) == name_key(label)]
-    if is_repeated := len(repeats) > 1 and label not in repeats[1:] and all(each[-1] == ")" for each in repeats[1:]):
-        table.note(f"joined the {len(repeats)} columns named {repeats[0]!r}")
-        table = replace(table, columns=[column for column in table.columns if column not in repeats[1:]])
     paths = table.options.names
+    checks = [column for column in table.columns if column.startswith("__expected")]
     kept = []
     refused = []
-    for row in table.rows:
+    for row, answer in zip(table.rows, answers, strict=True):
         cancelled = _at(row.cells, "annotations.was_cancelled") if "annotations" in row.cells else []
-        if (is_prodigy and row.cells.get("answer") in refusals) or (cancelled and all(cancelled)):
+        if (is_prodigy and answer in refusals) or (cancelled and all(cancelled)):
             refused.append(row.number)
-            continue
-        cells = dict(with_inner_cells(row, paths).cells)
-        if is_repeated:
-            names = list(filter(None, dict.fromkeys(cell_text(cells.pop(each, "")).strip() for each in repeats)))
-            cells[repeats[0]] = cell_text(names) if names[1:] else "".join(names)
-        for column in (column for column in cells if column.startswith("__expected")):
-            cells[column], is_value = _EXPECTED.subn("", cell := cell_text(cells[column]))
-            if not is_value and _CHECK.match(cell):
-                problem = f"{table.place(row.number)} has the check {quoted(cell)}, which gives no one expected value"
-                raise UserError(f"{problem}. Write the value alone, or after `equals:`.")
-        kept.append(Row(row.number, cells))
+        else:
+            expected = {column: _expected_value(table, row, column) for column in checks}
+            kept.append(with_inner_cells(Row(row.number, row.cells | expected) if expected else row, paths))
     if refused:
         which = f"{counted(len(refused), 'row')} that the annotator rejected or skipped"
         table.note(f"left out {which} ({table.unit} {listed(refused)})")
-    return table.with_rows(kept)
+    return _joined_repeats(table.with_rows(kept), label)
+
+
+def _expected_value(table: Table, row: Row, column: str) -> str:
+    """promptfoo writes the kind of check before an expected value. Only a few kinds give the value itself."""
+    cell = cell_text(row.cells.get(column))
+    if prefix := re.match(r"\s*(equals|i?contains|starts-with):\s*", cell):
+        return cell[prefix.end() :]
+    if re.match(r"\s*([a-z][a-z-]+(\([\d.]+\))?:|(not-)?(is|contains)-[a-z]+$)", cell):
+        problem = f"{table.place(row.number)} has the check {quoted(cell)}, which gives no one expected value"
+        raise UserError(f"{problem}. Write the value alone, or after `equals:`.")
+    return cell
+
+
+def _joined_repeats(table: Table, label: str | None) -> Table:
+    """Some tools repeat a column once for each label of a row. Those that `label` names become one list."""
+    first, *others = [column for column in table.columns if label and name_key(column) == name_key(label)] or [""]
+    if not others or label in others or not all(column.endswith(")") for column in others):
+        return table
+    table.note(f"joined the {len(others) + 1} columns named {first!r}")
+    rows = []
+    for row, *cells in zip(table.rows, *map(table.cells, [first, *others]), strict=True):
+        names = list(filter(None, dict.fromkeys(map(str.strip, cells))))
+        rows.append(Row(row.number, row.cells | {first: cell_text(names) if names[1:] else "".join(names)}))
+    return replace(table, columns=[column for column in table.columns if column not in others], rows=rows)
 
 
 def with_inner_cells(row: Row, paths: Sequence[str]) -> Row:

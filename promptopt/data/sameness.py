@@ -41,18 +41,13 @@ _SERIAL_NUMBER = re.compile(r"#\d+|\b(?=\w*\d{3})\w+")
 _INVISIBLE = re.compile("[\xad\u200b\u200e\u200f\u2060\ufeff]")
 
 
-def folded(text: str) -> str:
-    """Returns the text without its case, its spacing, its Unicode form and a spreadsheet's leading apostrophe."""
-    return " ".join(_plain(text).split())
-
-
 def text_key(row: Example) -> TextKey:
-    """Rows with equal keys have the same text, so that a label for one is a label for the other."""
-    return tuple(folded(row.fields[slot]) for slot in sorted(row.fields))
+    """Rows with equal keys have the same text but for case, spacing, Unicode form and a spreadsheet's apostrophe."""
+    return tuple(" ".join(_plain(row.fields[slot]).split()) for slot in sorted(row.fields))
 
 
 def copy_groups(rows: Sequence[Example]) -> list[int]:
-    """Returns a number for each row, which copies share. The numbers count from 0 in the order of the rows.
+    """Return a number for each row, which copies share. The numbers count from 0 in the order of the rows.
 
     Near copies must be near in every field. Where all of them have an answer, a different answer shows that the
     small change matters, and sets a row apart. Rows with the same text are copies whatever their answers.
@@ -67,7 +62,7 @@ def copy_groups(rows: Sequence[Example]) -> list[int]:
 
 
 def are_copies(rows: Sequence[Example], others: Sequence[Example]) -> list[bool]:
-    """Says of each row whether it is a copy of one of the others."""
+    """Say of each row whether it is a copy of one of the others."""
     if not (rows and others):
         return [False] * len(rows)
     groups = copy_groups([*rows, *others])
@@ -76,12 +71,12 @@ def are_copies(rows: Sequence[Example], others: Sequence[Example]) -> list[bool]
 
 
 def unseen(rows: Sequence[Example], seen: Sequence[Example]) -> list[Example]:
-    """Returns the rows that are no copy of a row in `seen`."""
+    """Return the rows that are no copy of a row in `seen`."""
     return [row for row, is_copy in zip(rows, are_copies(rows, seen), strict=True) if not is_copy]
 
 
 def one_of_each(rows: Sequence[Example], seen: Sequence[Example] = ()) -> list[Example]:
-    """Returns the first row of each group of copies, unless the group has a row in `seen`."""
+    """Return the first row of each group of copies, unless the group has a row in `seen`."""
     groups = copy_groups([*rows, *seen]) if rows else []
     taken = set(groups[len(rows) :])
     firsts: dict[int, Example] = {}
@@ -127,7 +122,7 @@ def _text_groups(texts: Sequence[str]) -> list[int]:
 
 
 def _same_but_for_edges(outlines: Iterable[_Outline], places: dict[str, int], most_copies: int) -> Iterator[Link]:
-    """Links the short texts that are the same without a greeting, a signature or a last word or two."""
+    """Link the short texts that are the same without a greeting, a signature or a last word or two."""
     holders: dict[str, set[int]] = defaultdict(set)
     for outline in outlines:
         words = outline.words.split()
@@ -152,7 +147,7 @@ def _same_but_for_edges(outlines: Iterable[_Outline], places: dict[str, int], mo
 
 
 def _mostly_the_same(outlines: Sequence[_Outline], most_copies: int) -> Iterator[Link]:
-    """Links the long texts that share nearly all of their uncommon trigrams. Only texts that share one are compared."""
+    """Link the long texts that share nearly all of their uncommon trigrams. Only texts that share one are compared."""
     trigrams = [_trigrams(outline) for outline in outlines]
     if not any(map(len, trigrams)):
         return

@@ -3,12 +3,13 @@
 import os
 import random
 import re
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from promptopt.data.columns import find_column, name_key, slot_columns
@@ -24,7 +25,8 @@ SAMPLE = Path(__file__).with_name("sample.csv")
 DEFAULT_SPLIT = "16-100"
 Tables = Mapping[str, Table]
 _POOL_ROWS = 100_000  # few-shot splits are drawn from this many rows of a larger set, to save converting millions
-_USE_LOCAL = "To use local files, set data.dir to a folder with train, dev and test files, or set data.train."
+_SPLIT_COLUMN = re.compile(r"\b(split|set|subset|dataset|partition|fold)$")
+_CHECK_HUB = "data.hub takes ID or ID:CONFIG. For local files, set data.dir to their folder, or set data.train."
 
 
 def read_source(task: TaskSettings, options: ReadOptions, given: Tables | None = None) -> list[tuple[str, Table]]:
@@ -64,10 +66,9 @@ def expand(name: str) -> Path:
 def _by_split_column(table: Table) -> dict[str, Table]:
     """Return the parts of a table in which a column assigns the rows to splits. Any other table has none."""
     asked = [find_column(table, name) for name in table.options.names]
-    for column in (each for each in table.columns if each not in asked):
-        is_named = name_key(column).rpartition(" ")[2] in ("split", "set", "subset", "dataset", "partition", "fold")
+    for column in (each for each in table.columns if each not in asked and _SPLIT_COLUMN.search(name_key(each))):
         parts = defaultdict(list)
-        for row, cell in zip(table.rows, table.cells(column) if is_named else (), strict=False):
+        for row, cell in zip(table.rows, table.cells(column), strict=True):
             parts[split_of(cell) or ""].append(row)
         lost = [row.number for row in parts.pop("", ())]
         if len(parts) > 1:
@@ -99,7 +100,7 @@ def _read_named(task: TaskSettings, options: ReadOptions) -> list[tuple[str, Tab
         folder = expand(data.root) / task.folder / (data.split or DEFAULT_SPLIT)
         tables = _read_folder(folder, "data.root and data.split", dict(files), options)
     elif hub:
-        tables = _read_hub(hub, options)
+        tables = _read_dataset(hub, options)
     elif not files and task.name == "sample":
         tables = {"train": _read_path(SAMPLE, "task", ReadOptions())}
     read = [(split, _read_path(path, f"data.{split}", options)) for split, path in files]
@@ -110,7 +111,7 @@ def _read_folder(folder: Path, key: str, overridden: Mapping[str, Path], options
     if _existing(folder, key).is_file():
         raise UserError(f"{folder} is a file, not a folder. Set data.train={folder} instead.")
     if _is_saved(folder):
-        return _read_saved(folder, options)
+        return _read_dataset(str(folder), options)
     held = _entries(folder)
     tables = {}
     for split in (split for split in SPLIT_NAMES if split not in overridden):
@@ -127,7 +128,7 @@ def _read_folder(folder: Path, key: str, overridden: Mapping[str, Path], options
 
 def _read_path(path: Path, key: str, options: ReadOptions) -> Table:
     if (_existing(path, key) / "state.json").is_file():
-        return _read_saved(path, options)["train"]
+        return _read_dataset(str(path), options)["train"]
     table = Table(str(path), options)
     labels = path.parent / path.name.replace("_text.txt", "_labels.txt")
     if labels == path or not options.labelled or not labels.is_file():
@@ -181,68 +182,44 @@ def _line_pairs(path: Path, beside: Path, options: ReadOptions) -> Iterator[tupl
 
 
 def _existing(path: Path, key: str) -> Path:
-    with explained(f"Cannot read {path}", f"Check {key}. It takes a local path, so download any URL first."):
-        if not path.exists():
-            beside = listed([entry.name for entry in _entries(path.parent)]) or "nothing"
-            raise UserError(f"There is no such file or folder as {path}. Its folder holds {beside}. Check {key}.")
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises where it may not look)
+        beside = listed([entry.name for entry in _entries(path.parent)]) or "nothing"
+        raise UserError(f"There is no such file or folder as {path}. Its folder holds {beside}. Check {key}.")
     return path
 
 
 def _entries(folder: Path) -> list[Path]:
-    with explained(f"Cannot read {folder}", "It must be a local folder, so download any URL first."):
+    with explained(f"Cannot read {folder}", "Check the path. It must be local, so download any URL first."):
         return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
 
 
 def _is_saved(folder: Path) -> bool:
+    """Tell whether `save_to_disk` of `datasets` wrote the folder."""
     return (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file()
 
 
-def _read_saved(folder: Path, options: ReadOptions) -> dict[str, Table]:
-    """Read a folder from `save_to_disk`. A lone Dataset counts as train."""
-    with _quiet_datasets() as datasets, explained(f"{folder} cannot be read as a saved data set", "Save it again."):
-        for path in [*folder.glob("*.arrow"), *folder.glob("*/*.arrow")]:
-            check_unpacked(path)
-        if not isinstance(saved := datasets.load_from_disk(str(folder)), Mapping):
-            return {"train": table_from(saved, str(folder))}
-        return {split: table_from(saved[key], str(folder / key)) for split, key in _keys(saved, str(folder), options)}
+def _read_dataset(name: str, options: ReadOptions) -> dict[str, Table]:
+    """Read a hub set or a saved folder with `datasets`. `name` is an id or a folder, and may end in `:config`."""
+    import datasets
 
-
-def _read_hub(name: str, options: ReadOptions) -> dict[str, Table]:
-    """`name` is an id or a folder, and may end in `:config`."""
     data = options.data
-    path, config = name.rsplit(":", 1) if ":" in name and not Path(name).expanduser().is_dir() else (name, None)
-    if _is_saved(folder := Path(path).expanduser()):
-        return _read_saved(folder, options)
-    if is_local := folder.is_dir():
-        path = str(folder.resolve())
-    elif not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path):
-        raise UserError(f"data.hub={path} is neither a folder nor a full hub id, like fancyzhx/ag_news. {_USE_LOCAL}")
-    failure = explained(f"Cannot load the data set {name}", f"Check data.hub (ID or ID:CONFIG). {_USE_LOCAL}")
-    # A local folder gets no lasting cache, which would go stale when its files change.
-    with _quiet_datasets() as datasets, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, failure:
-        builder = datasets.load_dataset_builder(path, config or None, cache_dir=scratch if is_local else None)
-        if builder.info.builder_name not in ("parquet", "arrow", "json", "csv", "text"):  # others may unpickle
-            raise UserError(f"The data set {name} is not stored as Parquet, Arrow, JSON or CSV. {_USE_LOCAL}")
-        files = builder.config.data_files or {}
-        for file in (file for paths in files.values() for file in paths if is_local):
-            check_unpacked(Path(file))
-        if builder.info.builder_name == "csv":
-            # The library's CSV loader merges rows at a stray quote, and turns `007` into 7 and `NA` into nothing.
-            if is_local and all(len(paths) == 1 for paths in files.values()):
-                features = builder.info.features or {}
-                names = {column: kind.names for column, kind in features.items() if hasattr(kind, "int2str")}
-                paths = {split: Path(files[key][0]) for split, key in _keys(files, name, options)}
-                read = {split: _read_path(path, "data.hub", options) for split, path in paths.items()}
-                return {split: replace(table, class_names=names) for split, table in read.items()}
-            builder.config.keep_default_na = False
-            builder.config.na_values = [""]
-        builder.download_and_prepare()
-        splits = builder.as_dataset()
+    with ExitStack() as stack, explained(f"Cannot load the data set {name}", _CHECK_HUB):
+        if not datasets.are_progress_bars_disabled():
+            datasets.disable_progress_bars()
+            stack.callback(datasets.enable_progress_bars)
+        # A local folder gets no lasting cache, which would go stale when its files change.
+        splits = _open_dataset(name, stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)), options)
+        # A lone split is train, whatever its name. Of two names for one split, the first counts.
+        keys = {split_of(key) or ("train" if len(splits) == 1 else ""): key for key in reversed(list(splits))}
+        keys.pop("", None)
+        if unused := [key for key in splits if key not in keys.values()]:
+            options.remarks.notes.append(f"{name}: did not use the splits {listed(unused)}")
         tables = {}
-        for split, key in _keys(splits, name, options):
+        for split, key in keys.items():
             rows = splits[key]
             source = f"{name} ({key})"
-            if split == "train" and (data.shots or not data.hub) and len(splits) > 1 and len(rows) > _POOL_ROWS:
+            takes_few = not _is_saved(expand(name)) and (data.shots or not data.hub) and len(splits) > 1
+            if split == "train" and takes_few and getattr(rows, "num_rows", 0) > _POOL_ROWS:
                 chosen = sorted(random.Random(data.seed).sample(range(len(rows)), _POOL_ROWS))
                 options.remarks.notes.append(f"Drew from {_POOL_ROWS:,} of the {len(rows):,} rows of {source}")
                 rows = rows.select(chosen, keep_in_memory=True)
@@ -251,23 +228,35 @@ def _read_hub(name: str, options: ReadOptions) -> dict[str, Table]:
         return tables
 
 
-def _keys(splits: Mapping[Any, Any], source: str, options: ReadOptions) -> list[tuple[str, str]]:
-    """Return each of our splits that the set has, with the set's name for it. A lone split is train."""
-    keys = {split_of(str(key)) or ("train" if len(splits) == 1 else ""): str(key) for key in list(splits)[::-1]}
-    if unused := [str(key) for key in splits if keys.get(split_of(str(key)) or "train") != str(key)]:
-        options.remarks.notes.append(f"{source}: did not use the splits {', '.join(unused)}")
-    return [(split, key) for split, key in keys.items() if split]
-
-
-@contextmanager
-def _quiet_datasets() -> Iterator[Any]:
+def _open_dataset(name: str, cache: str, options: ReadOptions) -> Mapping[str, Any]:
+    """Return each split under the set's own name for it."""
     import datasets
 
-    with ExitStack() as stack:
-        if not datasets.are_progress_bars_disabled():
-            datasets.disable_progress_bars()
-            stack.callback(datasets.enable_progress_bars)
-        yield datasets
+    path, config = name.rsplit(":", 1) if ":" in name and not expand(name).is_dir() else (name, None)
+    if _is_saved(folder := expand(path)):
+        for file in [*folder.glob("*.arrow"), *folder.glob("*/*.arrow")]:
+            check_unpacked(file)
+        saved = datasets.load_from_disk(str(folder))
+        return saved if isinstance(saved, Mapping) else {"train": saved}
+    if is_local := folder.is_dir():
+        path = str(folder.resolve())
+    elif not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path):
+        raise UserError(f"data.hub={path} is neither a folder nor a full hub id, like fancyzhx/ag_news. {_CHECK_HUB}")
+    builder = datasets.load_dataset_builder(path, config or None, cache_dir=cache if is_local else None)
+    if builder.info.builder_name not in ("parquet", "arrow", "json", "csv", "text"):  # Others may unpickle.
+        raise UserError(f"The data set {name} is not stored as Parquet, Arrow, JSON or CSV. {_CHECK_HUB}")
+    files = {str(key): list(map(Path, paths)) for key, paths in (builder.config.data_files or {}).items() if is_local}
+    for file in chain(*files.values()):
+        check_unpacked(file)
+    if builder.info.builder_name == "csv":
+        # The library's CSV loader merges rows at a stray quote, and turns `007` into 7 and `NA` into nothing.
+        if files and all(len(paths) == 1 for paths in files.values()):
+            names = {key: kind.names for key, kind in (builder.info.features or {}).items() if hasattr(kind, "names")}
+            return {key: replace(_read_path(files[key][0], "data.hub", options), class_names=names) for key in files}
+        builder.config.keep_default_na = False
+        builder.config.na_values = [""]
+    builder.download_and_prepare()
+    return {str(key): rows for key, rows in builder.as_dataset().items()}
 
 
 @dataclass(frozen=True)
@@ -307,9 +296,7 @@ def open_inputs(path: str, slots: Sequence[str], preferred: Mapping[str, str], d
             fields = table.fields(with_inner_cells(row, paths), chosen)
             check_length(table.place(row.number), sum(map(len, fields.values())))
             if not has_warned and not any(map(str.strip, fields.values())):
-                options.remarks.warnings.append(
-                    f"{table.place(row.number)} has no text in {listed([*chosen.values()])}."
-                )
+                table.warn(f"{table.unit} {row.number} has no text in {listed([*chosen.values()])}.")
                 has_warned = True
             yield InputRow(blank | row.cells, fields)
 

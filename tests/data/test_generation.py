@@ -28,6 +28,14 @@ def test_inputs_and_references_are_found(content):
     assert rows(content)[0] == [("Who wrote it?", "NA"), ("How many?", "007")]
 
 
+def test_the_files_of_data_train_may_name_their_columns_differently():
+    Path("a.csv").write_text("question,answer\nWho wrote it?,Ann\nHow many?,7\n")
+    Path("b.jsonl").write_text('{"output": "Rome", "input": "Where is it?"}')
+    splits = read_splits(compose({"task": "generate", "data.train": "[a.csv,b.jsonl]"})).splits
+    found = {row.fields["text"]: row.reference for row in [*splits.train, *splits.dev, *splits.test]}
+    assert found == {"Who wrote it?": "Ann", "How many?": "7", "Where is it?": "Rome"}
+
+
 def test_several_slots():
     content, template = "context,question,answer\nA cat sat.,Who sat?,cat\n", "{context} {question} {prompt}"
     assert rows(content, **{"task.template": template})[0] == [("A cat sat.", "Who sat?", "cat")]
@@ -99,4 +107,7 @@ def test_a_custom_reward_gets_every_column_or_no_data():
     custom = {"task": "custom", "task.reward": "rewards.py:score"}
     (example,) = read_splits(compose(custom | {"data.test": "rows.csv"}), test_is_enough=True).splits.test
     assert example.fields.items() >= {"question": "Who wrote it?", "bonus": "2"}.items()
+    Path("more.csv").write_text("question,points\nHow many?,3\n")
+    with pytest.raises(UserError, match=r"more\.csv lacks 'bonus'"):
+        read_splits(compose(custom | {"data.train": "[rows.csv,more.csv]"}))
     assert [each.fields for each in read_splits(compose(custom)).splits.train] == [{}]
