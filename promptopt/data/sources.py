@@ -182,14 +182,16 @@ def _line_pairs(path: Path, beside: Path, options: ReadOptions) -> Iterator[tupl
 
 
 def _existing(path: Path, key: str) -> Path:
-    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises where it may not look)
-        beside = listed([entry.name for entry in _entries(path.parent)]) or "nothing"
-        raise UserError(f"There is no such file or folder as {path}. Its folder holds {beside}. Check {key}.")
+    with explained(f"Cannot read {path}", f"Check {key}."):
+        if not path.exists():
+            beside = listed([entry.name for entry in _entries(path.parent)]) if path.parent.is_dir() else ""
+            hint = f"Its folder holds {beside}" if beside else "Download any URL first"
+            raise UserError(f"There is no such file or folder as {path}. {hint}. Check {key}.")
     return path
 
 
 def _entries(folder: Path) -> list[Path]:
-    with explained(f"Cannot read {folder}", "Check the path. It must be local, so download any URL first."):
+    with explained(f"Cannot read {folder}", "Check its permissions."):
         return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
 
 

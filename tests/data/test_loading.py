@@ -180,6 +180,7 @@ def test_missing_sources_name_the_key(load, write, tmp_path):
         ({"test": path, "task": {"name": "sample"}}, r"Set data\.train"),
         ({"test_only": True}, r"Set data\.test"),
         ({"train": tmp_path / "dta.csv"}, r"no such file.*'data\.csv'"),
+        ({"root": tmp_path / "absent", "task": {"folder": "set"}}, r"no such file.*data\.root"),
         ({"train": tmp_path}, r"Set data\.dir"),
         ({"dir": path}, r"Set data\.train"),
         ({"dir": tmp_path}, "a folder with a train file"),
