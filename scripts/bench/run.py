@@ -17,18 +17,20 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import chat
 import classifiers
 import gpu
 import instructions
 import paper
 import peers
 import prompts
+import served
 import steps
 import waiting
 from case import ROOT, Case, Results, json_lines
 from table import table
 
-FAMILIES = (classifiers, peers, prompts, paper, instructions, waiting, steps, gpu)
+FAMILIES = (chat, served, classifiers, peers, prompts, paper, instructions, waiting, steps, gpu)
 METHODS = {name: method for family in FAMILIES for name, method in family.METHODS.items()}
 
 
