@@ -19,4 +19,4 @@ search:
   estimate: true
   lenient_start: false
 budget:
-  queries: 6000
+  queries: 4000

@@ -65,15 +65,12 @@ def first_tokens(lm: ChatLM, names: Mapping[str, str], space: str) -> LabelWords
     )
 
 
-def telling_tokens(
-    lm: ChatLM, prompts: Sequence[ChatPrompt], rows: Sequence[Example], labels: Sequence[str]
-) -> LabelWords | None:
+def telling_tokens(lm: ChatLM, prompt: ChatPrompt, rows: Sequence[Example], labels: Sequence[str]) -> LabelWords | None:
     """Return a word for each label, such that their scores together best tell the labels apart.
 
-    Each row has a prompt of its own. Among thousands of words some would fit the labels by chance, so the words
-    imitate a ridge regression of the labels instead.
+    Among thousands of words, some would fit the labels by chance. So the words imitate a ridge regression instead.
     """
-    words, scores = lm.next_words([each.render(row) for each, row in zip(prompts, rows, strict=True)], is_plain_word)
+    words, scores = lm.next_words([prompt.render(row) for row in rows], is_plain_word)
     if len(words) < len(labels):
         return None
     scores = scores - scores.mean(1, keepdims=True)

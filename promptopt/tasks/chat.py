@@ -56,7 +56,7 @@ class ChatTask(LabelTask):
     lm: ChatLM
     stages_classify = True
     subject = "the request"
-    equals = ("examples", "bias", "replies")
+    equals = ("examples", "bias", "replies", "opening")
     advice = "Try task.descriptions, data.unlabelled, a larger budget or a larger task_lm."
     template = TEMPLATE
     # The stages clear this if the server cannot open a reply, or if time has run out.
@@ -123,7 +123,7 @@ class ChatTask(LabelTask):
             if not self.lm.continues_reply():
                 self._notes.append("The server does not continue a reply, so the run learned no opening words.")
             elif self.settings.budget.steps != 0:
-                self._searched_words = self._words_for_search() or {}
+                self._searched_words = first_tokens(self.lm, self.names, " ") or self._telling(FIRST_OPENING) or {}
                 self._can_open = bool(self._searched_words)
         yield "the bias", self.best
 
@@ -153,16 +153,14 @@ class ChatTask(LabelTask):
             prompt = conversation.opening_with("")
             if words := first_tokens(self.lm, self.names, ""):
                 self._climb("bias", self._biased(prompt, words, self.train[: max(FITTED_ON // 4, 2 * len(words))]))
-            if words := self._telling([prompt] * len(self.train)):
+            if words := self._telling("", conversation):
                 self._climb("replies", self._biased(prompt, words, self.train))
         if isinstance(self.best, BiasedReply):
             self.conversation = self.best.prompt.conversation
 
-    def _words_for_search(self) -> LabelWords | None:
-        return self._telling([self.prompt(FIRST_OPENING)] * len(self.train))
-
-    def _telling(self, prompts: Sequence[ChatPrompt]) -> LabelWords | None:
-        return telling_tokens(self.lm, prompts, self.train, self.splits.labels)
+    def _telling(self, opening: str, conversation: Conversation | None = None) -> LabelWords | None:
+        prompt = (conversation or self.conversation).opening_with(opening)
+        return telling_tokens(self.lm, prompt, self.train, self.splits.labels)
 
     def _biased(self, prompt: ChatPrompt, words: LabelWords, rows: Sequence[Example]) -> BiasedReply:
         return BiasedReply.fitted(self.lm, prompt, words, rows, self.priors)
@@ -193,7 +191,7 @@ class ChatTask(LabelTask):
     def predictor(self, prompt: PromptSource) -> LabelPredictor:
         """Other opening words get reply words and a bias of their own."""
         opened = self.prompt(prompt.text)
-        words = self._telling([opened] * len(self.train)) or first_tokens(self.lm, self.names, " " * bool(opened.text))
+        words = self._telling(opened.text) or first_tokens(self.lm, self.names, " " * bool(opened.text))
         if words is None:
             raise UserError(f"{self.lm.name} offers too few words to reply with. Set prompt.style=instruction.")
         return self._biased(opened, words, self.train)
@@ -204,10 +202,8 @@ class ChatTask(LabelTask):
     def choose(self, winner: PromptSource) -> PromptSource:
         if winner.text:
             with self.deadline.attempt("the check of the learned words, which were therefore left out"):
-                self.best = self._better(
-                    self.best, self._biased(self.prompt(winner.text), self.choices.words, self.train)
-                )
-                self.best = self._better(self.best, self.predictor(winner))
+                self._climb("opening", self._biased(self.prompt(winner.text), self.choices.words, self.train))
+                self._climb("opening", self.predictor(winner))
         self.chosen = {self.best.prompt: self.best}
         return self.best.prompt
 
