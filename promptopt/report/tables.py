@@ -14,6 +14,7 @@ _NAMES = {
     "teacher": "teacher",
     "plain": "learned prompt alone",
     "plain_empty": "empty prompt alone",
+    "opening": "with learned words",
     "replies": "with chosen reply words",
     "bias": "with a bias",
     "examples": "with examples",

@@ -18,6 +18,7 @@ TO_BEAT = {
     "examples": "the messages with examples",
     "bias": "the messages with a bias",
     "replies": "the messages with chosen reply words",
+    "opening": "the messages with learned words",
     "manual": "the manual prompt",
     "empty_tuned": "the empty prompt when it is read the same way",
     "empty": "the empty prompt",
