@@ -104,14 +104,14 @@ METHODS = {
     "chat": Method(
         "The chat recipe on SmolLM2-135M-Instruct",
         partial(chat, []),
-        [*TASKS, "banking77"],
+        [*TASKS, "banking77", "messages"],
         against=["chat_controls.only_labels", "chat_controls.bias", "chat_random"],
     ),
-    "chat_random": Method("`chat` with random opening words", partial(chat, ["learner=random"]), TASKS),
+    "chat_random": Method("`chat` with random opening words", partial(chat, ["learner=random"]), [*TASKS, "messages"]),
     "chat_controls": Method("The controls of `chat`", partial(controls, []), TASKS),
     "chat_360m": Method(
-        "`chat` on the 360M model",
-        partial(chat, [LARGER]),
+        "`chat` on the 360M model, without opening words",
+        partial(chat, [LARGER, "budget.steps=0"]),
         TASKS,
         against=["chat_360m_controls.only_labels", "chat_360m_controls.bias"],
     ),
@@ -119,5 +119,5 @@ METHODS = {
     "chat_generate": Method(
         "`chat`'s request in plain `generate`", partial(against_replies, reply_to=generated), TASKS
     ),
-    "chat_time": Method("The README's first command, from an empty cache", chat_time, ["messages", *TASKS], seeds=5),
+    "chat_time": Method("The README's first command, from an empty cache", chat_time, ["messages", *TASKS]),
 }
