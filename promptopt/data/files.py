@@ -109,19 +109,27 @@ def _detect(head: bytes) -> chardet.DetectionDict:
     )
 
 
+def _check_guess(found: chardet.DetectionDict, head: bytes, table: Table) -> None:
+    guess = found["encoding"]
+    unusual = {number: line for number, line in enumerate(head.splitlines(), 1) if not line.isascii()}
+    in_utf8 = {number for number, line in unusual.items() if line.decode(errors="ignore").encode() == line}
+    if in_utf8 and (others := unusual.keys() - in_utf8):
+        problem = f"{table.source} mixes encodings: line {min(in_utf8)} is UTF-8, and line {min(others)} is not"
+        raise UserError(f"{problem}. Save all of it as UTF-8. If it has only one after all, set data.encoding.")
+    # Ids and dates lower the confidence in any encoding, so the library's own default does not need it.
+    if not guess or (guess != "cp1252" and found["confidence"] <= chardet.MINIMUM_THRESHOLD):
+        raise UserError(f"{table.source} is not a text file, or its encoding is unclear. {_SET_ENCODING}")
+    for number, line in list(unusual.items())[:1]:
+        shown = quoted(line.decode(guess, "replace"), 200)
+        table.warn(f"it was read as {guess}. If line {number} ({shown}) looks wrong, set data.encoding.")
+
+
 def _decode(file: io.BufferedReader, found: chardet.DetectionDict, table: Table, longest: int) -> Iterator[Line]:
     """Yield lines that end in `\\n`. data.encoding covers all of a run's files, so it gives way to Unicode."""
     guess = found["encoding"] or ""
     encoding = guess if guess.startswith("utf") else table.options.data.encoding or guess.replace("ascii", "utf-8")
     if not (table.options.data.encoding or encoding.startswith("utf")):
-        # Ids and dates lower the confidence in any encoding, so the library's own default does not need it.
-        if not guess or (guess != "cp1252" and found["confidence"] <= chardet.MINIMUM_THRESHOLD):
-            raise UserError(f"{table.source} is not a text file, or its encoding is unclear. {_SET_ENCODING}")
-        # The first and the last such line show a wrong guess, and also two files that were joined.
-        unusual = [(number, line) for number, line in enumerate(file.peek().splitlines(), 1) if not line.isascii()]
-        ends = dict(unusual[:1] + unusual[-1:])
-        shown = " or ".join(f"line {at} ({quoted(ends[at].decode(guess, 'replace'), 200)})" for at in ends)
-        table.warn(f"it was read as {guess}. If {shown} looks wrong, set data.encoding, or save all of it as UTF-8.")
+        _check_guess(found, file.peek(), table)
     elif not encoding.startswith("utf-8"):
         table.note(f"read as {encoding}")
     with explained(f"{table.source} cannot be read as {encoding}", _SET_ENCODING):

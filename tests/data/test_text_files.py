@@ -167,9 +167,9 @@ def test_another_encoding_is_read_and_named(read, text, encoding):
 
 
 @pytest.mark.parametrize("encodings", [("utf-8", "cp1252"), ("utf-8-sig", "cp1252"), ("cp1252", "utf-8")])
-def test_a_file_joined_from_two_encodings_shows_a_garbled_line(read, encodings):
-    (warning,) = read(CLEAN.encode(encodings[0]) + "Déjà vu,positive\n".encode(encodings[1]), text="1")[1]
-    assert re.search("cafÃ©|DÃ©j|ï»¿", warning) and "save all of it as UTF-8" in warning
+def test_a_file_joined_from_two_encodings_is_refused(read, encodings):
+    with pytest.raises(UserError, match="mixes encodings"):
+        read(CLEAN.encode(encodings[0]) + "Déjà vu,positive\n".encode(encodings[1]), text="1")
 
 
 def test_data_encoding_decides_unless_the_file_is_unicode(load, write, read):
