@@ -9,7 +9,7 @@ from typing import Any
 from promptopt.cli.arguments import add_folder, count
 from promptopt.errors import UserError
 from promptopt.interrupts import holding
-from promptopt.models.model import logit_bias
+from promptopt.models.chat import logit_bias
 from promptopt.prompts.prompt import Template
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder

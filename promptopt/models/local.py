@@ -18,21 +18,11 @@ from promptopt import onednn
 from promptopt.errors import RunError, UserError
 from promptopt.models import backends
 from promptopt.models.backends import Backend, PlainBackend
+from promptopt.models.chat import ChatLM, Messages
 from promptopt.models.encoding import WHOLE_CHAT, Encoder, Row, Tokens
 from promptopt.models.fast import FastBackend, SharedText, by_tokens
 from promptopt.models.generation import MAX_NEW_TOKENS, SamplingJob, choose_stepper, sample, token_limit
-from promptopt.models.model import (
-    PROBE,
-    Abilities,
-    ChatLM,
-    Decoding,
-    Input,
-    Messages,
-    Precision,
-    Request,
-    Segment,
-    source_text,
-)
+from promptopt.models.model import PROBE, Abilities, Decoding, Input, Precision, Request, Segment, source_text
 from promptopt.models.store import Store
 from promptopt.models.workers import on_workers
 from promptopt.pretrained import Pretrained, around_messages, empty_thought

@@ -4,7 +4,7 @@ import gc
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -36,15 +36,6 @@ class Segment(NamedTuple):
 
 
 Input = tuple[Segment, ...]
-Messages = Sequence[Mapping[str, str]]
-# This is the largest logit bias that the API takes. It leaves a model only the biased tokens to reply with.
-LARGEST_BIAS = 100
-
-
-def logit_bias(offsets: Mapping[int, float]) -> dict[str, float]:
-    """Return the field of a request that allows only these tokens as the reply, each with its offset."""
-    top = max(offsets.values(), default=0.0)
-    return {str(token): round(LARGEST_BIAS + offset - top, 4) for token, offset in offsets.items()}
 
 
 def before_answer(segments: Input) -> Input:
@@ -329,43 +320,3 @@ class TaskLM(Model):
             prompt = "".join(text for role, text in inputs[int(finite.argmin())] if role == "prompt")
             raise RunError(f"{self.name} gave a NaN or infinite state for the prompt {prompt!r}. Check its weights.")
         return states
-
-
-class ChatLM(TaskLM):
-    """A task LM that, if it `can.chat`, takes an application's own messages, and may take a logit bias."""
-
-    @abstractmethod
-    def around_messages(self, messages: Messages) -> tuple[list[str], bool]:
-        """Return the `template` text before, between and after the messages, and whether they are trimmed.
-
-        From now on, each input holds that text itself. A last message of the assistant's is left open.
-        """
-
-    def control_texts(self) -> list[str]:
-        """Return the texts that would not stay text in a message which is sent to a server."""
-        return []
-
-    def applies_bias(self) -> bool:
-        return True
-
-    def continues_reply(self) -> bool:
-        return True
-
-    @abstractmethod
-    def first_token(self, word: str) -> str | None:
-        """Return the start of a word that is one token, if it has one."""
-
-    @abstractmethod
-    def token_id(self, token: str) -> int: ...
-
-    @abstractmethod
-    def next_words(self, inputs: Sequence[Input], is_allowed: Callable[[str], bool]) -> tuple[list[str], np.ndarray]:
-        """Return many words of one token that may come next, and their log-probabilities [inputs, words]."""
-
-    def under_bias(self, inputs: Sequence[Input], offsets: Mapping[str, float]) -> np.ndarray:
-        """Return [inputs, tokens]: scores whose best is the reply, where only these tokens are allowed."""
-        return self.score(inputs, list(offsets)) + list(offsets.values())
-
-    def may_think(self) -> bool:
-        """Return whether its chat template has a switch for thinking, which a request must turn off."""
-        return False

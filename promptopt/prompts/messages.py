@@ -7,7 +7,8 @@ from pathlib import Path
 
 from promptopt.data.examples import Example
 from promptopt.errors import UserError
-from promptopt.models.model import ChatLM, Input, Messages, Segment, TaskLM
+from promptopt.models.chat import ChatLM, Messages
+from promptopt.models.model import Input, Segment, TaskLM
 from promptopt.prompts.prompt import Prompt, Template
 
 ROLES = ("system", "developer", "user", "assistant")

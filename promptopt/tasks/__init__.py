@@ -6,7 +6,8 @@ from itertools import chain
 
 from promptopt.data.examples import Splits
 from promptopt.heads.head import open_head
-from promptopt.models.model import ChatLM, TaskLM
+from promptopt.models.chat import ChatLM
+from promptopt.models.model import TaskLM
 from promptopt.models.store import Store
 from promptopt.predictor import Predictor
 from promptopt.pretrained import pick_device

@@ -8,7 +8,7 @@ import numpy as np
 
 from promptopt.data.examples import Example
 from promptopt.heads import ridge
-from promptopt.models.model import ChatLM
+from promptopt.models.chat import ChatLM
 from promptopt.prompts.messages import ChatPrompt
 from promptopt.prompts.prompt import LabelWords, Verbalizer, listed_words
 from promptopt.prompts.words import is_plain_word
@@ -93,7 +93,7 @@ def most_alike(scores: np.ndarray, wanted: np.ndarray) -> list[int]:
     random = np.random.default_rng(0)
     found = []
     for _ in range(STARTS):
-        chosen = random.choice(len(scores), labels, replace=False)
+        chosen = random.permutation(len(scores))[:labels]
         for label in list(range(labels)) * SWEEPS:
             others = np.delete(chosen, label)
             total = scores[others].sum(0)

@@ -14,7 +14,7 @@ from promptopt.data.labels import descriptions
 from promptopt.data.sameness import unseen
 from promptopt.errors import UserError
 from promptopt.heads.pseudo_labels import priors_in_use
-from promptopt.models.model import ChatLM, Messages
+from promptopt.models.chat import ChatLM, Messages
 from promptopt.predictor import Evaluation, Predictor
 from promptopt.prompts.messages import TEMPLATE, ChatPrompt, Conversation, default_messages
 from promptopt.prompts.prompt import LabelWords, PromptSource, listed_words

@@ -7,7 +7,7 @@ from typing import Any
 
 from promptopt.data.examples import Splits
 from promptopt.data.sameness import unseen
-from promptopt.models.model import ChatLM
+from promptopt.models.chat import ChatLM, Messages
 from promptopt.predictor import Predictor
 from promptopt.prompts.messages import ChatPrompt, Conversation, instruction_of, with_instruction
 from promptopt.runs.formatting import counted
@@ -27,7 +27,7 @@ class ChatGenerationTask(GenerationTask):
 
     def __init__(self, settings: Settings, splits: Splits, pins: Mapping[str, str], show_progress: bool) -> None:
         assert settings.task.messages is not None
-        self.messages = settings.task.messages
+        self.messages: Messages = settings.task.messages
         self._shots = settings.prompt.shots
         # The examples are turns, so the instruction shows none. An application reads a reply to its end.
         changed = {

@@ -6,7 +6,7 @@ import numpy as np
 
 from promptopt.data.examples import Example
 from promptopt.errors import UserError
-from promptopt.models.model import ChatLM, Messages
+from promptopt.models.chat import ChatLM, Messages
 from promptopt.prompts.messages import SLOT, Conversation, with_turns
 from promptopt.search.sampling import balanced, by_class
 

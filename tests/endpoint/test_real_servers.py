@@ -10,10 +10,13 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
+from promptopt.data.examples import Example
 from promptopt.models.model import Segment
 from promptopt.models.opening import open_lm, probed
 from promptopt.models.store import Store
+from promptopt.prompts.messages import Conversation
 from promptopt.settings import TaskLMSettings
+from promptopt.tasks.biased import BiasedReply, first_tokens
 from tests.endpoint.servers import MODEL, Proxy, forwarding, serving
 from tests.models.opened import USUAL
 from tests.tiny import ROWS, write_csv
@@ -62,3 +65,22 @@ def test_llama_server_agrees_with_the_local_model(tmp_path):
             print(f"Largest difference {abs(local - remote).max():.4f} for {case}")
             assert local[:, 0].std() > 0.03
             np.testing.assert_allclose(remote, local, atol=0.02, rtol=0)
+
+
+@pytest.mark.skipif(not os.environ.get("LLAMA_SERVER"), reason="set LLAMA_SERVER to the path of llama-server")
+def test_llama_server_continues_a_reply_under_a_bias_as_the_local_model_does(tmp_path):
+    from tests.endpoint.gguf_file import write_gguf
+
+    def replies(**settings):
+        given = TaskLMSettings(name=MODEL, **USUAL | settings | {"max_length": 512, "chat": True})
+        with closing(open_lm(probed(given, scores_words=True), "cpu", Store(None))) as lm:
+            assert lm.applies_bias() and lm.continues_reply()
+            prompt = Conversation.of(lm, [{"role": "user", "content": "Judge this: {text}"}]).opening_with("It was")
+            rows = [Example({"text": text}, label) for text, label in ROWS[:16]]
+            words = first_tokens(lm, {"negative": "terrible", "positive": "great"}, " ")
+            return [each.prediction for each in BiasedReply.fitted(lm, prompt, words, rows, None).predict(rows)]
+
+    command = [os.environ["LLAMA_SERVER"], "--model", write_gguf(MODEL, tmp_path / "model.gguf"), "--threads", "1"]
+    with serving([*command, "--ctx-size", "2048"], tmp_path / "server.log") as url:
+        remote = replies(url=f"{url}/v1")
+    assert remote == replies() and len(set(remote)) == 2
