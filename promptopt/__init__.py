@@ -4,8 +4,7 @@ import logging
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING
 
-from promptopt.errors import RunError, UserError
-from promptopt.terminal import EscapingHandler
+from promptopt.errors import EscapingHandler, RunError, UserError
 
 if TYPE_CHECKING:
     from promptopt.api import Answer, Classifier, Generator, Learner, load, optimize

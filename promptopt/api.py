@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from promptopt.config.compose import compose
-from promptopt.config.named_urls import approve_urls
+from promptopt.config.compose import approve_urls, compose
 from promptopt.config.overrides import from_mapping
 from promptopt.data.examples import Example
 from promptopt.data.files import table_from
@@ -16,11 +15,11 @@ from promptopt.data.table import Table
 from promptopt.errors import UserError
 from promptopt.learners import Learner
 from promptopt.predictor import Answer
-from promptopt.report.tables import eval_table, outcome_rows
-from promptopt.runs.export import Export, Outcome
+from promptopt.report.tables import score_rows, score_table
+from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.loading import Asking, portable, read_export, unfinished
-from promptopt.runs.records import BySplit
+from promptopt.runs.records import Outcome
 from promptopt.runs.storage import to_json, write_atomically
 from promptopt.workflows.inference import SavedPredictor
 from promptopt.workflows.splits import read_new_run
@@ -35,26 +34,21 @@ Texts = Iterable[str] | Iterable[Mapping[str, str]]
 class _Learned:
     """What `Classifier` and `Generator` share."""
 
-    _has_labels = False
-
-    def __init__(self, path: str | os.PathLike[str], *, device: str = "auto", url: str | None = None) -> None:
-        self._open(Path(path).expanduser(), read_export(Path(path).expanduser()), device, url)
-
-    def _open(self, path: Path, export: Export, device: str, url: str | None) -> None:
-        self._path = path
-        self._export = export
-        if bool(self._export.labels) != self._has_labels:
+    def __init__(
+        self, path: str | os.PathLike[str], *, device: str = "auto", url: str | None = None, _read: Export | None = None
+    ) -> None:
+        self._path = path = Path(path).expanduser()
+        self._export = export = _read or read_export(path)
+        if bool(export.labels) != isinstance(self, Classifier):
             raise UserError(f"{path} is not a {type(self).__name__}. Open it with promptopt.load.")
         approve_urls(from_mapping({"task_lm.url": url or None}))
-        self._saved = SavedPredictor(path, self._export, device, url)
-        self.prompt: str = self._export.prompt
-        self.template: str = self._export.template
+        self._saved = SavedPredictor(path, export, device, url)
+        self._outcome = outcome = RunFolder(path).finished_result() or export.outcome or Outcome()
+        self.prompt: str = export.prompt
+        self.template: str = export.template
         self.run_dir: Path | None = path if path.is_dir() else None
-        result = RunFolder(path).finished_result()
-        self._outcome = Outcome.model_validate(result, from_attributes=True) if result else self._export.outcome
-        outcome = self._outcome or Outcome()
-        self.metrics: Scores = _plain(outcome.metrics)
-        self.baselines: dict[str, Scores] = {name: _plain(each) for name, each in outcome.baselines.items() if each}
+        self.metrics: Scores = outcome.model_dump()["metrics"]
+        self.baselines: dict[str, Scores] = {key: x for key, x in outcome.model_dump()["baselines"].items() if x}
         self.warnings: list[str] = [*outcome.warnings, *unfinished(path, export)]
 
     def save(self, path: str | os.PathLike[str], *, in_scope: bool = False) -> None:
@@ -67,7 +61,7 @@ class _Learned:
 
     def _repr_html_(self) -> str:
         """What a notebook shows."""
-        table = eval_table(outcome_rows(self._outcome or Outcome()))
+        table = score_table(score_rows(self._outcome, self._export).values())
         text = "\n\n".join(filter(None, [repr(self), table, *self.warnings]))
         return f'<pre style="white-space: pre-wrap">{html.escape(text)}</pre>'
 
@@ -120,14 +114,13 @@ class Classifier(_Learned):
         warnings: Those of the run.
     """
 
-    _has_labels = True
-
     @property
     def labels(self) -> list[str]:
         return list(self._export.labels)
 
     def __repr__(self) -> str:
-        return f"Classifier(prompt={self.prompt!r}, task_lm={self._export.task_lm!r}, labels={self.labels!r})"
+        prompt = "" if self._export.head else f"prompt={self.prompt!r}, "
+        return f"Classifier({prompt}models={self._export.models!r}, labels={self.labels!r})"
 
     def predict_proba(self, texts: Texts) -> list[dict[str, float]]:
         """For each text, the probability of each label."""
@@ -191,8 +184,7 @@ def load(path: str | os.PathLike[str], *, device: str = "auto", url: str | None 
     in training. The models load on the first prediction or, with `eager`, at once.
     """
     export = read_export(path := Path(path).expanduser())
-    learned: _Learned = object.__new__(Classifier if export.labels else Generator)
-    learned._open(path, export, device, url)
+    learned = (Classifier if export.labels else Generator)(path, device=device, url=url, _read=export)
     if eager:
         learned._saved.load()
     return learned
@@ -202,7 +194,3 @@ def _table(data: Any, split: str) -> Table:
     if isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], Mapping):
         data = {"text": data[0], "label": data[1]}
     return table_from(data, split)
-
-
-def _plain(scores: BySplit) -> Scores:
-    return {split: metrics.model_dump() for split, metrics in scores.items()}

@@ -3,7 +3,7 @@
 Runs store these settings, so a key that is added later needs a default here.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -285,3 +285,7 @@ class Settings(Section):
     recipe: Recipe | None = None
     seed: Seed
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
+
+    def having(self, section: str, **values: object) -> Self:
+        """Return a copy with these keys of one section changed. They are not checked again."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

@@ -23,7 +23,7 @@ from promptopt.runs.folder import RunFolder, RunInterrupted
 from promptopt.runs.formatting import counted, duration
 from promptopt.runs.records import CANDIDATES, Candidate, Result
 from promptopt.runs.storage import read_record, to_json, write_atomically
-from promptopt.runs.trackers import open_tracker
+from promptopt.runs.trackers import Tracker
 from promptopt.search.budget import SPENT
 from promptopt.search.candidates import Standing
 from promptopt.search.loop import Search
@@ -87,7 +87,7 @@ class Run:
     def __init__(self, task: Task, folder: RunFolder, started: float) -> None:
         self.task = task
         self.folder = folder
-        self.tracker = open_tracker(task.settings.tracker, folder.path, task.settings.model_dump(mode="json"))
+        self.tracker = Tracker(task.settings.tracker, folder.path, task.settings.model_dump(mode="json"))
         self._started = started
         self._search: Search | None = None
         self._standings: list[Standing] = []

@@ -3,15 +3,15 @@
 import json
 import logging
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from promptopt.cli.arguments import add_config, add_overrides, count, overrides_of
+from promptopt.cli import add_config, add_overrides, count, overrides_of
 from promptopt.config.compose import amend, compose
-from promptopt.config.overrides import DATA_SOURCES, Overrides, render
+from promptopt.config.overrides import DATA_SOURCES, Overrides
 from promptopt.data.examples import Example, Remarks, Splits, fingerprint
 from promptopt.data.files import read_lines
 from promptopt.data.sameness import unseen
@@ -19,18 +19,17 @@ from promptopt.data.splitting import unseen_test
 from promptopt.data.table import ReadOptions
 from promptopt.errors import UserError
 from promptopt.interrupts import holding
-from promptopt.predictor import Evaluation
 from promptopt.progress import RowProgress
-from promptopt.report.tables import ScoreRow, eval_table, judge_lines, transfer_rows
+from promptopt.report.tables import ScoreRow, judge_lines, score_rows, score_table
 from promptopt.runs.export import Export
-from promptopt.runs.folder import RunFolder, fresh_path
+from promptopt.runs.folder import RunFolder, append_lines, fresh_path
 from promptopt.runs.formatting import quoted
 from promptopt.runs.intervals import score_interval
 from promptopt.runs.loading import top_exports
 from promptopt.runs.migrate import FORMAT
 from promptopt.runs.records import Manifest
-from promptopt.runs.storage import private, read_record, writing
-from promptopt.settings import DataSettings, Settings, TaskSettings
+from promptopt.runs.storage import read_record
+from promptopt.settings import DataSettings, Settings
 from promptopt.workflows.splits import read_splits, stored_splits, template_slots
 
 if TYPE_CHECKING:
@@ -45,14 +44,6 @@ EPILOG = """examples:
   promptopt eval RUN data.test=new.csv
   promptopt eval RUN task_lm=roberta-large
   promptopt eval task=sst2 data.dir=DIR --prompt 'It was' --json"""
-
-
-class Scored(NamedTuple):
-    """This is one line of `eval`."""
-
-    evaluation: Evaluation
-    task_lm: str
-    refitted: bool
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -70,120 +61,34 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     words = arguments.overrides
-    path = Path(words.pop(0)) if words and ("=" not in words[0] or Path(words[0]).exists()) else None
+    folder = RunFolder(Path(words.pop(0))) if words and ("=" not in words[0] or Path(words[0]).exists()) else None
     given = overrides_of(arguments)
-    prompts = (
-        _prompts_in(arguments.prompt_file, given.get("data.encoding")) if arguments.prompt_file else arguments.prompt
-    )
-    if path is None and arguments.top:
+    prompts = _prompts_in(arguments.prompt_file, given) if arguments.prompt_file else arguments.prompt
+    if folder is None and arguments.top:
         raise UserError("--top needs a run: promptopt eval RUN --top K")
-    files = (arguments.outputs, arguments.save)
-    lines = []
-    if path:
-        # Programs count on the lines of `--json`, so only the table has the manual prompt.
-        scored = evaluate_run(path, given, prompts, arguments.top or 1, *files, with_manual=not arguments.json)
-    else:
-        scored = evaluate_prompts(given, prompts, *files)
-    for each, task_lm, refitted in scored:
-        rows = each.row_scores
-        spread = score_interval(rows, each.metrics.headline) if rows is not None and len(rows) > 2 else None
-        if arguments.json:
-            line: dict[str, object] = {"prompt": each.prompt, "split": each.split, "examples": each.metrics.examples}
-            optional = {"judges": each.judges, "reading": each.reading, "interval": spread and spread.model_dump()}
-            line |= {"metrics": each.metrics.scores, "refitted": refitted} | {k: v for k, v in optional.items() if v}
-            print(json.dumps(line, ensure_ascii=False), flush=True)
-        name = quoted(each.prompt) if each.prompt is not None else str(arguments.outputs or "(one for each input)")
-        lines.append(ScoreRow(name, each.split, each.metrics, spread, each.reading or "", task_lm, refitted))
-    if arguments.json:
-        return 0
-    if path and (result := RunFolder(path).finished_result()):
-        trained = RunFolder(path).manifest().settings.task_lm.name
-        if trained != task_lm and not any(key.startswith("data.") or key == "task" for key in given):
-            lines = transfer_rows(result, trained, each.split) + lines
-    print("\n\n".join(filter(None, [eval_table(lines), "\n".join(judge_lines(each.judges))])))
+    if arguments.save and arguments.save.exists():
+        raise UserError(f"{arguments.save} already exists, and eval never overwrites anything. Choose another name.")
+    request = _of_a_run(folder, given, prompts, arguments) if folder else _of_prompts(given, prompts, arguments.outputs)
+    generates = request.settings.task.generates
+    if (arguments.outputs or arguments.save) and not generates:
+        raise UserError("--outputs and --save are for task=style, generate and custom. For labels, use `predict`.")
+    save = arguments.save
+    # Generated text is always saved, since it is slow to make again.
+    if generates and not (save or arguments.outputs):
+        save = (folder.path / fresh_path("eval").name if folder else fresh_path("eval")).with_suffix(".jsonl")
+    rows: list[ScoreRow] = []
+    # On the run's own rows, the scores of another model stand beside those of the run's.
+    if folder and (result := folder.finished_result()) and not any(key.split(".")[0] == "data" for key in given):
+        trained = folder.manifest().settings.task_lm.name
+        if trained != request.settings.task_lm.name and "task" not in given:
+            own = score_rows(result, request.exports[0], request.split).values()
+            rows = [replace(row, task_lm=trained, lead=None) for row in own]
+    _evaluate(request, rows, save, arguments.json)
     return 0
 
 
-def _prompts_in(file: Path, encoding: str | None) -> list[str]:
-    options = ReadOptions(DataSettings(encoding=encoding))
-    if not (prompts := read_lines(file, options)):
-        raise UserError(f"{file} is empty. It should hold one prompt a line.")
-    for warning in options.remarks.warnings:
-        log.warning(warning)
-    return prompts
-
-
-def evaluate_prompts(
-    overrides: Overrides, prompts: Sequence[str] | None, outputs: Path | None = None, save: Path | None = None
-) -> Iterator[Scored]:
-    """Without prompts or outputs, the empty and manual prompts are scored."""
-    settings = compose(overrides)
-    # Without a run or messages, a chat model's prompt is an instruction.
-    if settings.prompt.style == "chat" and not (settings.task.messages or "prompt.style" in overrides):
-        settings = compose(overrides | {"prompt.style": "instruction"})
-    save = _where_to_save(settings.task, outputs, save, fresh_path("eval").with_suffix(".jsonl"))
-    splits = read_splits(settings, test_is_enough=True).splits
-    prompts = prompts or ([""] if settings.task.manual is None else ["", settings.task.manual])
-    with holding():
-        from promptopt.tasks.evaluating import EvalRequest
-        from promptopt.workflows.starting import probed
-
-    return _evaluate(EvalRequest(settings if outputs else probed(settings), splits, prompts, outputs), save)
-
-
-def evaluate_run(
-    path: Path,
-    overrides: Overrides,
-    prompts: Sequence[str] | None,
-    top: int,
-    outputs: Path | None = None,
-    save: Path | None = None,
-    with_manual: bool = False,
-) -> Iterator[Scored]:
-    if "experiment" in overrides:
-        raise UserError("experiment= is a recipe for training. To score a run on another model, set task_lm=.")
-    folder = RunFolder(path)
-    exports = top_exports(folder, top)
-    manifest = folder.manifest()
-    with holding():
-        from promptopt.heads.pseudo_labels import PseudoLabels, priors_in_use
-        from promptopt.tasks.evaluating import EvalRequest
-        from promptopt.workflows.starting import pinned, probed
-
-    trained = pinned(manifest.settings, manifest.revisions)
-    if trained.search.layouts:
-        trained = amend(trained, {"task.template": render(exports[0].source_template)})
-        if "task.template" not in overrides:
-            log.info("The search chose the layout %r. Set task.template for another.", exports[0].source_template)
-    trained = trained.model_copy(update={"data": trained.data.model_copy(update={"teacher": None})})
-    settings = amend(trained, _resets(overrides, trained) | overrides)
-    save = _where_to_save(settings.task, outputs, save, path / f"{fresh_path('eval').name}.jsonl")
-    if settings.task.kind != trained.task.kind:
-        raise UserError(
-            f"{path} is a run of task={trained.task.name}. For another kind, leave it out and give --prompt."
-        )
-    changed = {key for key, value in settings.task if value != getattr(trained.task, key)}
-    if changed.isdisjoint(EvalRequest.LABEL_KEYS):
-        settings = _with_labels(settings, manifest.labels)
-        trained = _with_labels(trained, manifest.labels)
-    new_slots = not set(template_slots(settings.task)) <= set(template_slots(trained.task))
-    new_data = settings.data != trained.data or new_slots or bool(changed & DATA_KEYS)
-    kept = stored_splits(folder)
-    splits = _new_splits(kept, settings, outputs is not None) if new_data else _own_splits(kept, manifest, settings)
-    revisions = {key: each for key, each in manifest.revisions.items() if key.removeprefix("task.") not in changed}
-    held_out = read_record(folder.held_out_export_file, Export) if folder.held_out_export_file.is_file() else None
-    pool = PseudoLabels.load(folder.pool_file) if folder.pool_file.is_file() else None
-    pool = pool if pool and list(pool.labels) == list(splits.labels) else None
-    taught = pool if pool and pool.from_teacher and not new_slots else None
-    alone = top_exports(folder, top, by_words=True) if settings.task.kind == "classify" else exports
-    priors = priors_in_use(pool, settings.task, splits.labels)
-    if settings.task_lm != trained.task_lm and not outputs:
-        settings = probed(settings)
-    request = EvalRequest(settings, splits, prompts, outputs, trained, exports, revisions, kept.test, held_out, taught)
-    return _evaluate(replace(request, priors=priors, with_manual=with_manual, alone=alone), save)
-
-
-def _evaluate(request: "EvalRequest", save: Path | None) -> Iterator[Scored]:
+def _evaluate(request: "EvalRequest", rows: list[ScoreRow], save: Path | None, as_json: bool) -> None:
+    """Score each predictor, and print its line of JSON at once, or else the table of these rows and the new ones."""
     from promptopt.tasks.evaluating import predictors
 
     if not request.rows:
@@ -194,14 +99,88 @@ def _evaluate(request: "EvalRequest", save: Path | None) -> Iterator[Scored]:
         with closing(RowProgress("Evaluating", True, len(request.rows))) as progress:
             found = predictor.evaluate(request.rows, request.split, progress.advance)
         if save:
-            _append(save, found)
-        yield Scored(found, request.settings.task_lm.name, refitted)
+            append_lines(save, [{"format": FORMAT, **each.model_dump(exclude_unset=True)} for each in found.records])
+        scores = found.row_scores
+        spread = score_interval(scores, found.metrics.headline) if scores is not None and len(scores) > 2 else None
+        name = quoted(found.prompt) if found.prompt is not None else str(request.outputs or "(one for each input)")
+        row = ScoreRow(name, found.split, found.metrics, spread, found.reading or "")
+        rows.append(replace(row, task_lm=request.settings.task_lm.name, refitted=refitted))
+        if as_json:
+            line: dict[str, object] = {"prompt": found.prompt, "split": found.split, "examples": found.metrics.examples}
+            optional = {"judges": found.judges, "reading": found.reading, "interval": spread and spread.model_dump()}
+            line |= {"metrics": found.metrics.scores, "refitted": refitted} | {k: v for k, v in optional.items() if v}
+            print(json.dumps(line, ensure_ascii=False), flush=True)
     if save:
         log.info("The outputs are in %s", save)
+    if not as_json:
+        print("\n".join([score_table(rows), *judge_lines(found.judges)]))
 
 
-def _with_labels(settings: Settings, labels: list[str]) -> Settings:
-    return settings.model_copy(update={"task": settings.task.model_copy(update={"labels": labels})})
+def _prompts_in(file: Path, given: Overrides) -> list[str]:
+    options = ReadOptions(DataSettings(encoding=given.get("data.encoding")))
+    if not (prompts := read_lines(file, options)):
+        raise UserError(f"{file} is empty. It should hold one prompt a line.")
+    for warning in options.remarks.warnings:
+        log.warning(warning)
+    return prompts
+
+
+def _of_prompts(overrides: Overrides, prompts: Sequence[str] | None, outputs: Path | None) -> "EvalRequest":
+    """Without prompts or outputs, the empty and manual prompts are scored."""
+    settings = compose(overrides)
+    # Without a run or messages, a chat model's prompt is an instruction.
+    if settings.prompt.style == "chat" and not (settings.task.messages or "prompt.style" in overrides):
+        settings = compose(overrides | {"prompt.style": "instruction"})
+    splits = read_splits(settings, test_is_enough=True).splits
+    prompts = prompts or ([""] if settings.task.manual is None else ["", settings.task.manual])
+    with holding():
+        from promptopt.tasks.evaluating import EvalRequest
+        from promptopt.workflows.starting import probed
+
+    return EvalRequest(settings if outputs else probed(settings), splits, prompts, outputs)
+
+
+def _of_a_run(
+    folder: RunFolder, overrides: Overrides, prompts: Sequence[str] | None, arguments: Namespace
+) -> "EvalRequest":
+    if "experiment" in overrides:
+        raise UserError("experiment= is a recipe for training. To score a run on another model, set task_lm=.")
+    outputs = arguments.outputs
+    exports = top_exports(folder, arguments.top or 1)
+    manifest = folder.manifest()
+    with holding():
+        from promptopt.heads.pseudo_labels import PseudoLabels, priors_in_use
+        from promptopt.tasks.evaluating import EvalRequest
+        from promptopt.workflows.starting import pinned, probed
+
+    trained = pinned(manifest.settings, manifest.revisions).having("data", teacher=None)
+    if trained.search.layouts:
+        trained = trained.having("task", template=exports[0].source_template)
+        if "task.template" not in overrides:
+            log.info("The search chose the layout %r. Set task.template for another.", exports[0].source_template)
+    settings = amend(trained, _resets(overrides, trained) | overrides)
+    if settings.task.kind != trained.task.kind:
+        raise UserError(f"That is a run of task={trained.task.name}. For another kind, leave it out and give --prompt.")
+    changed = {key for key, value in settings.task if value != getattr(trained.task, key)}
+    if changed.isdisjoint(EvalRequest.LABEL_KEYS):
+        settings = settings.having("task", labels=manifest.labels)
+        trained = trained.having("task", labels=manifest.labels)
+    new_slots = not set(template_slots(settings.task)) <= set(template_slots(trained.task))
+    new_data = settings.data != trained.data or new_slots or bool(changed & DATA_KEYS)
+    kept = stored_splits(folder)
+    splits = _new_splits(kept, settings, outputs is not None) if new_data else _own_splits(kept, manifest, settings)
+    revisions = {key: each for key, each in manifest.revisions.items() if key.removeprefix("task.") not in changed}
+    held_out = read_record(folder.held_out_export_file, Export) if folder.held_out_export_file.is_file() else None
+    pool = PseudoLabels.load(folder.pool_file) if folder.pool_file.is_file() else None
+    pool = pool if pool and list(pool.labels) == list(splits.labels) else None
+    taught = pool if pool and pool.from_teacher and not new_slots else None
+    alone = top_exports(folder, arguments.top or 1, by_words=True) if settings.task.kind == "classify" else exports
+    priors = priors_in_use(pool, settings.task, splits.labels)
+    if settings.task_lm != trained.task_lm and not outputs:
+        settings = probed(settings)
+    request = EvalRequest(settings, splits, prompts, outputs, trained, exports, revisions, kept.test, held_out, taught)
+    # Programs count on the lines of `--json`, so only the table has the manual prompt.
+    return replace(request, priors=priors, with_manual=not arguments.json, alone=alone)
 
 
 def _resets(overrides: Overrides, trained: Settings) -> Overrides:
@@ -219,23 +198,6 @@ def _resets(overrides: Overrides, trained: Settings) -> Overrides:
     if to_endpoint or overrides.get("task.verbalizer") == "words":
         resets |= {"task.verbalizer": "words", "task.readers": "auto", "task.question": "null", "task.shares": "auto"}
     return resets
-
-
-def _where_to_save(task: TaskSettings, outputs: Path | None, save: Path | None, default: Path) -> Path | None:
-    """Generated text is always saved, since it is slow to make again."""
-    if (outputs or save) and not task.generates:
-        raise UserError("--outputs and --save are for task=style, generate and custom. For labels, use `predict`.")
-    if save and save.exists():
-        raise UserError(f"{save} already exists, and eval never overwrites anything. Give --save another name.")
-    return save or (default if task.generates and not outputs else None)
-
-
-def _append(path: Path, evaluation: Evaluation) -> None:
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "a", encoding="utf-8", opener=private) as file:
-            for record in evaluation.records:
-                print(json.dumps({"format": FORMAT, **record.model_dump()}, ensure_ascii=False), file=file)
 
 
 def _own_splits(kept: Splits, manifest: Manifest, settings: Settings) -> Splits:
@@ -263,22 +225,17 @@ def _own_splits(kept: Splits, manifest: Manifest, settings: Settings) -> Splits:
 def _new_splits(kept: Splits, settings: Settings, has_outputs: bool) -> Splits:
     """Return the rows that the settings name. Ready-made outputs need every test row, since they match by line."""
     # A judge that the run fitted stays its judge, so the new data need not hold examples for one.
-    task = (
-        settings.task.model_copy(update={"judge": "fitted"})
-        if kept.styles and not settings.task.judge
-        else settings.task
-    )
-    read = read_splits(settings.model_copy(update={"task": task}), test_is_enough=True).splits
+    judge = settings.task.judge or ("fitted" if kept.styles else None)
+    read = read_splits(settings.having("task", judge=judge), test_is_enough=True).splits
     read = replace(read, styles=read.styles or kept.styles)
     slots = template_slots(settings.task)
     shared = [slot for slot in slots if slot in (kept.train or kept.unlabelled)[0].fields]
     if shared and not has_outputs:
         read = replace(read, test=_unseen_by_run(read.test, kept, shared))
     # The run's training rows serve for fitting a verbalizer, and for the length of a generated answer.
-    usable = read.labels == kept.labels and shared == slots
-    return (
-        replace(read, train=kept.train, dev=kept.dev, unlabelled=kept.unlabelled) if usable and not read.train else read
-    )
+    if read.labels == kept.labels and shared == slots and not read.train:
+        return replace(read, train=kept.train, dev=kept.dev, unlabelled=kept.unlabelled)
+    return read
 
 
 def _unseen_by_run(test: Sequence[Example], kept: Splits, slots: Sequence[str]) -> list[Example]:

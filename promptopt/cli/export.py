@@ -6,17 +6,16 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from promptopt.cli.arguments import add_folder, count
+from promptopt.cli import add_folder, count
 from promptopt.errors import UserError
 from promptopt.interrupts import holding
 from promptopt.models.chat import logit_bias
 from promptopt.prompts.prompt import Template
 from promptopt.runs.export import Export
-from promptopt.runs.folder import RunFolder
+from promptopt.runs.folder import RunFolder, is_sweep, read_sweep
 from promptopt.runs.formatting import counted, score_name, score_text
 from promptopt.runs.loading import portable, top_exports
 from promptopt.runs.records import Candidate
-from promptopt.runs.sweep import is_sweep, job_name, read_sweep
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +54,9 @@ def _print_sweep(arguments: Namespace) -> None:
     failures = 0
     for job in jobs:
         try:
-            _print_run(arguments.path / job.folder, arguments, job_name(job))
+            _print_run(arguments.path / job.folder, arguments, job.name)
         except UserError as error:
-            log.warning("Job %s has no prompt: %s", job_name(job), job.error or error)
+            log.warning("Job %s has no prompt: %s", job.name, job.error or error)
             failures += 1
     if failures == len(jobs):
         raise UserError(f"No job in {arguments.path} has a prompt.")

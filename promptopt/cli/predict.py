@@ -14,7 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from promptopt.cli.arguments import add_asking, add_overrides, overrides_of
+from promptopt.cli import add_asking, add_overrides, overrides_of
 from promptopt.cli.outputs import OutputFile, Printed, RowFormat, added_columns
 from promptopt.config.compose import compose
 from promptopt.config.overrides import Overrides, render

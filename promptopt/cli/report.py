@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from promptopt.cli.arguments import add_folder
+from promptopt.cli import add_folder
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -3,10 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from promptopt.cli.arguments import add_asking, add_overrides, overrides_of
+from promptopt.cli import add_asking, add_overrides, overrides_of
 from promptopt.cli.predict import asked_export, settings_for
-from promptopt.errors import UserError
-from promptopt.extras import require
+from promptopt.errors import UserError, require
 from promptopt.interrupts import holding
 
 EPILOG = """example:

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TextIO
 
-from promptopt.cli.arguments import add_overrides, count, overrides_of
+from promptopt.cli import add_overrides, count, overrides_of
 from promptopt.cli.predict import settings_for
 from promptopt.config.overrides import Overrides
 from promptopt.data.examples import Example

@@ -1,11 +1,11 @@
-"""Learn a prompt."""
+"""The commands that make a run: `train`, `resume` and `update`. `list` shows the presets that they take."""
 
 import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from promptopt.cli.arguments import add_config, add_overrides, overrides_of
-from promptopt.config import documented_keys
+from promptopt.cli import add_config, add_folder, add_overrides, overrides_of
+from promptopt.config import documented_keys, presets
 from promptopt.errors import UserError
 from promptopt.interrupts import holding
 
@@ -37,11 +37,11 @@ def run(arguments: Namespace) -> int:
     from promptopt.config.recipes import Mismatch
 
     try:
-        return _dry_run(arguments) if arguments.dry_run else _train(arguments)
+        return _train(arguments)
     except Mismatch as error:
         typed = {each.partition("=")[0].lstrip("+"): each for each in arguments.overrides}
         # The fix is no whole command if a --config file holds a key that must go, or if a sweep varies the key.
-        if any("," in typed[key] if key in typed else value is None for key, value in error.fix.items()):
+        if not error.fix or any("," in typed[key] if key in typed else x is None for key, x in error.fix.items()):
             raise
         words = [each for key, each in typed.items() if key not in error.fix]
         words += [f"{key}={value}" for key, value in error.fix.items() if value is not None]
@@ -57,35 +57,88 @@ def _train(arguments: Namespace) -> int:
     from promptopt.workflows.splits import read_new_run
 
     overrides = overrides_of(arguments)
+    if arguments.dry_run:
+        return _dry_run(overrides, arguments.multirun)
     if arguments.multirun:
-        return sweeps.run_and_show_sweep(sweeps.plan_sweep(overrides), {})
+        return sweeps.start_sweep(overrides)
     settings = compose(overrides)
     if settings.run.dir:
         check_unused(Path(settings.run.dir).expanduser())
     settings, loaded = read_new_run(settings, overrides)
-
     with holding():
         from promptopt.workflows.starting import start
-
     with report.showing_best_so_far():
         report.show_run(start(settings, loaded, started=arguments.started))
     return 0
 
 
-def _dry_run(arguments: Namespace) -> int:
+def _dry_run(given: dict[str, str], is_sweep: bool) -> int:
     """It loads no weights, writes nothing and sends no request."""
     from promptopt.config.compose import compose
-    from promptopt.sweeps import planned_jobs
+    from promptopt.sweeps import overrides_of_job, plan_sweep
     from promptopt.workflows.splits import read_new_run
 
-    given = overrides_of(arguments)
-    for title, overrides in planned_jobs(given) if arguments.multirun else [("", given)]:
-        settings = compose(overrides, in_sweep=arguments.multirun)
-        settings, loaded = read_new_run(settings, overrides)
+    runs = {"": given}
+    if is_sweep:
+        _, sweep = plan_sweep(given)
+        runs = {f"\nJob {job.name}\n": overrides_of_job(sweep, job) for job in sweep.jobs}
+    for title, overrides in runs.items():
+        settings, loaded = read_new_run(compose(overrides, is_sweep), overrides)
         with holding():
             from promptopt.workflows.checks import describe
             from promptopt.workflows.starting import new_task
-        if title:
-            print(f"\nJob {title}")
-        print(describe(new_task(settings, loaded.splits)))
+        print(title + describe(new_task(settings, loaded.splits)))
     return 0
+
+
+def add_resume_arguments(parser: ArgumentParser) -> None:
+    add_folder(parser)
+    add_overrides(parser, "such as budget.queries=24000 or device=cpu")
+
+
+def run_resume(arguments: Namespace) -> int:
+    from promptopt import report, sweeps
+    from promptopt.runs.folder import RunFolder, is_sweep
+
+    if is_sweep(arguments.path):
+        return sweeps.resume_sweep(arguments.path, overrides_of(arguments))
+    folder = RunFolder(arguments.path)
+    folder.manifest()
+    with holding():
+        from promptopt.workflows.starting import resume
+    with report.showing_best_so_far():
+        resume(folder, overrides_of(arguments), started=arguments.started)
+    report.show_run(folder)
+    return 0
+
+
+def add_update_arguments(parser: ArgumentParser) -> None:
+    parser.epilog = "example:\n  promptopt update RUN next.csv run.dir=NEW_RUN"
+    parser.add_argument("path", type=Path, metavar="RUN", help="a run's folder, which stays as it is")
+    parser.add_argument("file", metavar="FILE", help="texts with their labels")
+    add_overrides(parser, "run.dir for the new run, task.labels to add a class, data.label and the like, or device")
+
+
+def run_update(arguments: Namespace) -> None:
+    from promptopt import report
+    from promptopt.runs.folder import RunFolder
+    from promptopt.workflows.updating import planned_update
+
+    parent = RunFolder(arguments.path)
+    settings, loaded = planned_update(parent, arguments.file, overrides_of(arguments))
+    with holding():
+        from promptopt.workflows.starting import start
+    with report.showing_best_so_far():
+        report.show_run(start(settings, loaded, started=arguments.started, parent=parent))
+
+
+def add_list_arguments(parser: ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run_list(arguments: Namespace) -> None:
+    from promptopt.config.overrides import GROUPS
+    from promptopt.runs.formatting import aligned
+
+    tables = [[[f"{group}={name}", about] for name, about in presets(group).items()] for group in GROUPS]
+    print("\n\n".join(aligned(rows, left=(0, 1)) for rows in tables))

@@ -30,9 +30,8 @@ def documented_keys() -> list[DocumentedKey]:
             if default is None:
                 section = name
             else:
-                found.append(
-                    DocumentedKey(f"{section}.{name}" if indent else name, default, " ".join(comment), listing)
-                )
+                key = f"{section}.{name}" if indent else name
+                found.append(DocumentedKey(key, default, " ".join(comment), listing))
             comment = []
         elif line.lstrip().startswith("#"):
             comment.append(line.lstrip().removeprefix("# "))

@@ -2,47 +2,37 @@
 
 import copy
 import difflib
+import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import IntervalSweep, Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
-from promptopt.config import CONFIGS, presets
-from promptopt.config.checks import LEARNER_KEYS, check_learner_keys, check_together
-from promptopt.config.overrides import (
-    CONFIG,
-    DATA_PATHS,
-    EXTRAS,
-    GROUPS,
-    LIST_KEYS,
-    NAME_KEYS,
-    TEXT_KEYS,
-    WORD_RULES,
-    Overrides,
-    Value,
-    as_json,
-    is_extra,
-    listed_files,
-    parse,
-    split,
-    unquote,
-    with_config,
-)
-from promptopt.config.recipes import Mismatch, choose_recipe
+from promptopt.config import CONFIGS, documented_keys, presets
+from promptopt.config import overrides as keys
+from promptopt.config.overrides import GROUPS, Overrides, split, unquote, with_config
+from promptopt.config.recipes import LEARNER_KEYS, Mismatch, check_learner_keys, check_together, choose_recipe
+from promptopt.data.loading import Loaded
 from promptopt.data.sources import SAMPLE
 from promptopt.errors import UserError
-from promptopt.prompts.messages import read_messages
-from promptopt.settings import Settings
+from promptopt.models.checks import about_the_proposer, check_url
+from promptopt.models.keys import approve, check_no_secret_in_path
+from promptopt.settings import Section, Settings
+from promptopt.writing_systems import is_english
+
+log = logging.getLogger(__name__)
+
+Checked = TypeVar("Checked", bound=Section)
 
 OmegaConf.register_new_resolver("promptopt_data", lambda name: str(SAMPLE.parent / name), replace=True)
 
@@ -51,7 +41,7 @@ def compose(overrides: Overrides, in_sweep: bool = False) -> Settings:
     """Return the checked settings. A sweep's job may ignore a key of `learner` that another job's learner reads."""
     typed = _canonical(with_config(overrides))
     critic = typed.pop("learner.critic", None)
-    settings = _validate(_by_recipe(typed), typed)
+    settings = _checked(_by_recipe(typed), typed)
     if critic is not None:
         meant = "fitted_q" if critic.lower() == "true" else "sql"
         named = {"learner": meant} if settings.learner.name in ("sql", "fitted_q") else {}
@@ -61,11 +51,11 @@ def compose(overrides: Overrides, in_sweep: bool = False) -> Settings:
     return settings
 
 
-def check_sweep(jobs: Sequence[Overrides]) -> None:
-    """Refuse a key of `learner` that is typed for a sweep, but that none of its jobs would read."""
-    typed = {key: value for job in jobs for key, value in with_config(job).items()}
-    if any(key.startswith("learner.") for key in typed):
-        check_learner_keys([compose(job, in_sweep=True) for job in jobs], typed)
+def compose_jobs(jobs: Sequence[Overrides]) -> list[Settings]:
+    """Return the checked settings of a sweep's jobs. Some job must read each key of `learner` that was typed."""
+    runs = [compose(job, in_sweep=True) for job in jobs]
+    check_learner_keys(runs, {key: value for job in jobs for key, value in with_config(job).items()})
+    return runs
 
 
 def amend(settings: Settings, overrides: Overrides) -> Settings:
@@ -74,38 +64,101 @@ def amend(settings: Settings, overrides: Overrides) -> Settings:
     typed = _canonical(overrides)
     composed = _by_recipe(typed)
     for key in sorted(typed.keys() - {"experiment"}, key=len):
-        *sections, name = key.split(".")
-        _section(content, sections)[name] = _section(composed, sections)[name]
-    return _validate(content, {})
+        name = key.rpartition(".")[2]
+        _section_of(content, key)[name] = _section_of(composed, key)[name]
+    return _checked(content, {})
+
+
+def settings_for_rows(settings: Settings, typed: Overrides, loaded: Loaded) -> Settings:
+    """Compose a new run's settings again, since its rows decide the kind of task and the models for their language."""
+    typed = with_config(typed)
+    changes = {"task": loaded.kind} if loaded.kind else {}
+    recipe = settings.recipe and settings.recipe.name
+    embedder = typed.get("task.embedder", "auto")
+    # A model that the user has chosen stays.
+    models = {"task_lm": "multilingual"} if typed.keys().isdisjoint(keys.TASK_LM_KEYS) else {}
+    if embedder == "auto" and recipe != "words" and typed.get("task_lm") != "multilingual":
+        # An experiment's embedder, such as a student's, would win over the preset's.
+        models["task.embedder"] = _compose({"task_lm": "multilingual"})["task"]["embedder"]
+    rows = [*loaded.splits.train, *loaded.splits.dev, *loaded.splits.unlabelled]
+    is_open = models and recipe in ("head", "multilabel", "taught", "words") and embedder in ("auto", "null")
+    if is_open and not is_english([" ".join(row.fields.values()) for row in rows]):
+        used = "multilingual models are" if "task_lm" in models else "a multilingual embedder is"
+        log.info("These texts are not in English, so %s used.", used)
+        changes |= models
+    # The first composition has checked the keys of `learner`.
+    return compose(typed | changes, in_sweep=True) if changes else settings
+
+
+def approve_urls(overrides: Overrides) -> None:
+    """Let the endpoints that the user has named get the user's keys. Never pass overrides that a run has stored.
+
+    A URL that holds a secret is refused here, before a sweep can print it in the name of a job.
+    """
+    files = split(overrides[keys.CONFIG], ",") if keys.CONFIG in overrides else []
+    for given in [with_config(overrides | {keys.CONFIG: file}) for file in files] or [overrides]:
+        for key in ("task_lm.url", "proposer.url"):
+            urls = []
+            for choice in split(given.get(key, "null"), ","):
+                with suppress(UserError):  # one that refers to another setting is checked with the whole config
+                    urls += [] if choice == "null" else [interpolated(choice)]
+            with about_the_proposer() if key == "proposer.url" else nullcontext():
+                for url in urls:
+                    check_url(url)
+                    check_no_secret_in_path(url)
+                    approve(url)
 
 
 def choices(key: str, value: str) -> list[str]:
-    """List the values that an override stands for in a sweep."""
-    if key in TEXT_KEYS | LIST_KEYS | NAME_KEYS | {CONFIG} or is_extra(key):
+    """List the values that an override stands for in a sweep. An interval gives its two ends."""
+    if keys.is_text(key) or key in (*keys.NAME_KEYS, keys.CONFIG):
         return split(value, ",")
     if key in GROUPS and not value.startswith(("glob(", "choice(")):
         return value.split(",")
+    if found := interval(key, value):
+        return [str(found.start), str(found.end)]
     with _hydra():
-        parser = OverridesParser.create(config_loader=GlobalHydra.instance().config_loader())
-        (override,) = parser.parse_overrides([f"{key}={value}"])
+        override = _parsed(key, value)
         return list(override.sweep_string_iterator()) if override.is_sweep_override() else [value]
 
 
-def resolve_path(value: str) -> Path:
-    """Read a folder's name, in which Hydra's `${now:...}` and `${oc.env:...}` work."""
+def interval(key: str, value: str) -> IntervalSweep | None:
+    if keys.is_text(key) or key in keys.NAME_KEYS or "interval(" not in value:
+        return None
+    with _hydra(f"{key}={value}"):
+        found: Any = _parsed(key, value).value()
+    if not isinstance(found, IntervalSweep):
+        return None
+    if not (found.start or 0) < (found.end or 0) or ("log" in found.tags and (found.start or 0) <= 0):
+        raise UserError(f"In {key}={value}, the lower end must come first, and with tag(log,...) be above 0.")
+    return found
+
+
+def interpolated(value: str) -> str:
+    """Read a name in which Hydra's `${now:...}` and `${oc.env:...}` work."""
     with _hydra():
-        return Path(OmegaConf.create({"path": unquote(value)}).path).expanduser()
+        return str(OmegaConf.create({"name": unquote(value)}).name)
 
 
-def known_keys(section: type[BaseModel] = Settings, prefix: str = "") -> list[str]:
-    keys = []
-    for name, field in section.model_fields.items():
-        kind = field.annotation
-        if isinstance(kind, type) and issubclass(kind, BaseModel):
-            keys += known_keys(kind, f"{prefix}{name}.")
-        elif name != "recipe":
-            keys.append(prefix + name)
-    return keys
+def validated(kind: type[Checked], content: Mapping[str, Any], prefix: str = "") -> Checked:
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        # A key that takes several types has one complaint for each.
+        problems = error.errors()
+        depth = 1 if prefix else 2
+        place = problems[0]["loc"][:depth]
+        wanted = dict.fromkeys(p["msg"].removeprefix("Input should be ") for p in problems if p["loc"][:depth] == place)
+        key = prefix + ".".join(map(str, place))
+        raise UserError(f"{key} is {problems[0]['input']!r}. Expected: {', or '.join(wanted)}.") from error
+
+
+def _checked(content: dict[str, Any], typed: Overrides) -> Settings:
+    if content["prompt"]["mode"] == "per_input":
+        content["search"]["shared"] = False
+    settings = validated(Settings, content)
+    check_together(settings, typed)
+    return settings
 
 
 def _canonical(overrides: Overrides) -> Overrides:
@@ -121,53 +174,38 @@ def _canonical(overrides: Overrides) -> Overrides:
 
 
 def _by_recipe(overrides: Overrides) -> dict[str, Any]:
-    if any(key in overrides for key in (*DATA_PATHS, "data.hub")):
+    if any(key in overrides for key in (*keys.DATA_PATHS, "data.hub")):
         overrides = {"task": "classify", **overrides}
-    if overrides.get("task_lm.url", "null") != "null":
-        overrides = {"task_lm": "endpoint", **overrides}
-    if overrides.get("proposer.url", "null") != "null":
-        overrides = {"proposer": "endpoint", **overrides}
+    for group in ("task_lm", "proposer"):
+        if overrides.get(f"{group}.url", "null") != "null":
+            overrides = {group: "endpoint", **overrides}
     recipe, decided = choose_recipe(_compose(overrides), overrides)
     return _compose(decided) | {"recipe": recipe}
 
 
 def _compose(overrides: Overrides) -> dict[str, Any]:
-    arguments = []
-    texts: dict[str, Value | None] = {}
+    """Compose the chosen presets, and set the other overrides on top. Users' text goes in after Hydra is done."""
+    known = [*GROUPS, *(each.key for each in documented_keys())]
     for key, value in overrides.items():
-        _check(key, value)
-        if key in TEXT_KEYS | LIST_KEYS:
-            texts[key] = None if value == "null" else _text_value(key, value)
-        elif files := listed_files(key, value):
-            texts[key] = list(files)
-        elif key in NAME_KEYS and value != "null":
-            arguments.append(f"{key}={QuotedString(unquote(value), Quote.single).with_quotes()}")
-        elif (key, value) != ("experiment", "null") and not is_extra(key):
-            arguments.append(f"{key}={value}")
-    content = _resolved(arguments)
-    for key, text in texts.items():
-        section, name = key.split(".")
-        content[section][name] = text
-    if isinstance(readers := content["task"]["readers"], list):
-        known = presets("task_lm")
-        content["task"]["readers"] = [
-            _resolved([f"task_lm={x}"])["task_lm"]["name"] if str(x) in known else x for x in readers
-        ]
-    for key in sorted(filter(is_extra, overrides), key=len):
-        _set_extra(content, key, overrides[key])
-    return dict(content)
-
-
-def _resolved(arguments: list[str]) -> Any:
-    """Compose the chosen presets, and set the other overrides on top of them as Hydra would."""
-    chosen = tuple(each for each in arguments if each.partition("=")[0] in GROUPS)
+        _check(key, value, known)
+    chosen = tuple(f"{key}={overrides[key]}" for key in GROUPS if overrides.get(key, "null") != "null")
+    texts = [key for key, value in overrides.items() if keys.is_text(key) or keys.listed_files(key, value)]
     with _hydra():
         config = copy.deepcopy(_presets_composed(CONFIGS, chosen))
-        for override in OverridesParser.create().parse_overrides([each for each in arguments if each not in chosen]):
-            if override.is_sweep_override():
-                raise UserError(f"{override.key_or_group} has several values. To sweep over them, add -m.")
-            OmegaConf.update(config, override.key_or_group, override.value(), merge=True)
-        return OmegaConf.to_container(config, resolve=True)
+        for key, value in overrides.items():
+            if key in keys.NAME_KEYS and key not in texts:
+                OmegaConf.update(config, key, None if value == "null" else unquote(value))
+            elif key not in (*GROUPS, *texts):
+                if (override := _parsed(key, value)).is_sweep_override():
+                    raise UserError(f"{key} has several values. To sweep over them, add -m.")
+                OmegaConf.update(config, key, override.value())
+        content: Any = OmegaConf.to_container(config, resolve=True)
+    for key in sorted(texts, key=len):
+        _section_of(content, key)[key.rpartition(".")[2]] = keys.text_value(key, overrides[key])
+    if isinstance(readers := content["task"]["readers"], list):
+        names = [_compose({"task_lm": x})["task_lm"]["name"] if str(x) in presets("task_lm") else x for x in readers]
+        content["task"]["readers"] = names
+    return dict(content)
 
 
 @cache
@@ -176,65 +214,34 @@ def _presets_composed(folder: Path, chosen: tuple[str, ...]) -> DictConfig:
     return hydra.compose("config", list(chosen))
 
 
-def _set_extra(content: Any, key: str, text: str) -> None:
-    *sections, name = key.split(".")
-    with suppress(UserError, AttributeError, TypeError):  # those messages would quote the text, which may hold a key
-        value = as_json(text)
-        _section(content, sections)[name] = {**(value or {})} if key in EXTRAS else value
-        return
-    raise UserError(f"Could not read {key}. Write it as in task_lm.extra='{{reasoning_effort:low,top_k:20}}'.")
-
-
-def _text_value(key: str, value: str) -> Any:
-    if key == "task.messages":
-        return read_messages(Path(unquote(value)).expanduser())
-    if key in TEXT_KEYS:
-        return unquote(value)
-    parsed = parse(f"[{value}]" if len(split(value, ",")) > 1 else value)
-    if (key in WORD_RULES or (key == "task.readers" and parsed != "auto")) and isinstance(parsed, str):
-        return [parsed] if parsed else []
-    return parsed
-
-
-def _check(key: str, value: str) -> None:
+def _check(key: str, value: str, known: Sequence[str]) -> None:
     if key.startswith(("hydra.", "hydra/")):
         raise UserError(f"{key} has no effect here. The hydra keys need `train -m`. A single run's folder is run.dir.")
-    known = [*GROUPS, *known_keys()]
-    if key not in known and not key.startswith("task.hub.") and not is_extra(key):
+    if key not in known and not key.startswith("task.hub.") and not keys.is_extra(key):
         close = difflib.get_close_matches(key, known, 1) or [k for k in known if k.endswith(f".{key}")]
         hint = f"Did you mean {close[0]}?" if close else "docs/reference/settings.md lists the keys."
         raise UserError(f"There is no setting {key}. {hint}")
-    if key not in TEXT_KEYS | LIST_KEYS and len(parts := split(value, ",")) > 1 and not Path(value).exists():
+    if key not in keys.TEXT_KEYS | keys.LIST_KEYS and len(parts := split(value, ",")) > 1 and not Path(value).exists():
         raise UserError(f"{key} has {len(parts)} values. To sweep over them, add -m to `promptopt train`.")
     if key in GROUPS and value not in presets(key) and (key, value) != ("experiment", "null"):
         hints = {"task_lm": " For any other model, set task_lm.name.", "learner": " Name your own as file.py:Class."}
-        other = hints.get(key, "")
-        raise UserError(f"There is no {key} {value!r}. Choose from: {', '.join(presets(key))}.{other}")
+        raise UserError(f"There is no {key} {value!r}. Choose from: {', '.join(presets(key))}.{hints.get(key, '')}")
 
 
-def _validate(content: Mapping[str, Any], typed: Overrides) -> Settings:
-    try:
-        settings = Settings.model_validate(content)
-    except ValidationError as error:
-        # A key that takes several types has one complaint for each.
-        problems = error.errors()
-        place = problems[0]["loc"][:2]
-        wanted = dict.fromkeys(p["msg"].removeprefix("Input should be ") for p in problems if p["loc"][:2] == place)
-        raise UserError(
-            f"{'.'.join(map(str, place))} is {problems[0]['input']!r}. Expected: {', or '.join(wanted)}."
-        ) from error
-    if settings.prompt.mode == "per_input":
-        settings = settings.model_copy(update={"search": settings.search.model_copy(update={"shared": False})})
-    check_together(settings, typed)
-    return settings
+def _section_of(content: Any, key: str) -> Any:
+    for name in key.split(".")[:-1]:
+        if not isinstance(content := content.setdefault(name, {}), dict):
+            raise UserError(f"Could not read {key}, because {name} is not a map.")
+    return content
 
 
-def _section(content: Any, path: list[str]) -> Any:
-    return _section(content.setdefault(path[0], {}), path[1:]) if path else content
+def _parsed(key: str, value: str) -> Override:
+    parser = OverridesParser.create(config_loader=GlobalHydra.instance().config_loader())
+    return parser.parse_overrides([f"{key}={value}"])[0]
 
 
 @contextmanager
-def _hydra() -> Iterator[None]:
+def _hydra(subject: str = "the settings") -> Iterator[None]:
     """Use Hydra without disturbing a caller who uses it too."""
     shared = GlobalHydra.instance()
     theirs = shared.hydra
@@ -244,6 +251,6 @@ def _hydra() -> Iterator[None]:
             yield
     except (HydraException, OmegaConfBaseException) as error:
         reason = " ".join(str(error).split("\nSee https")[0].split("\n    full_key")[0].split())
-        raise UserError(f"Could not read the settings: {reason}") from error
+        raise UserError(f"Could not read {subject}: {reason}") from error
     finally:
         GlobalHydra.instance().hydra = theirs

@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 
 from promptopt.errors import UserError
+from promptopt.prompts.messages import read_messages
 
 # Each key's value is the text that would be typed.
 Overrides = dict[str, str]
@@ -28,19 +29,15 @@ TEXT_KEYS = {
     *("data.text", "data.label", "data.reference", "data.separator", "task.messages"),
 }
 WORD_RULES = {"prompt.banned", "prompt.required"}
-LIST_KEYS = {
-    "task.labels",
-    "task.words",
-    "task.descriptions",
-    "task.readers",
-    "task.shares",
-    "data.no_label",
-} | WORD_RULES
+LIST_KEYS = {"task.labels", "task.words", "task.descriptions", "task.readers", "task.shares", "data.no_label"}
+LIST_KEYS |= WORD_RULES
 DATA_PATHS = ("data.dir", "data.train", "data.dev", "data.test", "data.unlabelled", "data.teacher", "data.root")
 DATA_SOURCES = (*(key for key in DATA_PATHS if key not in ("data.unlabelled", "data.teacher")), "data.hub")
+# A user who types one of these has chosen the task LM.
+TASK_LM_KEYS = ("task_lm", "task_lm.name", "task_lm.url", "task_lm.revision")
 # The models that a task may use beside the task LM.
 TASK_MODELS = ("task.judge", "task.content_model", "task.fluency_model", "task.perplexity_model", "task.embedder")
-# These reach Hydra in quotes, so that any file name works, and `${seed}` does too.
+# Hydra only interpolates these, so that any file name works, and `${seed}` does too.
 NAME_KEYS = {
     *(*DATA_PATHS, "data.hub", "data.split", "run.dir", "cache.dir", "hydra.sweep.dir", "tracker.project"),
     *(*TASK_MODELS, "task.name", "task.reward", "learner.name", "policy_lm.name", "policy_lm.revision"),
@@ -52,6 +49,26 @@ EXTRAS = ("task_lm.extra", "proposer.extra")
 
 def is_extra(key: str) -> bool:
     return any(f"{key}.".startswith(f"{extra}.") for extra in EXTRAS)
+
+
+def is_text(key: str) -> bool:
+    return key in TEXT_KEYS | LIST_KEYS or is_extra(key)
+
+
+def text_value(key: str, value: str) -> Any:
+    """Read the value of a key that never reaches Hydra."""
+    if is_extra(key):
+        with suppress(UserError, TypeError):  # those messages would quote the text, which may hold a key
+            return {**(as_json(value) or {})} if key in EXTRAS else as_json(value)
+        raise UserError(f"Could not read {key}. Write it as in task_lm.extra='{{reasoning_effort:low,top_k:20}}'.")
+    if value == "null":
+        return None
+    if key in TEXT_KEYS:
+        return read_messages(Path(unquote(value)).expanduser()) if key == "task.messages" else unquote(value)
+    parsed = parse(f"[{value}]" if len(split(value, ",")) > 1 else value)
+    if (key in WORD_RULES or (key == "task.readers" and parsed != "auto")) and isinstance(parsed, str):
+        return [parsed] if parsed else []
+    return parsed
 
 
 def from_arguments(arguments: Sequence[str]) -> Overrides:
@@ -68,6 +85,17 @@ def from_arguments(arguments: Sequence[str]) -> Overrides:
 def updated(overrides: Overrides, changes: Overrides) -> Overrides:
     """A change of preset, such as `workers=none`, replaces its whole section."""
     return {key: value for key, value in overrides.items() if key.split(".")[0] not in changes} | changes
+
+
+def take_map(overrides: Overrides, name: str) -> tuple[Overrides, Overrides]:
+    """Return the other overrides, and the entries of a map that is given as `name={a:b}` or as `name.a=b`."""
+    text = unquote(overrides.get(name, "null"))
+    if not isinstance(whole := {} if text == "null" else parse(text), dict):
+        raise UserError(f"{name} must be a map. Write it as {name}.KEY=VALUE.")
+    entries = {key: value if isinstance(value, str) else render(value) for key, value in whole.items()}
+    entries |= {key.removeprefix(f"{name}."): value for key, value in overrides.items() if key.startswith(f"{name}.")}
+    others = {key: value for key, value in overrides.items() if not f"{key}.".startswith(f"{name}.")}
+    return others, {key.lstrip("+"): value for key, value in entries.items()}
 
 
 def from_mapping(mapping: Mapping[str, object], prefix: str = "") -> Overrides:

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 
 from promptopt.deadline import check_time
-from promptopt.errors import RunError, UserError
-from promptopt.extras import require
+from promptopt.errors import RunError, UserError, require
 from promptopt.models.cluster import Node, connected, live_nodes
 from promptopt.models.model import Input, Kind, Request
 from promptopt.settings import WorkerSettings

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from statistics import fmean
+from dataclasses import dataclass
+
+import numpy as np
 
 from promptopt.runs.formatting import SHARES
 
@@ -29,14 +30,12 @@ class Axis:
 
 @dataclass(frozen=True)
 class Curves:
-    """`lines` holds each line's (x, y) positions, with y measured from the top as in SVG."""
+    """Each series has its line and the edges of any band, as (x, y) positions with y measured from the top."""
 
     x: Axis
     y: Axis
-    lines: dict[str, list[tuple[float, float]]]
+    lines: dict[str, list[list[tuple[float, float]]]]
     steps_a_point: int
-    # For some of the lines, the outline of a band around it.
-    bands: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
 
 
 def axis_over(values: Sequence[float], intervals: int = 5) -> Axis:
@@ -61,30 +60,23 @@ def score_axis(name: str, scores: Iterable[float]) -> Axis:
     return Axis(axis_over([max(0, min(values) - 0.05), min(1, max(values) + 0.05)], intervals=6).ticks, 100)
 
 
-def curves(xs: Sequence[float], series: Mapping[str, Sequence[float]]) -> Curves:
-    """A long run's steps are averaged in groups, which keeps the page small and the lines readable."""
-    size = math.ceil(len(xs) / MAX_POINTS)
+def curves(series: Mapping[str, Sequence[Sequence[float]]]) -> Curves:
+    """Each of the series has its x values, its line, and any lower and upper edge of a band around that.
 
-    def thinned(values: Sequence[float]) -> list[float]:
-        return [fmean(values[start : start + size]) for start in range(0, len(values), size)]
-
-    heights = {name: thinned(values) for name, values in series.items()}
-    # Where the proposal took most of the queries, an axis from 0 would leave the steps a sliver.
-    x = axis_over(xs if 2 * xs[0] > xs[-1] > xs[0] else [0, *xs], intervals=6)
-    y = axis_over([height for line in heights.values() for height in line], intervals=7)
-    return Curves(x, y, {name: _placed(x, y, thinned(xs), line) for name, line in heights.items()}, size)
-
-
-def banded(series: Mapping[str, Sequence[Sequence[float]]]) -> Curves:
-    """Each of the series has its x values, its line, and the lower and the upper edge of its band."""
-    x = axis_over([0, *(xs[-1] for xs, *_ in series.values())], intervals=6)
-    y = axis_over([height for _, *lines in series.values() for line in lines for height in line], intervals=7)
-    lines = {name: _placed(x, y, xs, line) for name, (xs, line, _, _) in series.items()}
-    bands = {
-        name: _placed(x, y, xs, low) + _placed(x, y, xs, high)[::-1] for name, (xs, _, low, high) in series.items()
+    A long run's steps are averaged in groups, which keeps the page small and the lines readable.
+    """
+    xs = [across for own, *_ in series.values() for across in own]
+    size = math.ceil(max(len(own) for own, *_ in series.values()) / MAX_POINTS)
+    thinned = {
+        name: [[float(np.mean(values[at : at + size])) for at in range(0, len(values), size)] for values in own]
+        for name, own in series.items()
     }
-    return Curves(x, y, lines, 1, bands)
+    # Where the proposal took most of the queries, an axis from 0 would leave the steps a sliver.
+    x = axis_over(xs if 2 * min(xs) > max(xs) > min(xs) else [0, *xs], intervals=6)
+    y = axis_over([height for _, *lines in thinned.values() for line in lines for height in line], intervals=7)
 
+    def placed(across: float, up: float) -> tuple[float, float]:
+        return x.at(across), round(100 - y.at(up), 2)
 
-def _placed(x: Axis, y: Axis, xs: Sequence[float], ys: Sequence[float]) -> list[tuple[float, float]]:
-    return [(x.at(across), round(100 - y.at(up), 2)) for across, up in zip(xs, ys, strict=True)]
+    lines = {name: [list(map(placed, own, line)) for line in rest] for name, (own, *rest) in thinned.items()}
+    return Curves(x, y, lines, size)

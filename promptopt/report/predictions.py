@@ -9,9 +9,8 @@ import numpy as np
 
 from promptopt.data.examples import JOINER
 from promptopt.report.charts import Curves, curves
-from promptopt.runs.folder import RunFolder
 from promptopt.runs.intervals import lead_interval
-from promptopt.runs.records import Answered, Interval, Output, Prediction
+from promptopt.runs.records import Interval, Prediction
 
 SHOWN_CHANGES = 16
 SHOWN_ERRORS = 12
@@ -20,7 +19,7 @@ SHOWN_OUTPUTS = 5
 THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95)
 CALIBRATION_BINS = 10
 
-Pair = tuple[Answered, Answered]
+Pair = tuple[Prediction, Prediction]
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Changes:
     pairs: list[Pair]
 
     @staticmethod
-    def between(before: Sequence[Answered], after: Sequence[Answered]) -> "Changes":
+    def between(before: Sequence[Prediction], after: Sequence[Prediction]) -> "Changes":
         # One text may occur with several labels or references, so a row that agrees in those is preferred.
         by_text = {tuple(row.fields.values()): row for row in before}
         by_both = {(*row.fields.values(), row.wanted): row for row in before}
@@ -46,11 +45,11 @@ class Changes:
 
     @property
     def mended(self) -> list[Pair]:
-        return [(before, after) for before, after in self.changed if after.prediction == after.wanted]
+        return [(before, after) for before, after in self.changed if after.is_right]
 
     @property
     def broken(self) -> list[Pair]:
-        return [(before, after) for before, after in self.changed if before.prediction == before.wanted]
+        return [(before, after) for before, after in self.changed if before.is_right]
 
     @property
     def shown(self) -> list[Pair]:
@@ -61,7 +60,8 @@ class Changes:
     def lead(self, headline: str) -> tuple[str, Interval | None]:
         """This gives a score that each row has, and the second predictor's paired lead in it."""
         score = headline if all(headline in row.scores for row, _ in self.pairs) else "accuracy"
-        gains = np.array([after.score(score) - before.score(score) for before, after in self.pairs])
+        scores = [[row.scores.get(score, float(row.is_right)) for row in pair] for pair in self.pairs]
+        gains = np.array([after - before for before, after in scores])
         return score, lead_interval(gains, score) if len(gains) > 2 else None
 
 
@@ -74,34 +74,33 @@ class Confidence:
     calibration_error: float
 
 
-def task_section(folder: RunFolder, kind: str, words: Mapping[str, Sequence[str]]) -> dict[str, object] | None:
+def task_section(
+    kind: str, rows: Sequence[Prediction], training: Sequence[Prediction], words: Mapping[str, Sequence[str]]
+) -> dict[str, object] | None:
     """The section names its template, and holds what that shows."""
-    if kind == "classify" and (predictions := folder.predictions()):
-        return _mistakes(predictions, folder.predictions(folder.training_predictions_file), words)
-    if kind == "multilabel" and (outputs := folder.outputs()):
-        return _labels(outputs, list(words))
-    if kind in ("generate", "style", "custom") and any(row.prediction for row in folder.outputs()):
-        ranked = sorted(folder.outputs(), key=lambda row: -next(iter(row.scores.values()), 0))
-        starts = {"Best": 0, "Middling": (len(ranked) - SHOWN_OUTPUTS) // 2, "Worst": len(ranked) - SHOWN_OUTPUTS}
-        groups = {title: ranked[start : start + SHOWN_OUTPUTS] for title, start in starts.items()}
-        return {"template": "outputs.html", "groups": groups if len(ranked) >= 3 * SHOWN_OUTPUTS else {"All": ranked}}
-    return None
+    if kind == "classify" and rows:
+        return _mistakes(rows, training, words)
+    if kind == "multilabel" and rows:
+        return _labels(rows, list(words))
+    if not any(row.prediction and row.scores for row in rows):
+        return None
+    ranked = sorted(rows, key=lambda row: -next(iter(row.scores.values()), 0))
+    starts = {"Best": 0, "Middling": (len(ranked) - SHOWN_OUTPUTS) // 2, "Worst": len(ranked) - SHOWN_OUTPUTS}
+    groups = {title: ranked[start : start + SHOWN_OUTPUTS] for title, start in starts.items()}
+    return {"template": "outputs.html", "groups": groups if len(ranked) >= 3 * SHOWN_OUTPUTS else {"All": ranked}}
 
 
 def _mistakes(
-    predictions: Sequence[Prediction], training: Sequence[Prediction], words: Mapping[str, Sequence[str]]
+    rows: Sequence[Prediction], training: Sequence[Prediction], words: Mapping[str, Sequence[str]]
 ) -> dict[str, object]:
-    labels = [*words, *(label for row in predictions for label in (row.label, row.prediction))]
-    counts = Counter((row.label, row.prediction) for row in predictions)
+    labels = [*words, *(label for row in rows for label in (row.wanted, row.prediction))]
     return {
         "template": "mistakes.html",
-        "split": predictions[0].split,
         "names": {label: _label_name(label, words.get(label, [])) for label in labels},
-        "counts": counts,
-        "confusions": [(pair, count) for pair, count in counts.most_common() if pair[0] != pair[1]],
-        "totals": Counter(row.label for row in predictions),
-        "worst": [row for row in _surest_first(predictions) if row.prediction != row.label][:SHOWN_ERRORS],
-        "confidence": find_confidence(predictions),
+        "counts": Counter((row.label, row.prediction) for row in rows),
+        "totals": Counter(row.label for row in rows),
+        "worst": [row for row in _surest_first(rows) if not row.is_right][:SHOWN_ERRORS],
+        "confidence": find_confidence(rows),
         "suspects": suspects(training)[:SHOWN_SUSPECTS],
     }
 
@@ -112,15 +111,15 @@ def _surest_first(predictions: Sequence[Prediction]) -> list[Prediction]:
 
 def suspects(training: Sequence[Prediction]) -> list[Prediction]:
     """These are the training rows that the predictor disagrees with, the least likely labels first."""
-    wrong = {tuple(row.fields.values()): row for row in training if row.prediction != row.label}
-    return sorted(wrong.values(), key=lambda row: row.probabilities[row.label])
+    wrong = {tuple(row.fields.values()): row for row in training if not row.is_right}
+    return sorted(wrong.values(), key=lambda row: row.probabilities[row.wanted])
 
 
 def find_confidence(predictions: Sequence[Prediction]) -> Confidence | None:
     """This shows what is gained by leaving the least confident rows unanswered, if confidence is graded."""
     ranked = _surest_first(predictions)
     sure = np.array([row.probabilities.get(row.prediction, 0) for row in ranked])
-    right = np.array([row.prediction == row.label for row in ranked])
+    right = np.array([row.is_right for row in ranked])
     if len(set(sure)) < 3:
         return None
     counts = np.arange(1, len(right) + 1)
@@ -130,7 +129,7 @@ def find_confidence(predictions: Sequence[Prediction]) -> Confidence | None:
     # The accuracy of the first few rows is mere chance.
     start = len(right) // 10
     return Confidence(
-        curves((100 * counts / len(right))[start:].tolist(), {"best": (100 * accuracy)[start:].tolist()}),
+        curves({"best": (100 * np.stack([counts / len(right), accuracy])[:, start:]).tolist()}),
         [(least, count / len(right), accuracy[count - 1]) for least, count in answered.items() if count],
         np.abs(np.bincount(bins, sure - right)).sum() / len(right),
     )
@@ -143,11 +142,11 @@ def _label_name(label: str, words: Sequence[str]) -> str:
     return label or "(no label)"
 
 
-def _labels(outputs: Sequence[Output], labels: Sequence[str]) -> dict[str, object]:
+def _labels(outputs: Sequence[Prediction], labels: Sequence[str]) -> dict[str, object]:
     """Each label has its rows, precision, recall and F1. A score is None where it would divide by zero."""
     scores = []
     for label in labels:
-        wanted = {i for i, row in enumerate(outputs) if label in (row.reference or "").split(JOINER)}
+        wanted = {i for i, row in enumerate(outputs) if label in row.wanted.split(JOINER)}
         given = {i for i, row in enumerate(outputs) if label in row.prediction.split(JOINER)}
         if wanted or given:
             right = len(wanted & given)

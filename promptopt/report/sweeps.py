@@ -1,28 +1,28 @@
-"""A sweep's jobs, grouped over seeds and splits: its table, its CSV files, its learning curves and its page."""
+"""A sweep's jobs, grouped over seeds and splits: its table, its CSV files and its learning curves."""
 
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from promptopt.errors import UserError
-from promptopt.report.charts import banded, score_axis
-from promptopt.report.tables import ScoreRow, outcome_rows, points
+from promptopt.report.charts import Curves, curves
+from promptopt.report.tables import points
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.formatting import LABEL_SCORES, MISSING, aligned, counted, csv_line, score_name, score_text, visible
+from promptopt.runs.formatting import MISSING, aligned, assignments, counted, csv_line, score_name, score_text, visible
 from promptopt.runs.intervals import lead_interval
-from promptopt.runs.records import Interval, StepLog
-from promptopt.runs.sweep import JobOutcome, assignments, job_name, read_outcome, read_sweep
+from promptopt.runs.records import Interval, Job, StepLog
 
 COUNTS = ("runs", "failed", "unfinished")
 BASELINES = ("empty", "manual")
 SERIES = ("reward", "best_reward")
-CURVE_COLUMNS = ("queries", "runs", *(f"{name}_{part}" for name in SERIES for part in ("mean", "low", "high")))
+BAND = {"mean": np.mean, "low": np.min, "high": np.max}
 CURVE_POINTS = 16
 # Settings that differ in these have rewards that cannot be compared, and so get charts of their own.
 REWARD_KEYS = ("task", "task_lm", "data", "config")
@@ -36,213 +36,157 @@ class Group:
 
     setting: dict[str, str]
     split: str | None
-    outcomes: list[JobOutcome]
-    # This is the paired lead over `learner=random`, with the number of pairs.
-    lead: Interval | None
-    pairs: int
+    jobs: list[Job]
+    # These are the leads of its jobs over those of `learner=random`.
+    gaps: list[float]
 
     @property
     def name(self) -> str:
         return assignments(self.setting) or "all jobs"
 
     @property
-    def names(self) -> tuple[str, ...]:
-        """A sweep shows the first two scores."""
-        return next((tuple(row.metrics.scores)[:2] for row in self._rows("learned")), ())
+    def scores(self) -> dict[str, list[float]]:
+        """A sweep shows the first two scores of each job."""
+        found = [job.scored["learned"].scores for job in self.jobs if job.scored]
+        return {name: [each[name] for each in found] for name in list(found[0])[:2]} if found else {}
 
     @property
-    def counts(self) -> dict[str, int]:
-        failed = sum(each.error is not None for each in self.outcomes)
-        unfinished = sum(not each.finished for each in self.outcomes) - failed
-        return dict(zip(COUNTS, (len(self._rows("learned")), failed, unfinished), strict=True))
+    def headline(self) -> str:
+        return next(iter(self.scores), "")
 
-    def scores(self, name: str) -> list[float]:
-        return [row.metrics.scores[name] for row in self._rows("learned")]
+    @property
+    def drawn(self) -> list[float]:
+        """Its part of a chart shows these scores."""
+        return [each.score for job in self.jobs for key, each in job.scored.items() if key in ("learned", *BASELINES)]
 
-    def mean(self, name: str) -> float | None:
-        return statistics.fmean(scores) if (scores := self.scores(name)) else None
+    @property
+    def lead(self) -> Interval | None:
+        return lead_interval(np.array(self.gaps), self.headline) if self.gaps else None
 
-    def deviation(self, name: str) -> float | None:
-        return statistics.stdev(scores) if len(scores := self.scores(name)) > 1 else None
+    @property
+    def figures(self) -> dict[str, Any]:
+        """These are the columns of its row in the CSV file, which the tables show too."""
+        scored = [job.scored for job in self.jobs if job.scored]
+        failed = sum(job.error is not None for job in self.jobs)
+        unfinished = sum(not job.finished for job in self.jobs) - failed
+        found: dict[str, Any] = {"split": self.split, "runs": len(scored), "failed": failed, "unfinished": unfinished}
+        for name, values in self.scores.items():
+            found[f"{name}_mean"] = statistics.fmean(values)
+            found[f"{name}_sd"] = statistics.stdev(values) if len(values) > 1 else None
+        for key in BASELINES if scored else ():
+            # A mean over only some of the jobs could not be compared with that of the learned prompts.
+            values = [each[key].score for each in scored if key in each]
+            found[f"{key}_{self.headline}"] = statistics.fmean(values) if len(values) == len(scored) else None
+        if lead := self.lead:
+            found["lead_over_random"] = lead.mean
+            found |= {"lead_low": lead.low, "lead_high": lead.high} if len(self.gaps) > 1 else {}
+        return found
 
-    def baseline(self, key: str) -> float | None:
-        """A mean over only some of the jobs could not be compared with that of the learned prompts."""
-        scores = [row.score for row in self._rows(key)]
-        return statistics.fmean(scores) if scores and len(scores) == self.counts["runs"] else None
+    def cells(self, names: Sequence[str]) -> list[str]:
+        """Return its mean and deviation in each of these scores, and then the means of the baselines."""
+        figures = self.figures
+        like = figures.get(f"{self.headline}_mean")
+        cells = [(name, [f"{name}_mean", f"{name}_sd"]) for name in names]
+        cells += [(self.headline, [f"{key}_{self.headline}"]) for key in BASELINES]
+        return [
+            " ± ".join(score_text(name, figures[key], like) for key in keys if figures.get(key) is not None) or MISSING
+            for name, keys in cells
+        ]
 
-    def cell(self, name: str, like: float) -> str:
-        given = [each for each in (self.mean(name), self.deviation(name)) if each is not None]
-        return " ± ".join(score_text(name, each, like) for each in given) or MISSING
 
-    def _rows(self, key: str) -> list[ScoreRow]:
-        return [row for each in self.outcomes if (row := _reported(each).get(key))]
-
-
-def read_groups(path: Path) -> list[Group]:
+def grouped(jobs: Sequence[Job]) -> list[Group]:
     """Each setting has one group, or two where some of its jobs report test and others dev."""
-    outcomes = [read_outcome(path, job) for job in read_sweep(path).jobs]
-    repeats = _repeat_keys(outcomes)
+    # Jobs that differ only in these keys repeat one experiment. Sibling data folders count as splits of one set.
+    repeats = ["seed", "data.seed", "data.split"]
+    folders = [job.overrides["data.dir"].strip("'\"") for job in jobs if "data.dir" in job.overrides]
+    if len({Path(os.path.normpath(folder)).parent for folder in folders}) == 1:
+        repeats.append("data.dir")
     settings = defaultdict(list)
-    for each in outcomes:
-        settings[tuple(item for item in each.job.overrides.items() if item[0].lstrip("+") not in repeats)].append(each)
-    controls = {_beside_learner(each): each for each in outcomes if _is_control(each) and _split(each)}
+    for job in jobs:
+        settings[tuple(item for item in job.overrides.items() if item[0].lstrip("+") not in repeats)].append(job)
+    controls = {_beside_learner(job): job for job in jobs if _is_control(job) and job.scored}
     groups = []
     for setting, own in settings.items():
         splits: list[str | None] = [split for split in ("test", "dev") if split in map(_split, own)] or [None]
         for split in splits:
             # A job without scores belongs to no split, and is counted once, in the first group.
-            members = [each for each in own if (_split(each) or splits[0]) == split]
-            groups.append(Group(dict(setting), split, members, *_lead_over_random(members, controls)))
+            members = [job for job in own if (_split(job) or splits[0]) == split]
+            pairs = [(job, controls.get(_beside_learner(job))) for job in members if not _is_control(job)]
+            gaps = [_prompts_score(job) - _prompts_score(control) for job, control in pairs if job.scored and control]
+            groups.append(Group(dict(setting), split, members, gaps))
     return groups
 
 
-def _reported(outcome: JobOutcome) -> dict[str, ScoreRow]:
-    return (
-        {row.key: row for row in outcome_rows(outcome.finished) if row.split == _split(outcome)}
-        if outcome.finished
-        else {}
-    )
+def _split(job: Job) -> str | None:
+    return job.result.reported_split if job.result else None
 
 
-def _split(outcome: JobOutcome) -> str | None:
-    return outcome.finished.reported_split if outcome.finished else None
+def _prompts_score(job: Job) -> float:
+    """Beside a head, the learner decides only the score of the learned prompt alone."""
+    return job.scored.get("plain", job.scored["learned"]).score
 
 
-def _repeat_keys(outcomes: Sequence[JobOutcome]) -> list[str]:
-    """Jobs that differ only in these keys repeat one experiment. Sibling data folders count as splits of one set."""
-    folders = [value for each in outcomes for key, value in each.job.overrides.items() if key.lstrip("+") == "data.dir"]
-    parents = {Path(os.path.normpath(folder.strip("'\""))).parent for folder in folders}
-    return ["seed", "data.seed", "data.split"] + (["data.dir"] if len(parents) == 1 else [])
+def _is_control(job: Job) -> bool:
+    return "random" in (job.overrides.get("learner"), job.overrides.get("learner.name"))
 
 
-def _lead_over_random(
-    outcomes: Sequence[JobOutcome], controls: Mapping[str, JobOutcome]
-) -> tuple[Interval | None, int]:
+def _beside_learner(job: Job) -> str:
     """A job is paired with the control that differs from it only in the learner."""
-    gaps = []
-    for each in outcomes:
-        if _split(each) and not _is_control(each) and (control := controls.get(_beside_learner(each))):
-            # Beside a head, the learner decides only the score of the learned prompt alone.
-            ours, theirs = (rows.get("plain", rows["learned"]) for rows in map(_reported, (each, control)))
-            gaps.append(ours.score - theirs.score)
-    if len(gaps) > 1:
-        return lead_interval(np.array(gaps), ours.metrics.headline), len(gaps)
-    return Interval(mean=gaps[0], low=gaps[0], high=gaps[0]) if gaps else None, len(gaps)
+    return assignments({key: value for key, value in job.overrides.items() if key.split(".")[0] != "learner"})
 
 
-def _is_control(outcome: JobOutcome) -> bool:
-    overrides = outcome.job.overrides.items()
-    return any(key.lstrip("+") in ("learner", "learner.name") and value == "random" for key, value in overrides)
-
-
-def _beside_learner(outcome: JobOutcome) -> str:
-    return assignments({key: value for key, value in outcome.job.overrides.items() if _section(key) != "learner"})
-
-
-def _section(key: str) -> str:
-    return key.lstrip("+").split(".")[0]
-
-
-def _by_scores(groups: Sequence[Group]) -> dict[tuple[str, ...], list[Group]]:
-    """Groups with the same scores share a table. Those without scores join the first."""
-    first = next((group.names for group in groups if group.names), LABEL_SCORES)
-    tables = defaultdict(list)
+def sweep_table(jobs: Sequence[Job]) -> str:
+    groups = grouped(jobs)
+    names = list(dict.fromkeys(name for group in groups for name in group.scores))
+    rows = [["setting", "split", *map(score_name, names), *BASELINES, *COUNTS]]
     for group in groups:
-        tables[group.names or first].append(group)
-    return tables
-
-
-def _largest(groups: Iterable[Group]) -> float:
-    """All the numbers of a table take their decimals from this one."""
-    return max((abs(group.mean(group.names[0]) or 0) for group in groups if group.names), default=0.0)
-
-
-def sweep_table(path: Path) -> str:
-    groups = read_groups(path)
-    parts = []
-    for names, own in (tables := _by_scores(groups)).items():
-        like = _largest(own)
-        rows = [["setting", "split", *map(score_name, names), *BASELINES, *COUNTS]]
-        for group in own:
-            scores = [group.cell(name, like) for name in names]
-            scores += [score_text(names[0], group.baseline(key), like) for key in BASELINES]
-            rows.append([group.name, group.split or MISSING, *scores, *map(str, group.counts.values())])
-        parts.append(aligned(rows, left=range(2 + len(names))))
-    if list(tables) == [LABEL_SCORES]:
-        parts.append("Per cent, mean ± sample deviation. empty and manual are those prompts' mean accuracies.")
-    else:
-        parts.append("Mean ± sample deviation. empty and manual are those prompts' means of the first score.")
-    leads = [
-        f"{group.name} against learner=random, in {counted(group.pairs, 'pair')} of runs: "
-        f"{points(group.lead, group.names[0])} in {score_name(group.names[0])}"
+        rows.append([group.name, group.split or MISSING, *group.cells(names), *(str(group.figures[x]) for x in COUNTS)])
+    lines = [aligned(rows, left=range(2 + len(names))), ""]
+    lines.append("Scores are the mean ± the standard deviation. empty and manual are those prompts' first scores.")
+    lines += [
+        f"{group.name} against learner=random, in {counted(len(group.gaps), 'pair')} of runs: "
+        f"{points(group.lead, group.headline)} in {score_name(group.headline)}"
         for group in groups
-        if group.lead
+        if group.gaps
     ]
-    failures = []
-    for each in (each for group in groups for each in group.outcomes):
-        if each.error is not None:
-            failures.append(f"Job {job_name(each.job)} failed: {' '.join(each.error.split())}")
-        elif each.result and each.result.needed_queries:
-            failures.append(
-                f"Job {job_name(each.job)} took only {counted(each.result.steps, 'learning step')}, so its scores say "
-                f"nothing of its learner. It needs about budget.queries={each.result.needed_queries}."
+    for job in jobs:
+        if job.error is not None:
+            lines.append(f"Job {job.name} failed: {' '.join(job.error.split())}")
+        elif job.result and job.result.needed_queries:
+            lines.append(
+                f"Job {job.name} took only {counted(job.result.steps, 'learning step')}, so its scores say "
+                f"nothing of its learner. It needs about budget.queries={job.result.needed_queries}."
             )
-    return "\n\n".join(filter(None, [*parts, "\n".join(leads), "\n".join(failures)]))
+    return "\n".join(lines)
 
 
-def sweep_csv(groups: Sequence[Group]) -> str:
-    """Each group is a row, with its scores as they are stored."""
-    rows = []
-    for names, own in _by_scores(groups).items():
-        for group in own:
-            row: dict[str, object] = {"split": group.split, **group.counts}
-            for name in names:
-                row |= {f"{name}_mean": group.mean(name), f"{name}_sd": group.deviation(name)}
-            row |= {f"{key}_{names[0]}": group.baseline(key) for key in BASELINES}
-            if lead := group.lead:
-                ends = (lead.low, lead.high) if group.pairs > 1 else (None, None)
-                row |= zip(("lead_over_random", "lead_low", "lead_high"), (lead.mean, *ends), strict=True)
-            rows.append((group.setting, row))
-    return _csv(rows, ["split", *COUNTS])
-
-
-def _csv(rows: Sequence[tuple[Mapping[str, str], Mapping[str, object]]], first: Sequence[str]) -> str:
-    """The swept keys are followed by the columns `first`, and then by any others."""
-    keys = list(dict.fromkeys(key for setting, _ in rows for key in setting))
-    columns = list(dict.fromkeys([*first, *(column for _, row in rows for column in row)]))
+def sweep_csv(rows: Sequence[tuple[Group, Mapping[str, Any]]]) -> str:
+    """Each row has the swept keys of its group, and then its own columns."""
+    keys = list(dict.fromkeys(key for group, _ in rows for key in group.setting))
+    columns = list(dict.fromkeys(column for _, row in rows for column in row))
     lines = [csv_line([*map(visible, keys), *columns])]
-    for setting, row in rows:
+    for group, row in rows:
         numbers = [round(cell, 6) if isinstance(cell, float) else cell for cell in map(row.get, columns)]
-        lines.append(csv_line([*(visible(setting.get(key, "")) for key in keys), *numbers]))
+        lines.append(csv_line([*(visible(group.setting.get(key, "")) for key in keys), *numbers]))
     return "".join(lines)
 
 
-@dataclass(frozen=True)
-class LearningCurve:
-    """One group's runs, at the same numbers of queries."""
-
-    setting: dict[str, str]
-    runs: int
-    queries: list[int]
-    # For each of SERIES, this holds the mean, the lowest and the highest of the runs.
-    bands: dict[str, list[list[float]]]
-
-
-def learning_curves(path: Path, groups: Sequence[Group]) -> list[LearningCurve]:
-    curves = []
-    for group in groups:
-        logs = []
-        for outcome in group.outcomes:
-            with suppress(UserError, OSError):
-                logs.append(RunFolder(path / outcome.job.folder).steps())
-        if logs := [log for log in logs if len(log) > 1]:
-            first = min(log[0].queries for log in logs)
-            last = max(log[-1].queries for log in logs)
-            queries = np.unique(np.linspace(first, last, min(CURVE_POINTS, max(map(len, logs)))).round().astype(int))
-            series = {name: np.array([_at(queries, log, name) for log in logs]) for name in SERIES}
-            bands = {name: np.stack([x.mean(0), x.min(0), x.max(0)]).tolist() for name, x in series.items()}
-            curves.append(LearningCurve(group.setting, len(logs), queries.tolist(), bands))
-    return curves
+def learning_curve(path: Path, group: Group) -> list[dict[str, Any]]:
+    """Return the mean, the lowest and the highest rewards of a group's runs, at some numbers of queries."""
+    logs = []
+    for job in group.jobs:
+        with suppress(UserError, OSError):
+            logs.append(RunFolder(path / job.folder).steps())
+    if not (logs := [log for log in logs if len(log) > 1]):
+        return []
+    ends = min(log[0].queries for log in logs), max(log[-1].queries for log in logs)
+    queries = np.unique(np.linspace(*ends, min(CURVE_POINTS, max(map(len, logs)))).round().astype(int))
+    series = {name: np.array([_at(queries, log, name) for log in logs]) for name in SERIES}
+    return [
+        {"queries": int(count), "runs": len(logs)}
+        | {f"{name}_{part}": float(BAND[part](series[name][:, at])) for name in SERIES for part in BAND}
+        for at, count in enumerate(queries)
+    ]
 
 
 def _at(queries: np.ndarray, log: Sequence[StepLog], name: str) -> np.ndarray:
@@ -253,42 +197,20 @@ def _at(queries: np.ndarray, log: Sequence[StepLog], name: str) -> np.ndarray:
     return np.asarray(np.interp(queries, queries[places], [values[nearest == place].mean() for place in places]))
 
 
-def curves_csv(curves: Sequence[LearningCurve]) -> str:
-    rows = [
-        (curve.setting, dict(zip(CURVE_COLUMNS, (queries, curve.runs, *numbers), strict=True)))
-        for curve in curves
-        for queries, *numbers in zip(
-            curve.queries, *(line for name in SERIES for line in curve.bands[name]), strict=True
-        )
-    ]
-    return _csv(rows, CURVE_COLUMNS)
-
-
-def sweep_page(path: Path, groups: Sequence[Group], curves: Sequence[LearningCurve]) -> dict[str, object]:
-    """These are the variables of sweep.html and curves.svg."""
-    tables = []
-    for names, own in _by_scores(groups).items():
-        drawn = [score for group in own for score in (*group.scores(names[0]), *map(group.baseline, BASELINES))]
-        tables.append((names, own, score_axis(names[0], (x for x in drawn if x is not None)), _largest(own)))
+def learning_charts(learning: Sequence[tuple[Group, list[dict[str, Any]]]]) -> list[tuple[str, dict[str, Curves]]]:
+    """Return a title, and a chart of each of the series, for each set of curves that can be compared."""
     alike = defaultdict(list)
-    for curve in curves:
-        shared = {key: value for key, value in curve.setting.items() if _section(key) in REWARD_KEYS}
-        name = assignments({key: value for key, value in curve.setting.items() if key not in shared}) or "all jobs"
-        alike[assignments(shared)].append((name, curve))
-    learning = []
-    for title, named in alike.items():
-        for start in range(0, len(named), COLOURS):
-            lines = {f"line-{index}": each for index, each in enumerate(named[start : start + COLOURS])}
-            charts = {
-                name: banded({key: [x.queries, *x.bands[name]] for key, (_, x) in lines.items()}) for name in SERIES
-            }
-            learning.append((title, {key: name for key, (name, _) in lines.items()}, charts))
-    sweep = read_sweep(path)
-    return {
-        "name": path.resolve().name,
-        "overrides": sweep.overrides,
-        "outcomes": [read_outcome(path, job) for job in sweep.jobs],
-        "groups": groups,
-        "tables": tables,
-        "learning": learning,
-    }
+    for group, curve in learning:
+        shared = {key: value for key, value in group.setting.items() if key.split(".")[0] in REWARD_KEYS}
+        name = assignments({key: value for key, value in group.setting.items() if key not in shared})
+        alike[assignments(shared)].append((name or "all jobs", curve))
+
+    def chart(named: Sequence[tuple[str, list[dict[str, Any]]]], series: str) -> Curves:
+        columns = ["queries", *(f"{series}_{part}" for part in BAND)]
+        return curves({name: [[point[column] for point in curve] for column in columns] for name, curve in named})
+
+    return [
+        (title, {series: chart(named[start : start + COLOURS], series) for series in SERIES})
+        for title, named in alike.items()
+        for start in range(0, len(named), COLOURS)
+    ]

@@ -1,37 +1,36 @@
-"""A result as one list of rows, which every table, CSV file and page renders, and the tables of the terminal."""
+"""A result as one list of rows, which every table and page renders, and the text that ends a run."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
-from promptopt.runs.export import Outcome
+from promptopt.runs.export import Export
 from promptopt.runs.formatting import SHARES, aligned, counted, decimals, duration, quoted, score_name, score_text
-from promptopt.runs.intervals import highest, proportion_interval
-from promptopt.runs.records import Interval, Metrics, Result
+from promptopt.runs.intervals import shown_interval
+from promptopt.runs.records import Interval, Metrics, Outcome, Result
 
 LONGEST_IN_A_TABLE = 48
-_NAMES = {
+NAMES = {
     "learned": "learned prompt",
-    "teacher": "teacher",
-    "plain": "learned prompt alone",
+    "plain": "prompt alone",
     "plain_empty": "empty prompt alone",
-    "opening": "with learned words",
-    "replies": "with chosen reply words",
-    "bias": "with a bias",
-    "examples": "with examples",
     "init": "starting prompt",
     "manual": "manual prompt",
     "empty_tuned": "without the learned words",
     "empty": "empty prompt",
     "random": "random prompts",
-    "majority": "majority class",
+    "majority": "commonest label",
 }
-_STOP_REASONS = {
-    "queries": "query budget reached",
-    "minutes": "time budget reached",
-    "tokens": "token budget reached",
-    "steps": "step budget reached",
-    "patience": "no longer improving",
-    "exhausted": "nothing new left to score",
+# Each rung of a chat model's ladder adds something to the one before it.
+RUNGS = {"init": "your messages", "examples": "with examples", "bias": "with a bias"}
+RUNGS["replies"] = "with chosen reply words"
+STOP_REASONS = {
+    "queries": "The search used up its queries",
+    "minutes": "The search used up its time",
+    "tokens": "The search used up its tokens",
+    "steps": "The search took all its steps",
+    "patience": "The search had stopped improving",
+    "exhausted": "The search found no new prompts to try",
+    "interrupted": "The run was interrupted",
 }
 
 
@@ -45,85 +44,78 @@ class ScoreRow:
     # The interval is that of the first score.
     interval: Interval | None = None
     scored_by: str = ""
-    task_lm: str = ""
-    refitted: bool = False
-    # The key is `learned`, `finalist` or that of a baseline.
-    key: str = ""
     # The prompt is None where the name says it all.
     prompt: str | None = None
-    # This is the paired lead of the learned prompt over this row.
+    # This is the paired lead of the run's result over this row.
     lead: Interval | None = None
-
-    @property
-    def score(self) -> float:
-        return self.metrics.scores[self.metrics.headline]
+    task_lm: str = ""
+    refitted: bool = False
 
     @property
     def title(self) -> str:
-        if self.prompt is None or len(self.prompt) > LONGEST_IN_A_TABLE or self.key == "learned":
-            return self.name
-        return f"{self.name} {quoted(self.prompt)}"
-
-    @property
-    def in_a_sentence(self) -> str:
-        return f"the prompt {self.name}" if self.key == "empty_tuned" else f"the {self.name}"
+        is_shown = self.prompt and len(self.prompt) <= LONGEST_IN_A_TABLE
+        return f"{self.name} {quoted(self.prompt or '')}" if is_shown else self.name
 
 
-def outcome_rows(outcome: Outcome | Result) -> list[ScoreRow]:
-    """The rows of test come before those of dev, and in each split the learned prompt comes first."""
-    scores = {"learned": outcome.metrics, **outcome.baselines}
-    return [
-        ScoreRow(name, split, metrics, key=key)
-        for split in ("test", "dev")
-        for key, name in _NAMES.items()
-        if split in outcome.metrics and (metrics := (scores.get(key) or {}).get(split))
-    ]
-
-
-def result_rows(result: Result) -> list[ScoreRow]:
-    """These have all that the result knows of each row. A baseline that is the learned predictor itself is left out."""
-    prompts = {"manual": result.manual_prompt, "init": result.init_prompt}
-    # A head may keep the user's own prompt while the run exports another.
-    hidden = [key for key in result.duplicates if prompts.get(key) in (None, result.prompt)]
-    prompts["learned"] = None if has_head(result) else result.prompt
-    names = ({"learned": "classifier"} if has_head(result) else {}) | (
-        {} if result.steps else {"plain": "prompt alone"}
-    )
-    if "bias" in result.baselines:
-        names = {"learned": "request, with learned words" if result.prompt else "request", "init": "your messages"}
-    return [
-        replace(
-            row,
-            name=names.get(row.key, row.name),
-            prompt=prompts.get(row.key),
-            interval=interval_of(row.metrics, result.intervals.get(row.key) if is_reported else None),
-            lead=result.gains.get(row.key) if is_reported else None,
-            scored_by=result.readings.get(row.key, ""),
+def score_rows(outcome: Outcome, export: Export | None, split: str | None = None) -> dict[str, ScoreRow]:
+    """Return the row of `learned`, and then the baselines from the best. A chat model's rungs keep their order."""
+    scored = outcome.scored(split)
+    is_reported = split in (None, outcome.reported_split)
+    keys = sorted(scored, key=lambda key: (key != "learned", -scored[key].score))
+    names = dict(NAMES)
+    prompts = {"plain": outcome.prompt, "manual": outcome.manual_prompt, "init": outcome.init_prompt}
+    if export and export.head:
+        names["learned"] = "classifier"
+    elif export and export.opens_reply:
+        keys = sorted(scored, key=lambda key: (key == "majority", key == "learned"))
+        names |= RUNGS | {"learned": "with the learned words" if outcome.prompt else "the saved request"}
+    return {
+        key: ScoreRow(
+            name=names.get(key, key.replace("_", " ")),
+            split=split or str(outcome.reported_split),
+            metrics=scored[key],
+            interval=shown_interval(scored[key], outcome.intervals.get(key) if is_reported else None),
+            scored_by=outcome.readings.get(key, ""),
+            prompt=prompts.get(key),
+            lead=outcome.gains.get(key) if is_reported else None,
         )
-        for row in outcome_rows(result)
-        for is_reported in [row.split == result.reported_split]
-        if row.key not in hidden
-    ]
+        for key in keys
+        # A copy of the result says nothing. But a head may keep the user's own prompt while the run exports another.
+        if key not in outcome.duplicates or prompts.get(key) not in (None, outcome.prompt)
+    }
 
 
-def interval_of(metrics: Metrics, stored: Interval | None) -> Interval | None:
-    """An accuracy's interval follows from the number of rows. A stored one is cut to the range of its score."""
-    score = metrics.scores[metrics.headline]
-    if metrics.headline == "accuracy" and metrics.examples:
-        return proportion_interval(score, metrics.examples)
-    if stored is None or metrics.headline == "reward":
-        return stored
-    return Interval(mean=score, low=max(stored.low, min(score, 0)), high=min(stored.high, highest(metrics.headline)))
+def score_table(rows: Collection[ScoreRow]) -> str:
+    """A run, `eval` and a notebook all show this table. A column that would say nothing is left out."""
+    if not rows:
+        return ""
+    *_, last = rows
+    headline = last.metrics.headline
+    like = max(abs(row.metrics.score) for row in rows)
+    is_transfer = len({row.task_lm for row in rows}) > 1
+    has_one_size = len({row.metrics.examples for row in rows}) == 1
+    names = {
+        "model": [row.task_lm if is_transfer else "" for row in rows],
+        last.split + f" ({counted(last.metrics.examples, 'row')})" * has_one_size: [row.title for row in rows],
+    }
+    numbers = {"rows": ["" if has_one_size else f"{row.metrics.examples:,}" for row in rows]}
+    for name in last.metrics.scores:
+        numbers[score_name(name)] = [score_text(name, row.metrics.scores.get(name), like) for row in rows]
+    numbers["95% interval"] = [span(row.interval, headline, like) for row in rows]
+    # Rewards and overlaps differ far more between rows than between prompts, so only a paired lead tells much.
+    if headline not in SHARES:
+        numbers["the result's lead (95%)"] = [points(row.lead, headline) for row in rows]
+    remarks = {
+        "scored by": [row.scored_by for row in rows],
+        "refitted": ["yes" if row.refitted else "no" if is_transfer else "" for row in rows],
+    }
+    shown = {title: cells for title, cells in (names | numbers | remarks).items() if any(cells)}
+    left = [at for at, title in enumerate(shown) if title not in numbers]
+    return aligned([list(shown), *zip(*shown.values(), strict=True)], left)
 
 
-def has_head(result: Result) -> bool:
-    return any(word in result.readings.get("learned", "") for word in ("head", "combines"))
-
-
-def why_stopped(result: Result) -> str:
-    if result.stop_reason == "steps" and not result.steps:
-        return "Done"
-    return f"Stopped: {_STOP_REASONS.get(result.stop_reason, result.stop_reason)}"
+def span(interval: Interval | None, score: str, like: float | None = None) -> str:
+    return " to ".join(score_text(score, end, like) for end in (interval.low, interval.high)) if interval else ""
 
 
 def points(gain: Interval | None, score: str) -> str:
@@ -144,91 +136,32 @@ def judge_lines(judges: Mapping[str, str | float]) -> list[str]:
     ]
 
 
-def run_summary(result: Result) -> str:
-    """The text that ends a run has its prompt, and its scores beside those of the baselines."""
-    cost = (
-        f"{counted(result.queries, 'query', 'queries')}, {counted(result.steps, 'step')}, "
-        f"{duration(result.waited_seconds or result.seconds)}. {why_stopped(result)}."
-    )
+def cost_line(result: Result) -> str:
+    waited = duration(result.waited_seconds or result.seconds)
+    if result.stop_reason == "steps" and not result.steps and result.tokens is None:
+        return f"Done in {waited}."
+    used = [counted(result.queries, "query", "queries"), counted(result.steps, "step"), waited]
     if result.tokens is not None:
-        cost += f"\n{counted(result.tokens, 'token')}, and {result.evaluation_tokens or 0:,} more for the evaluation."
-    rows = result_rows(result)
-    if not rows and result.stop_reason == "interrupted":
-        return f"Best prompt so far: {quoted(result.prompt)}\n\nNot evaluated.\n{cost}"
-    lines = [f"{'A prompt for each input, such as' if result.per_input else 'Prompt:'} {quoted(result.prompt)}"]
-    if "bias" in result.baselines:
-        lines = [f"The reply opens with: {quoted(result.prompt)}" if result.prompt else "No opening words were kept."]
+        used.insert(1, f"{counted(result.tokens, 'token')} and {result.evaluation_tokens or 0:,} for the evaluation")
+    return f"{STOP_REASONS.get(result.stop_reason, 'Done')}: {', '.join(used)}."
+
+
+def run_summary(result: Result, export: Export) -> str:
+    """The text that ends a run says what `predict` uses, how well that scores, and how fast it is."""
+    is_interrupted = result.stop_reason == "interrupted"
+    lines = [f"{'Best prompt so far' if is_interrupted else 'Prompt'}: {quoted(result.prompt)}"]
+    if export.head:
+        lines = [f"Classifier: {' + '.join(export.models) or 'character n-grams'}"]
+    elif export.opens_reply:
+        opening = f" The reply opens with {quoted(result.prompt)}." if result.prompt else ""
+        lines = [f"Request for {export.task_lm}.{opening}"]
+    elif result.per_input:
+        lines = [f"A prompt for each input, such as {quoted(result.prompt)}"]
     if result.template is not None:
         lines.append(f"Template: {quoted(result.template)}")
-    if not rows:
-        lines += ["", "No measured score."]
-    elif "accuracy" in rows[0].metrics.scores:
-        lines += ["", _splits_table(rows), ""]
-    else:
-        lines += ["", _leads_table([row for row in rows if row.split == result.reported_split]), ""]
-    lines += judge_lines(result.judges)
-    if result.prompt_gain:
-        lines.append(f"The learned text adds {points(result.prompt_gain, 'accuracy')} points when it is used alone.")
-    lines += result.notes
+    lines += ["", score_table(score_rows(result, export).values()) or "No measured score.", ""]
     if speed := result.rows_a_second:
         lines.append(f"It predicts {speed:,.1f} rows a second here, so 10,000 rows take {duration(10_000 / speed)}.")
-    return "\n".join([*lines, cost])
-
-
-def _splits_table(rows: Sequence[ScoreRow]) -> str:
-    """A classifier has few scores, so its splits stand side by side."""
-    sizes = {row.split: row.metrics.examples for row in rows if row.key == "learned"}
-    scores = {(row.key, row.split): row.metrics.scores for row in rows}
-    table = [["", *(f"{split} ({counted(size, 'row')})" for split, size in sizes.items()), ""]]
-    table.append(["per cent", *["  accuracy  macro-F1"] * len(sizes), "scored by" if rows[0].scored_by else ""])
-    for key, row in sorted({row.key: row for row in rows}.items(), key=lambda item: list(_NAMES).index(item[0])):
-        own = [scores.get((key, split), {}) for split in sizes]
-        cells = [
-            "".join(f"{score_text(name, each.get(name)):>10}" for name in ("accuracy", "macro_f1")) for each in own
-        ]
-        table.append([row.title, *cells, row.scored_by])
-    return aligned(table, left=(0, len(sizes) + 1))
-
-
-def _leads_table(rows: Sequence[ScoreRow]) -> str:
-    own = rows[0].metrics
-    lead = f"lead in {score_name(own.headline)} (95%)" if any(row.lead for row in rows) else ""
-    table = [[f"{rows[0].split} ({counted(own.examples, 'row')})", *map(score_name, own.scores), lead]]
-    for row in rows:
-        texts = [score_text(name, row.metrics.scores.get(name), like) for name, like in own.scores.items()]
-        table.append([row.title, *texts, points(row.lead, own.headline)])
-    return aligned(table)
-
-
-def transfer_rows(result: Result, task_lm: str, split: str) -> list[ScoreRow]:
-    """These are the run's own scores, which `eval` sets beside those on another task LM."""
-    return [
-        replace(row, task_lm=task_lm, name=quoted(result.prompt) if row.key == "learned" else row.name)
-        for row in result_rows(result)
-        if row.split == split
-    ]
-
-
-def eval_table(rows: Sequence[ScoreRow]) -> str:
-    """`eval` and a notebook show this table. A column that would say nothing is left out."""
-    if not rows:
-        return ""
-    last = rows[-1].metrics
-    like = max(abs(row.score) for row in rows)
-    is_transfer = len({row.task_lm for row in rows}) > 1
-    ends = [(row.interval.low, row.interval.high) if row.interval else () for row in rows]
-    columns = {
-        "task LM": [row.task_lm if is_transfer else "" for row in rows],
-        "prompt": [row.title for row in rows],
-        "split": [row.split for row in rows],
-        "examples": [str(row.metrics.examples) for row in rows],
-        **{
-            score_name(key): [score_text(key, row.metrics.scores.get(key), like) for row in rows] for key in last.scores
-        },
-        "95% interval": [" to ".join(score_text(last.headline, end, like) for end in pair) for pair in ends],
-        "scored by": [row.scored_by for row in rows],
-        "refitted": ["yes" if row.refitted else "no" if is_transfer else "" for row in rows],
-    }
-    shown = {title: cells for title, cells in columns.items() if any(cells)}
-    left = [at for at, title in enumerate(shown) if title in ("task LM", "prompt", "split", "scored by", "refitted")]
-    return aligned([list(shown), *zip(*shown.values(), strict=True)], left)
+    if result.prompt_gain:
+        lines.append(f"Used alone, the prompt gains {points(result.prompt_gain, 'accuracy')} points over an empty one.")
+    return "\n".join([*lines, *judge_lines(result.judges), *result.notes, cost_line(result)])

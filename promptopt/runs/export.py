@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import ConfigDict, Field, JsonValue, NonNegativeInt, PositiveInt
 
 from promptopt.prompts.prompt import Template
-from promptopt.runs.records import BySplit, Record
+from promptopt.runs.records import Outcome, Record
 from promptopt.settings import PolicySettings, PromptSettings, TaskLMSettings
 
 
@@ -142,14 +142,6 @@ class ChatExport(Record):
     may_think: bool = False
 
 
-class Outcome(Record):
-    """The part of a result that a saved classifier keeps."""
-
-    metrics: BySplit = {}
-    baselines: dict[str, BySplit | None] = {}
-    warnings: list[str] = []
-
-
 class Export(Record):
     """Everything needed to use a prompt without promptopt."""
 
@@ -201,6 +193,18 @@ class Export(Record):
     def predicts(self) -> bool:
         """A custom reward that takes no outputs leaves a prompt, and nothing to predict with."""
         return self.kind != "none" or self.generation is None
+
+    @property
+    def opens_reply(self) -> bool:
+        """Whether this is a chat model's classifier, whose prompt is the first words of the reply."""
+        return bool(self.conversation and self.labels)
+
+    @property
+    def models(self) -> list[str]:
+        """These are the models that a prediction runs. A head need not use the task LM."""
+        if self.head is None:
+            return [self.task_lm] if self.task_lm else []
+        return list(dict.fromkeys(each.name or self.task_lm for each in self.head.readers if each.kind != "ngrams"))
 
     def with_scope(self, scope: ScopeExport | None) -> Self:
         head = self.head and self.head.model_copy(update={"scope": scope})

@@ -1,26 +1,27 @@
-"""A run's folder: where each file lies, and who may write to it."""
+"""The folder of a run or a sweep: where each file lies, and who may write to it."""
 
 import json
 import re
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from promptopt.errors import DamagedFile, UserError
 from promptopt.runs.export import Export, ScopeExport
-from promptopt.runs.records import Answered, Manifest, Output, Prediction, Record, Result, StepLog
+from promptopt.runs.records import Job, Manifest, Prediction, Record, Result, StepLog, Sweep
 from promptopt.runs.storage import Stored, private, read_record, to_json, write_atomically, writing
 
 LOCK = ".lock"
 DATA = "run-data.json"
+SWEEP_FILE = "sweep.json"
 # A run writes these before its run.json.
 FIRST_FILES = (DATA, "parent-prompt.json", "parent-predictions.jsonl", "pool.json", "teacher-prompt.json")
-LEFTOVERS = (LOCK, *FIRST_FILES, *(f".{name}.partial" for name in (*FIRST_FILES, "run.json", "sweep.json")))
+LEFTOVERS = (LOCK, *FIRST_FILES, *(f".{name}.partial" for name in (*FIRST_FILES, "run.json", SWEEP_FILE)))
 
 
 def fresh_path(name: str) -> Path:
@@ -117,13 +118,12 @@ class RunFolder:
     def damaged_outcomes(self) -> list[Path]:
         """Those of the result and the export that an ended run should have whole, but has not."""
         damaged = []
-        for file, kind in (
-            ((self.result_file, Result), (self.export_file, Export)) if self.result_file.is_file() else ()
-        ):
-            try:
-                damaged += [] if file.is_file() and read_record(file, kind) else [file]
-            except DamagedFile:
-                damaged.append(file)
+        kinds: dict[Path, type[Record]] = {self.result_file: Result, self.export_file: Export}
+        for file in kinds if self.result_file.is_file() else ():
+            with suppress(DamagedFile):
+                if file.is_file() and read_record(file, kinds[file]):
+                    continue
+            damaged.append(file)
         return damaged
 
     def lost_steps(self, taken: int) -> list[str]:
@@ -144,13 +144,6 @@ class RunFolder:
     def predictions(self, file: Path | None = None) -> list[Prediction]:
         return _read_lines(file or self.predictions_file, Prediction)
 
-    def outputs(self) -> list[Output]:
-        return _read_lines(self.predictions_file, Output)
-
-    def answers(self, file: Path) -> list[Answered]:
-        """The rows of a file of predictions, whatever the kind of task."""
-        return _read_lines(file, Answered)
-
     def reopen(self) -> None:
         """Mark the run as unfinished. A finished result is kept beside its export; an interrupted one is not."""
         if not self.damaged_outcomes() and self.finished_result():
@@ -168,15 +161,16 @@ class RunFolder:
         write_atomically(self.prompt_file, export.prompt + "\n")
 
     def write_predictions(self, predictions: Iterable[Record], file: Path | None = None) -> None:
-        write_atomically(file or self.predictions_file, "".join(map(_line, predictions)))
+        write_atomically(
+            file or self.predictions_file, _lines(each.model_dump(exclude_unset=True) for each in predictions)
+        )
 
     def append_step(self, step: StepLog) -> None:
-        with writing(self.steps_file), open(self.steps_file, "a", encoding="utf-8", opener=private) as file:
-            file.write(_line(step))
+        append_lines(self.steps_file, [step.model_dump()])
 
     def drop_steps_after(self, step: int) -> None:
         """Forget the steps that a resumed run is about to take again."""
-        write_atomically(self.steps_file, "".join(_line(log) for log in self.steps() if log.step <= step))
+        write_atomically(self.steps_file, _lines(log.model_dump() for log in self.steps() if log.step <= step))
 
 
 class RunInterrupted(KeyboardInterrupt):
@@ -188,8 +182,35 @@ class RunInterrupted(KeyboardInterrupt):
         self.exit_code = getattr(cause, "exit_code", 130)
 
 
-def _line(record: BaseModel) -> str:
-    return json.dumps(record.model_dump(), ensure_ascii=False) + "\n"
+def is_sweep(path: Path) -> bool:
+    return (path / SWEEP_FILE).is_file()
+
+
+def read_sweep(path: Path) -> Sweep:
+    return read_record(path / SWEEP_FILE, Sweep)
+
+
+def read_jobs(path: Path) -> list[Job]:
+    """Return a sweep's jobs with their results. A job whose result cannot be read counts as failed."""
+    jobs = read_sweep(path).jobs
+    for job in jobs:
+        folder = RunFolder(path / job.folder)
+        try:
+            job.result = folder.result() if job.error is None and folder.result_file.exists() else None
+        except (UserError, OSError) as error:
+            job.error = str(error)
+    return jobs
+
+
+def append_lines(path: Path, rows: Iterable[object]) -> None:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "a", encoding="utf-8", opener=private) as file:
+            file.write(_lines(rows))
+
+
+def _lines(rows: Iterable[object]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 def _read_lines(file: Path, kind: type[Stored]) -> list[Stored]:

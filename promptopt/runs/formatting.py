@@ -5,12 +5,11 @@ import io
 import math
 import re
 import unicodedata
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 MISSING = "-"
-LABEL_SCORES = ("accuracy", "macro_f1")
 # These scores are stored from 0 to 1, and shown in per cent.
-SHARES = (*LABEL_SCORES, "micro_f1")
+SHARES = ("accuracy", "macro_f1", "micro_f1")
 _SCORE_NAMES = {"macro_f1": "macro-F1", "token_f1": "token F1", "chrf": "chrF", "rouge_l": "ROUGE-L"}
 _SCORE_NAMES |= {"micro_f1": "micro-F1", "bleu": "BLEU", "bertscore": "BERTScore"}
 _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
@@ -31,6 +30,10 @@ def visible(text: str) -> str:
 def quoted(prompt: str) -> str:
     """A prompt as a string literal, so that spaces at its ends show."""
     return '"' + visible(prompt.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+
+
+def assignments(overrides: Mapping[str, str]) -> str:
+    return visible(" ".join(f"{key}={value}" for key, value in overrides.items()))
 
 
 def spreadsheet_text(cell: str) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 
 from promptopt.runs.formatting import SHARES
-from promptopt.runs.records import Interval
+from promptopt.runs.records import Interval, Metrics
 
 Z = 1.959964
 
@@ -33,9 +33,21 @@ def proportion_interval(proportion: float, rows: int, scale: float = 1) -> Inter
     return Interval(mean=scale * proportion, low=scale * ends.low, high=scale * ends.high)
 
 
+def shown_interval(metrics: Metrics, stored: Interval | None) -> Interval | None:
+    """An accuracy's interval follows from the number of rows. A stored one is cut to the range of its score."""
+    if metrics.headline == "accuracy" and metrics.examples:
+        return proportion_interval(metrics.score, metrics.examples)
+    if stored is None or metrics.headline == "reward":
+        return stored
+    low = max(stored.low, min(metrics.score, 0))
+    return Interval(mean=metrics.score, low=low, high=min(stored.high, highest(metrics.headline)))
+
+
 def lead_interval(gains: np.ndarray, score: str) -> Interval:
     """This is Bonett and Price's interval where each pair is won, lost or tied, and otherwise Student's."""
     top = highest(score)
+    if len(gains) == 1:
+        return Interval(mean=gains[0], low=gains[0], high=gains[0])
     if math.isinf(top) or not np.isin(gains, (-top, 0, top)).all():
         return _student(gains, -top, top)
     padded = np.append(gains, (-top, top))

@@ -9,9 +9,8 @@ from promptopt.errors import UserError
 from promptopt.models.checks import check_url
 from promptopt.prompts.prompt import Template
 from promptopt.runs.export import Export, HeadExport, ScopeExport
-from promptopt.runs.folder import RunFolder
+from promptopt.runs.folder import RunFolder, is_sweep
 from promptopt.runs.storage import read_record
-from promptopt.runs.sweep import is_sweep
 
 log = logging.getLogger(__name__)
 

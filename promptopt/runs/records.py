@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from promptopt.runs.formatting import assignments, visible
 from promptopt.settings import Settings
 
 # A result lists at most this many.
@@ -35,6 +36,10 @@ class Metrics(Record):
     @property
     def headline(self) -> str:
         return next(iter(self.scores))
+
+    @property
+    def score(self) -> float:
+        return self.scores[self.headline]
 
     @model_validator(mode="after")
     def _has_a_score(self) -> Self:
@@ -74,11 +79,42 @@ class Student(Record):
     teacher_rows_a_second: float
 
 
-class Result(Record):
+class Outcome(Record):
+    """The scores of a run. A saved classifier keeps this part of the result."""
+
+    prompt: str = ""
+    # Keys are train, dev and test. An interrupted run has none.
+    metrics: BySplit = {}
+    # docs/reference/formats.md lists the keys.
+    baselines: dict[str, BySplit | None] = {}
+    # The baselines that are the learned predictor itself, and so say nothing.
+    duplicates: list[str] = []
+    # For the headline score on the reported split: `learned` and each baseline, and the learned
+    # prompt's paired gain over each baseline.
+    intervals: dict[str, Interval] = {}
+    gains: dict[str, Interval] = {}
+    # In classification, how the answers of `learned` and of each baseline were read.
+    readings: dict[str, str] = {}
+    manual_prompt: str | None = None
+    init_prompt: str | None = None
+    warnings: list[str] = []
+
+    @property
+    def reported_split(self) -> str | None:
+        """The split whose scores are the headline: test, or dev where there is no test."""
+        return next((split for split in ("test", "dev") if split in self.metrics), None)
+
+    def scored(self, split: str | None = None) -> dict[str, Metrics]:
+        """Return the scores of `learned` and of each baseline on a split, which by default is the reported one."""
+        split = split or self.reported_split
+        both = {"learned": self.metrics, **self.baselines}
+        return {key: own[split] for key, own in both.items() if own and split in own and split in self.metrics}
+
+
+class Result(Outcome):
     """result.json: what a run found, how well that scores, and what it cost."""
 
     format: Literal[2] = 2
-    prompt: str
     # If so, `prompt` and `candidates` are only those that the policy wrote most often on dev.
     per_input: bool = False
     queries: int
@@ -94,79 +130,39 @@ class Result(Record):
     evaluation_tokens: int | None = None
     # queries, minutes, tokens, steps, patience, exhausted or interrupted.
     stop_reason: str
-    # Keys are train, dev and test. An interrupted run has none.
-    metrics: BySplit
-    # Keys are empty, manual, init, random, majority, plain (the learned prompt without its head) and empty_tuned
-    # (the empty prompt, with its layout and verbalizer chosen as the learned prompt's were). With a head there are
-    # also plain_empty (the empty prompt without it, with words chosen as for `plain`) and, for a student, teacher.
-    baselines: dict[str, BySplit | None]
-    # The baselines that are the learned predictor itself, and so say nothing.
-    duplicates: list[str] = []
     # With a head: the paired gain of `plain` over `plain_empty`, which is what the learned text adds.
     prompt_gain: Interval | None = None
     student: Student | None = None
-    # For the headline score on the reported split: `learned` and each baseline, and the learned
-    # prompt's paired gain over each baseline.
-    intervals: dict[str, Interval] = {}
-    gains: dict[str, Interval] = {}
     judges: dict[str, str | float] = {}
-    # In classification, how the answers of `learned` and of each baseline were read.
-    readings: dict[str, str] = {}
     # How the predictor was fitted, in sentences.
     notes: list[str] = []
     # If the budget allowed hardly any steps, the queries that a short search would need.
     needed_queries: int | None = None
-    manual_prompt: str | None = None
-    init_prompt: str | None = None
     # Where the search chose the layout.
     template: str | None = None
     # Best first; the first is `prompt`.
     candidates: list[Candidate]
-    warnings: list[str] = []
-
-    @property
-    def reported_split(self) -> str | None:
-        """The split whose scores are the headline: test, or dev where there is no test."""
-        return next((split for split in ("test", "dev") if split in self.metrics), None)
 
 
 class Prediction(Record):
-    """The best prompt's answer for one row of the reported split."""
+    """A predictor's answer for one row. A file holds only the fields that its kind of task sets."""
 
     split: str
     fields: dict[str, str]
-    label: str
-    prediction: str
-    probabilities: dict[str, float]
-
-
-class Output(Record):
-    """The same, in generation."""
-
-    split: str
-    fields: dict[str, str]
-    reference: str | None
-    prompt: str
-    prediction: str
-    scores: dict[str, float]
-
-
-class Answered(Record):
-    """What a `Prediction` and an `Output` have in common."""
-
-    fields: dict[str, str]
-    prediction: str
     label: str | None = None
     reference: str | None = None
+    prompt: str | None = None
+    prediction: str
+    probabilities: dict[str, float] = {}
     scores: dict[str, float] = {}
-
-    def score(self, name: str) -> float:
-        """One of its scores or, in classification, whether it is right."""
-        return self.scores.get(name, float(self.prediction == self.wanted))
 
     @property
     def wanted(self) -> str:
         return self.label or self.reference or ""
+
+    @property
+    def is_right(self) -> bool:
+        return self.prediction == self.wanted
 
 
 class Manifest(Record):
@@ -201,7 +197,7 @@ class StepLog(Record):
     lr: float | None = None
 
 
-class Job(Record):
+class Job(BaseModel):
     """One job of a sweep. `overrides` holds the swept keys alone, and `folder` is relative to the sweep's."""
 
     folder: str
@@ -209,9 +205,23 @@ class Job(Record):
     error: str | None = None
     # Slurm's id for the job's latest submission, as `squeue` and `scancel` take it.
     slurm_id: str | None = None
+    # `read_jobs` takes this from the job's own folder.
+    result: Result | None = Field(None, exclude=True)
+
+    @property
+    def name(self) -> str:
+        return f"{visible(self.folder)} {assignments(self.overrides)}".rstrip()
+
+    @property
+    def finished(self) -> bool:
+        return self.result is not None and self.result.stop_reason != "interrupted"
+
+    @property
+    def scored(self) -> dict[str, Metrics]:
+        return self.result.scored() if self.result else {}
 
 
-class Sweep(Record):
+class Sweep(BaseModel):
     """The content of sweep.json: a sweep's command and its jobs, from which `resume` can finish it."""
 
     format: Literal[2] = 2

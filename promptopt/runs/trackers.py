@@ -2,8 +2,6 @@
 
 # mypy: disable-error-code="import-untyped"
 
-from __future__ import annotations
-
 import json
 import logging
 import math
@@ -11,14 +9,13 @@ import os
 import secrets
 import textwrap
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from promptopt.extras import require
 from promptopt.runs.formatting import quoted
 from promptopt.runs.records import Result, StepLog
 from promptopt.runs.storage import private, write_atomically
@@ -34,69 +31,74 @@ QUANTILES = {"q05": 0.05, "q25": 0.25, "q50": 0.5, "q75": 0.75, "q95": 0.95}
 SAMPLE_SIZE = 16_384
 
 
-def check_tracker(settings: TrackerSettings) -> None:
-    """Refuse a tracker that is not installed, without the seconds that importing it would take."""
-    if settings.name != "none":
-        require(settings.name, f"tracker={settings.name}")
-
-
-def open_tracker(settings: TrackerSettings, folder: Path, config: Mapping[str, object]) -> Tracker:
-    try:
-        if settings.name == "tensorboard":
-            return Tracker(settings.name, TensorBoard(folder / "tensorboard", config))
-        if settings.name == "wandb":
-            return Tracker(settings.name, WeightsAndBiases(folder, settings.project, config))
-    except Exception as error:
-        _warn(settings.name, error)
-    return Tracker(settings.name, None)
-
-
 class Tracker:
     """A tracker passes a run's progress to a service. The first failure is a warning, and later calls do nothing."""
 
-    def __init__(self, name: str, service: TensorBoard | WeightsAndBiases | None) -> None:
-        self._name = name
-        self._service = service
+    def __init__(self, settings: TrackerSettings, folder: Path, config: Mapping[str, object]) -> None:
+        self._name = settings.name
+        self._service: TensorBoard | WeightsAndBiases | None = None
+        self._previous: dict[str, Tensor] = {}
+        with self._switching_off():
+            if settings.name == "tensorboard":
+                self._service = TensorBoard(folder / "tensorboard", config)
+            elif settings.name == "wandb":
+                self._service = WeightsAndBiases(folder, settings.project, config)
 
-    def start(self, tensors: Mapping[str, Tensor]) -> None:
-        """Take the trainable tensors as they are before the first update, or after a resume."""
-        self._attempt(lambda service: service.start(tensors))
+    def start(self, tensors: Mapping[str, "Tensor"]) -> None:
+        """Take the trainable tensors as they are before the first update. Their statistics go to TensorBoard only."""
+        if isinstance(self._service, TensorBoard):
+            self._previous = {name: tensor.detach().float().flatten().clone() for name, tensor in tensors.items()}
 
-    def log_step(self, step: StepLog, tensors: Mapping[str, Tensor]) -> None:
+    def log_step(self, step: StepLog, tensors: Mapping[str, "Tensor"]) -> None:
         values = step.model_dump(exclude={"step", "best_prompt"}, exclude_none=True)
         scalars = {f"search/{name}": value for name, value in values.items()}
-        self._attempt(lambda service: service.log_step(step, scalars, tensors))
+        if self._service:
+            with self._switching_off():
+                for name, previous in self._previous.items():
+                    scalars |= _statistics(f"tensors/{name}", tensors[name].detach().float().flatten(), previous)
+                self._service.log_step(step, scalars)
 
     def finish(self, result: Result | None) -> None:
         """`result` is None if the run failed. A second call does nothing."""
-        if result is not None:
-            scalars = {
-                f"{split}/{name}/{score}": value
-                for name, by_split in {"learned": result.metrics, **result.baselines}.items()
-                for split, metrics in (by_split or {}).items()
-                for score, value in metrics.scores.items()
-            }
-            self._attempt(lambda service: service.log_result(result, scalars))
-        self._attempt(lambda service: service.close(completed=result is not None))
+        scalars = {
+            f"{split}/{name}/{score}": value
+            for split in (result.metrics if result else ())
+            for name, metrics in (result.scored(split) if result else {}).items()
+            for score, value in metrics.scores.items()
+        }
+        if self._service:
+            with self._switching_off():
+                self._service.finish(result, scalars)
         self._service = None
 
-    def _attempt(self, call: Callable[[TensorBoard | WeightsAndBiases], None]) -> None:
-        if self._service is None:
-            return
+    @contextmanager
+    def _switching_off(self) -> Iterator[None]:
         try:
-            call(self._service)
+            yield
         except Exception as error:
-            _warn(self._name, error)
+            reason = f"{type(error).__name__}: {error}"
+            if key := os.environ.get("WANDB_API_KEY", "").strip():
+                reason = reason.replace(key, "[key]")
+            log.warning("The %s tracker failed and is switched off. The run is not affected. %s", self._name, reason)
             with suppress(Exception):
-                self._service.close(completed=False)
+                if self._service:
+                    self._service.finish(None, {})
             self._service = None
 
 
-def _warn(name: str, error: Exception) -> None:
-    reason = f"{type(error).__name__}: {error}"
-    if key := os.environ.get("WANDB_API_KEY", "").strip():
-        reason = reason.replace(key, "[key]")
-    log.warning("The %s tracker failed and is switched off; the run is not affected. %s", name, reason)
+def _statistics(prefix: str, values: "Tensor", previous: "Tensor") -> dict[str, float]:
+    """These are cheap enough for every step. `previous` is overwritten with the values."""
+    if not len(values):
+        return {}
+    # A large tensor is strided, since drawing from it would disturb the run's seed. A stride that shared a factor
+    # with a matrix's width would visit only some of its columns.
+    stride = math.ceil(len(values) / SAMPLE_SIZE)
+    while math.gcd(stride, len(values)) != 1:
+        stride += 1
+    found = dict(zip(QUANTILES, np.quantile(values[::stride].cpu(), list(QUANTILES.values())), strict=True))
+    found |= {"mean": values.mean(), "std": values.std(correction=0), "update": previous.sub_(values).norm()}
+    previous.copy_(values)
+    return {f"{prefix}/{name}": float(value) for name, value in found.items()}
 
 
 class TensorBoard:
@@ -108,66 +110,36 @@ class TensorBoard:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         # TensorBoard reads the files in the order of their names.
         name = "events.out.tfevents.{}.{:09d}".format(*divmod(time.time_ns(), 10**9))
-        self._records = RecordWriter(open(folder / name, "xb", opener=private))  # noqa: SIM115
-        self._previous: dict[str, Tensor] = {}
+        self._records = RecordWriter(open(folder / name, "xb", buffering=0, opener=private))  # noqa: SIM115
         self._shown_prompt: str | None = None
-        self._write(file_version="brain.Event:2")
-        self._write_text("config", json.dumps(dict(config), indent=2, ensure_ascii=False, default=str), 0)
+        self._event(file_version="brain.Event:2")
+        self._write(0, {}, config=json.dumps(dict(config), indent=2, ensure_ascii=False, default=str))
 
-    def start(self, tensors: Mapping[str, Tensor]) -> None:
-        self._previous = {name: tensor.detach().float().flatten().clone() for name, tensor in tensors.items()}
-
-    def log_step(self, step: StepLog, scalars: dict[str, float], tensors: Mapping[str, Tensor]) -> None:
+    def log_step(self, step: StepLog, scalars: Mapping[str, float]) -> None:
         if self._shown_prompt is None:
             # Readers then drop what an earlier process logged from this step on.
-            self._write(step=step.step, session_log={"status": "START"})
-        for name, tensor in tensors.items():
-            found = _statistics(tensor.detach().float().flatten(), self._previous.get(name))
-            scalars |= {f"tensors/{name}/{statistic}": value for statistic, value in found.items()}
-        self._write_scalars(scalars, step.step)
-        if step.best_prompt != self._shown_prompt:
-            self._write_text("best_prompt", quoted(step.best_prompt), step.step)
-            self._shown_prompt = step.best_prompt
+            self._event(step=step.step, session_log={"status": "START"})
+        texts = {} if step.best_prompt == self._shown_prompt else {"best_prompt": quoted(step.best_prompt)}
+        self._write(step.step, scalars, **texts)
+        self._shown_prompt = step.best_prompt
 
-    def log_result(self, result: Result, scalars: dict[str, float]) -> None:
-        self._write_scalars(scalars, result.steps)
-        self._write_text("prompt", quoted(result.prompt), result.steps)
-
-    def close(self, completed: bool) -> None:
+    def finish(self, result: Result | None, scalars: Mapping[str, float]) -> None:
+        if result:
+            self._write(result.steps, scalars, prompt=quoted(result.prompt))
         self._records.close()
 
-    def _write_scalars(self, scalars: Mapping[str, float], step: int) -> None:
-        self._write(step=step, summary={"value": [{"tag": tag, "simple_value": x} for tag, x in scalars.items()]})
-
-    def _write_text(self, tag: str, text: str, step: int) -> None:
+    def _write(self, step: int, scalars: Mapping[str, float], **texts: str) -> None:
         from tensorboard.plugins.text.summary_v2 import text_pb
 
+        values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
         # Text is shown as Markdown, where only an indented block stays as it was written.
-        self._write(step=step, summary=text_pb(tag, textwrap.indent(text, "    ")))
+        values += [text_pb(tag, textwrap.indent(text, "    ")).value[0] for tag, text in texts.items()]
+        self._event(step=step, summary={"value": values})
 
-    def _write(self, **fields: object) -> None:
+    def _event(self, **fields: object) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
 
         self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
-        self._records.flush()
-
-
-def _statistics(values: Tensor, previous: Tensor | None) -> dict[str, float]:
-    """These are cheap enough for every step. `previous` is overwritten with the values."""
-    if not len(values):
-        return {}
-    # A large tensor is strided, since drawing from it would disturb the run's seed. A stride that shared a factor
-    # with a matrix's width would visit only some of its columns.
-    stride = math.ceil(len(values) / SAMPLE_SIZE)
-    while math.gcd(stride, len(values)) != 1:
-        stride += 1
-    found = dict(zip(QUANTILES, np.quantile(values[::stride].cpu(), list(QUANTILES.values())).tolist(), strict=True))
-    mean = values.mean()
-    found |= {"mean": mean.item(), "std": (values - mean).square_().mean().sqrt().item()}
-    if previous is not None:
-        found["update"] = previous.sub_(values).norm().item()
-        previous.copy_(values)
-    return found
 
 
 class WeightsAndBiases:
@@ -212,14 +184,11 @@ class WeightsAndBiases:
         # W&B's own step cannot go back, as ours does when a run resumes from a checkpoint.
         self._run.define_metric("search/*", step_metric="step")
 
-    def start(self, tensors: Mapping[str, Tensor]) -> None:
-        """Tensor statistics go to TensorBoard only."""
-
-    def log_step(self, step: StepLog, scalars: dict[str, float], tensors: Mapping[str, Tensor]) -> None:
+    def log_step(self, step: StepLog, scalars: Mapping[str, float]) -> None:
         self._run.log({"step": step.step, "best_prompt": step.best_prompt, **scalars})
 
-    def log_result(self, result: Result, scalars: dict[str, float]) -> None:
-        self._run.summary.update(result.model_dump(include={"prompt", "queries", "seconds", "stop_reason"}) | scalars)
-
-    def close(self, completed: bool) -> None:
-        self._run.finish(exit_code=0 if completed else 1)
+    def finish(self, result: Result | None, scalars: Mapping[str, float]) -> None:
+        if result:
+            self._run.summary.update(result.model_dump(include={"prompt", "queries", "seconds", "stop_reason"}))
+            self._run.summary.update(scalars)
+        self._run.finish(exit_code=0 if result else 1)

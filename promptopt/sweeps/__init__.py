@@ -2,100 +2,91 @@
 
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
-from contextlib import closing, suppress
+import math
+import re
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from promptopt.config.compose import check_sweep, choices, compose, resolve_path
-from promptopt.config.overrides import Overrides, from_arguments, updated
-from promptopt.errors import UserError
+from promptopt.config.compose import choices, compose, compose_jobs, interpolated, interval, validated
+from promptopt.config.overrides import Overrides, from_arguments, take_map, unquote, updated
+from promptopt.errors import UserError, require
 from promptopt.interrupts import holding
+from promptopt.models.keys import check_no_secret
 from promptopt.report.sweeps import sweep_table
-from promptopt.runs.folder import RunFolder, check_unused, fresh_path, locked
+from promptopt.runs.folder import SWEEP_FILE, RunFolder, check_unused, fresh_path, locked, read_jobs, read_sweep
 from promptopt.runs.records import Job, Sweep
 from promptopt.runs.storage import to_json, write_atomically, writing
-from promptopt.runs.sweep import SWEEP_FILE, job_name, read_sweep
-from promptopt.settings import WorkerSettings
-from promptopt.sweeps.engines import (
-    MAX_JOBS,
-    NO_DEV_SCORE,
-    Engines,
-    OnRay,
-    OnSlurm,
-    best_trial,
-    changed,
-    extremes,
-    interval,
-    next_trials,
-    part,
-    read_engines,
-)
-from promptopt.sweeps.jobs import LOGS, JobRequest
-from promptopt.sweeps.launchers import connection, launch, width
+from promptopt.settings import Section, Settings, WorkerSettings
+from promptopt.sweeps.jobs import STOP_SECONDS, JobRequest
+from promptopt.sweeps.launchers import LAUNCHERS, Launcher, OnRay, OnSlurm, Started
+from promptopt.sweeps.tuning import MAX_JOBS, NO_DEV_SCORE, Tuning, best_trial
 from promptopt.workflows.splits import read_splits, template_slots
 
 log = logging.getLogger(__name__)
 
-
-def plan_sweep(overrides: Overrides) -> Path:
-    """Check every job's settings, and write the sweep's folder."""
-    path, sweep, engines = _planned(overrides)
-    with locked(path):
-        check_unused(path)
-        _save(path, sweep)
-    log.info("Saving %d jobs in %s", engines.tuning.n_trials if engines.tuning else len(sweep.jobs), path)
-    return path
+LAUNCHER = "hydra/launcher"
+SWEEPER = "hydra/sweeper"
 
 
-def planned_jobs(overrides: Overrides) -> list[tuple[str, Overrides]]:
-    """Each job's name and settings. Of Optuna's jobs, only the first are known in advance."""
-    _, sweep, _ = _planned(overrides)
-    return [(job_name(job), from_arguments(sweep.overrides) | job.overrides) for job in sweep.jobs]
-
-
-def _planned(overrides: Overrides) -> tuple[Path, Sweep, Engines]:
-    keys, overrides = part(overrides)
+def plan_sweep(overrides: Overrides) -> tuple[Path, Sweep]:
+    """Return the folder and the checked jobs of a new sweep. Of Optuna's jobs, only the first are known in advance."""
+    keys, overrides = _parted(overrides)
     if "run.dir" in overrides:
         raise UserError("A sweep has many runs, so run.dir does not apply. Set hydra.sweep.dir instead.")
     named = keys.pop("hydra.sweep.dir", None)
-    path = resolve_path(named) if named else fresh_path("sweep")
-    engines = read_engines(keys)
-    if not engines.tuning and (spans := [key for key, value in overrides.items() if interval(key, value)]):
+    launcher, tuning = _engines(keys)
+    if not tuning and (spans := [key for key, value in overrides.items() if interval(key, value)]):
         raise UserError(f"{spans[0]} is an interval. Add hydra/sweeper=optuna, or list the values to try.")
-    options = {key: (extremes if engines.tuning else choices)(key, value) for key, value in overrides.items()}
-    if not all(options.values()):
+    options = {key: choices(key, value) for key, value in overrides.items()}
+    if not 1 <= math.prod(map(len, options.values())) <= (math.inf if tuning else MAX_JOBS):
         raise UserError(f"A sweep must have from 1 to {MAX_JOBS:,} jobs.")
     swept = {key: each for key, each in options.items() if len(each) > 1}
-    common = {key: each[0] for key, each in options.items() if len(each) == 1}
-    sweep = Sweep(cwd=str(Path.cwd()), overrides=_listed(common), jobs=[], hydra=keys)
-    if engines.tuning:
-        if not swept:
-            raise UserError("Optuna has nothing to tune. Give a key some room, as in learner.lr='interval(1e-5,1e-3)'.")
-        first = common | {key: each[0] for key, each in swept.items()}
-        ends = [first | {key: value} for key, each in swept.items() for value in each]
-        check_sweep(ends)
-        _check(ends, engines)
-        sweep = sweep.model_copy(update={"space": {key: overrides[key] for key in swept}})
-        jobs = _next_trials(path, sweep, engines)
+    first = {key: each[0] for key, each in options.items()}
+    common = [f"{key}={value}" for key, value in first.items() if key not in swept]
+    sweep = Sweep(cwd=str(Path.cwd()), overrides=common, jobs=[], hydra=keys)
+    if tuning is None:
+        for index, values in enumerate(itertools.product(*swept.values())):
+            sweep.jobs.append(Job(folder=str(index), overrides=dict(zip(swept, values, strict=True))))
+    elif swept:
+        sweep.space = {key: overrides[key] for key in swept}
+        sweep.jobs = tuning.next_trials(sweep.space, [], launcher.width())
     else:
-        jobs = _grid(swept)
-        check_sweep([common | job.overrides for job in jobs])
-    _check((common | job.overrides for job in jobs), engines)
-    if engines.tuning and not read_splits(compose(common | jobs[0].overrides, in_sweep=True)).splits.dev:
-        raise UserError(NO_DEV_SCORE.format(job_name(jobs[0])))
-    return path, sweep.model_copy(update={"jobs": jobs}), engines
+        raise UserError("Optuna has nothing to tune. Give a key some room, as in learner.lr='interval(1e-5,1e-3)'.")
+    # Each value that Optuna could choose later must pass the checks too.
+    later = [first | {key: value} for key in sweep.space for value in swept[key]]
+    checked = compose_jobs([*later, *(overrides_of_job(sweep, job) for job in sweep.jobs)])
+    _check(checked, launcher)
+    if tuning and not read_splits(checked[-1]).splits.dev:
+        raise UserError(NO_DEV_SCORE.format(sweep.jobs[-1].name))
+    return Path(interpolated(named)).expanduser() if named else fresh_path("sweep"), sweep
 
 
-def run_and_show_sweep(path: Path, changes: Overrides) -> int:
-    """Run or resume whatever is unfinished, print the table, and return the exit code."""
+def overrides_of_job(sweep: Sweep, job: Job) -> Overrides:
+    return from_arguments(sweep.overrides) | job.overrides
+
+
+def start_sweep(overrides: Overrides) -> int:
+    path, sweep = plan_sweep(overrides)
+    with locked(path):
+        check_unused(path)
+        _save(path, sweep)
+    log.info("Saving the sweep in %s", path)
+    return resume_sweep(path, {})
+
+
+def resume_sweep(path: Path, changes: Overrides) -> int:
+    """Run whatever is unfinished, print the table, and return the exit code."""
 
     def show(last_line: str) -> None:
-        print("\n\n".join(filter(None, [sweep_table(path), best_trial(path), last_line])))
+        jobs = read_jobs(path)
+        best = best_trial(jobs) if read_sweep(path).space else None
+        print("\n\n".join(filter(None, [sweep_table(jobs), best, last_line])))
 
     try:
-        with holding():
-            import torch  # noqa: F401
-        succeeded = _run_sweep(path, changes)
+        with locked(path):
+            succeeded = _finish(path.absolute(), changes)
     except KeyboardInterrupt:
         show(f"To finish the sweep: promptopt resume {path}")
         raise
@@ -103,131 +94,151 @@ def run_and_show_sweep(path: Path, changes: Overrides) -> int:
     return 0 if succeeded else 1
 
 
-def _run_sweep(path: Path, changes: Overrides) -> bool:
-    from promptopt.workflows.starting import check_resumable, settings_to_resume
+def _finish(path: Path, changes: Overrides) -> bool:
+    with holding():
+        from promptopt.workflows.starting import check_resumable, settings_to_resume
 
-    keys, changes = part(changes)
+    def is_due(job: Job) -> bool:
+        folder = RunFolder(path / job.folder)
+        try:
+            return bool(job.error or not folder.manifest_file.exists() or settings_to_resume(folder, sweep.changes))
+        except UserError:
+            # A refused change stops the whole sweep. A damaged job reports that itself.
+            if sweep.changes:
+                raise
+            return True
+
+    keys, changes = _parted(changes)
     check_resumable(changes)
-    path = path.absolute()
-    with locked(path):
-        sweep = read_sweep(path)
-        _check_stays_varied(sweep, changes)
-        changes = updated(sweep.changes, changes)
-        keys = changed(sweep.hydra, keys)
-        common = updated(from_arguments(sweep.overrides), changes)
-        engines = read_engines(keys)
-        _check([common | sweep.jobs[0].overrides], engines)
-        for folder in (RunFolder(path / job.folder) for job in sweep.jobs if changes and not job.error):
-            if folder.manifest_file.exists():
-                settings_to_resume(folder, changes)
-        sweep = sweep.model_copy(update={"overrides": _listed(common), "hydra": keys, "changes": changes})
-        due = [index for index, job in enumerate(sweep.jobs) if not _has_finished(path, job, changes)]
-        if not due:
-            log.info("Every job so far has already finished.")
-        with connection(engines.launcher):
-            sweep = _run(path, sweep, due, engines)
-            while trials := _next_trials(path, sweep, engines):
-                due = list(range(len(sweep.jobs), len(sweep.jobs) + len(trials)))
-                sweep = sweep.model_copy(update={"jobs": [*sweep.jobs, *trials]})
-                sweep = _run(path, sweep, due, engines)
-        if succeeded := not any(job.error for job in sweep.jobs):
-            _save(path, sweep.model_copy(update={"changes": {}}))
+    sweep = _changed(read_sweep(path), keys, changes)
+    launcher, tuning = _engines(sweep.hydra)
+    _check([compose(overrides_of_job(sweep, sweep.jobs[0]), in_sweep=True)], launcher)
+    if not (due := list(filter(is_due, sweep.jobs))):
+        log.info("Every job so far has already finished.")
+    with launcher.connection():
+        _run(path, sweep, due, launcher)
+        while tuning and (trials := tuning.next_trials(sweep.space, read_jobs(path), launcher.width())):
+            sweep.jobs += trials
+            _run(path, sweep, trials, launcher)
+    if tuning and len(sweep.jobs) < tuning.n_trials:
+        log.info("Optuna finds nothing new to try after %d trials.", len(sweep.jobs))
+    if succeeded := not any(job.error for job in sweep.jobs):
+        sweep.changes = {}
+        _save(path, sweep)
     return succeeded
 
 
-def _run(path: Path, sweep: Sweep, due: Sequence[int], engines: Engines) -> Sweep:
-    """Run some of the jobs, and save how each ends."""
-    jobs = list(sweep.jobs)
-    common = from_arguments(sweep.overrides)
-    sweep = sweep.model_copy(update={"jobs": jobs})
-    total = max(len(jobs), engines.tuning.n_trials if engines.tuning else 0)
-    requests = [
-        JobRequest(
-            index=index,
-            title=f"{job_name(jobs[index])} ({index + 1} of {total})",
-            folder=path / jobs[index].folder,
-            cwd=Path(sweep.cwd),
-            overrides=common | jobs[index].overrides,
-            changes=sweep.changes,
-        )
-        for index in due
-    ]
+def _run(path: Path, sweep: Sweep, due: Sequence[Job], launcher: Launcher) -> None:
+    """Keep as many jobs running as the launcher takes, and save how each ends."""
     _save(path, sweep)
-    if not requests:
-        return sweep
-    if engines.launcher:
-        with writing(path / LOGS):
-            (path / LOGS).mkdir(0o700, exist_ok=True)
-            for request in requests:
-                request.reply_file.unlink(missing_ok=True)
+    limit, threads = launcher.share(len(due)) if due else (0, None)
+    waiting = list(due)
+    running: list[tuple[Job, Started]] = []
+    try:
+        while waiting or running:
+            if batch := [waiting.pop(0) for _ in range(min(len(waiting), limit - len(running)))]:
+                requests = [_request(path, sweep, job, threads) for job in batch]
+                # Ctrl-C waits until the jobs are on record, so that none is left running.
+                with holding():
+                    running += zip(batch, launcher.start(requests), strict=True)
+                    for job, started in running:
+                        job.slurm_id = started.slurm_id or job.slurm_id
+                    _save(path, sweep)
+            ended = [each for each in running if each[1].done()]
+            for job, started in ended:
+                running.remove((job, started))
+                job.error = started.error()
+                _save(path, sweep)
+                log.info("Job %s %s", job.name, f"failed: {job.error}" if job.error else "has finished.")
+            time.sleep(0 if ended else launcher.poll_seconds)
+    finally:
+        for _, started in running:
+            started.stop()
+        deadline = time.monotonic() + STOP_SECONDS
+        while time.monotonic() < deadline and not all(each.slurm_id or each.done() for _, each in running):
+            time.sleep(launcher.poll_seconds)
 
-    def note_ids(ids: dict[int, str]) -> None:
-        for index, slurm_id in ids.items():
-            jobs[index] = jobs[index].model_copy(update={"slurm_id": slurm_id})
-        _save(path, sweep)
-        log.info("Slurm's ids for the jobs begin at %s. %s has them all.", ids[due[0]], SWEEP_FILE)
 
-    with closing(launch(engines.launcher, requests, note_ids)) as endings:
-        for request, error in endings:
-            jobs[request.index] = jobs[request.index].model_copy(update={"error": error})
-            _save(path, sweep)
-            if engines.launcher and error:
-                log.error("Job %s failed: %s", request.title, error)
-            elif engines.launcher:
-                log.info("Job %s has finished.", request.title)
+def _request(path: Path, sweep: Sweep, job: Job, threads: int | None) -> JobRequest:
+    """Announce a job, and make its files ready."""
+    log.info("Job %s (%d of %d)", job.name, sweep.jobs.index(job) + 1, len(sweep.jobs))
+    overrides = overrides_of_job(sweep, job)
+    request = JobRequest(
+        folder=path / job.folder, cwd=Path(sweep.cwd), overrides=overrides, changes=sweep.changes, threads=threads
+    )
+    with writing(request.log_file):
+        request.log_file.parent.mkdir(0o700, exist_ok=True)
+        request.error_file.unlink(missing_ok=True)
+    return request
+
+
+def _parted(overrides: Overrides) -> tuple[Overrides, Overrides]:
+    """Return the `hydra` keys, and the rest. The entries of `hydra.sweeper.params` are among the rest."""
+    overrides, params = take_map(overrides, "hydra.sweeper.params")
+    own = {key: value for key, value in overrides.items() if re.match(r"hydra[./]", key)}
+    for key in sorted(params.keys() & overrides.keys()):
+        log.warning("hydra.sweeper.params.%s takes the place of %s.", key, key)
+    return own, {key: value for key, value in overrides.items() if key not in own} | params
+
+
+def _changed(sweep: Sweep, keys: Overrides, changes: Overrides) -> Sweep:
+    """Apply the settings of a `resume`. Another launcher does not inherit the last one's options."""
+    for key in sweep.jobs[0].overrides:
+        if key in changes or key.split(".")[0] in changes:
+            raise UserError(f"This sweep compares values of {key}, so `resume` cannot give all its jobs one.")
+    if keys.get(SWEEPER) not in (None, sweep.hydra.get(SWEEPER, "basic")):
+        raise UserError(f"{SWEEPER} cannot change in a sweep that has begun. Start a new sweep.")
+    if keys.get(LAUNCHER) not in (None, sweep.hydra.get(LAUNCHER)):
+        sweep.hydra = {key: value for key, value in sweep.hydra.items() if not key.startswith("hydra.launcher.")}
+    sweep.hydra |= keys
+    sweep.changes = updated(sweep.changes, changes)
+    sweep.overrides = list(map("=".join, updated(from_arguments(sweep.overrides), sweep.changes).items()))
     return sweep
 
 
-def _grid(swept: dict[str, list[str]]) -> list[Job]:
-    combinations = list(itertools.islice(itertools.product(*swept.values()), MAX_JOBS + 1))
-    if len(combinations) > MAX_JOBS:
-        raise UserError(f"A sweep must have from 1 to {MAX_JOBS:,} jobs.")
-    return [Job(folder=str(i), overrides=dict(zip(swept, each, strict=True))) for i, each in enumerate(combinations)]
+def _engines(keys: Overrides) -> tuple[Launcher, Tuning | None]:
+    """Return the launcher and any tuning that the `hydra` keys name."""
+    keys = {key.replace(f"{SWEEPER}/", "hydra.sweeper."): unquote(value) for key, value in keys.items()}
+    for key, value in keys.items():
+        check_no_secret(key, value)
+        if key not in (LAUNCHER, SWEEPER) and not key.startswith(("hydra.launcher.", "hydra.sweeper.")):
+            raise UserError(f"{key} has no effect here. docs/how-to/scale.md lists the keys that a sweep takes.")
+    others, sbatch = take_map(keys, name := "hydra.launcher.additional_parameters")
+    given = {**others, name: sbatch} if sbatch else others
+    tuning = _chosen(given, SWEEPER, {"basic": Section, "optuna": Tuning})
+    return _chosen(given, LAUNCHER, LAUNCHERS), tuning if isinstance(tuning, Tuning) else None
 
 
-def _next_trials(path: Path, sweep: Sweep, engines: Engines) -> list[Job]:
-    if engines.tuning is None:
-        return []
-    count = engines.tuning.n_jobs or width(engines.launcher)
-    trials = next_trials(path, sweep.space, sweep.jobs, engines.tuning, count)
-    if not trials and len(sweep.jobs) < engines.tuning.n_trials:
-        log.info("Optuna finds nothing new to try after %d trials.", len(sweep.jobs))
-    return trials
+def _chosen(keys: Mapping[str, Any], group: str, kinds: Mapping[str, type[Section]]) -> Any:
+    name = keys.get(group, "basic")
+    prefix = group.replace("/", ".") + "."
+    if name not in kinds:
+        raise UserError(f"There is no {group} {name!r}. Choose from: {', '.join(kinds)}.")
+    given = {key.removeprefix(prefix): value for key, value in keys.items() if key.startswith(prefix)}
+    known = [field.alias or key for key, field in kinds[name].model_fields.items()]
+    if unknown := [key for key in given if key not in known]:
+        fix = f"Its keys are: {', '.join(known)}." if known else f"Set {group} to one of: {', '.join(list(kinds)[1:])}."
+        raise UserError(f"{group}={name} has no setting {prefix}{unknown[0]}. {fix}")
+    if package := getattr(kinds[name], "package", None):
+        require(package, f"{group}={name}")
+    return validated(kinds[name], {key: value for key, value in given.items() if value != "null"}, prefix)
 
 
-def _check(jobs: Iterable[Overrides], engines: Engines) -> None:
-    for settings in (compose(job, in_sweep=True) for job in jobs):
+def _check(jobs: Iterable[Settings], launcher: Launcher) -> None:
+    shares_a_machine = not isinstance(launcher, OnSlurm) and launcher.width() > 1
+    for settings in jobs:
         template_slots(settings.task)
         if settings.workers != WorkerSettings():  # importing the check loads torch, which is slow
             from promptopt.models.workers import check_workers
 
             check_workers(settings.workers)
-        if settings.workers.name == "ray" and isinstance(engines.launcher, OnRay):
+        if settings.workers.name == "ray" and isinstance(launcher, OnRay):
             raise UserError("hydra/launcher=ray gives its jobs the CPUs that workers=ray would wait for. Drop one.")
-        shares_a_machine = not isinstance(engines.launcher, OnSlurm) and width(engines.launcher) > 1
         if settings.workers.name == "ray" and not settings.workers.address and shares_a_machine:
             raise UserError(
                 "With workers=ray, each job would fill this machine with workers. "
                 "Drop it, or set workers.address or hydra.launcher.n_jobs=1."
             )
-
-
-def _check_stays_varied(sweep: Sweep, changes: Overrides) -> None:
-    for key in (*sweep.jobs[0].overrides, *sweep.space):
-        if key in changes or key.split(".")[0] in changes:
-            raise UserError(f"This sweep compares values of {key}, so `resume` cannot give all its jobs one.")
-
-
-def _has_finished(path: Path, job: Job, changes: Overrides) -> bool:
-    from promptopt.workflows.starting import settings_to_resume
-
-    with suppress(UserError):  # the job has not begun, or will report this itself
-        return not job.error and settings_to_resume(RunFolder(path / job.folder), changes) is None
-    return False
-
-
-def _listed(overrides: Overrides) -> list[str]:
-    return [f"{key}={value}" for key, value in overrides.items()]
 
 
 def _save(path: Path, sweep: Sweep) -> None:

@@ -19,7 +19,7 @@ from promptopt.predictor import Advance, Answer, Evaluation, Predictor, ignore, 
 from promptopt.prompts.messages import ChatPrompt
 from promptopt.prompts.prompt import LabelWords, Pair, PromptSource, Verbalizer, listed_words, paired
 from promptopt.runs.export import ReplyExport
-from promptopt.runs.records import Metrics, Output, Prediction
+from promptopt.runs.records import Metrics, Prediction
 from promptopt.tasks.rewards import softmax, truth_of
 from promptopt.tasks.verbalizers import LabelScores
 
@@ -251,7 +251,7 @@ class Tagger(HeadClassifier):
         options = {"labels": np.flatnonzero((truth + given).any(0)) if truth.any() else None, "zero_division": 0}
         scores = {f"{each}_f1": f1_score(truth, given, average=each, **options) for each in ("micro", "macro")}
         records = [
-            Output(
+            Prediction(
                 split=split,
                 fields=dict(row.fields),
                 reference=row.reference,

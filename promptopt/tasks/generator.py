@@ -14,7 +14,7 @@ from promptopt.models.model import Decoding, Request, TaskLM
 from promptopt.predictor import Advance, Answer, Evaluation, Predictor, ignore
 from promptopt.prompts.prompt import Pair, paired
 from promptopt.runs.export import GenerationExport, StyleExport
-from promptopt.runs.records import Metrics, Output
+from promptopt.runs.records import Metrics, Prediction
 
 # Evaluations and predictions share this draw of random numbers, so they agree.
 IN_USE = "use"
@@ -132,7 +132,7 @@ class TextGenerator(Predictor):
         outputs = self.ready_made or self._outputs(pairs, advance)
         scores = judge.measure(pairs, outputs)
         records = [
-            Output(
+            Prediction(
                 split=split,
                 fields=dict(row.fields),
                 reference=row.reference or None,

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 
-from promptopt.config.checks import has_head
+from promptopt.config.recipes import has_head
 from promptopt.data.examples import Example
 from promptopt.data.labels import descriptions
 from promptopt.heads.building import HeadBuilder

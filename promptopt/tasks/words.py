@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from promptopt.config.checks import has_head
+from promptopt.config.recipes import has_head
 from promptopt.data.examples import Example, Splits
 from promptopt.errors import UserError
 from promptopt.heads.pseudo_labels import priors_in_use, stated_priors

@@ -3,9 +3,8 @@
 import math
 from statistics import fmean
 
-from promptopt.config.checks import has_head
-from promptopt.errors import UserError
-from promptopt.extras import require
+from promptopt.config.recipes import has_head
+from promptopt.errors import UserError, require
 from promptopt.learners import learner_class
 from promptopt.policy.backbone import prompt_tokens
 from promptopt.policy.instruction_policy import LONGEST_READ
@@ -13,7 +12,6 @@ from promptopt.prompts.instructions import Brief, Parts
 from promptopt.prompts.prompt import demonstration
 from promptopt.prompts.words import Wording, is_shredded
 from promptopt.runs.formatting import aligned, quoted
-from promptopt.runs.trackers import check_tracker
 from promptopt.search.instructions import fitted
 from promptopt.search.sampling import Minibatches, capped
 from promptopt.settings import MAX_PROMPT_TOKENS
@@ -28,7 +26,8 @@ def check_run(task: Task) -> None:
     settings = task.settings
     prompt = settings.prompt
     required = Wording(prompt).required
-    check_tracker(settings.tracker)
+    if settings.tracker.name != "none":
+        require(settings.tracker.name, f"tracker={settings.tracker.name}")
     learner_class(settings.learner.name)
     described = [settings.task.description or "", *(settings.task.descriptions or {}).values()]
     for slot in (f"{{{name}}}" for name in ("prompt", "mask", *task.template.slots)):

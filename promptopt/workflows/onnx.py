@@ -16,8 +16,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from promptopt.data.examples import Example
-from promptopt.errors import RunError, UserError
-from promptopt.extras import require
+from promptopt.errors import RunError, UserError, require
 from promptopt.heads.head import Head
 from promptopt.heads.readers import UNJUDGED, EmbeddingReader, EntailmentReader, Reader, StateReader
 from promptopt.models.onnx import EmbeddingGraph, EntailmentGraph, Graph, Render, StateGraph

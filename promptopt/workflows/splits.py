@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain, repeat
 from pathlib import Path
 
-from promptopt.config.for_rows import settings_for_rows
+from promptopt.config.compose import settings_for_rows
 from promptopt.config.overrides import Overrides
 from promptopt.data.examples import Example, Remarks, Splits, counted, listed
 from promptopt.data.loading import Loaded, read_rows

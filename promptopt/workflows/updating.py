@@ -87,7 +87,7 @@ def _without_own_predictions(
 ) -> list[Example]:
     """No test label may move towards the model's prediction, since the score would rise with nothing learned."""
     tested = {text_key(row): set(row.labels) for row in test}
-    answers = parent.answers(parent.predictions_file)
+    answers = parent.predictions()
     predicted = {text_key(Example(row.fields, "")): set(filter(None, row.prediction.split(JOINER))) for row in answers}
 
     def flatters(row: Example) -> bool:
@@ -244,7 +244,7 @@ def _advice(strange: list[str], known: dict[str, str]) -> str:
 
 def what_changed(folder: RunFolder, result: Result) -> Result:
     """Add a note on the rows that both runs report. Both are judged by the labels as they are now."""
-    changes = Changes.between(folder.answers(folder.parent_predictions_file), folder.answers(folder.predictions_file))
+    changes = Changes.between(folder.predictions(folder.parent_predictions_file), folder.predictions())
     count = len(changes.pairs)
     if not count:
         return result

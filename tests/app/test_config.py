@@ -9,10 +9,16 @@ from hypothesis import strategies as st
 
 from promptopt.cli.main import main
 from promptopt.config import presets
-from promptopt.config.compose import amend, choices, compose, known_keys
+from promptopt.config.compose import amend, choices, compose
 from promptopt.config.overrides import GROUPS, from_arguments, from_file, parse, render, updated
 from promptopt.errors import UserError
+from promptopt.settings import Settings
 from tests.tiny import ROOT
+
+
+def known_keys():
+    fields = {name: getattr(field.annotation, "model_fields", None) for name, field in Settings.model_fields.items()}
+    return [f"{section}.{name}" for section, own in fields.items() for name in own or ()] + ["seed", "device"]
 
 
 def settings(*arguments):

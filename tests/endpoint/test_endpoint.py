@@ -143,7 +143,7 @@ def test_replies_without_label_words_are_never_silent(cli, remote, server):
 def test_generation(cli, remote, server):
     generating = [each for each in remote if not each.startswith("task.")]
     cli("train", *generating, "task=generate", "task.top_k=5", "task.samples=2", "budget.queries=40", "run.dir=run")
-    assert {each.prediction for each in RunFolder(Path("run")).outputs()} == {"I say terrible.", "I say great."}
+    assert {each.prediction for each in RunFolder(Path("run")).predictions()} == {"I say terrible.", "I say great."}
     assert all("logprobs" not in json.loads(each) for each in server.answered)
 
 

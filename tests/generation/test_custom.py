@@ -36,7 +36,7 @@ def test_a_reward_gets_every_column_and_the_outputs(cli, custom):
     write_csv(Path("rows.csv"), [(text, "007") for text, _ in SHORT_ROWS[:12]], ("question", "code"))
     body = "return [len(o) + 100 * (e['code'] == '007') for e, o in zip(examples, outputs, strict=True)]"
     cli(*custom(body, "prompts, examples, outputs"), "data.train=rows.csv", "task.stop=", "task.max_new_tokens=3")
-    outputs = RunFolder(Path("run")).outputs()
+    outputs = RunFolder(Path("run")).predictions()
     assert all(each.scores["reward"] == 100 + len(each.prediction) for each in outputs)
     assert any(each.prediction for each in outputs)
     Path("mine.py").unlink()  # predicting runs none of the user's code
@@ -45,7 +45,7 @@ def test_a_reward_gets_every_column_and_the_outputs(cli, custom):
 
 def test_a_task_lm_can_continue_the_prompt_alone(cli, custom):
     cli(*custom("return [len(o) for o in outputs]", "prompts, examples, outputs"), "task.stop=", "budget.steps=2")
-    (output,) = RunFolder(Path("run")).outputs()
+    (output,) = RunFolder(Path("run")).predictions()
     assert result().metrics["dev"].scores["reward"] == len(output.prediction) > 0
 
 

@@ -25,7 +25,7 @@ def train(cli, *overrides, name="run"):
 
 def check_use(cli, result, headline):
     """`eval`, `predict` from the export alone, and the API all give what the run reported."""
-    stored = RunFolder(Path("run")).outputs()
+    stored = RunFolder(Path("run")).predictions()
     line = json.loads(cli("eval", "run", "--json", "--save", "saved.jsonl").out)
     assert line["metrics"][headline] == pytest.approx(result["metrics"]["test"][headline])
     saved = [json.loads(each) for each in Path("saved.jsonl").read_text().splitlines()]
@@ -190,7 +190,7 @@ def test_the_api_gives_a_generator(small):
         (["task.source=positive"], "nothing to change"),
         (["task.top_k=1"], "all samples are the same"),
         (["task=generate", "experiment=paper"], "no recipe"),
-        (["task=classify", "task.target=null", "prompt.mode=per_input"], "are for task=style"),
+        (["task=classify", "task.target=null", "prompt.mode=per_input"], "is for task=style"),
     ],
 )
 def test_mistakes_are_caught_before_weights_load(cli, style, tiny, more, message, monkeypatch):

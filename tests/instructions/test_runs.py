@@ -81,7 +81,7 @@ def test_plain_generate_gives_the_reported_outputs(cli, instructed, tiny):
     (message,) = json.loads(cli("export", "run", "--format", "messages").out)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny("long_instruct"))
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny("long_instruct"))
-    for row in RUN.outputs():
+    for row in RUN.predictions():
         filled = [message | {"content": message["content"].replace("{text}", row.fields["text"])}]
         given = tokenizer.apply_chat_template(filled, add_generation_prompt=True, return_tensors="pt")
         tokens = model.generate(**given, max_new_tokens=3, do_sample=False)[0, given["input_ids"].shape[1] :]
@@ -183,7 +183,7 @@ def test_lora_trains_a_prompt_of_words_and_tensorboard_shows_it(cli, quick):
         ("prompt.shots=12|task_lm.max_length=128", "Lower prompt.shots"),
         ("prompt.shots=2|task.template={text} {prompt} {mask}", "{prompt} before the text"),
         ("prompt.shots=2|prompt.style=words", "is for prompt.style=instruction"),
-        ("policy_lm.gradient_checkpointing=true", "needs policy_lm.adaptor=lora"),
+        ("policy_lm.gradient_checkpointing=true", "is for policy_lm.adaptor=lora"),
         ("task.calibrate=true", "task.calibrate"),
         ("proposer=endpoint", "proposer.url"),
     ],

@@ -69,6 +69,18 @@ def scores(test, dev):
     return {"test": metrics(test, 1821), "dev": metrics(dev, 32)}
 
 
+READERS = [
+    {"kind": "embedding", "name": "an/embedder", "weights": [[1], [0]]},
+    {"kind": "entailment", "name": "a/judge", "weights": [[1], [0]]},
+]
+FITTED = {"labels": ["0", "1"], "template": "", "kinds": [], "bias": [0, 0], "labelled_rows": 8}
+HEAD = {"head": FITTED | {"readers": READERS}}
+MESSAGES = [{"role": "user", "content": "{text}"}]
+CHAT = {"conversation": {"messages": MESSAGES, "plain_messages": MESSAGES}}
+RUNGS = {"init": 0.3, "examples": 0.6, "majority": 0.5, "bias": 0.55, "another_rung": 0.7}
+LADDER = {key: {"test": metrics(accuracy, 1821)} for key, accuracy in RUNGS.items()}
+
+
 def result(**changes):
     prompt = changes.get("prompt", "This movie simply")
     fields = {
@@ -123,7 +135,7 @@ def prediction(label, predicted, confidence=0.75, text="A film."):
     )
 
 
-def write_run(path, outcome, steps=(), predictions=(), words=None, warnings=()):
+def write_run(path, outcome, steps=(), predictions=(), words=None, warnings=(), export=None):
     """With no `outcome`, a run that was killed."""
     words = words or {"0": [" terrible"], "1": [" great"]}
     folder = RunFolder(path)
@@ -143,7 +155,7 @@ def write_run(path, outcome, steps=(), predictions=(), words=None, warnings=()):
         folder.append_step(log)
     if outcome is not None:
         folder.result_file.write_text(to_json(outcome), encoding="utf-8")
-        export = Export(
+        saved = Export(
             task="classify",
             kind="masked",
             prompt=outcome.prompt,
@@ -154,8 +166,9 @@ def write_run(path, outcome, steps=(), predictions=(), words=None, warnings=()):
             max_length=512,
             labels=list(words),
             words=words,
+            **export or {},
         )
-        folder.write_prompt(export)
+        folder.write_prompt(saved)
         folder.write_predictions(predictions)
     return path
 

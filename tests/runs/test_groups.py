@@ -1,6 +1,7 @@
 import pytest
 
-from promptopt.report.sweeps import read_groups
+from promptopt.report.sweeps import grouped
+from promptopt.runs.folder import read_jobs
 from tests.runs import made_up
 
 
@@ -12,7 +13,7 @@ def scored(accuracy, split="test", **baselines):
 
 
 def groups(path, jobs):
-    return read_groups(made_up.write_sweep(path, jobs))
+    return grouped(read_jobs(made_up.write_sweep(path, jobs)))
 
 
 def test_seeds_and_splits_are_grouped(tmp_path):
@@ -24,11 +25,10 @@ def test_seeds_and_splits_are_grouped(tmp_path):
             ({"task": "sst2", "seed": "2", "data.seed": "1"}, scored(0.9, empty=0.8)),
         ],
     )
-    assert (group.setting, group.split, group.counts["runs"]) == ({"task": "sst2"}, "test", 3)
-    assert (group.mean("accuracy"), group.deviation("accuracy"), group.baseline("empty")) == pytest.approx(
-        (0.8, 0.1, 0.6)
-    )
-    assert group.baseline("manual") is None
+    assert (group.setting, group.split, group.figures["runs"]) == ({"task": "sst2"}, "test", 3)
+    found = [group.figures[key] for key in ("accuracy_mean", "accuracy_sd", "empty_accuracy")]
+    assert found == pytest.approx([0.8, 0.1, 0.6])
+    assert group.figures["manual_accuracy"] is None
 
 
 @pytest.mark.parametrize(
@@ -37,12 +37,12 @@ def test_seeds_and_splits_are_grouped(tmp_path):
 )
 def test_only_sibling_data_folders_are_grouped(tmp_path, folders, counts):
     found = groups(tmp_path, [({"data.dir": folder}, scored(0.8)) for folder in folders])
-    assert [group.counts["runs"] for group in found] == counts
+    assert [group.figures["runs"] for group in found] == counts
 
 
 def test_dev_is_never_grouped_with_test_and_a_failure_counts_once(tmp_path):
     found = groups(tmp_path, [({"seed": "0"}, scored(0.9, "dev")), ({"seed": "1"}, scored(0.7)), ({}, "No.")])
-    assert [(group.split, group.scores("accuracy"), group.counts["failed"]) for group in found] == [
+    assert [(group.split, group.scores["accuracy"], group.figures["failed"]) for group in found] == [
         ("test", [0.7], 1),
         ("dev", [0.9], 0),
     ]
@@ -53,6 +53,6 @@ def test_a_damaged_job_does_not_lose_the_others(tmp_path, damage):
     outcomes = [scored(0.8), scored(0.1), made_up.interrupted(), None, ""]
     made_up.write_sweep(tmp_path, [({"seed": str(seed)}, each) for seed, each in enumerate(outcomes)])
     (tmp_path / "1" / "result.json").write_bytes(damage)
-    (group,) = read_groups(tmp_path)
-    assert (group.scores("accuracy"), group.deviation("accuracy")) == ([0.8], None)
-    assert (group.counts["failed"], group.counts["unfinished"]) == (2, 2)
+    (group,) = grouped(read_jobs(tmp_path))
+    assert (group.scores["accuracy"], group.figures["accuracy_sd"]) == ([0.8], None)
+    assert (group.figures["failed"], group.figures["unfinished"]) == (2, 2)

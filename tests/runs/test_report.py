@@ -49,18 +49,18 @@ def report(path, outcome, **parts):
 
 def test_each_split_has_its_own_comparison(tmp_path):
     page = report(tmp_path, made_up.result())
-    assert page.tables["test"][0][0] == "Test · 1,821 rows · took no part in the choice"
+    assert page.tables["test"][0][0] == "Test · 1,821 rows · not used to choose"
     assert page.tables["test"][1:] == [
-        ['"This movie simply" learned prompt', "83.9", "82.2–85.5", "81.9"],
-        ['"It was" manual prompt', "82.2", "80.4–83.9", "80.2"],
-        ["empty prompt", "52.2", "49.9–54.5", "50.2"],
-        ["majority class", "49.9", "47.6–52.2", "47.9"],
+        ['"This movie simply" learned prompt', "83.9", "82.2 to 85.5", "81.9"],
+        ['"It was" manual prompt', "82.2", "80.4 to 83.9", "80.2"],
+        ["empty prompt", "52.2", "49.9 to 54.5", "50.2"],
+        ["commonest label", "49.9", "47.6 to 52.2", "47.9"],
     ]
-    assert "took part in the choice" in page.tables["dev"][0][0]
-    assert [row[:3] for row in page.tables["dev"][1:4]] == [
-        ['"This movie simply" learned prompt', "87.5", "71.9–95.0"],
-        ['"Overall just plain" finalist', "81.2", "64.7–91.1"],
-        ['"It was" manual prompt', "75.0", "57.9–86.7"],
+    assert "used to choose, so expect less" in page.tables["dev"][0][0]
+    assert [row[:3] for row in page.tables["dev"][1:3] + page.tables["dev"][-1:]] == [
+        ['"This movie simply" learned prompt', "87.5", "71.9 to 95.0"],
+        ['"It was" manual prompt', "75.0", "57.9 to 86.7"],
+        ['"Overall just plain" finalist', "81.2", "64.7 to 91.1"],
     ]
 
 
@@ -121,7 +121,7 @@ def test_many_classes(tmp_path, classes, first_row):
     [
         (made_up.interrupted(), [], ["Best prompt so far This movie simply", "was interrupted"]),
         (None, [made_up.step(1, best_prompt="So far")], ["Best prompt so far So far", "has not finished"]),
-        (None, [], ["None yet", "no steps to draw"]),
+        (None, [], ["None yet", "has not finished"]),
     ],
 )
 def test_a_run_that_did_not_finish(tmp_path, outcome, steps, expected):
@@ -223,6 +223,28 @@ def test_a_sweep_shows_learning_curves_and_the_paired_lead_over_random(tmp_path)
 def test_the_first_screen_answers_three_questions(tmp_path):
     gains = {"manual": Interval(mean=0.017, low=-0.0022, high=0.03882)}
     text = report(tmp_path, made_up.result(gains=gains)).text
-    assert "How good is it? 83.9% test accuracy On 1,821 test rows, with a 95% interval from 82.2 to 85.5." in text
+    assert "How good is it? It scores 83.9 on 1,821 test rows, with a 95% interval from 82.2 to 85.5." in text
     assert "against 82.2 for the manual prompt. The difference, +1.7 (-0.2 to +3.9), may be chance." in text
-    assert "What next? A search learns more with unlabelled texts." in text
+    assert "What next? Label your rows. promptopt predict RUN FILE" in text and "more with unlabelled texts" in text
+
+
+def test_a_classifiers_page_opens_with_what_predict_uses(tmp_path):
+    page = report(tmp_path, made_up.result(rows_a_second=12.5), export=made_up.HEAD)
+    opening = page.text.partition("The classifier against")[0]
+    assert "2 labels, from 2 models Models an/embedder a/judge" in opening
+    assert "83.9% test accuracy 12.5 rows a second" in opening and "promptopt predict RUN FILE" in opening
+    assert "distilroberta" not in opening and "This movie simply" not in opening
+
+
+def test_a_chat_runs_page_opens_with_its_ladder(tmp_path):
+    page = report(tmp_path, made_up.result(baselines=made_up.LADDER), export=made_up.CHAT)
+    assert next(iter(page.tables)) == "test"
+    assert [row[:2] for row in page.tables["test"][1:]] == [
+        ["your messages", "30.0"],
+        ["with examples", "60.0"],
+        ["with a bias", "55.0"],
+        ["another rung", "70.0"],
+        ["with the learned words", "83.9"],
+        ["commonest label", "50.0"],
+    ]
+    assert "against 70.0 without them" in page.text and "promptopt export RUN --format request" in page.text

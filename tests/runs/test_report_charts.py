@@ -33,6 +33,6 @@ def test_an_accuracy_axis_stays_between_0_and_1():
 
 
 def test_a_long_run_is_averaged_down():
-    chart = curves(range(12_000), {"mean": [0, 10] * 6000})
-    assert (len(chart.lines["mean"]), chart.steps_a_point) == (MAX_POINTS, 40)
-    assert {y for _, y in chart.lines["mean"]} == {100 - chart.y.at(5)}
+    chart = curves({"mean": [range(12_000), [0, 10] * 6000]})
+    assert (len(chart.lines["mean"][0]), chart.steps_a_point) == (MAX_POINTS, 40)
+    assert {y for _, y in chart.lines["mean"][0]} == {100 - chart.y.at(5)}

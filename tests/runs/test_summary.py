@@ -1,42 +1,72 @@
-from promptopt.report.tables import eval_table, points, result_rows, run_summary
+"""The text that ends a run."""
+
+from pathlib import Path
+
+import pytest
+
+from promptopt.report import show_run
+from promptopt.report.tables import points
+from promptopt.runs.folder import RunFolder
 from promptopt.runs.records import Interval, Metrics
 from tests.runs import made_up
 
 
-def test_a_finished_run_is_set_beside_its_baselines():
-    assert run_summary(made_up.result()).splitlines() == [
+@pytest.fixture
+def ending(capsys):
+    def lines(result, **parts):
+        show_run(RunFolder(made_up.write_run(Path("run"), result, **parts)))
+        return capsys.readouterr().out.splitlines()
+
+    return lines
+
+
+def test_a_finished_run_is_set_beside_its_baselines(ending):
+    assert ending(made_up.result()) == [
         'Prompt: "This movie simply"',
         "",
-        "                           test (1,821 rows)         dev (32 rows)",
-        "per cent                  accuracy  macro-F1    accuracy  macro-F1",
-        "learned prompt                83.9      81.9        87.5      85.5",
-        'manual prompt "It was"        82.2      80.2        75.0      73.0',
-        "empty prompt                  52.2      50.2        50.0      48.0",
-        "majority class                49.9      47.9        50.0      48.0",
+        "test (1,821 rows)       accuracy  macro-F1  95% interval",
+        "learned prompt              83.9      81.9  82.2 to 85.5",
+        'manual prompt "It was"      82.2      80.2  80.4 to 83.9',
+        "empty prompt                52.2      50.2  49.9 to 54.5",
+        "commonest label             49.9      47.9  47.6 to 52.2",
         "",
-        "11,968 queries, 70 steps, 3 min 12 s. Stopped: query budget reached.",
+        "The search used up its queries: 11,968 queries, 70 steps, 3 min 12 s.",
+        "Saved in run",
+        "Next: promptopt predict run FILE",
     ]
 
 
-def test_without_a_test_split_dev_is_reported_under_its_own_name():
+def test_a_classifier_ends_with_its_own_models_and_their_speed(ending):
+    lines = ending(made_up.result(rows_a_second=12.5, steps=0, stop_reason="steps"), export=made_up.HEAD)
+    assert lines[0] == "Classifier: an/embedder + a/judge" and lines[3].split()[:2] == ["classifier", "83.9"]
+    assert lines[-4:-2] == [
+        "It predicts 12.5 rows a second here, so 10,000 rows take 13 min 20 s.",
+        "Done in 3 min 12 s.",
+    ]
+
+
+def test_a_chat_run_ends_with_its_ladder_and_the_way_to_its_request(ending):
+    lines = ending(made_up.result(baselines=made_up.LADDER), export=made_up.CHAT)
+    rungs = ["your messages", "with examples", "with a bias", "another rung", "with the learned words"]
+    assert [line.split("  ")[0] for line in lines[3:8]] == rungs
+    assert lines[-1] == "Next: promptopt export run --format request"
+
+
+def test_without_a_test_split_dev_is_reported_under_its_own_name(ending):
     dev = {"dev": made_up.metrics(0.75, 32)}
-    text = run_summary(made_up.result(metrics=dev, baselines={"empty_tuned": dev, "manual": None}))
-    assert "dev (32 rows)" in text
-    assert "without the learned words        75.0      73.0" in text
+    text = "\n".join(ending(made_up.result(metrics=dev, baselines={"empty_tuned": dev, "manual": None})))
+    assert "dev (32 rows)" in text and "without the learned words      75.0      73.0" in text
     assert "test" not in text and "manual" not in text
 
 
-def test_a_baseline_may_lack_a_split():
-    text = run_summary(made_up.result(baselines={"empty": {"test": made_up.metrics(0.5)}}))
-    assert text.splitlines()[5].split() == ["empty", "prompt", "50.0", "48.0", "-", "-"]
-
-
-def test_an_interrupted_run_shows_its_prompt_with_control_characters_escaped():
-    assert run_summary(made_up.interrupted(prompt=" a\n\x1b[2J", steps=1)).splitlines() == [
+def test_an_interrupted_run_shows_its_prompt_with_control_characters_escaped(ending):
+    assert ending(made_up.interrupted(prompt=" a\n\x1b[2J", steps=1)) == [
         r'Best prompt so far: " a\n\x1b[2J"',
         "",
-        "Not evaluated.",
-        "11,968 queries, 1 step, 3 min 12 s. Stopped: interrupted.",
+        "No measured score.",
+        "",
+        "The run was interrupted: 11,968 queries, 1 step, 3 min 12 s.",
+        "Saved in run",
     ]
 
 
@@ -46,13 +76,9 @@ def test_a_tie_is_shown_as_zero_but_a_lead_on_a_tiny_scale_is_kept():
     assert points(Interval(mean=2e-6, low=1e-6, high=3e-6), "reward") == "+0.000002000 (+0.000001000 to +0.000003000)"
 
 
-def test_a_run_of_no_steps_is_simply_done():
-    assert run_summary(made_up.result(steps=0, stop_reason="steps")).endswith("0 steps, 3 min 12 s. Done.")
-
-
-def test_a_stored_interval_is_shown_within_the_range_of_its_score():
+def test_a_stored_interval_is_shown_within_the_range_of_its_score(ending):
     stored = {
         "metrics": {"test": Metrics.of({"chrf": 95}, 3)},
         "intervals": {"learned": Interval(mean=95, low=80, high=110)},
     }
-    assert "80.0 to 100.0" in eval_table(result_rows(made_up.result(baselines={}, **stored)))
+    assert ending(made_up.result(baselines={}, **stored))[3].endswith("80.0 to 100.0")

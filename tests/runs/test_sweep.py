@@ -3,9 +3,10 @@ import io
 
 import pytest
 
-from promptopt.report.sweeps import read_groups, sweep_csv, sweep_table
+from promptopt.report import write_report
+from promptopt.report.sweeps import sweep_table
+from promptopt.runs.folder import is_sweep, read_jobs
 from promptopt.runs.records import Job
-from promptopt.runs.sweep import is_sweep, job_name
 from tests.runs import made_up
 
 
@@ -28,24 +29,23 @@ def test_a_sweep_is_told_from_other_paths(sweep):
 
 
 def test_job_names():
-    assert job_name(Job(folder="0", overrides={"task": "sst2", "seed": "1"})) == "0 task=sst2 seed=1"
-    assert job_name(Job(folder="3", overrides={})) == "3"
+    assert Job(folder="0", overrides={"task": "sst2", "seed": "1"}).name == "0 task=sst2 seed=1"
+    assert Job(folder="3", overrides={}).name == "3"
 
 
 def test_the_table(sweep):
-    assert sweep_table(sweep).splitlines() == [
+    assert sweep_table(read_jobs(sweep)).splitlines() == [
         "setting    split  accuracy    macro-F1    empty  manual  runs  failed  unfinished",
         "task=sst2  test   82.0 ± 2.8  80.0 ± 2.8   52.2    82.2     2       0           0",
         "task=trec  -      -           -               -       -     0       1           1",
         "",
-        "Per cent, mean ± sample deviation. empty and manual are those prompts' mean accuracies.",
-        "",
+        "Scores are the mean ± the standard deviation. empty and manual are those prompts' first scores.",
         "Job 2 task=trec seed=0 failed: No such folder: trec",
     ]
 
 
 def test_the_csv(sweep):
-    assert sweep_csv(read_groups(sweep)).splitlines() == [
+    assert write_report(sweep).with_suffix(".csv").read_text().splitlines() == [
         "task,split,runs,failed,unfinished,accuracy_mean,accuracy_sd,macro_f1_mean,macro_f1_sd,"
         "empty_accuracy,manual_accuracy",
         "sst2,test,2,0,0,0.82,0.028284,0.8,0.028284,0.522,0.822",
@@ -66,5 +66,5 @@ def test_the_csv(sweep):
 )
 def test_text_stays_text_in_a_spreadsheet(tmp_path, value, cell):
     made_up.write_sweep(tmp_path, [({"+task.manual": value}, made_up.result())])
-    header, row = csv.reader(io.StringIO(sweep_csv(read_groups(tmp_path))))
+    header, row = csv.reader(io.StringIO(write_report(tmp_path).with_suffix(".csv").read_text()))
     assert (header[0], row[0]) == ("'+task.manual", cell)

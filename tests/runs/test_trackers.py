@@ -10,8 +10,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from promptopt.errors import UserError
-from promptopt.runs.trackers import Tracker, check_tracker, open_tracker
+from promptopt.runs.trackers import Tracker
 from promptopt.settings import TrackerSettings
 from tests.runs import made_up
 
@@ -39,23 +38,20 @@ def curve(events, tag):
 
 
 def test_none_writes_nothing(tmp_path, caplog):
-    check_tracker(settings("none"))
-    whole_run(open_tracker(settings("none"), tmp_path, {}))
+    whole_run(Tracker(settings("none"), tmp_path, {}))
     assert not list(tmp_path.iterdir()) and not caplog.records
 
 
 @pytest.mark.parametrize("name", ["tensorboard", "wandb"])
 @pytest.mark.parametrize("found", [None, ModuleSpec("a_folder_of_logs", None, is_package=True)])
-def test_a_missing_extra_is_named(monkeypatch, name, found):
-    check_tracker(settings(name))
-    monkeypatch.setattr("promptopt.extras.find_spec", lambda name: found)
-    with pytest.raises(UserError, match=rf'pip install "\.\[{name}\]"'):
-        check_tracker(settings(name))
+def test_a_missing_extra_is_named(cli, quick, monkeypatch, name, found):
+    monkeypatch.setattr("promptopt.errors.find_spec", lambda name: found)
+    assert f'pip install ".[{name}]"' in cli("train", *quick, f"tracker={name}", code=2).err
 
 
 def test_tensorboard_gets_steps_tensors_and_the_result(tmp_path):
     weight = torch.nn.Parameter(torch.tensor([0.0, 1, 2, 3, 4]))
-    tracker = open_tracker(settings("tensorboard"), tmp_path, {"seed": 7})
+    tracker = Tracker(settings("tensorboard"), tmp_path, {"seed": 7})
     tracker.start({"w": weight})
     weight.data += torch.tensor([0.0, 0, 0, 3, 4])
     tracker.log_step(made_up.step(1), {"w": weight})
@@ -77,10 +73,10 @@ def test_tensorboard_gets_steps_tensors_and_the_result(tmp_path):
 
 
 def test_a_resumed_run_replaces_the_steps_that_it_repeats(tmp_path):
-    killed = open_tracker(settings("tensorboard"), tmp_path, {})
+    killed = Tracker(settings("tensorboard"), tmp_path, {})
     for number in (1, 2, 3, 4):
         killed.log_step(made_up.step(number), {})
-    resumed = open_tracker(settings("tensorboard"), tmp_path, {})
+    resumed = Tracker(settings("tensorboard"), tmp_path, {})
     resumed.log_step(made_up.step(3, reward=-1), {})
     rewards = read_events(tmp_path).Scalars("search/reward")
     assert [(event.step, event.value) for event in rewards] == [(1, 10), (2, 20), (3, -1)]
@@ -91,7 +87,7 @@ def test_a_resumed_run_replaces_the_steps_that_it_repeats(tmp_path):
 def test_a_large_tensor_is_sampled_across_its_columns_without_using_the_seed(tmp_path):
     weight = torch.arange(768.0).repeat(2048, 1)
     state = torch.get_rng_state()
-    tracker = open_tracker(settings("tensorboard"), tmp_path, {})
+    tracker = Tracker(settings("tensorboard"), tmp_path, {})
     tracker.start({"w": weight})
     tracker.log_step(made_up.step(1), {"w": weight + 0.5})
     tracker.finish(None)
@@ -105,21 +101,22 @@ def test_a_large_tensor_is_sampled_across_its_columns_without_using_the_seed(tmp
 
 def test_a_tracker_that_cannot_open_warns_once(tmp_path, caplog):
     (tmp_path / "tensorboard").write_text("in the way")
-    whole_run(open_tracker(settings("tensorboard"), tmp_path, {}))
+    whole_run(Tracker(settings("tensorboard"), tmp_path, {}))
     (record,) = caplog.records
     assert "tensorboard tracker failed" in record.message and "FileExistsError" in record.message
 
 
-@pytest.mark.parametrize(("method", "steps"), [("start", 0), ("log_step", 1), ("log_result", 2), ("close", 2)])
-def test_a_failure_warns_once_without_the_key_and_switches_off(monkeypatch, caplog, method, steps):
+@pytest.mark.parametrize(("method", "steps"), [("log", 1), ("finish", 2)])
+def test_a_failure_warns_once_without_the_key_and_switches_off(tmp_path, monkeypatch, caplog, method, steps):
     monkeypatch.setenv("WANDB_API_KEY", KEY)
-    backend = MagicMock()
-    getattr(backend, method).side_effect = backend.close.side_effect = BrokenPipeError(f"sent {KEY}")
-    whole_run(Tracker("wandb", backend))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setitem(sys.modules, "wandb", wandb := MagicMock())
+    run = wandb.init()
+    getattr(run, method).side_effect = run.finish.side_effect = BrokenPipeError(f"sent {KEY}")
+    whole_run(Tracker(settings("wandb"), tmp_path, {}))
     (record,) = caplog.records
     assert record.message.endswith("BrokenPipeError: sent [key]")
-    assert backend.log_step.call_count == steps
-    assert backend.close.called
+    assert run.log.call_count == steps and run.finish.called
 
 
 @pytest.mark.parametrize(("logged_in", "mode"), [(True, "online"), (False, "offline")])
@@ -129,7 +126,7 @@ def test_wandb_goes_offline_rather_than_ask_for_a_login(tmp_path, monkeypatch, c
     wandb.login.return_value = logged_in
     monkeypatch.setitem(sys.modules, "wandb", wandb)
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    whole_run(open_tracker(settings("wandb"), tmp_path, {}))
+    whole_run(Tracker(settings("wandb"), tmp_path, {}))
     wandb.login.assert_called_once_with(prompt=False, verify=False)
     assert wandb.init.call_args.kwargs["mode"] == mode
     assert ("wandb sync" in caplog.text) is not logged_in
@@ -138,12 +135,12 @@ def test_wandb_goes_offline_rather_than_ask_for_a_login(tmp_path, monkeypatch, c
 RUN_AND_RESUME = """
 import sys
 from pathlib import Path
-from promptopt.runs.trackers import open_tracker
+from promptopt.runs.trackers import Tracker
 from promptopt.settings import TrackerSettings
 from tests.runs import made_up
 
 for steps, result in [((1, 2), None), ((2, 3), made_up.result())]:
-    tracker = open_tracker(TrackerSettings(name="wandb", project="trials"), Path(sys.argv[1]), {"seed": 7})
+    tracker = Tracker(TrackerSettings(name="wandb", project="trials"), Path(sys.argv[1]), {"seed": 7})
     tracker.start({})
     for number in steps:
         tracker.log_step(made_up.step(number), {})

@@ -8,12 +8,13 @@ import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 
 from promptopt.config.overrides import from_file
 from promptopt.sweeps import launchers, plan_sweep
-from promptopt.sweeps.engines import Submitted
 from promptopt.sweeps.jobs import JobRequest
 
 AWKWARD = "It's ${x} ???"
@@ -55,8 +56,8 @@ def interrupt_once_job_1_steps():
     return found
 
 
-def test_a_sweep_outlives_a_crash_and_ctrl_c_and_ends_under_other_launchers(cli, quick, monkeypatch):
-    monkeypatch.setattr(launchers, "cores", lambda: 2)
+def test_a_sweep_outlives_a_crash_and_ctrl_c_and_ends_under_other_launchers(cli, quick, slurm, monkeypatch):
+    monkeypatch.setattr(launchers, "usable_cores", lambda: 2)
     joblib = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweep.dir=s"]
     endless = ["budget.queries=null", "budget.steps=100000", "learner=random", f"task.manual={AWKWARD}"]
     with meanwhile(kill_job_0), meanwhile(interrupt_once_job_1_steps):
@@ -67,10 +68,13 @@ def test_a_sweep_outlives_a_crash_and_ctrl_c_and_ends_under_other_launchers(cli,
     assert "with 1 threads" in Path("s/logs/1.log").read_text()
 
     cli("resume", "s/1", "budget.steps=2")
-    finished = cli("resume", "s", "budget.steps=2", "hydra/launcher=submitit_local", "hydra.launcher.cpus_per_task=1")
+    slurm("(SLURM_JOB_ID=77 sh script; touch ended) >/dev/null 2>&1 & echo Submitted batch job 77")
+    monkeypatch.setattr("submitit.SlurmJob.done", lambda job: Path("ended").exists())
+    monkeypatch.setattr(launchers.OnSlurm, "poll_seconds", 0.1)
+    finished = cli("resume", "s", "budget.steps=2", "hydra/launcher=submitit_slurm", "hydra.launcher.cpus_per_task=1")
     assert finished.out.splitlines()[1].split()[-3:] == ["2", "0", "0"] and "Job 1" not in finished.err
     assert read("s/0/result.json")["manual_prompt"] == AWKWARD
-    assert read("s/sweep.json")["hydra"] == {"hydra/launcher": "submitit_local", "hydra.launcher.cpus_per_task": "1"}
+    assert read("s/sweep.json")["hydra"] == {"hydra/launcher": "submitit_slurm", "hydra.launcher.cpus_per_task": "1"}
 
     pickles = list(Path("s").rglob("*.pkl"))
     for path in pickles:
@@ -86,7 +90,8 @@ def slurm(tmp_path, monkeypatch):
 
     def install(commands):
         (programs := tmp_path / "bin").mkdir()
-        for name, text in {"sbatch": f'cp "$1" {tmp_path}/script\n{commands}', "srun": "", "scancel": ""}.items():
+        srun = 'while [ "$2" != -u ]; do shift; done; exec "$@"'
+        for name, text in {"sbatch": f'cp "$1" {tmp_path}/script\n{commands}', "srun": srun, "scancel": ""}.items():
             (programs / name).write_text(f"#!/bin/sh\n{text}\n")
             (programs / name).chmod(0o755)
         monkeypatch.setenv("PATH", f"{programs}{os.pathsep}{os.environ['PATH']}")
@@ -124,19 +129,22 @@ def test_slurms_ids_are_saved_while_the_jobs_wait(cli, quick, slurm, monkeypatch
     ("visible", "count", "seen"),
     [(None, None, None), ("2,3", None, "2,3"), ("2,3", 1, "2"), (None, 1, "0"), ("2", 0, "")],
 )
-def test_local_submitit_jobs_see_the_sweeps_gpus(monkeypatch, tmp_path, visible, count, seen):
-    found, name = [], launchers.GPUS
-
-    def run_here(executor, work, requests, threads):
-        monkeypatch.setenv(name, "0" if count else "")  # as submitit's local executor does
-        return [work(requests[0], 1)]
-
+def test_local_jobs_see_the_sweeps_gpus_and_are_stopped_at_their_time_limit(
+    monkeypatch, tmp_path, visible, count, seen
+):
+    name = launchers.GPUS
     monkeypatch.delenv(name, raising=False) if visible is None else monkeypatch.setenv(name, visible)
-    monkeypatch.setattr("submitit.AutoExecutor.map_array", run_here)
-    monkeypatch.setattr(launchers, "_work", lambda *_: found.append(os.environ.get(name)))
-    request = JobRequest(index=0, title="0", folder=tmp_path, cwd=tmp_path, overrides={}, changes={})
-    launchers._submit(Submitted(gpus_per_node=count), tmp_path, [request], 1)
-    assert found == [seen]
+    monkeypatch.setattr("subprocess.Popen", popen := MagicMock())
+    process = popen.return_value
+    process.poll.return_value = process.returncode = None
+    (tmp_path / "logs").mkdir()
+    request = JobRequest(folder=tmp_path / "0", cwd=tmp_path, overrides={}, changes={}, threads=1)
+    (started,) = launchers.LAUNCHERS["submitit_local"](gpus_per_node=count, timeout_min=1).start([request])
+    assert popen.call_args.kwargs["env"].get(name) == seen
+    assert not started.done() and not process.stdin.close.called
+    later = time.monotonic() + 61
+    monkeypatch.setattr(launchers, "time", SimpleNamespace(monotonic=lambda: later))
+    assert not started.done() and process.stdin.close.called
 
 
 def test_the_sweepers_params_are_swept(caplog):
@@ -147,26 +155,21 @@ def test_the_sweepers_params_are_swept(caplog):
         ("a", from_file(Path("own.yaml"))),
         ("b", {"hydra.sweeper.params": "{seed:'0,1',learner:'sql,ppo'}"}),
     ]:
-        jobs = read(plan_sweep(given | {"hydra.sweep.dir": name}) / "sweep.json")["jobs"]
-        assert [job["overrides"] for job in jobs] == [{"seed": s, "learner": n} for s in "01" for n in ("sql", "ppo")]
+        _, sweep = plan_sweep(given | {"hydra.sweep.dir": name})
+        assert [job.overrides for job in sweep.jobs] == [
+            {"seed": s, "learner": n} for s in "01" for n in ("sql", "ppo")
+        ]
     assert "hydra.sweeper.params.seed takes the place of seed" in caplog.text
 
 
 def test_a_learners_key_must_suit_some_job_of_the_sweep(cli):
-    assert (
-        len(
-            read(plan_sweep({"learner": "sql,random", "learner.lr": "1e-3", "hydra.sweep.dir": "s"}) / "sweep.json")[
-                "jobs"
-            ]
-        )
-        == 2
-    )
+    assert len(plan_sweep({"learner": "sql,random", "learner.lr": "1e-3"})[1].jobs) == 2
     assert "learner.lr" in cli("train", "-m", "learner=random", "learner.lr=1e-3", "seed=0,1", code=2).err
 
 
 def test_the_memory_is_known_without_sysconf_as_on_windows(monkeypatch):
     monkeypatch.delattr(os, "sysconf")
-    assert launchers.memory() > 2**28
+    assert launchers.local_shares(1, None)[0] == 1
 
 
 @pytest.mark.parametrize(
@@ -174,8 +177,10 @@ def test_the_memory_is_known_without_sysconf_as_on_windows(monkeypatch):
     [(20, None, 64, (8, 1)), (20, None, 9, (2, 4)), (3, None, 64, (3, 2)), (20, 16, 2, (16, 1)), (5, None, 2, (1, 8))],
 )
 def test_jobs_share_the_cores_and_the_memory(monkeypatch, count, n_jobs, gigabytes, shares):
-    monkeypatch.setattr(launchers, "cores", lambda: 8)
-    monkeypatch.setattr(launchers, "memory", lambda: gigabytes * 2**30)
+    monkeypatch.setattr(launchers, "usable_cores", lambda: 64)
+    limits = {"cpu.max": "800000 100000", "memory.max": str(gigabytes * 2**30)}
+    monkeypatch.setattr(Path, "read_text", lambda path: limits[path.name])
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**40))
     assert launchers.local_shares(count, n_jobs) == shares
 
 
@@ -204,8 +209,8 @@ def test_a_mistake_stops_the_sweep_before_it_starts(cli, given, message):
 
 @pytest.mark.parametrize(
     ("key", "extra"),
-    [("launcher=joblib", "joblib"), ("launcher=submitit_slurm", "submitit"), ("sweeper=optuna", "optuna")],
+    [("launcher=ray", "ray"), ("launcher=submitit_slurm", "submitit"), ("sweeper=optuna", "optuna")],
 )
 def test_a_missing_extra_is_named(cli, monkeypatch, key, extra):
-    monkeypatch.setattr("promptopt.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("promptopt.errors.find_spec", lambda name: None)
     assert f'pip install ".[{extra}]"' in cli("train", "-m", f"hydra/{key}", code=2).err

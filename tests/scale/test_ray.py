@@ -103,7 +103,7 @@ def test_mistakes_are_explained_before_anything_starts(cli, quick, monkeypatch):
         unused.bind(("127.0.0.1", 0))
         address = f"workers.address=127.0.0.1:{unused.getsockname()[1]}"
         assert "No Ray cluster answers" in cli("train", *quick, "workers=ray", address, code=2).err
-    monkeypatch.setattr("promptopt.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("promptopt.errors.find_spec", lambda name: None)
     assert 'pip install ".[ray]"' in cli("train", *quick, "workers=ray", code=2).err
 
 

@@ -5,9 +5,8 @@ from pathlib import Path
 import pytest
 
 from promptopt.errors import UserError
-from promptopt.runs.records import Job, Metrics, Result, Sweep
-from promptopt.runs.storage import to_json
-from promptopt.sweeps.engines import Tuning, best_trial, next_trials
+from promptopt.runs.records import Job, Metrics, Result
+from promptopt.sweeps.tuning import Tuning, best_trial
 from tests.tiny import SHORT_ROWS, write_csv
 
 OPTUNA = ["train", "-m", "hydra/sweeper=optuna"]
@@ -36,24 +35,21 @@ def test_a_tuned_sweep_names_its_best_trial_and_can_be_extended(cli, quick):
     assert "cannot change" in cli("resume", "s", "hydra/sweeper=basic", code=2).err
 
 
-def test_tuning_follows_dev_and_not_test(tmp_path):
+def test_tuning_follows_dev_and_not_test():
     space, jobs = {"x": "interval(0,1)"}, []
-    while trials := next_trials(tmp_path, space, jobs, Tuning(n_trials=30), 2):
+    while trials := Tuning(n_trials=30).next_trials(space, jobs, 2):
         for job in trials:
             x = float(job.overrides["x"])
             metrics = {s: Metrics(accuracy=v, macro_f1=v, examples=1) for s, v in [("dev", x), ("test", 1 - x)]}
             blank = {"queries": 1, "steps": 1, "seconds": 1, "baselines": {}, "candidates": []}
             result = Result(prompt="p", stop_reason="queries", metrics=metrics, **blank)
-            (tmp_path / job.folder).mkdir()
-            (tmp_path / job.folder / "result.json").write_text(to_json(result))
-            jobs.append(job.model_copy(update={"error": "failed"}) if job.folder == "3" else job)
+            jobs.append(job.model_copy(update={"error": "failed"} if job.folder == "3" else {"result": result}))
     tried = [float(job.overrides["x"]) for job in jobs]
     assert len(set(tried)) == 30 and statistics.median(tried[10:]) > 0.75
-    (tmp_path / "sweep.json").write_text(to_json(Sweep(cwd=".", overrides=[], jobs=jobs, space=space)))
-    assert f"x={max(tried[:3] + tried[4:])}," in best_trial(tmp_path)
+    assert f"x={max(tried[:3] + tried[4:])}," in best_trial(jobs)
 
 
-def test_a_run_with_no_dev_score_cannot_be_tuned(cli, quick, tmp_path):
+def test_a_run_with_no_dev_score_cannot_be_tuned(cli, quick):
     texts = write_csv(Path("texts.csv"), [(text,) for text, _ in SHORT_ROWS[:30]], ["text"])
     data = [f"data.unlabelled={texts}", f"data.test={write_csv(Path('test.csv'), SHORT_ROWS[30:])}"]
     command = [*OPTUNA, *quick[1:3], *data, "task.labels=[negative,positive]", "prompt.length=2,3"]
@@ -61,14 +57,13 @@ def test_a_run_with_no_dev_score_cannot_be_tuned(cli, quick, tmp_path):
 
     blank = {"queries": 1, "steps": 1, "seconds": 1, "baselines": {}, "candidates": []}
     result = Result(prompt="p", stop_reason="queries", metrics={"test": Metrics(accuracy=1, examples=1)}, **blank)
-    (tmp_path / "result.json").write_text(to_json(result))
     with pytest.raises(UserError, match="Optuna tunes the dev score"):
-        next_trials(tmp_path, {"x": "interval(0,1)"}, [Job(folder=".", overrides={"x": "0.5"})], Tuning(), 1)
+        Tuning().next_trials({"x": "interval(0,1)"}, [Job(folder=".", overrides={"x": "0.5"}, result=result)], 1)
 
 
-def test_no_trial_is_repeated(tmp_path):
+def test_no_trial_is_repeated():
     space = {"learner": "choice(sql,ppo)", "seed": "int(interval(0,2))"}
-    trials = next_trials(tmp_path, space, [], Tuning(), 20)
+    trials = Tuning().next_trials(space, [], 20)
     assert sorted(tuple(job.overrides.values()) for job in trials) == [(a, b) for a in ("ppo", "sql") for b in "012"]
 
 

@@ -60,7 +60,7 @@ def test_a_stray_row_or_a_slash_leaves_a_doubt(cli):
 def test_train_eval_predict_export_suggest_and_report(cli, models, table):
     finished = cli("train", *models, f"data.train={joined(';')}", "run.dir=run")
     folder = RunFolder(Path("run"))
-    scores, outputs = folder.result().metrics["test"].scores, folder.outputs()
+    scores, outputs = folder.result().metrics["test"].scores, folder.predictions()
     truth, given = (
         np.array([[each in getattr(row, key) for each in TOPICS] for row in outputs])
         for key in ("reference", "prediction")

@@ -12,8 +12,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from promptopt.deadline import STOP_AT, check_time
-from promptopt.errors import ServerDown, UserError
-from promptopt.extras import require
+from promptopt.errors import ServerDown, UserError, require
 from promptopt.models import keys
 from promptopt.models.endpoint import replies
 from promptopt.models.endpoint.replies import JsonRequest, Reply
