@@ -143,7 +143,7 @@ def cost_line(result: Result) -> str:
     used = [counted(result.queries, "query", "queries"), counted(result.steps, "step"), waited]
     if result.tokens is not None:
         used.insert(1, f"{counted(result.tokens, 'token')} and {result.evaluation_tokens or 0:,} for the evaluation")
-    return f"{STOP_REASONS.get(result.stop_reason, 'Done')}: {', '.join(used)}."
+    return f"{', '.join(used)}. {STOP_REASONS.get(result.stop_reason, 'Done')}."
 
 
 def run_summary(result: Result, export: Export) -> str:

@@ -49,14 +49,14 @@ def report(path, outcome, **parts):
 
 def test_each_split_has_its_own_comparison(tmp_path):
     page = report(tmp_path, made_up.result())
-    assert page.tables["test"][0][0] == "Test · 1,821 rows · not used to choose"
+    assert page.tables["test"][0][0] == "Test · 1,821 rows · held out"
     assert page.tables["test"][1:] == [
         ['"This movie simply" learned prompt', "83.9", "82.2 to 85.5", "81.9"],
         ['"It was" manual prompt', "82.2", "80.4 to 83.9", "80.2"],
         ["empty prompt", "52.2", "49.9 to 54.5", "50.2"],
         ["commonest label", "49.9", "47.6 to 52.2", "47.9"],
     ]
-    assert "used to choose, so expect less" in page.tables["dev"][0][0]
+    assert "used to choose the result" in page.tables["dev"][0][0]
     assert [row[:3] for row in page.tables["dev"][1:3] + page.tables["dev"][-1:]] == [
         ['"This movie simply" learned prompt', "87.5", "71.9 to 95.0"],
         ['"It was" manual prompt', "75.0", "57.9 to 86.7"],
@@ -231,7 +231,7 @@ def test_the_first_screen_answers_three_questions(tmp_path):
 def test_a_classifiers_page_opens_with_what_predict_uses(tmp_path):
     page = report(tmp_path, made_up.result(rows_a_second=12.5), export=made_up.HEAD)
     opening = page.text.partition("The classifier against")[0]
-    assert "2 labels, from 2 models Models an/embedder a/judge" in opening
+    assert "Combines 2 models Models an/embedder a/judge" in opening
     assert "83.9% test accuracy 12.5 rows a second" in opening and "promptopt predict RUN FILE" in opening
     assert "distilroberta" not in opening and "This movie simply" not in opening
 

@@ -30,7 +30,7 @@ def test_a_finished_run_is_set_beside_its_baselines(ending):
         "empty prompt                52.2      50.2  49.9 to 54.5",
         "commonest label             49.9      47.9  47.6 to 52.2",
         "",
-        "The search used up its queries: 11,968 queries, 70 steps, 3 min 12 s.",
+        "11,968 queries, 70 steps, 3 min 12 s. The search used up its queries.",
         "Saved in run",
         "Next: promptopt predict run FILE",
     ]
@@ -65,7 +65,7 @@ def test_an_interrupted_run_shows_its_prompt_with_control_characters_escaped(end
         "",
         "No measured score.",
         "",
-        "The run was interrupted: 11,968 queries, 1 step, 3 min 12 s.",
+        "11,968 queries, 1 step, 3 min 12 s. The run was interrupted.",
         "Saved in run",
     ]
 
