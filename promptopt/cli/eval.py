@@ -82,7 +82,7 @@ def run(arguments: Namespace) -> int:
         trained = folder.manifest().settings.task_lm.name
         if trained != request.settings.task_lm.name and "task" not in given:
             own = score_rows(result, request.exports[0], request.split).values()
-            rows = [replace(row, task_lm=trained, lead=None) for row in own]
+            rows = [replace(row, task_lm=trained, lead=None, rows_a_second=None) for row in own]
     _evaluate(request, rows, save, arguments.json)
     return 0
 

@@ -18,11 +18,16 @@ NAMES = {
     "empty_tuned": "without the learned words",
     "empty": "empty prompt",
     "random": "random prompts",
-    "majority": "commonest label",
+    "majority": "majority class",
 }
 # Each rung of a chat model's ladder adds something to the one before it.
-RUNGS = {"init": "your messages", "examples": "with examples", "bias": "with a bias"}
-RUNGS["replies"] = "with chosen reply words"
+RUNGS = {
+    "init": "your messages",
+    "examples": "with examples",
+    "bias": "with a bias",
+    "replies": "with chosen reply words",
+    "opening": "with the learned words",
+}
 STOP_REASONS = {
     "queries": "The search used up its queries",
     "minutes": "The search used up its time",
@@ -48,6 +53,7 @@ class ScoreRow:
     prompt: str | None = None
     # This is the paired lead of the run's result over this row.
     lead: Interval | None = None
+    rows_a_second: float | None = None
     task_lm: str = ""
     refitted: bool = False
 
@@ -63,12 +69,17 @@ def score_rows(outcome: Outcome, export: Export | None, split: str | None = None
     is_reported = split in (None, outcome.reported_split)
     keys = sorted(scored, key=lambda key: (key != "learned", -scored[key].score))
     names = dict(NAMES)
+    speeds = {**outcome.speeds, "learned": outcome.rows_a_second}
     prompts = {"plain": outcome.prompt, "manual": outcome.manual_prompt, "init": outcome.init_prompt}
     if export and export.head:
         names["learned"] = "classifier"
-    elif export and export.opens_reply:
-        keys = sorted(scored, key=lambda key: (key == "majority", key == "learned"))
-        names |= RUNGS | {"learned": "with the learned words" if outcome.prompt else "the saved request"}
+    elif export and export.opens_reply and scored:
+        # The result stands in the place of the rung that was kept.
+        kept = next(iter(outcome.duplicates), "opening")
+        keys = [key for key in scored if key not in ("learned", "majority")]
+        keys.insert(keys.index(kept) if kept in keys else len(keys), "learned")
+        keys += ["majority"] * ("majority" in scored)
+        names |= RUNGS | {"learned": f"{RUNGS.get(kept, kept)} (saved)"}
     return {
         key: ScoreRow(
             name=names.get(key, key.replace("_", " ")),
@@ -78,6 +89,7 @@ def score_rows(outcome: Outcome, export: Export | None, split: str | None = None
             scored_by=outcome.readings.get(key, ""),
             prompt=prompts.get(key),
             lead=outcome.gains.get(key) if is_reported else None,
+            rows_a_second=speeds.get(key),
         )
         for key in keys
         # A copy of the result says nothing. But a head may keep the user's own prompt while the run exports another.
@@ -105,6 +117,7 @@ def score_table(rows: Collection[ScoreRow]) -> str:
     # Rewards and overlaps differ far more between rows than between prompts, so only a paired lead tells much.
     if headline not in SHARES:
         numbers["the result's lead (95%)"] = [points(row.lead, headline) for row in rows]
+    numbers["rows a second"] = [f"{row.rows_a_second:,.1f}" if row.rows_a_second else "" for row in rows]
     remarks = {
         "scored by": [row.scored_by for row in rows],
         "refitted": ["yes" if row.refitted else "no" if is_transfer else "" for row in rows],
@@ -161,7 +174,7 @@ def run_summary(result: Result, export: Export) -> str:
         lines.append(f"Template: {quoted(result.template)}")
     lines += ["", score_table(score_rows(result, export).values()) or "No measured score.", ""]
     if speed := result.rows_a_second:
-        lines.append(f"It predicts {speed:,.1f} rows a second here, so 10,000 rows take {duration(10_000 / speed)}.")
+        lines.append(f"At {speed:,.1f} rows a second, 10,000 rows take {duration(10_000 / speed)} on this machine.")
     if result.prompt_gain:
         lines.append(f"Used alone, the prompt gains {points(result.prompt_gain, 'accuracy')} points over an empty one.")
     return "\n".join([*lines, *judge_lines(result.judges), *result.notes, cost_line(result)])

@@ -95,6 +95,10 @@ class Outcome(Record):
     gains: dict[str, Interval] = {}
     # In classification, how the answers of `learned` and of each baseline were read.
     readings: dict[str, str] = {}
+    # How fast a local classifier read the test rows, unless the cache had them.
+    rows_a_second: float | None = None
+    # The same for the baselines that can predict in its place: embedder_alone and plain.
+    speeds: dict[str, float] = {}
     manual_prompt: str | None = None
     init_prompt: str | None = None
     warnings: list[str] = []
@@ -123,8 +127,6 @@ class Result(Outcome):
     seconds: float
     # All the time that the user waited, with start-up and the final evaluation.
     waited_seconds: float | None = None
-    # How fast a local classifier read the test rows, unless the cache had them.
-    rows_a_second: float | None = None
     # An endpoint's tokens: those that count towards the budget, and those of the final evaluation.
     tokens: int | None = None
     evaluation_tokens: int | None = None

@@ -54,7 +54,7 @@ def test_each_split_has_its_own_comparison(tmp_path):
         ['"This movie simply" learned prompt', "83.9", "82.2 to 85.5", "81.9"],
         ['"It was" manual prompt', "82.2", "80.4 to 83.9", "80.2"],
         ["empty prompt", "52.2", "49.9 to 54.5", "50.2"],
-        ["commonest label", "49.9", "47.6 to 52.2", "47.9"],
+        ["majority class", "49.9", "47.6 to 52.2", "47.9"],
     ]
     assert "used to choose the result" in page.tables["dev"][0][0]
     assert [row[:3] for row in page.tables["dev"][1:3] + page.tables["dev"][-1:]] == [
@@ -244,7 +244,7 @@ def test_a_chat_runs_page_opens_with_its_ladder(tmp_path):
         ["with examples", "60.0"],
         ["with a bias", "55.0"],
         ["another rung", "70.0"],
-        ["with the learned words", "83.9"],
-        ["commonest label", "50.0"],
+        ["with the learned words (saved)", "83.9"],
+        ["majority class", "50.0"],
     ]
     assert "against 70.0 without them" in page.text and "promptopt export RUN --format request" in page.text

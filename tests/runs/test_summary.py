@@ -28,7 +28,7 @@ def test_a_finished_run_is_set_beside_its_baselines(ending):
         "learned prompt              83.9      81.9  82.2 to 85.5",
         'manual prompt "It was"      82.2      80.2  80.4 to 83.9',
         "empty prompt                52.2      50.2  49.9 to 54.5",
-        "commonest label             49.9      47.9  47.6 to 52.2",
+        "majority class              49.9      47.9  47.6 to 52.2",
         "",
         "11,968 queries, 70 steps, 3 min 12 s. The search used up its queries.",
         "Saved in run",
@@ -40,16 +40,21 @@ def test_a_classifier_ends_with_its_own_models_and_their_speed(ending):
     lines = ending(made_up.result(rows_a_second=12.5, steps=0, stop_reason="steps"), export=made_up.HEAD)
     assert lines[0] == "Classifier: an/embedder + a/judge" and lines[3].split()[:2] == ["classifier", "83.9"]
     assert lines[-4:-2] == [
-        "It predicts 12.5 rows a second here, so 10,000 rows take 13 min 20 s.",
+        "At 12.5 rows a second, 10,000 rows take 13 min 20 s on this machine.",
         "Done in 3 min 12 s.",
     ]
 
 
 def test_a_chat_run_ends_with_its_ladder_and_the_way_to_its_request(ending):
     lines = ending(made_up.result(baselines=made_up.LADDER), export=made_up.CHAT)
-    rungs = ["your messages", "with examples", "with a bias", "another rung", "with the learned words"]
+    rungs = ["your messages", "with examples", "with a bias", "another rung", "with the learned words (saved)"]
     assert [line.split("  ")[0] for line in lines[3:8]] == rungs
     assert lines[-1] == "Next: promptopt export run --format request"
+
+
+def test_a_rung_that_was_not_kept_stays_on_the_ladder(ending):
+    lines = ending(made_up.result(baselines=made_up.LADDER, duplicates=["examples"]), export=made_up.CHAT)
+    assert [line.split("  ")[0] for line in lines[3:6]] == ["your messages", "with examples (saved)", "with a bias"]
 
 
 def test_without_a_test_split_dev_is_reported_under_its_own_name(ending):
