@@ -36,6 +36,8 @@ class Deadline:
     def __init__(self, minutes: float | None) -> None:
         self.limit = 60 * (minutes or math.inf)
         self.started = time.monotonic()
+        # In a resumed run, these seconds count in reports but not towards the limit, since their work is repeated.
+        self.repeated = 0.0
         self.left_out: list[str] = []
         self._kept = min(KEPT_OF_A_SHORT_LIMIT * self.limit, 60 + KEPT_OF_A_LONG_LIMIT * self.limit) if minutes else 0
 
@@ -46,7 +48,7 @@ class Deadline:
     @property
     def left(self) -> float:
         """The seconds that the work under way may still take."""
-        return min(self.started + self.limit - self._kept, STOP_AT.get()) - time.monotonic()
+        return min(self.started + self.repeated + self.limit - self._kept, STOP_AT.get()) - time.monotonic()
 
     def begin_final_evaluation(self) -> None:
         self._kept = 0

@@ -27,7 +27,7 @@ from promptopt.runs.trackers import Tracker
 from promptopt.search.budget import SPENT
 from promptopt.search.candidates import Standing
 from promptopt.search.loop import Search
-from promptopt.tasks.final_evaluation import final_evaluation
+from promptopt.tasks.final_evaluation import final_evaluation, finalists
 from promptopt.tasks.task import Task
 from promptopt.workflows.checks import counts_tokens
 from promptopt.workflows.teacher import beside_teacher, taught_pool
@@ -42,9 +42,10 @@ LATER_STAGES = {STEPS: 1, SELECTION: 2, None: 3}
 # A run with fewer learning steps than this gets a warning, which names the budget for a short search.
 FEWEST_STEPS = 3
 SHORT_SEARCH = 10
-# Under `budget.minutes`, the search leaves the rest of its time for the comparison with the starting prompt.
+# Under `budget.minutes`, the search leaves the rest of its time for choosing the result, which takes longer
+# where a starting prompt must be beaten.
 SEARCH_SHARE = 0.9
-FINALISTS_SHARE = 0.1
+SEARCH_SHARE_WITH_INIT = 0.65
 
 
 def train(task: Task, folder: RunFolder, saved: Checkpoint | None, started: float, spent: float = 0.0) -> None:
@@ -52,8 +53,9 @@ def train(task: Task, folder: RunFolder, saved: Checkpoint | None, started: floa
 
     The user began to wait at `started`, by `time.monotonic`. Before that, the run had taken `spent` seconds.
     """
-    task.deadline.started = started
-    run = Run(task, folder, started - spent)
+    task.deadline.started = started - spent
+    task.deadline.repeated = spent
+    run = Run(task, folder)
     try:
         with catching_signals(), closing(task), closing(run):
             try:
@@ -61,8 +63,8 @@ def train(task: Task, folder: RunFolder, saved: Checkpoint | None, started: floa
                 run.label_the_pool()
                 # A resume with `budget.steps=0` still selects among the prompts that the run has tried.
                 if task.searches or (saved and folder.steps() and not task.stages_classify):
-                    run.set_up(saved, spent)
-                    with task.deadline.attempt(None, SEARCH_SHARE):
+                    run.set_up(saved)
+                    with task.deadline.attempt(None, SEARCH_SHARE_WITH_INIT if task.init else SEARCH_SHARE):
                         search = run.propose()
                         run.take_steps(search)
                         run.select(search)
@@ -84,11 +86,10 @@ def train(task: Task, folder: RunFolder, saved: Checkpoint | None, started: floa
 class Run:
     """It has a method for each part of `train`, and keeps the run's folder up to date."""
 
-    def __init__(self, task: Task, folder: RunFolder, started: float) -> None:
+    def __init__(self, task: Task, folder: RunFolder) -> None:
         self.task = task
         self.folder = folder
         self.tracker = Tracker(task.settings.tracker, folder.path, task.settings.model_dump(mode="json"))
-        self._started = started
         self._search: Search | None = None
         self._standings: list[Standing] = []
         self._result: Result | None = None
@@ -123,23 +124,21 @@ class Run:
             if predictor:
                 self._offer(title, predictor)
             if predictor and is_first:
-                waited = duration(time.monotonic() - self._started)
+                waited = duration(task.deadline.seconds)
                 log.info("The first classifier is ready after %s, and is saved. The run goes on to improve it.", waited)
         if task.pool and not self.folder.pool_file.exists():
             task.pool.save(self.folder.pool_file)
         # An endpoint's tokens count towards the budget from here on.
-        task.budget.queries = 0
-        task.budget.count_tokens_from(0)
+        task.budget.restart()
 
-    def set_up(self, saved: Checkpoint | None, spent: float) -> None:
+    def set_up(self, saved: Checkpoint | None) -> None:
         """Make the task's choices, or restore them and the search from a checkpoint."""
         task = self.task
         if saved:
             self._search = Search(task, learner_class(task.settings.learner.name), saved)
         else:
-            with self._preparing():
+            with self._progress("Preparing"):
                 task.set_up(None)
-        task.budget.lost_seconds += max(0.0, spent - task.budget.total_seconds)
         step = self._search.history.step if self._search else 0
         self.folder.drop_steps_after(step)
         for warning in self.folder.lost_steps(step):
@@ -148,7 +147,7 @@ class Run:
     def propose(self) -> Search:
         """Build the policy over a proposed vocabulary, unless it has been restored."""
         if self._search is None:
-            with self._preparing():
+            with self._progress("Preparing"):
                 self._search = Search(self.task, learner_class(self.task.settings.learner.name))
             self._save_checkpoint(self._search)
         return self._search
@@ -160,11 +159,11 @@ class Run:
         saved_at = time.monotonic()
         self.tracker.start(tensors)
         try:
-            with self._progress("Searching", search) as progress, closing(search.steps()) as steps:
+            with self._progress("Searching") as progress, closing(search.steps()) as steps:
                 for step in steps:
                     self.folder.append_step(step)
                     self.tracker.log_step(step, tensors)
-                    progress.show(self._fraction(search), f"reward {step.reward:.1f}, best {step.best_prompt!r:.80}")
+                    progress.show(self._fraction(), f"reward {step.reward:.1f}, best {step.best_prompt!r:.80}")
                     if time.monotonic() - saved_at >= self.task.settings.run.checkpoint_seconds:
                         self._save_checkpoint(search)
                         saved_at = time.monotonic()
@@ -184,9 +183,9 @@ class Run:
             )
 
     def select(self, search: Search) -> None:
-        with self._progress("Selecting", search) as progress:
+        with self._progress("Selecting") as progress:
             for leader in search.selection.rounds(search.stop_reason):
-                progress.show(self._fraction(search), f"best {leader.prompt.text!r:.80}")
+                progress.show(self._fraction(), f"best {leader.prompt.text!r:.80}")
 
     def choose(self) -> None:
         """Settle on the search's best prompt or on the starting prompt."""
@@ -199,7 +198,7 @@ class Run:
             task.deadline.left_out.append("the search")
         if search is None:
             self.tracker.start({})
-        self.folder.steps_file.touch(0o600)
+            self.folder.steps_file.touch(0o600)
         best = task.choose(standings[0].prompt)
         first = next((each for each in standings if each.prompt == best), Standing(best))
         self._standings = [first, *(each for each in standings if each is not first)][:CANDIDATES]
@@ -209,32 +208,36 @@ class Run:
         folder = self.folder
         usage = task.budget.usage
         task.deadline.begin_final_evaluation()
-        winner, others, candidates = self._finalists(self._standings)
-        text = candidates[0].prompt
+        winner = task.chosen[self._standings[0].prompt]
+        listed = self._listed(self._standings)
+        text = listed[0].prompt.text
         self._offer(SELECTION, winner, text)
-        result = self._unscored(candidates)
+        result = self._unscored(text)
         # The texts that were cut are counted over the whole run, and reported once.
         cut = usage.cut
         usage.cut = set()
         usage.report(log.warning)
         usage.cut = cut
 
-        result = final_evaluation(task, [winner, *others], result, folder)
+        result = final_evaluation(task, winner, result, folder)
+        candidates = finalists(task, winner, listed, result.metrics)
         final, notes = task.finish(winner)
         if final is not winner:
             write_atomically(folder.held_out_export_file, to_json(self._export(winner, text).with_scope(None)))
         self._offer(None, final, text)
         usage.report(task.warn)
         tokens = None if result.tokens is None else max(0, usage.paid - result.tokens)
-        result = result.model_copy(update={"notes": notes, "evaluation_tokens": tokens})
+        result = result.model_copy(update={"candidates": candidates, "notes": notes, "evaluation_tokens": tokens})
         is_update = folder.parent_predictions_file.is_file()
-        return what_changed(folder, result) if is_update else beside_teacher(task, folder, result)
+        with task.deadline.attempt("the comparison with the teacher"):
+            return what_changed(folder, result) if is_update else beside_teacher(task, folder, result)
+        return result
 
     def save_result(self, result: Result) -> None:
         if left_out := dict.fromkeys(self.task.deadline.left_out):
             minutes = self.task.settings.budget.minutes
             self.task.warn(f"budget.minutes={minutes:g} left no time for {'; '.join(left_out)}.")
-        waited = time.monotonic() - self._started
+        waited = self.task.deadline.seconds
         self._result = result.model_copy(update={"warnings": self.task.warnings, "waited_seconds": waited})
         write_atomically(self.folder.result_file, to_json(self._result))
 
@@ -243,41 +246,30 @@ class Run:
         self._offer_leader()
         if self._saved is None:
             return False
-        candidates = [Candidate(prompt=self._saved.prompt, reward=0.0, examples=0)]
-        if self._search and self._saved.unfinished == STEPS and not self.task.stages_classify:
-            _, _, candidates = self._finalists(self._standings or self._search.selection.standings(CANDIDATES))
-        self.save_result(self._unscored(candidates).model_copy(update={"stop_reason": "interrupted"}))
+        task = self.task
+        result = self._unscored(self._saved.prompt)
+        if self._search and self._saved.unfinished == STEPS and not task.stages_classify:
+            standings = self._standings or self._search.selection.standings(CANDIDATES)
+            leader = task.chosen.get(standings[0].prompt) or task.predictor(standings[0].prompt)
+            result = result.model_copy(update={"candidates": finalists(task, leader, self._listed(standings), {})})
+        self.save_result(result.model_copy(update={"stop_reason": "interrupted"}))
         return True
 
     def close(self) -> None:
         self.tracker.finish(self._result)
 
-    def _finalists(self, standings: list[Standing]) -> tuple[Predictor, list[Predictor], list[Candidate]]:
-        """Return the winner, the runners-up that can be scored, and what the result lists for them all."""
-        task = self.task
-        winner = task.chosen.get(standings[0].prompt) or task.predictor(standings[0].prompt)
-        listed = self._search.candidates.listed(standings) if self._search else standings
-        predictors: list[Predictor | None] = [None] * len(listed)
-        predictors[0] = task.finalist(listed[0].prompt)
-        with task.deadline.attempt(None, FINALISTS_SHARE):
-            predictors[1:] = [task.finalist(each.prompt) for each in listed[1:]]
-        shared = winner.exported().get("words")
-        candidates = []
-        for each, predictor in zip(listed, predictors, strict=True):
-            own = predictor.exported() if predictor else {}
-            read = {"words": None if own.get("words") == shared else own.get("words"), "offsets": own.get("offsets")}
-            candidates.append(Candidate(prompt=each.prompt.text, reward=each.reward, examples=each.examples, **read))
-        return winner, list(filter(None, predictors[1:])), candidates
+    def _listed(self, standings: list[Standing]) -> list[Standing]:
+        return self._search.candidates.listed(standings) if self._search else standings
 
-    def _unscored(self, candidates: list[Candidate]) -> Result:
+    def _unscored(self, prompt: str) -> Result:
         task = self.task
         search = self._search
         return Result(
-            prompt=candidates[0].prompt,
+            prompt=prompt,
             per_input=bool(self._saved and self._saved.policy),
             queries=task.budget.queries,
             steps=search.history.step if search else len(self.folder.steps()),
-            seconds=task.budget.total_seconds,
+            seconds=task.deadline.seconds,
             tokens=task.budget.tokens if counts_tokens(task) else None,
             stop_reason=search.stop_reason if search else "minutes" if task.searches else "steps",
             metrics={},
@@ -286,7 +278,7 @@ class Run:
             init_prompt=task.init.text if task.init else None,
             template=task.template.text() if task.settings.search.layouts else None,
             needed_queries=self._needed_queries,
-            candidates=candidates,
+            candidates=[Candidate(prompt=prompt, reward=0.0, examples=0)],
         )
 
     def _export(self, predictor: Predictor, text: str | None = None) -> Export:
@@ -313,7 +305,7 @@ class Run:
         if self._search and not self.task.stages_classify:
             standings = self._standings or self._search.selection.standings(1)
             best = standings[0].prompt
-            text = self._search.candidates.listed(standings)[0].prompt.text
+            text = self._listed(standings)[0].prompt.text
             self._offer(STEPS, self.task.chosen.get(best) or self.task.predictor(best), text)
 
     def _save_checkpoint(self, search: Search) -> None:
@@ -321,20 +313,19 @@ class Run:
             save_checkpoint(self.folder.checkpoints, search.history.step, search.checkpoint())
 
     @contextmanager
-    def _preparing(self) -> Iterator[None]:
+    def _progress(self, title: str) -> Iterator[Progress]:
+        """Before there is a search to report on, the progress follows the queries."""
         budget = self.task.budget
-        with closing(Progress("Preparing", self.task.show_progress, quiet_at_first=True)) as progress:
-            budget.on_spend = lambda: progress.show(budget.fraction_used(0, 0.0))
-            try:
-                yield
-            finally:
-                budget.on_spend = None
+        progress = Progress(title, self.task.show_progress, self._fraction(), quiet_at_first=not self._search)
+        budget.on_spend = None if self._search else lambda: progress.show(self._fraction())
+        try:
+            yield progress
+        finally:
+            budget.on_spend = None
+            progress.close()
 
-    def _progress(self, title: str, search: Search) -> closing[Progress]:
-        return closing(Progress(title, self.task.show_progress, self._fraction(search)))
-
-    def _fraction(self, search: Search) -> float:
-        return self.task.budget.fraction_used(search.history.step, search.settings.race)
+    def _fraction(self) -> float:
+        return self.task.budget.fraction_used(self._search.history.step if self._search else 0)
 
     def _warn_of_few_steps(self, search: Search) -> None:
         steps = SHORT_SEARCH * search.settings.prompts * self.task.minibatches.size

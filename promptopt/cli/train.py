@@ -85,7 +85,7 @@ def _dry_run(given: dict[str, str], is_sweep: bool) -> int:
     for title, overrides in runs.items():
         settings, loaded = read_new_run(compose(overrides, is_sweep), overrides)
         with holding():
-            from promptopt.workflows.checks import describe
+            from promptopt.workflows.plan import describe
             from promptopt.workflows.starting import new_task
         print(title + describe(new_task(settings, loaded.splits)))
     return 0

@@ -11,6 +11,7 @@ from promptopt.data.splitting import FEWEST_A_LABEL
 from promptopt.deadline import Deadline, check_time
 from promptopt.errors import UserError
 from promptopt.heads.building import HeadBuilder
+from promptopt.heads.fitting import Fitter
 from promptopt.heads.models import HeadModels
 from promptopt.heads.pseudo_labels import PseudoLabels
 from promptopt.heads.readers import NgramReader, Reader
@@ -25,6 +26,10 @@ GOOD_ENOUGH = 0.99
 # Under `budget.minutes`, each stage may take this share of the time that is left.
 SHARE = 0.6
 TIMED_ROWS = 16
+# A reader is slow if its weights times the characters that it would read exceed this, which is minutes of one core.
+# It is then tried on this many rows first, or on four a label.
+SLOW = 2e13
+SAMPLED_ROWS = 64
 
 
 class HeadStages:
@@ -122,7 +127,7 @@ class HeadStages:
         return is_better
 
     def _add(self, name: str, reader: Reader, is_optional: bool) -> bool:
-        """Under a time limit, a few rows show whether the reader can read them all."""
+        """A sample shows first whether the reader has time for all the rows, and whether a slow one is worth it."""
         builder = self.builder
         rows = [*builder.fitter.labelled, *([] if builder.can_compare else builder.unlabelled)]
         with self._deadline.attempt(f"the reader {name}", SHARE):
@@ -131,8 +136,25 @@ class HeadStages:
                 started = time.monotonic()
                 builder.fitter.windows.features(reader, rows[:TIMED_ROWS])
                 check_time((time.monotonic() - started) * (len(rows) / TIMED_ROWS - 1))
+            if is_optional and self._fails_on_a_sample(reader):
+                log.info("%s is slow on these texts, and did not help on a sample of them.", name)
+                return False
             return builder.add(reader, optional=is_optional)
         return False
+
+    def _fails_on_a_sample(self, reader: Reader) -> bool:
+        builder = self.builder
+        rows = builder.fitter.rows
+        windows = builder.fitter.windows
+        size = max(SAMPLED_ROWS, 4 * len(self._splits.labels))
+        if self._settings.effort == "accurate" or not builder.can_compare or len(rows) < 2 * size:
+            return False
+        read = [window for row in rows for window in windows.of(row)[: windows.lm_windows]]
+        if reader.cost * sum(len(text) for window in read for text in window.fields.values()) < SLOW:
+            return False
+        sample = Fitter(self.models.names, balanced(rows, 0)[:size], self._settings.metric, builder.several)
+        sample.windows = windows
+        return bool(sample.errors([*builder.readers, reader]).sum() >= sample.errors(builder.readers).sum())
 
     def _unlabelled(self) -> bool:
         builder = self.builder

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import time
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -68,7 +69,10 @@ class Embedder(Model):
         return self.asked_length or int(self._stored("limit", [0], lambda _: np.array([[self.loaded.limit]])).item())
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
-        return self._stored(f"embedding {self.max_length}", texts, lambda some: self.loaded.embed(some))
+        started = time.monotonic() - self.store.loading_seconds
+        found = self._stored(f"embedding {self.max_length}", texts, lambda some: self.loaded.embed(some))
+        self.store.embedding_seconds += time.monotonic() - self.store.loading_seconds - started
+        return found
 
     def is_cut(self, text: str) -> bool:
         return len(self.encoder.texts([self.prefix + text], self.max_length + 1)[0]) > self.max_length

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from promptopt.deadline import Deadline
 from promptopt.models.model import Usage
-from promptopt.search.state import History
+from promptopt.search.state import History, State
 from promptopt.settings import BudgetSettings
 
 TWO_CLASS_QUERIES = 12_000
@@ -38,13 +38,12 @@ FRACTIONS = {
 
 
 class Budget:
-    """What a search may spend, and what it has spent. Only the evaluator charges it.
+    """What a search may spend, and what it has spent. Only the evaluator charges it."""
 
-    In the methods, `race` is the share of each limit that is kept for successive halving.
-    """
-
-    def __init__(self, settings: BudgetSettings, classes: int, usage: Usage | None = None) -> None:
+    def __init__(self, settings: BudgetSettings, classes: int, usage: Usage | None = None, race: float = 0.0) -> None:
+        """`race` is the share of each limit that is kept for successive halving."""
         self.settings = settings
+        self.race = race
         automatic = TWO_CLASS_QUERIES + QUERIES_FOR_ANOTHER_CLASS * max(classes - 2, 0)
         self.max_queries: float = automatic if settings.queries == "auto" else settings.queries or math.inf
         # Stages that take a share of the budget need a number even when queries are unlimited.
@@ -52,24 +51,26 @@ class Budget:
         self.max_tokens = settings.tokens or math.inf
         self.deadline = Deadline(settings.minutes)
         self.usage = usage or Usage()
-        self.queries = 0
         # The queries and seconds when the proposal, and then the steps, began. Earlier queries had another pace.
         self.paced_from = (0, 0.0)
-        # Time that was spent after a checkpoint which the run then went back to. It counts in reports, not in limits.
-        self.lost_seconds = 0.0
         self.on_spend: Callable[[], object] | None = None
-        self.count_tokens_from(0)
+        self.restart()
 
     @property
     def tokens(self) -> int:
         return self.usage.tokens - self._tokens_before
 
-    @property
-    def total_seconds(self) -> float:
-        return self.deadline.seconds + self.lost_seconds
-
-    def count_tokens_from(self, tokens: int) -> None:
+    def restart(self, queries: int = 0, tokens: int = 0) -> None:
+        self.queries = queries
         self._tokens_before = self.usage.tokens - tokens
+
+    def restore(self, state: State) -> None:
+        """Go on from a checkpoint. The time since then, in this process or a killed one, is not held against it."""
+        deadline = self.deadline
+        deadline.started -= max(0.0, state.seconds - deadline.seconds)
+        deadline.repeated = deadline.seconds - state.seconds
+        self.paced_from = (state.paced_from[0], state.paced_from[1] + deadline.repeated)
+        self.restart(state.queries, state.tokens)
 
     def restart_pace(self) -> None:
         self.paced_from = (self.queries, self.deadline.seconds)
@@ -84,18 +85,21 @@ class Budget:
 
     def left(self) -> float:
         """The queries that still fit: in number and, at the pace so far, in time and in tokens."""
-        in_time = self.deadline.left / self._seconds_for(1) if self._seconds_for(1) else math.inf
+        asked = self.queries - self.paced_from[0]
+        taken = self.deadline.seconds - self.paced_from[1]
+        in_time = self.deadline.left * asked / taken if asked and taken else math.inf
         in_tokens = (self.max_tokens - self.tokens) / self._tokens_for(1) if self.tokens else math.inf
         return max(0.0, min(self.max_queries - self.queries, in_time, in_tokens))
 
-    def limit_reached(self, history: History, queries: int, race: float) -> str | None:
+    def limit_reached(self, history: History, queries: int) -> str | None:
         """The limit, if any, that forbids a step which needs this many more queries."""
         limits = self.settings
+        usable = 1 - self.race
         reached = {
             "steps": limits.steps is not None and history.step >= limits.steps,
-            "queries": self.queries + queries > (1 - race) * self.max_queries,
-            "minutes": self._fraction_of_time() > 1 - race or self._seconds_for(queries) > self.deadline.left,
-            "tokens": self.tokens + self._tokens_for(queries) > (1 - race) * self.max_tokens,
+            "queries": self.queries + queries > usable * self.max_queries,
+            "minutes": self._fraction_of_time() > usable,
+            "tokens": self.tokens + self._tokens_for(queries) > usable * self.max_tokens,
             "patience": limits.patience and history.step - history.best_trend_step >= limits.patience,
             "exhausted": history.idle_steps >= IDLE_STEPS,
         }
@@ -105,29 +109,25 @@ class Budget:
         """The share used of the limits that cannot be planned for: time and tokens."""
         return max(self._fraction_of_time(), self.tokens / self.max_tokens)
 
-    def fraction_used(self, step: int, race: float) -> float:
+    def fraction_used(self, step: int) -> float:
         """How far along the run is, by the limit that is nearest."""
-        by_steps = (1 - race) * step / (self.settings.steps or math.inf)
+        by_steps = (1 - self.race) * step / (self.settings.steps or math.inf)
         return min(1.0, max(self.queries / self.max_queries, self.fraction_paced(), by_steps))
 
-    def progress(self, step: int, race: float) -> float:
+    def progress(self, step: int) -> float:
         """How near the steps are to their end. With patience alone, the usual number of queries stands in for it."""
         limits = self.settings
         limited = limits.queries or limits.steps or limits.minutes or limits.tokens
-        return min(1.0, (self.fraction_used(step, race) if limited else self.queries / self.nominal) / (1 - race))
+        return min(1.0, (self.fraction_used(step) if limited else self.queries / self.nominal) / (1 - self.race))
 
-    def since_first_step(self, progress: float, race: float) -> float:
+    def since_first_step(self, progress: float) -> float:
         """`progress`, without what the set-up took."""
-        start = self.paced_from[0] / self.max_queries / (1 - race)
+        start = self.paced_from[0] / self.max_queries / (1 - self.race)
         return max(0.0, progress - start) / (1 - start) if start < 1 else 1.0
 
     def _fraction_of_time(self) -> float:
         taken = self.deadline.seconds - self.paced_from[1]
         return taken / (taken + self.deadline.left) if self.deadline.left > 0 else 1.0
-
-    def _seconds_for(self, queries: int) -> float:
-        asked = self.queries - self.paced_from[0]
-        return queries * (self.deadline.seconds - self.paced_from[1]) / asked if asked else 0.0
 
     def _tokens_for(self, queries: int) -> float:
         return TOKEN_MARGIN * queries * self.tokens / max(self.queries, 1)

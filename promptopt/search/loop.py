@@ -1,6 +1,5 @@
 """The search loop: sample prompts, score them with the frozen task LM, and update the adaptor."""
 
-import time
 from collections.abc import Generator, Sequence
 from itertools import product
 from typing import TYPE_CHECKING
@@ -65,18 +64,18 @@ class Search:
             else:
                 queries = list(zip(prompts, rows * self.settings.prompts, strict=True))
             cost = task.evaluator.cost(task.objective.question, queries)
-            if reason := task.budget.limit_reached(history, cost + self.selection.reserved, self.selection.fraction):
+            if reason := task.budget.limit_reached(history, cost + self.selection.reserved):
                 self.stop_reason = reason
                 return
 
             with holding():
                 # Score. This is the gradient boundary: text goes out, and plain numbers come back.
                 replies = task.evaluator.ask_step(task.objective, queries)
-                progress = task.budget.progress(history.step, self.settings.race)
+                progress = task.budget.progress(history.step)
                 rewards, shaped = task.rewards(replies.reshape(-1, len(rows), replies.shape[1]), rows, progress)
 
                 # Update.
-                elapsed = task.budget.since_first_step(progress, self.settings.race)
+                elapsed = task.budget.since_first_step(progress)
                 rate = learning_rate(self.learner.settings, elapsed, history.plateaus)
                 self.learner.set_rate(rate)
                 own = torch.tensor(shaped[: self.settings.prompts].tolist())
@@ -95,7 +94,6 @@ class Search:
             queries=budget.queries,
             seconds=budget.deadline.seconds,
             tokens=budget.tokens,
-            lost_seconds=budget.lost_seconds,
             paced_from=budget.paced_from,
             scored_prompts=[prompt.text for prompt in prompts],
         )
@@ -118,11 +116,7 @@ class Search:
         task = self.task
         state = State.model_validate_json(saved.state)
         self.history = state.history
-        task.budget.queries = state.queries
-        task.budget.count_tokens_from(state.tokens)
-        task.deadline.started = time.monotonic() - state.seconds
-        task.budget.paced_from = state.paced_from
-        task.budget.lost_seconds = state.lost_seconds
+        task.budget.restore(state)
         task.set_up(state.choices)
         if prompts := [task.prompt(text) for text in state.scored_prompts]:
             task.evaluator.restore(task.objective.question, prompts, under(REPLIES, saved.tensors))
@@ -156,7 +150,7 @@ class Search:
         return StepLog(
             step=self.history.step,
             queries=self.task.budget.queries,
-            seconds=self.task.budget.total_seconds,
+            seconds=self.task.deadline.seconds,
             reward=float(rewards.mean()),
             best_reward=best.reward,
             best_prompt=best.prompt.text,

@@ -23,8 +23,6 @@ class Selection:
         self.task = task = candidates.task
         self.history = candidates.history
         self.settings = candidates.settings
-        # This much of the budget is kept for halving. A task without data has one row, which cannot be doubled.
-        self.fraction = self.settings.race if len(task.train) > 1 else 0.0
         self._validation = task.dev[: min(VALIDATION_ROWS, task.budget.queries_for("validation"))]
         self.ranked: list[Standing] = []
 
@@ -34,7 +32,7 @@ class Selection:
         if not self.settings.race:
             return self.task.choice_cost + len(self._validation)
         one_round = min(self.settings.prompts, self.task.budget.nominal // 4)
-        return self.task.choice_cost + (0 if self.fraction else one_round)
+        return self.task.choice_cost + (0 if self.task.budget.race else one_round)
 
     def validate_if_due(self) -> None:
         if not self.settings.race and self.history.step >= self.history.validated_step + self.settings.validate_every:

@@ -95,6 +95,5 @@ class State(BaseModel):
     queries: int
     seconds: float
     tokens: int = 0
-    lost_seconds: float = 0.0
     paced_from: tuple[int, float] = (0, 0.0)
     scored_prompts: list[str]

@@ -1,38 +1,45 @@
-"""These label words and offsets imitate a head. With a pool, they beat words that are found from hard labels."""
+"""Label words are found from the data: they and their offsets imitate the labels, and any pseudo-labels."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from scipy import special
 
+from promptopt.data.examples import Example
 from promptopt.deadline import check_time
+from promptopt.heads.fitting import targets_of
 from promptopt.prompts.prompt import Verbalizer
 
-# Each label's words are picked from those that correlate best with it.
+# Each label's words are picked from the likeliest words, and among those from the ones that correlate best with it.
+LIKELY_WORDS = 5000
 SHORTLIST = 100
 MOST_WORDS = 16
 OFFSET_STEPS = 5
+# This much of a labelled row's probability is spread over all labels.
+LABEL_SMOOTHING = 0.1
+
+
+def soft_targets(rows: Sequence[Example], labels: Sequence[str]) -> np.ndarray:
+    return (1 - LABEL_SMOOTHING) * targets_of(rows, labels) + LABEL_SMOOTHING / len(labels)
 
 
 def distilled_verbalizer(
-    logits: np.ndarray,
-    targets: np.ndarray,
-    labels: Sequence[str],
-    words: Sequence[str],
-    most: int,
+    logits: np.ndarray, targets: np.ndarray, labels: Sequence[str], words: Sequence[str], most: int = MOST_WORDS
 ) -> Verbalizer:
     """`logits` are [rows, words], and `targets` the probabilities [rows, labels] to imitate.
 
     The labels take turns to add the word that most lowers the cross-entropy, up to `most` each.
     A word serves one label only.
     """
-    logits = special.log_softmax(logits, 1)
+    likely = np.sort(np.argsort(-logits.mean(0), kind="stable")[:LIKELY_WORDS])
+    logits = special.log_softmax(logits[:, likely], 1).astype(np.float32)
+    targets = targets.astype(np.float32)
     centred = logits - logits.mean(0)
     correlations = (targets - targets.mean(0)).T @ centred / (centred.std(0) + 1e-6)
     shortlists = np.argsort(-correlations, axis=1, kind="stable")
     chosen: list[list[int]] = [[] for _ in labels]
-    free = np.ones(len(words), bool)
-    scores = np.empty(targets.shape)
+    free = np.ones(len(likely), bool)
+    scores = np.empty_like(targets)
     for label, ranked in enumerate(shortlists):
         first = ranked[free[ranked]][0]
         chosen[label] = [first]
@@ -54,7 +61,7 @@ def distilled_verbalizer(
             if best:
                 chosen[label].append(options[best - 1])
                 free[options[best - 1]] = False
-    spelled = {label: [words[index] for index in own] for label, own in zip(labels, chosen, strict=True)}
+    spelled = {label: [words[index] for index in likely[own]] for label, own in zip(labels, chosen, strict=True)}
     return Verbalizer(spelled, dict(zip(labels, (offsets - offsets.mean()).tolist(), strict=True)))
 
 

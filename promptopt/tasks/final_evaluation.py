@@ -1,16 +1,17 @@
 """The final evaluation: the learned prompt beside the baselines, all on the same rows. The budget does not count it."""
 
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 
 from promptopt.errors import RunError, UserError
-from promptopt.predictor import Advance, Evaluation, Predictor
+from promptopt.predictor import Evaluation, Predictor
 from promptopt.progress import RowProgress
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import score_name, score_text
 from promptopt.runs.intervals import lead_interval, score_interval
-from promptopt.runs.records import BySplit, Interval, Result
+from promptopt.runs.records import BySplit, Candidate, Interval, Result
+from promptopt.search.candidates import Standing
 from promptopt.tasks.task import Task
 
 TO_BEAT = {
@@ -26,62 +27,56 @@ TO_BEAT = {
     "majority": "the majority class",
     "plain": "its prompt alone",
 }
+BESIDE = {"embedder_alone": "the embedder alone", "plain_empty": "the empty prompt alone"}
 WHY_LOST = "The rows that it was fitted on may be too few, wrongly labelled, or unlike these."
 # The test rows are no measure of speed if the cache had more answers than this for each of them.
-MOST_CACHED = 0.1
-# Under `budget.minutes`, the result may take these shares of the time left. The baselines need its rows too.
-REPORTED_SHARE = 0.45
-OTHER_SHARE = 0.15
+MOST_CACHED = 0.2
+# Under `budget.minutes`, each of these may take this share of the time left.
+OTHER_SPLIT_SHARE = 0.15
 BASELINE_SHARE = 0.9
 
 
-def final_evaluation(task: Task, finalists: Sequence[Predictor], result: Result, folder: RunFolder) -> Result:
-    """Return the result with its scores. `finalists` are the predictors of the result's candidates."""
+def final_evaluation(task: Task, winner: Predictor, result: Result, folder: RunFolder) -> Result:
+    """Return the result with the scores of the winner and of the baselines."""
     rows = task.reported_rows
     if not rows.keys() & {"dev", "test"}:
         task.warn("The run has no measured score, because it has no labelled rows. To get one, set data.test.")
         return result
-    reported = list(rows)[-1]
-    runners_up = finalists[1 : 1 + task.runners_up]
-    baselines = task.baselines(finalists[0])
+    *unreported, reported = rows
+    baselines = task.baselines(winner)
     splits = {name: task.splits_of(name) for name, baseline in baselines.items() if baseline}
-    total = sum(len(rows[split]) for each in [rows, *splits.values(), ["dev"] * len(runners_up)] for split in each)
+    total = sum(len(rows[split]) for each in [rows, *splits.values()] for split in each)
     found: dict[str, dict[str, Evaluation]] = {}
-    candidates = list(result.candidates)
+    speeds: dict[str, float] = {}
     with closing(RowProgress("Evaluating", task.show_progress, total)) as progress:
-        own, speed = _timed(task, finalists[0], reported, progress.advance)
-        rest = [split for split in rows if split != reported]
-        learned = {split: task.evaluate_in_time(finalists[0], split, OTHER_SHARE, progress.advance) for split in rest}
-        learned[reported] = own
-        folder.write_predictions(learned[reported].records)
+        advance = progress.advance
+        with _timing(task, "learned", speeds):
+            own = task.evaluate_in_time(winner, reported, task.reported_share, advance)
+        learned = {split: task.evaluate_in_time(winner, split, OTHER_SPLIT_SHARE, advance) for split in unreported}
+        folder.write_predictions(own.records)
         if "train" in learned:
-            fitted = [record for split in ("train", "dev") for record in learned[split].records]
+            fitted = [record for each in [*learned.values(), own][:2] for record in each.records]
             folder.write_predictions(fitted, folder.training_predictions_file)
         for name, baseline in baselines.items():
             try:
-                title = TO_BEAT.get(name, "the empty prompt alone")
-                with task.deadline.attempt(f"the score of {title}", BASELINE_SHARE):
+                with task.deadline.attempt(f"the score of {(TO_BEAT | BESIDE).get(name, name)}", BASELINE_SHARE):
                     if predictor := baseline and baseline():
-                        found[name] = {each: task.evaluate(predictor, each, progress.advance) for each in splits[name]}
+                        # A prompt that the head reads under has been read already, so its time says nothing.
+                        with _timing(task, name, speeds if name == "plain" and result.steps else {}):
+                            found[name] = {each: task.evaluate(predictor, each, advance) for each in splits[name]}
             except (UserError, RunError) as error:
                 if not task.excuses(error):
                     raise
                 task.warn(f"The {name} baseline has no score. {error}")
-        with task.deadline.attempt("the scores of the runners-up", BASELINE_SHARE):
-            for index, predictor in enumerate(runners_up, 1):
-                dev = task.evaluate(predictor, "dev", progress.advance).metrics
-                candidates[index] = candidates[index].model_copy(update={"dev": dev})
-    if "train" in learned:
-        candidates[0] = candidates[0].model_copy(update={"dev": learned["dev"].metrics})
     others = {name: each[reported] for name, each in found.items()}
     if "init" in others:
         folder.write_predictions(others["init"].records, folder.starting_predictions_file)
     update = {
-        "metrics": _metrics(learned),
+        "metrics": _metrics(learned | {reported: own}),
         "baselines": dict.fromkeys(baselines) | {name: _metrics(each) for name, each in found.items()},
         "duplicates": [name for name, each in others.items() if _is_copy(each, own, name in task.equals)],
-        "candidates": candidates,
-        "rows_a_second": speed,
+        "rows_a_second": speeds.get("learned"),
+        "speeds": {name: speed for name, speed in speeds.items() if name in others},
         "judges": dict(own.judges),
         "readings": {name: each.reading for name, each in {"learned": own, **others}.items() if each.reading},
     }
@@ -91,19 +86,37 @@ def final_evaluation(task: Task, finalists: Sequence[Predictor], result: Result,
     return result
 
 
-def _timed(task: Task, predictor: Predictor, split: str, advance: Advance) -> tuple[Evaluation, float | None]:
-    """Evaluate the result. For a local classifier on the test rows, also return the rows that it read in a second."""
+def finalists(task: Task, winner: Predictor, listed: Sequence[Standing], metrics: BySplit) -> list[Candidate]:
+    """Return the prompts that the result lists. If the winner has `metrics` on train, the first few get dev scores."""
+    candidates = [Candidate(prompt=each.prompt.text, reward=each.reward, examples=each.examples) for each in listed]
+    shared = winner.exported().get("words")
+    with task.deadline.attempt("the label words and scores of some runners-up"):
+        for place, each in enumerate(listed):
+            predictor = task.finalist(each.prompt)
+            own = predictor.exported() if predictor else {}
+            read = {"words": None if own.get("words") == shared else own.get("words"), "offsets": own.get("offsets")}
+            if predictor and "train" in metrics and place <= task.runners_up:
+                read["dev"] = task.evaluate(predictor, "dev").metrics if place else metrics["dev"]
+            candidates[place] = candidates[place].model_copy(update=read)
+    return candidates
+
+
+@contextmanager
+def _timing(task: Task, name: str, speeds: dict[str, float]) -> Iterator[None]:
+    """Note how many test rows a local classifier reads in a second, and how many its embedder does."""
     settings = task.settings
     store = task.store
     hits = store.disk_hits
     started = time.monotonic() - store.loading_seconds
-    evaluation = task.evaluate_in_time(predictor, split, REPORTED_SHARE, advance)
-    seconds = time.monotonic() - store.loading_seconds - started
-    rows = evaluation.metrics.examples
+    embedding_before = store.embedding_seconds
+    yield
+    rows = len(task.reported_rows.get("test", ()))
     # A student is timed beside its teacher.
-    is_timed = split == "test" and not (settings.task.generates or settings.task_lm.url or settings.data.teacher)
-    is_measure = is_timed and seconds > 0 and store.disk_hits - hits <= MOST_CACHED * rows
-    return evaluation, rows / seconds if is_measure else None
+    is_local = not (settings.task.generates or settings.task_lm.url or settings.data.teacher)
+    if is_local and store.disk_hits - hits < MOST_CACHED * rows:
+        seconds = {name: time.monotonic() - store.loading_seconds - started}
+        seconds["embedder_alone"] = store.embedding_seconds - embedding_before
+        speeds.update({key: rows / each for key, each in seconds.items() if each > 0})
 
 
 def _is_copy(baseline: Evaluation, own: Evaluation, under_any_name: bool) -> bool:

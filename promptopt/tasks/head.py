@@ -8,7 +8,6 @@ import numpy as np
 
 from promptopt.errors import UserError
 from promptopt.heads.building import UNLABELLED_ROWS, HeadBuilder
-from promptopt.heads.fitting import targets_of
 from promptopt.heads.head import Head, open_head
 from promptopt.heads.readers import JUDGED_LABELS, EmbeddingReader, Reader, StateReader
 from promptopt.heads.scope import fit_scope
@@ -21,19 +20,18 @@ from promptopt.search.sampling import balanced
 from promptopt.search.state import Choices
 from promptopt.tasks import word_setup
 from promptopt.tasks.classifiers import HeadClassifier, Tagger, WordClassifier
-from promptopt.tasks.distillation import MOST_WORDS, distilled_verbalizer
+from promptopt.tasks.distillation import LIKELY_WORDS, MOST_WORDS, distilled_verbalizer, soft_targets
 from promptopt.tasks.task import Baselines, Task, Workload
 from promptopt.tasks.words import SET_UP_SHARE, WordTask
 
 # Label words come from the likeliest of the task LM's commonest words.
 COMMON_WORDS = 30_000
-LIKELY_WORDS = 5000
 # They are found on at most this many labelled rows, and on the pool. The search uses only a few for each label.
 FOUND_ON = 1000
 SEARCHED_WORDS = 2
 CALIBRATED_ON = 256
-# This much of a labelled row's probability is spread over all labels.
-LABEL_SMOOTHING = 0.1
+# Each length of label word takes a pass of its own, so names of more lengths than this are no baseline.
+MOST_LENGTHS = 4
 PRIORS_FROM = {
     "labelled": "The classes are taken to be as common as in the labelled rows",
     "estimated": "The class priors were estimated from the unlabelled rows",
@@ -54,6 +52,7 @@ class HeadTask(WordTask):
     equals: ClassVar[tuple[str, ...]] = ("plain", "empty_tuned", "manual", "init")
     advice = "Try more labelled rows, task.descriptions or task.effort=accurate."
     cheap_steps = 80
+    reported_share = 0.75
 
     # This is the builder whose head has learned the test rows too.
     _refitted: HeadBuilder | None = None
@@ -126,25 +125,28 @@ class HeadTask(WordTask):
         if prompt not in self.chosen:
             verbalizer = self.known_verbalizer(prompt)
             return self.classifier(prompt, verbalizer) if verbalizer else None
-        with self.deadline.attempt("the label words of the prompt alone", SET_UP_SHARE):
-            if self._scores_words:
-                return self._alone(prompt)
+        if self._scores_words:
+            return self._alone(prompt)
         return WordClassifier.of(prompt, self.lm, Verbalizer(self._given, dict.fromkeys(self._given, 0.0)))
 
     # The result.
 
     def splits_of(self, baseline: str) -> list[str]:
         """The text prompts' words are fitted on train and dev."""
-        return list(self.reported_rows)[-1 if baseline.startswith("plain") else 0 :]
+        return list(self.reported_rows)[-1 if baseline.startswith(("plain", "embedder")) else 0 :]
 
     def baselines(self, winner: Predictor) -> Baselines:
         empty = self.prompt("")
         texts = {"empty": "", "manual": self.settings.task.manual, "init": self.settings.prompt.init}
         found: Baselines = {key: None if x is None else partial(self._under, x, winner) for key, x in texts.items()}
         found["majority"] = super().baselines(winner)["majority"]
+        readers = self.builder.readers
+        if self.models.embedder in readers and len(readers) > 1 and not (self.builder.several or self.parent):
+            found = {"embedder_alone": partial(self._embedder_alone, winner.prompt), **found}
         if not self._scores_words:
             return found
-        if self.ready:
+        lengths = {self.lm.token_count(word) for own in self.given.values() for word in own}
+        if self.ready and len(lengths) <= MOST_LENGTHS:
             found["empty_tuned"] = found["empty"]
             found["empty"] = partial(self.classifier, empty, Verbalizer(self._given))
         plain_empty = partial(self._alone, empty) if winner.prompt.text else None
@@ -222,7 +224,7 @@ class HeadTask(WordTask):
         if not (self.finds_words and self.has_states and len(self.word_candidates) >= len(labels)):
             return None
         rows = balanced(self.builder.fitter.rows, 0)[:FOUND_ON]
-        targets = (1 - LABEL_SMOOTHING) * targets_of(rows, labels) + LABEL_SMOOTHING / len(labels)
+        targets = soft_targets(rows, labels)
         if self.pool:
             rows += self.pool.rows
             targets = np.vstack([targets, self.pool.probabilities])
@@ -232,6 +234,10 @@ class HeadTask(WordTask):
         likely = np.argsort(-(outputs[:, :-1] @ states.mean(0) + outputs[:, -1]), kind="stable")[:LIKELY_WORDS]
         logits = states @ outputs[likely, :-1].T + outputs[likely, -1]
         return distilled_verbalizer(logits, targets, labels, [words[index] for index in likely], most)
+
+    def _embedder_alone(self, prompt: PromptSource) -> Predictor:
+        assert self.models.embedder is not None
+        return self.with_head(prompt, self.builder.fit([self.models.embedder]))
 
     def _under(self, text: str, winner: Predictor) -> Predictor:
         """Return the winner's head, with the task LM under another prompt."""

@@ -11,7 +11,7 @@ import numpy as np
 from promptopt.data.examples import Example, Splits
 from promptopt.heads.pseudo_labels import PseudoLabels
 from promptopt.models.endpoint import Drafter
-from promptopt.models.model import TaskLM, Usage
+from promptopt.models.model import TaskLM
 from promptopt.models.opening import open_lm
 from promptopt.models.store import Store
 from promptopt.predictor import Advance, Evaluation, Predictor, ignore
@@ -63,6 +63,8 @@ class Task(ABC):
     stages_classify: ClassVar[bool] = False
     # This many of the runners-up are scored on dev.
     runners_up: ClassVar[int] = 0
+    # Under `budget.minutes`, its score may take this share of the time left. The baselines need the same rows.
+    reported_share: ClassVar[float] = 0.45
     # Warnings call the result `subject`. It need only match the baselines in `equals`, and beat the others.
     subject: ClassVar[str] = "the learned prompt"
     equals: ClassVar[tuple[str, ...]] = ()
@@ -84,7 +86,9 @@ class Task(ABC):
         self.store = Store(settings.cache, show_progress=show_progress)
         self.lm = self.open_lm()
         self.settings = settings.model_copy(update={"budget": self.sized_budget()})
-        self.budget = Budget(self.settings.budget, len(splits.labels), self.lm.usage if self.lm else Usage())
+        # A task without data has one row, which successive halving cannot double.
+        race = 0.0 if len(self.splits.train) == 1 and not self.splits.unlabelled else settings.search.race
+        self.budget = Budget(self.settings.budget, len(splits.labels), self.lm and self.lm.usage, race)
         self.deadline = self.budget.deadline
         self.evaluator = Evaluator(self.budget, [*self.splits.train, *self.splits.dev, *self.splits.unlabelled])
         self.choices = Choices()
@@ -232,6 +236,10 @@ class Task(ABC):
         """Return the predictor of a prompt that the result lists, unless that would take queries."""
         return self.chosen.get(prompt) or self.predictor(prompt)
 
+    def tuned(self, prompt: PromptSource) -> Predictor:
+        """Return the best predictor of a prompt that may become the result."""
+        return self.predictor(prompt)
+
     @property
     def choice_cost(self) -> int:
         """`choose` takes at most this many queries."""
@@ -240,13 +248,14 @@ class Task(ABC):
     def choose(self, winner: PromptSource) -> PromptSource:
         """Return the search's winner, or the starting prompt if that does as well on dev."""
         init = self.init
-        self.chosen = {prompt: self.predictor(prompt) for prompt in (winner, init) if prompt is not None}
+        self.chosen = {prompt: self.tuned(prompt) for prompt in dict.fromkeys([winner, init]) if prompt is not None}
         if init is None or init == winner:
             return winner
         with self.deadline.attempt("the comparison with the starting prompt, which was therefore kept"):
-            on_dev = [self.evaluate(predictor, "dev") for predictor in self.chosen.values()]
+            theirs = self.evaluate_in_time(self.chosen[init], "dev", self.reported_share)
+            ours = self.evaluate(self.chosen[winner], "dev")
             self.budget.spend(2 * len(self.reported_rows["dev"]))
-            return winner if self.wins(*on_dev) else init
+            return winner if self.wins(ours, theirs) else init
         return init
 
     def wins(self, ours: Evaluation, theirs: Evaluation) -> bool:
@@ -289,7 +298,7 @@ class Task(ABC):
             self._evaluations[key] = predictor.evaluate(rows, split, advance)
         return self._evaluations[key]
 
-    def evaluate_in_time(self, predictor: Predictor, split: str, share: float, advance: Advance) -> Evaluation:
+    def evaluate_in_time(self, predictor: Predictor, split: str, share: float, advance: Advance = ignore) -> Evaluation:
         """Evaluate on as many rows as fit in this share of the time left. From then on, the split has only those."""
         rows = self.reported_rows[split]
         order = seeded(self.settings.data.seed, "scored").sample(range(len(rows)), len(rows))

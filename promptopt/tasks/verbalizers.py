@@ -17,8 +17,6 @@ from promptopt.writing_systems import is_unspaced
 
 log = logging.getLogger(__name__)
 
-AUTOMATIC_WORDS = 32
-
 
 def given_words(task: TaskSettings, labels: Sequence[str]) -> LabelWords:
     """The words in `task.words`, or else the labels' names."""
@@ -72,30 +70,6 @@ def check_distinct(words: LabelWords, tokenize: Callable[[str], Hashable]) -> No
                     f"The labels {owner!r} and {label!r} have the same label word for this model, "
                     f"{word.strip()!r}. Give them different ones in task.words."
                 )
-
-
-def automatic_words(
-    log_probs: np.ndarray, truth: np.ndarray, labels: Sequence[str], candidates: Sequence[str]
-) -> LabelWords:
-    """For each label, the words whose log-probability best tells its examples from the rest.
-
-    `log_probs` is [examples, candidates], at the answer. A word serves one label only.
-    """
-    means = np.stack([log_probs[truth == index].mean(0) for index in range(len(labels))])
-    spread = (log_probs - means[truth]).std(0)
-    # The added term keeps a word from winning by a spread that is small by chance.
-    scores = (means - means.mean(0)) / (spread + 0.1 * spread.mean() + 1e-6)
-    owners = scores.argmax(0)
-    words: dict[str, list[str]] = {}
-    free = np.ones(len(candidates), dtype=bool)
-    for index, label in enumerate(labels):
-        ranked = np.argsort(-scores[index], kind="stable")
-        ranked = ranked[free[ranked]]
-        own = ranked[owners[ranked] == index][:AUTOMATIC_WORDS]
-        chosen = own if len(own) else ranked[:1]
-        free[chosen] = False
-        words[label] = [candidates[i] for i in chosen]
-    return words
 
 
 def opening_a_reply(words: LabelWords) -> LabelWords:

@@ -1,17 +1,20 @@
 """These choices precede the first step of a search with label words: layout, words, precision and vocabulary."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy import stats
 
+from promptopt.data.examples import Example
+from promptopt.errors import RunError
 from promptopt.models.model import Precision
 from promptopt.prompts.prompt import LabelWords, Prompt, Template, layouts, listed_words
 from promptopt.prompts.words import Vocabulary, Wording, is_plain_word
 from promptopt.search.budget import FRACTIONS
-from promptopt.search.precision import PROBE_PROMPTS, first_faithful
+from promptopt.search.evaluator import Evaluator, Objective
 from promptopt.search.propose import cloze
 from promptopt.search.propose.screening import Screening
 from promptopt.search.propose.shortlist import Suggestions
@@ -31,6 +34,12 @@ PROBED_ON = 128
 # A layout is judged by the best few of this many likely prompts.
 LAYOUT_PROBES = 8
 BEST_PROBES = 3
+# A lower precision is tried on this many prompts, and must keep fp32's order of their rewards.
+PROBE_PROMPTS = 32
+FEWEST_PROMPTS = 16
+MIN_RANK_CORRELATION = 0.98
+# Estimates themselves have a rank correlation of about 0.9 with exact scores, so they need less.
+MIN_FOR_ESTIMATES = 0.9
 
 
 def best_layout(task: "WordTask") -> Template:
@@ -44,7 +53,7 @@ def best_layout(task: "WordTask") -> Template:
         else:
             vocabulary = _suggestions(task, task.given, size).vocabulary(task.width())
         probes = _sampled(task, vocabulary, LAYOUT_PROBES, "layout")
-        verbalizer, _ = task.best_verbalizer(probes[0], sizes=(size, size))
+        verbalizer, _ = task.best_verbalizer(probes[0], size=size)
         # Automatic words are fitted on train, so the probes are judged on dev.
         objective = task.objective_of(Choices(words=listed_words(verbalizer.words), calibrate=bool(verbalizer.offsets)))
         scores[layout] = np.sort(task.evaluator.rewards(objective, probes, task.dev[:size]))[-BEST_PROBES:].mean()
@@ -124,4 +133,30 @@ def _faithful(task: "WordTask", choices: Choices, lower: Sequence[Precision], es
         prompts = list(dict.fromkeys(_sampled(task, task.shortlist.vocabulary(), PROBE_PROMPTS, "precision")))
         objective_in = partial(task.objective_of, choices, estimate=estimate)
         return first_faithful(task.evaluator, objective_in, lower, prompts, rows)
+    return "fp32"
+
+
+def first_faithful(
+    evaluator: Evaluator,
+    objective_in: Callable[[Precision], Objective],
+    precisions: Sequence[Precision],
+    prompts: Sequence[Prompt],
+    rows: Sequence[Example],
+) -> Precision:
+    """Return the first of `precisions` whose rewards for these prompts keep fp32's order, or else fp32."""
+    pairs = [(prompt, row) for prompt in prompts for row in rows]
+
+    def rewards(precision: Precision, paid: int) -> list[float]:
+        objective = objective_in(precision)
+        scores = evaluator.ask_once(objective.question, pairs, paid)
+        return [objective.reward(each, rows) for each in np.split(scores, len(prompts))]
+
+    exact = rewards("fp32", 0)
+    least = MIN_FOR_ESTIMATES if objective_in("fp32").is_estimate else MIN_RANK_CORRELATION
+    for precision in precisions if len(prompts) >= FEWEST_PROMPTS else []:
+        try:
+            if stats.spearmanr(exact, rewards(precision, len(pairs))).statistic >= least:
+                return precision
+        except RunError:  # It overflowed.
+            continue
     return "fp32"

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from functools import cached_property, partial
 
 import numpy as np
@@ -14,22 +13,22 @@ from promptopt.heads.pseudo_labels import priors_in_use, stated_priors
 from promptopt.heads.readers import JUDGED_LABELS
 from promptopt.heads.windows import Excerpt, excerpts
 from promptopt.models.model import Precision
-from promptopt.predictor import Predictor
-from promptopt.prompts.prompt import LabelWords, Prompt, PromptSource, Template, Verbalizer, listed_words, paired
+from promptopt.predictor import Evaluation, Predictor
+from promptopt.prompts.prompt import LabelWords, Prompt, PromptSource, Template, Verbalizer, paired
 from promptopt.prompts.words import Vocabulary, is_plain_word
 from promptopt.runs.records import Metrics
-from promptopt.search.evaluator import Objective, grid
+from promptopt.search.evaluator import Objective
 from promptopt.search.sampling import automatic_size, capped
 from promptopt.search.state import Choices
 from promptopt.settings import BudgetSettings, Settings
 from promptopt.tasks import word_setup
 from promptopt.tasks.classifiers import WordClassifier, best_labels, measure
+from promptopt.tasks.distillation import distilled_verbalizer, soft_targets
 from promptopt.tasks.labels import LabelTask
 from promptopt.tasks.rewards import LabelReward, balanced_reward, own_reward, truth_of
 from promptopt.tasks.task import Baselines, Workload
 from promptopt.tasks.verbalizers import (
     LabelScores,
-    automatic_words,
     calibrated,
     check_distinct,
     given_words,
@@ -98,6 +97,10 @@ class WordTask(LabelTask):
         self.calibrations = (False, True) if task.calibrate == "auto" else (task.calibrate,)
         self.is_fixed = not (self.finds_words or any(self.calibrations))
         self.estimates = settings.search.estimate and can.fill_masks
+        # A run makes up to three choices of words, which together take at most a seventh of a usual budget.
+        affordable = self.budget.queries_for("label words" if self.searches else "label words without steps")
+        most = CHOSEN_ON_BESIDE_ESTIMATES if settings.search.estimate else CHOSEN_ON
+        self._chosen_on = max(len(splits.labels), min(affordable, most))
         lengths = (self.lm.token_count(word) for each in self.ready for own in each.values() for word in own)
         self.lm.leave_room(max(lengths, default=1))
 
@@ -137,16 +140,26 @@ class WordTask(LabelTask):
         if self.pool:
             self.search_on_all_rows()
         if choices is None:
-            choices = Choices(words=listed_words(self.given), calibrate=any(self.calibrations))
-            # Without usable words of the user's, there is no classifier until some have been found.
-            with self.deadline.attempt("the choice of label words", SET_UP_SHARE) if self.ready else nullcontext():
-                layout = word_setup.best_layout(self) if self.settings.search.layouts else None
-                self.template = layout or self.template
-                choices = word_setup.first_words(self)
-                choices.template = layout.text() if layout else None
-            self.template = self.template if choices.template else self.given_template
+            if self.settings.search.layouts:
+                with self.deadline.attempt("the choice of a layout", SET_UP_SHARE):
+                    self.choices.template = word_setup.best_layout(self).text()
+            layout = self.choices.template
+            self.template = Template.parse(layout) if layout else self.given_template
+            choices = self._first_words().model_copy(update={"template": layout})
             word_setup.choose_precisions(self, choices)
         self.adopt(choices)
+
+    def _first_words(self) -> Choices:
+        """Under a time limit, this also settles how many rows the later choices of words take."""
+
+        def chosen_on(count: int) -> tuple[int, Choices]:
+            self._chosen_on = count
+            return count, word_setup.first_words(self)
+
+        fewest = 2 * len(self.splits.labels)
+        what = "rows that choose label words"
+        self._chosen_on, choices = self.deadline.as_many_as_fit(what, self._chosen_on, chosen_on, SET_UP_SHARE, fewest)
+        return choices
 
     def search_on_all_rows(self, excerpt: Excerpt = None) -> None:
         """The pseudo-labelled rows join the labelled ones. So does dev, where test gives the reported score."""
@@ -197,18 +210,19 @@ class WordTask(LabelTask):
         return [word.strip() for word in words if self.lm.token_count(word.strip()) == 1]
 
     def best_verbalizer(
-        self, prompt: PromptSource, also: Sequence[LabelWords] = (), sizes: tuple[int, int] | None = None
+        self, prompt: PromptSource, also: Sequence[LabelWords] = (), size: int | None = None
     ) -> tuple[Verbalizer, float]:
         """Fit words and offsets on train, and return the verbalizer with the best macro-F1 on dev, and that score."""
         options = [*self.ready, *also]
         if self.is_fixed:
             return Verbalizer(options[0]), 0.0
-        train, dev = self._choosing_rows(sizes)
+        train, dev = self._choosing_rows(size)
         labels = self.splits.labels
         if self.finds_words:
             inputs = [each.render(row) for each, row in paired(prompt, train)]
             log_probs = self.evaluator.ask_once(partial(self.lm.fill, words=self.word_candidates), inputs)
-            options.append(automatic_words(log_probs[:, 0], truth_of(train, labels), labels, self.word_candidates))
+            targets = soft_targets(train, labels)
+            options.append(distilled_verbalizer(log_probs[:, 0], targets, labels, self.word_candidates).words)
         found = self.evaluator.ask_once(partial(label_scores, self.lm, options), paired(prompt, [*train, *dev]))
         tried = []
         for words, scores in zip(options, found, strict=True):
@@ -250,29 +264,18 @@ class WordTask(LabelTask):
         cost = 0 if self.is_fixed else (1 + self.finds_words) * len(train) + len(dev)
         return cost if self.init is None else 2 * cost + super().choice_cost
 
-    def choose(self, winner: PromptSource) -> PromptSource:
-        """Choose the winner's verbalizer. It stays the winner only if it matches the starting prompt on dev."""
-        with self.deadline.attempt("the last choice of label words"):
-            return self._chosen_with_words(winner)
-        kept = self.init or winner
-        self.chosen = {kept: self.predictor(kept)}
-        return kept
+    def tuned(self, prompt: PromptSource) -> Predictor:
+        """The choice of a verbalizer sees only a part of dev, so the starting prompt's must match what the user had."""
+        with self.deadline.attempt("the last choice of label words", SET_UP_SHARE):
+            best = self._with_best_verbalizer(prompt, [self.choices.words])
+            if prompt != self.init or not self.ready or all(self.calibrations) or self.is_fixed:
+                return best
+            plain = self.classifier(prompt, Verbalizer(self.given))
+            return best if self.wins(self.evaluate(best, "dev"), self.evaluate(plain, "dev")) else plain
+        return self.predictor(prompt)
 
-    def _chosen_with_words(self, winner: PromptSource) -> PromptSource:
-        init = self.init
-        prompts = [each for each in dict.fromkeys([winner, init]) if each is not None]
-        verbalizers = {each: self.best_verbalizer(each, [self.choices.words])[0] for each in prompts}
-        if init is not None:
-            # The choice saw only a part of dev, so it too must match what the user had.
-            plain = [] if all(self.calibrations) else list(map(Verbalizer, self.ready))
-            options = [*plain, verbalizers[init]]
-            on_dev = self._dev_scores(init, options)
-            kept = -1 if _matches(on_dev[-1], on_dev[0]) else 0
-            verbalizers[init] = options[kept]
-            if winner != init and not _matches(self._dev_scores(winner, [verbalizers[winner]])[0], on_dev[kept]):
-                winner = init
-        self.chosen = {prompt: self.classifier(prompt, verbalizer) for prompt, verbalizer in verbalizers.items()}
-        return winner
+    def wins(self, ours: Evaluation, theirs: Evaluation) -> bool:
+        return all(ours.metrics.scores[name] >= score for name, score in theirs.metrics.scores.items())
 
     @cached_property
     def reported_rows(self) -> dict[str, Sequence[Example]]:
@@ -293,10 +296,11 @@ class WordTask(LabelTask):
         empty = Prompt("", self.given_template)
         manual = self.settings.task.manual
         tunes_empty = self.settings.search.layouts or (self.ready and not self.is_fixed)
+        tuned = self._with_best_verbalizer
         return super().baselines(winner) | {
-            "empty": lambda: self.classifier(empty, Verbalizer(self.given)) if self.ready else self._tuned(empty),
-            "empty_tuned": partial(self._tuned, self.prompt("")) if tunes_empty else None,
-            "manual": None if manual is None else partial(self._tuned, Prompt(manual, self.given_template)),
+            "empty": lambda: self.classifier(empty, Verbalizer(self.given)) if self.ready else tuned(empty),
+            "empty_tuned": partial(tuned, self.prompt("")) if tunes_empty else None,
+            "manual": None if manual is None else partial(tuned, Prompt(manual, self.given_template)),
         }
 
     def _usable(self, words: LabelWords) -> list[LabelWords]:
@@ -309,28 +313,11 @@ class WordTask(LabelTask):
             return []
         return [words]
 
-    def _choosing_rows(self, sizes: tuple[int, int] | None = None) -> tuple[list[Example], list[Example]]:
-        """A run makes up to three choices of words, which together take at most a seventh of a usual budget."""
-        affordable = self.budget.queries_for("label words" if self.searches else "label words without steps")
-        most = CHOSEN_ON_BESIDE_ESTIMATES if self.settings.search.estimate else CHOSEN_ON
-        size = max(len(self.splits.labels), min(affordable, most))
-        train, dev = sizes or (size, (size + 1) // 2)
-        return self.train[:train], self.dev[:dev]
+    def _choosing_rows(self, size: int | None = None) -> tuple[list[Example], list[Example]]:
+        return self.train[: size or self._chosen_on], self.dev[: size or (self._chosen_on + 1) // 2]
 
-    def _tuned(self, prompt: Prompt) -> Predictor:
-        return self.classifier(prompt, self.best_verbalizer(prompt)[0])
+    def _with_best_verbalizer(self, prompt: PromptSource, also: Sequence[LabelWords] = ()) -> Predictor:
+        return self.classifier(prompt, self.best_verbalizer(prompt, also)[0])
 
     def _measure(self, verbalizer: Verbalizer, scores: np.ndarray, rows: Sequence[Example]) -> Metrics:
         return measure(best_labels(verbalizer.adjust(scores)), truth_of(rows, self.splits.labels))
-
-    def _dev_scores(self, prompt: PromptSource, verbalizers: Sequence[Verbalizer]) -> list[Metrics]:
-        """The rows that the search has asked about are not charged again."""
-        rows = self.reported_rows["dev"]
-        paid = len(rows) - self.evaluator.cost(self.exact_objective.question, grid([prompt], rows))
-        question = partial(label_scores, self.lm, [each.words for each in verbalizers])
-        found = self.evaluator.ask_once(question, paired(prompt, rows), paid)
-        return [self._measure(each, scores, rows) for each, scores in zip(verbalizers, found, strict=True)]
-
-
-def _matches(ours: Metrics, theirs: Metrics) -> bool:
-    return all(ours.scores[name] >= score for name, score in theirs.scores.items())

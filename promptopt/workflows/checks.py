@@ -1,7 +1,4 @@
-"""A run is checked, and its cost is estimated, before any weights load."""
-
-import math
-from statistics import fmean
+"""A run is checked before any weights load."""
 
 from promptopt.config.recipes import has_head
 from promptopt.errors import UserError, require
@@ -11,15 +8,12 @@ from promptopt.policy.instruction_policy import LONGEST_READ
 from promptopt.prompts.instructions import Brief, Parts
 from promptopt.prompts.prompt import demonstration
 from promptopt.prompts.words import Wording, is_shredded
-from promptopt.runs.formatting import aligned, quoted
 from promptopt.search.instructions import fitted
-from promptopt.search.sampling import Minibatches, capped
 from promptopt.settings import MAX_PROMPT_TOKENS
 from promptopt.tasks.labels import LabelTask
 from promptopt.tasks.task import Task
 
 SAMPLED_ROWS = 100
-MEASURED_ROWS = 200
 
 
 def check_run(task: Task) -> None:
@@ -60,54 +54,6 @@ def check_run(task: Task) -> None:
 
 def counts_tokens(task: Task) -> bool:
     return bool(task.settings.proposer.url or (task.lm and task.lm.can.count_tokens))
-
-
-def describe(task: Task) -> str:
-    """Return what `--dry-run` prints."""
-    settings = task.settings
-    splits = task.splits
-    limits = [f"{key}={value}" for key, value in settings.budget if value is not None]
-    rows = [
-        ["Task", settings.task.name + (f", with {len(splits.labels)} labels" if splits.labels else "")],
-        ["Recipe", f"{settings.recipe.name}, because {settings.recipe.reason}" if settings.recipe else "none"],
-        [
-            "Rows",
-            f"{len(splits.train):,} train, {len(splits.dev):,} dev, {len(splits.test):,} test",
-        ],
-        ["Task LM", settings.task_lm.name if task.lm else "none"],
-        ["Template", quoted(task.template.text())],
-        ["Policy", f"{settings.policy_lm.name}, trained by {settings.learner.name}"],
-        ["Budget", ", ".join(limits)],
-    ]
-    return f"{aligned(rows, left=(0, 1))}\n\n{estimate(task)}"
-
-
-def estimate(task: Task) -> str:
-    """The search is taken to use all of its budget. Tokens are counted on a sample of the training rows."""
-    if (lm := task.lm) is None:
-        return "No task LM is used, so there are no requests."
-    settings = task.settings
-    search = settings.search
-    work = task.workload()
-    rows = task.splits.train or task.splits.unlabelled
-    step = search.prompts * Minibatches(rows, search.examples, settings.seed, search.estimate).size
-    steps = (settings.budget.steps or math.inf) if task.searches else 0
-    queries = min(task.budget.max_queries, step * steps / (1 - search.race))
-    prompt = task.prompt(settings.prompt.init or " ".join(["word"] * settings.prompt.length))
-    inputs = ("".join(text for _, text in prompt.render(row)) for row in capped(rows, MEASURED_ROWS, 0))
-    read = fmean(min(lm.token_count(text[: 16 * lm.max_length]), lm.max_length) for text in inputs)
-    tokens = read + (work.output_tokens or read)
-    searching = min(queries * work.requests_a_query, task.budget.max_tokens / tokens)
-    final = work.final_queries * work.requests_a_query
-    if math.isinf(searching):
-        return (
-            f"Only time or patience limits the search, and each request takes about {tokens:,.0f} tokens. "
-            f"The final evaluation adds about {final:,} requests."
-        )
-    return (
-        f"Estimate: about {searching + final:,.0f} requests and {(searching + final) * tokens:,.0f} tokens, "
-        f"of which {final:,} requests are for the final evaluation. Any tokens spent on reasoning come on top."
-    )
 
 
 def _check_budget(task: Task) -> None:

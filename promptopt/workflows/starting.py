@@ -29,7 +29,8 @@ from promptopt.settings import BudgetSettings, Settings
 from promptopt.tasks import open_task
 from promptopt.tasks.task import Task
 from promptopt.train import train
-from promptopt.workflows.checks import check_run, estimate
+from promptopt.workflows.checks import check_run
+from promptopt.workflows.plan import estimate
 from promptopt.workflows.splits import by_split, store_splits, stored_splits, teacher_of
 
 log = logging.getLogger(__name__)

@@ -25,27 +25,32 @@ log = logging.getLogger(__name__)
 
 TAUGHT_ROWS = 1000
 TIMED_ROWS = 32
+# Under `budget.minutes`, the teacher may take this share of the time.
+LABELLING_SHARE = 0.6
 
 
 def taught_pool(task: Task, folder: RunFolder) -> PseudoLabels | None:
     """Return the teacher's labels for the pool, or None in a run without a teacher."""
     settings = task.settings
     labels = task.splits.labels
-    rows = task.splits.unlabelled[:TAUGHT_ROWS]
     if not settings.data.teacher:
         return None
+    rows = task.splits.unlabelled[:TAUGHT_ROWS]
     answers: list[Answer] = []
+
+    def label(count: int) -> None:
+        while batch := rows[len(answers) : count][: teacher.predictor.batch_rows]:
+            answers.extend(teacher.answer(batch))
+            progress.advance(len(batch))
+
     log.info("The teacher is labelling %s.", counted(len(rows), "row"))
     progress = RowProgress("Labelling", task.show_progress, len(rows))
     with _opened(task, folder.teacher_export_file, task.settings.cache) as teacher, closing(progress):
-        for start in range(0, len(rows), teacher.predictor.batch_rows):
-            batch = rows[start : start + teacher.predictor.batch_rows]
-            answers += teacher.answer(batch)
-            progress.advance(len(batch))
-    answered = [(row, answer) for row, answer in zip(rows, answers, strict=True) if not answer.unanswered]
+        task.deadline.as_many_as_fit("rows that the teacher labels", len(rows), label, LABELLING_SHARE, TIMED_ROWS)
+    answered = [(row, answer) for row, answer in zip(rows, answers, strict=False) if not answer.unanswered]
     if not answered:
         raise RunError("The teacher gave no label for any unlabelled row. Try it with `promptopt predict`.")
-    if missed := len(rows) - len(answered):
+    if missed := len(answers) - len(answered):
         task.warn(f"Left out {counted(missed, 'unlabelled row')} for which the teacher gave no label.")
     probabilities = np.array([[answer.probabilities[label] for label in labels] for _, answer in answered])
     pool = PseudoLabels([row for row, _ in answered], labels, probabilities, settings.data.teacher, from_teacher=True)

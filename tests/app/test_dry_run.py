@@ -19,7 +19,9 @@ def test_a_dry_run_loads_and_writes_nothing(cli, quick, monkeypatch):
     assert "30 train, 12 dev, 18 test" in out and requests_in(out) == 1500 + 2 * 60 + 4 * 12
     swept = cli("train", "-m", *quick, "budget.queries=100,200", "--dry-run").out
     assert [requests_in(job) for job in swept.split("\nJob ")[1:]] == [268, 368]
-    assert "Only time" in cli("train", *quick, "budget.queries=null", "budget.minutes=1", "--dry-run").out
+    assert re.search(r"takes roughly \d+ minutes? here.* about 0.9 GB", out)
+    limited = cli("train", *quick, "budget.queries=null", "budget.minutes=1", "--dry-run").out
+    assert "Only time" in limited and "budget.minutes=1 will cut the run short" in limited
     assert not list(Path().iterdir())
 
 

@@ -3,8 +3,11 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from promptopt.heads import stages
+from promptopt.heads.readers import EncoderDecoderReader
 from promptopt.heads.stages import HeadStages
 from promptopt.pretrained import Pretrained
 from promptopt.runs.folder import RunFolder
@@ -35,9 +38,24 @@ def test_suggest_calls_no_model_for_rows_that_the_run_has_read(cli, train, fitte
     assert len(cli("suggest", "run", "pool.csv", "--count", 5).out.splitlines()) == 6
 
 
-def test_a_time_limit_still_gives_a_scored_classifier(train, fitted, tiny):
+def test_the_shortest_time_limit_still_gives_a_scored_classifier(train, fitted, tiny):
     _, result, export = train(*fitted, f"task.readers=[{tiny('t5')}]", "budget.minutes=0.0001")
     assert f"; the reader {tiny('t5')}" in result.warnings[-1] and export.head and result.metrics["test"]
+
+
+def test_a_slow_reader_that_does_not_help_on_a_sample_reads_no_other_rows(train, fitted, tiny, monkeypatch):
+    read = set()
+
+    def noise(reader, rows):
+        read.update(row.fields["text"] for row in rows)
+        return np.stack([np.random.default_rng(list(row.fields["text"].encode())).normal(size=32) for row in rows])
+
+    monkeypatch.setattr(EncoderDecoderReader, "features", noise)
+    monkeypatch.setattr(stages, "SLOW", 0)
+    monkeypatch.setattr(stages, "SAMPLED_ROWS", 20)
+    finished, result, _ = train(*fitted, f"task.readers=[{tiny('t5')}]", "data.test=test.csv", "budget.steps=0")
+    assert "did not help on a sample" in finished.err and 0 < len(read) <= 20
+    assert result.speeds["embedder_alone"] > result.rows_a_second > 0 and result.baselines["embedder_alone"]["test"]
 
 
 def test_a_resume_that_is_stopped_early_keeps_the_better_classifier(cli, train, fitted, monkeypatch):

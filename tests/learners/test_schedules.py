@@ -40,6 +40,6 @@ def test_a_decay_starts_in_full_after_a_costly_proposal(problem, tiny):
 
 
 def test_a_run_with_patience_alone_still_makes_progress():
-    budget = Budget(compose({"budget.queries": "null", "budget.patience": "5"}).budget, 2)
+    budget = Budget(compose({"budget.queries": "null", "budget.patience": "5"}).budget, 2, race=0.2)
     budget.spend(4800)
-    assert budget.progress(30, race=0.2) == pytest.approx(0.5)
+    assert budget.progress(30) == pytest.approx(0.5)

@@ -13,13 +13,13 @@ from promptopt.data.examples import Example, Splits
 from promptopt.prompts.prompt import Prompt, Template
 from promptopt.search.budget import Budget
 from promptopt.search.evaluator import Evaluator, Objective, grid
-from promptopt.search.precision import first_faithful
 from promptopt.search.propose.cloze import Cloze
 from promptopt.search.sampling import Minibatches, balanced
 from promptopt.search.selection import last_round_rows, successive_halving
 from promptopt.settings import BudgetSettings
 from promptopt.tasks.rewards import LabelReward, balanced_reward, truth_of
 from promptopt.tasks.verbalizers import LabelScores
+from promptopt.tasks.word_setup import first_faithful
 from tests.loaded import best, finish
 
 TEMPLATE = Template.parse("{text} {prompt} {mask}")

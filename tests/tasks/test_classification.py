@@ -7,7 +7,8 @@ from promptopt.errors import UserError
 from promptopt.prompts.prompt import Prompt, Template
 from promptopt.tasks import rewards as metrics
 from promptopt.tasks.classifiers import measure
-from promptopt.tasks.verbalizers import LabelScores, automatic_words, check_distinct, given_words
+from promptopt.tasks.distillation import distilled_verbalizer
+from promptopt.tasks.verbalizers import LabelScores, check_distinct, given_words
 
 
 def test_the_gap_reward():
@@ -86,6 +87,6 @@ def test_automatic_words_find_the_telling_ones():
     log_probs = np.random.default_rng(0).normal(size=(30, 200))
     log_probs[:, [7, 8, 9]] += 4 * np.eye(3)[truth]
     log_probs[:, 0] += 20  # likely, but the same for every class
-    words = automatic_words(log_probs, truth, "abc", [str(i) for i in range(200)])
+    words = distilled_verbalizer(log_probs, np.eye(3)[truth], "abc", [str(i) for i in range(200)]).words
     assert [each[0] for each in words.values()] == ["7", "8", "9"]
     check_distinct(words, str)
