@@ -42,10 +42,9 @@ LATER_STAGES = {STEPS: 1, SELECTION: 2, None: 3}
 # A run with fewer learning steps than this gets a warning, which names the budget for a short search.
 FEWEST_STEPS = 3
 SHORT_SEARCH = 10
-# Under `budget.minutes`, the search leaves the rest of its time for choosing the result, which takes longer
-# where a starting prompt must be beaten.
-SEARCH_SHARE = 0.9
-SEARCH_SHARE_WITH_INIT = 0.65
+# Under `budget.minutes`, choosing the result gets this share of the search's time, up to this many seconds.
+CHOOSING_SHARE = 0.25
+CHOOSING_SECONDS = 120
 
 
 def train(task: Task, folder: RunFolder, saved: Checkpoint | None, started: float, spent: float = 0.0) -> None:
@@ -64,7 +63,8 @@ def train(task: Task, folder: RunFolder, saved: Checkpoint | None, started: floa
                 # A resume with `budget.steps=0` still selects among the prompts that the run has tried.
                 if task.searches or (saved and folder.steps() and not task.stages_classify):
                     run.set_up(saved)
-                    with task.deadline.attempt(None, SEARCH_SHARE_WITH_INIT if task.init else SEARCH_SHARE):
+                    choosing = min(CHOOSING_SHARE, CHOOSING_SECONDS / max(task.deadline.left, 1))
+                    with task.deadline.attempt(None, 1 - choosing):
                         search = run.propose()
                         run.take_steps(search)
                         run.select(search)

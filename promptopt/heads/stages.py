@@ -23,8 +23,10 @@ log = logging.getLogger(__name__)
 # With more labelled rows, or with a head that is right this often, the default readers are not worth their time.
 MOST_ROWS = 1000
 GOOD_ENOUGH = 0.99
-# Under `budget.minutes`, each stage may take this share of the time that is left.
+# Under `budget.minutes`, each stage may take this share of the time that is left. A head that only labels the
+# pool must leave more for the search.
 SHARE = 0.6
+SHARE_FOR_A_POOL = 0.3
 TIMED_ROWS = 16
 # A reader is slow if its weights times the characters that it would read exceed this, which is minutes of one core.
 # It is then tried on this many rows first, or on four a label.
@@ -53,6 +55,7 @@ class HeadStages:
         self._pool = pool
         self._deadline = deadline
         self._warn = warn
+        self._share = SHARE if self._settings.verbalizer == "fitted" else SHARE_FOR_A_POOL
 
     def run(self, inherited: Sequence[Reader]) -> Iterator[tuple[str, bool]]:
         """Yield each stage's title, and whether it made a better head. An update keeps the `inherited` readers."""
@@ -96,7 +99,8 @@ class HeadStages:
             return builder
 
         fewest = max(2 * TIMED_ROWS, 2 * len(self._splits.labels))
-        self.builder = self._deadline.as_many_as_fit("rows of the first classifier", total, fitted_on, 1.0, fewest)
+        share = self._share / SHARE
+        self.builder = self._deadline.as_many_as_fit("rows of the first classifier", total, fitted_on, share, fewest)
         return True
 
     def _task_lm(self, reader: Reader) -> bool:
@@ -130,7 +134,7 @@ class HeadStages:
         """A sample shows first whether the reader has time for all the rows, and whether a slow one is worth it."""
         builder = self.builder
         rows = [*builder.fitter.labelled, *([] if builder.can_compare else builder.unlabelled)]
-        with self._deadline.attempt(f"the reader {name}", SHARE):
+        with self._deadline.attempt(f"the reader {name}", self._share):
             if reader.model and math.isfinite(self._deadline.limit):
                 reader.model.load()
                 started = time.monotonic()
@@ -169,7 +173,8 @@ class HeadStages:
             return count
 
         if builder.can_compare and math.isfinite(self._deadline.limit):
-            builder.unlabelled = rows[: self._deadline.as_many_as_fit("unlabelled rows", len(rows), read, SHARE, 0)]
+            count = self._deadline.as_many_as_fit("unlabelled rows", len(rows), read, self._share, 0)
+            builder.unlabelled = rows[:count]
         return builder.use_unlabelled()
 
     def _has_default_readers(self) -> bool:

@@ -157,8 +157,9 @@ class WordTask(LabelTask):
             return count, word_setup.first_words(self)
 
         fewest = 2 * len(self.splits.labels)
+        total = min(self._chosen_on, max(len(self.train), 2 * len(self.dev)))
         what = "rows that choose label words"
-        self._chosen_on, choices = self.deadline.as_many_as_fit(what, self._chosen_on, chosen_on, SET_UP_SHARE, fewest)
+        self._chosen_on, choices = self.deadline.as_many_as_fit(what, total, chosen_on, SET_UP_SHARE, fewest)
         return choices
 
     def search_on_all_rows(self, excerpt: Excerpt = None) -> None:
@@ -266,7 +267,7 @@ class WordTask(LabelTask):
 
     def tuned(self, prompt: PromptSource) -> Predictor:
         """The choice of a verbalizer sees only a part of dev, so the starting prompt's must match what the user had."""
-        with self.deadline.attempt("the last choice of label words", SET_UP_SHARE):
+        with self.deadline.attempt("the last choice of label words", SET_UP_SHARE if self.init else 1.0):
             best = self._with_best_verbalizer(prompt, [self.choices.words])
             if prompt != self.init or not self.ready or all(self.calibrations) or self.is_fixed:
                 return best

@@ -60,7 +60,7 @@ RECIPES = {
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_run_ends_in_time_with_a_score_and_says_what_it_left_out(cli, tiny, clock, monkeypatch, recipe):
     def slow_norm(states, *rest, real=torch.nn.functional.layer_norm, **named):
-        clock[0] += states[..., 0].numel() / 3000
+        clock[0] += states[..., 0].numel() / 400
         return real(states, *rest, **named)
 
     write_csv(Path("rows.csv"), MARKED[:60])
@@ -72,7 +72,6 @@ def test_a_run_ends_in_time_with_a_score_and_says_what_it_left_out(cli, tiny, cl
     monkeypatch.setattr(torch.nn.functional, "layer_norm", slow_norm)
     cli("train", *settings, *RECIPES[recipe].format(**models).split())
     result = RunFolder(Path("run")).result()
-    print(result.waited_seconds, result.steps, result.metrics["test"].examples, result.warnings[-1])
     assert 60 < result.waited_seconds <= 1.15 * 120
     assert result.stop_reason == "minutes" and result.metrics["test"].examples >= 8
     assert result.metrics["test"].examples == 140 or "test rows" in result.warnings[-1]
