@@ -68,11 +68,11 @@ class Evaluator:
         replies = {prompt: dict(zip(*known[prompt], strict=True)) for prompt in {prompt for prompt, _ in queries}}
         return np.array([replies[prompt][self._id(row)] for prompt, row in queries])
 
-    def ask_once(self, question: Callable[[Sequence[Item]], Reply], queries: Sequence[Item], paid: int = 0) -> Reply:
-        """Ask a question whose replies are not worth keeping. `paid` of its queries have been charged before."""
+    def ask_once(self, question: Callable[[Sequence[Item]], Reply], queries: Sequence[Item]) -> Reply:
+        """Ask a question whose replies are not worth keeping."""
         with holding(False):
             reply = question(queries)
-        self.budget.spend(len(queries) - paid)
+        self.budget.spend(len(queries))
         return reply
 
     def ask_step(self, objective: Objective, queries: Sequence[Query]) -> np.ndarray:

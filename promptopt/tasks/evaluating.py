@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from promptopt.data.examples import Example, Splits
 from promptopt.data.sameness import are_copies
@@ -23,13 +23,14 @@ from promptopt.tasks.chat import ChatTask
 from promptopt.tasks.chat_generation import ChatGenerationTask
 from promptopt.tasks.generation import generators
 from promptopt.tasks.head import HeadTask
-from promptopt.tasks.labels import LabelTask
+from promptopt.tasks.task import Task
 from promptopt.tasks.verbalizers import calibrated
 from promptopt.tasks.words import WordTask
 
 log = logging.getLogger(__name__)
 
 CALIBRATION_ROWS = 512
+AnyTask = TypeVar("AnyTask", bound=Task)
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,10 @@ class EvalRequest:
     def rows(self) -> Sequence[Example]:
         return self.splits.test or self.splits.dev
 
+    @property
+    def texts(self) -> Sequence[str]:
+        return self.prompts or [export.prompt for export in self.exports]
+
     def changed(self, section: str, *keys: str) -> bool:
         """Whether any of these settings differs from the run's."""
         now = getattr(self.settings, section)
@@ -96,12 +101,10 @@ class ToScore(NamedTuple):
 
 def predictors(request: EvalRequest) -> Iterator[ToScore]:
     settings = request.settings
-    if settings.task.generates and settings.task.messages and not request.outputs:
-        return _with_messages(request)
-    if settings.task.generates:
+    if settings.task.generates and (request.outputs or not settings.task.messages):
         return map(ToScore, generators(request))
-    if settings.prompt.is_instruction:
-        return _with_replies(request)
+    if settings.task.generates or settings.prompt.is_instruction:
+        return _with_nothing_fitted(request)
     if settings.prompt.style == "chat":
         return _with_chat(request)
     if _saved_words(request) is None and settings.task.words == "auto":
@@ -115,23 +118,20 @@ def predictors(request: EvalRequest) -> Iterator[ToScore]:
     return _with_words(request)
 
 
-def _with_replies(request: EvalRequest) -> Iterator[ToScore]:
-    with closing(open_task(_settings(request), request.splits)) as task:
-        assert isinstance(task, LabelTask)
-        texts = request.prompts or [export.prompt for export in request.exports]
-        yield from (ToScore(task.predictor(prompt)) for prompt in _prompts(request, task, texts))
-        task.lm.usage.report(log.warning)
+@contextmanager
+def _using(task: AnyTask) -> Iterator[AnyTask]:
+    with closing(task):
+        yield task
+        task.budget.usage.report(log.warning)
 
 
-def _with_messages(request: EvalRequest) -> Iterator[ToScore]:
-    """In generation, a prompt is the system prompt. The run's examples stay."""
-    with closing(ChatGenerationTask(request.settings, request.splits, request.revisions, False)) as task:
-        for export in request.exports[:1]:
-            if export.conversation and not request.changed("task", "messages"):
-                task.messages = export.conversation.messages
-        for text in request.prompts or [export.prompt for export in request.exports]:
-            yield ToScore(task.predictor(task.prompt(text)))
-        task.lm.usage.report(log.warning)
+def _with_nothing_fitted(request: EvalRequest) -> Iterator[ToScore]:
+    """A prompt is an instruction, or the system prompt of messages that keep the run's examples."""
+    with _using(open_task(_settings(request), request.splits, request.revisions)) as task:
+        saved = next((each.conversation for each in request.exports), None)
+        if isinstance(task, ChatGenerationTask) and saved and not request.changed("task", "messages"):
+            task.messages = saved.messages
+        yield from (ToScore(task.predictor(prompt)) for prompt in _prompts(request, task, request.texts))
 
 
 def _with_chat(request: EvalRequest) -> Iterator[ToScore]:
@@ -139,7 +139,7 @@ def _with_chat(request: EvalRequest) -> Iterator[ToScore]:
     in_messages = ("description", "descriptions", "labels", "words")
     if request.changed("task", *in_messages) and not request.changed("task", "messages"):
         raise UserError("The run's messages name its own labels and descriptions. Set task.messages, or train again.")
-    with closing(ChatTask(request.settings, request.splits, {}, False)) as task:
+    with _using(ChatTask(request.settings, request.splits, {}, False)) as task:
         task.priors = request.priors
         applies = request.reading_applies({"task_lm": task.lm.revision}) and not request.changed("task", "messages")
         saved = next((each for each in request.exports if each.conversation), None)
@@ -147,7 +147,7 @@ def _with_chat(request: EvalRequest) -> Iterator[ToScore]:
             task.conversation = Conversation.of(task.lm, saved.conversation.messages)
             shown = "".join(each["content"] for each in saved.conversation.messages)
             task.search_on([row for row in task.train if row.fields["text"] not in shown] or task.train, [])
-        for text in request.prompts or [export.prompt for export in request.exports]:
+        for text in request.texts:
             if applies and saved and text == saved.prompt:
                 yield ToScore(open_predictor(saved, task.lm, task.settings.device, task.store))
             elif not (text or (saved and saved.offsets)):
@@ -156,7 +156,6 @@ def _with_chat(request: EvalRequest) -> Iterator[ToScore]:
                 yield ToScore(task.predictor(task.prompt(text)), refitted=True)
             else:
                 raise UserError("These opening words need a bias, and there are no rows to fit it on. Set data.train.")
-        task.lm.usage.report(log.warning)
 
 
 def _with_words(request: EvalRequest) -> Iterator[ToScore]:
@@ -171,7 +170,7 @@ def _with_words(request: EvalRequest) -> Iterator[ToScore]:
         # Another model may write the same words with other spaces and capitals.
         words = {label: list(dict.fromkeys(word.strip() for word in each)) for label, each in saved.items()}
     settings = _settings(request, words=words, verbalizer="words")
-    with closing(WordTask(settings, request.splits, {}, False, None if request.has_new_model else saved)) as task:
+    with _using(WordTask(settings, request.splits, {}, False, None if request.has_new_model else saved)) as task:
         applies = request.reading_applies({"task_lm": task.lm.revision})
         own = {export.prompt: export for export in request.alone if export.words and applies}
         prompts = _prompts(request, task, _texts(request))
@@ -189,7 +188,6 @@ def _with_words(request: EvalRequest) -> Iterator[ToScore]:
                 scores = task.classifier(prompt, verbalizer).scores(train)
                 verbalizer = calibrated(task.given, scores, train, request.priors)
             yield ToScore(task.classifier(prompt, verbalizer), refitted=calibrate and not export)
-        task.lm.usage.report(log.warning)
 
 
 def _with_heads(request: EvalRequest) -> Iterator[ToScore]:
@@ -198,7 +196,7 @@ def _with_heads(request: EvalRequest) -> Iterator[ToScore]:
     # `eval` keeps a run's readers, and tries no others unless they are named.
     readers = None if request.settings.task.readers == "auto" else request.settings.task.readers
     best = next((export for export in request.exports[:1] if export.head), None)
-    with closing(open_task(_settings(request, readers=readers), request.splits, pins, True)) as task:
+    with _using(open_task(_settings(request, readers=readers), request.splits, pins, True)) as task:
         assert isinstance(task, HeadTask)
         applies = request.reading_applies(task.revisions)
         for warning in task.warnings:
@@ -219,7 +217,6 @@ def _with_heads(request: EvalRequest) -> Iterator[ToScore]:
                 raise UserError("The saved head was fitted on some of these rows. Add data.train, or leave them out.")
             else:
                 raise UserError("This prompt needs a head of its own, and has no rows to fit it on. Set data.train.")
-        task.lm.usage.report(log.warning)
 
 
 def _unseen(request: EvalRequest) -> Export | None:
@@ -254,13 +251,13 @@ def _saved_words(request: EvalRequest) -> dict[str, list[str]] | None:
 
 def _texts(request: EvalRequest) -> Sequence[str]:
     """On another model, the baselines are scored beside the run's own prompts."""
-    own = [export.prompt for export in request.exports]
-    manual = request.settings.task.manual
-    baselines = [manual, ""] if manual and request.with_manual else [""]
-    return request.prompts or list(dict.fromkeys(own + baselines if request.has_new_model else own))
+    if request.prompts or not request.has_new_model:
+        return request.texts
+    manual = [request.settings.task.manual] if request.with_manual else []
+    return list(dict.fromkeys([*request.texts, *filter(None, manual), ""]))
 
 
-def _prompts(request: EvalRequest, task: LabelTask, texts: Sequence[str]) -> list[Prompt]:
+def _prompts(request: EvalRequest, task: Task, texts: Sequence[str]) -> list[Prompt]:
     prompts = [task.prompt(text) for text in texts]
     for prompt in prompts:
         task.check_room(prompt, request.rows[0])

@@ -57,7 +57,7 @@ class StyleJudge(PickingJudge):
     # A classifier is fitted on the train examples, and tested on the dev ones.
     examples: Mapping[str, Sequence[Example]] = field(default_factory=dict)
     acceptable: int = 0
-    _classifiers: dict[str, TextModel] = field(default_factory=dict)
+    _loaded: dict[str, TextModel] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.revisions = {key: source.revision for key, source in self.models.items()}
@@ -111,7 +111,7 @@ class StyleJudge(PickingJudge):
     def load(self) -> StyleExport:
         content = self.content
         if self.spec.judge is not None:
-            self._classifier("task.judge")
+            self._model("task.judge")
         elif self.spec.weights is None:
             self.spec = self.spec.model_copy(update=_fit(content, self.examples["train"], self.examples["dev"]))
         return self.spec
@@ -199,24 +199,20 @@ class StyleJudge(PickingJudge):
             known |= zip(new, self._classify("task.judge", new), strict=True)
         return _finite(np.array([known[text] for text in outputs])) * _written(outputs)[:, None]
 
-    def _classifier(self, key: str) -> TextModel:
-        if key not in self._classifiers:
-            self._classifiers[key] = TextModel(self.models[key], AutoModelForSequenceClassification, self.device)
-        return self._classifiers[key]
+    def _model(self, key: str, kind: Any = AutoModelForSequenceClassification) -> TextModel:
+        if key not in self._loaded:
+            self._loaded[key] = TextModel(self.models[key], kind, self.device)
+        return self._loaded[key]
 
     def _classify(self, key: str, texts: Sequence[str]) -> np.ndarray:
         """Return the probabilities [texts, classes]."""
-        model = self._classifier(key)
+        model = self._model(key)
         logits = model.read(model.tokenize(texts), lambda output, index, _: output.logits[index])
         return torch.stack(logits).cpu().double().softmax(-1).numpy()
 
-    @cached_property
-    def _perplexity_model(self) -> TextModel:
-        return TextModel(self.models["task.perplexity_model"], AutoModelForCausalLM, self.device)
-
     def _losses(self, texts: Sequence[str]) -> tuple[np.ndarray, list[int]]:
         """Return each text's mean loss a token, and its tokens. An empty text is read as ending at once."""
-        model = self._perplexity_model
+        model = self._model("task.perplexity_model", AutoModelForCausalLM)
         start = self.models["task.perplexity_model"].tokenizer.eos_token_id
         rows = [[start, *(ids or [start])][: model.limit] for ids in model.encoder.words(texts)]
 

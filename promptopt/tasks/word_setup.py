@@ -146,16 +146,17 @@ def first_faithful(
     """Return the first of `precisions` whose rewards for these prompts keep fp32's order, or else fp32."""
     pairs = [(prompt, row) for prompt in prompts for row in rows]
 
-    def rewards(precision: Precision, paid: int) -> list[float]:
+    def rewards(precision: Precision) -> list[float]:
         objective = objective_in(precision)
-        scores = evaluator.ask_once(objective.question, pairs, paid)
+        scores = objective.question(pairs)
         return [objective.reward(each, rows) for each in np.split(scores, len(prompts))]
 
-    exact = rewards("fp32", 0)
+    exact = rewards("fp32")
+    evaluator.budget.spend(len(pairs))
     least = MIN_FOR_ESTIMATES if objective_in("fp32").is_estimate else MIN_RANK_CORRELATION
     for precision in precisions if len(prompts) >= FEWEST_PROMPTS else []:
         try:
-            if stats.spearmanr(exact, rewards(precision, len(pairs))).statistic >= least:
+            if stats.spearmanr(exact, rewards(precision)).statistic >= least:
                 return precision
         except RunError:  # It overflowed.
             continue
