@@ -266,9 +266,4 @@ def _prompts(request: EvalRequest, task: Task, texts: Sequence[str]) -> list[Pro
 
 def _settings(request: EvalRequest, **task: object) -> Settings:
     """Nothing is searched for, so no reward is loaded, and no rows are set aside as demonstrations."""
-    settings = request.settings
-    changed = {
-        "task": settings.task.model_copy(update=task | {"reward": None}),
-        "prompt": settings.prompt.model_copy(update={"shots": 0}),
-    }
-    return settings.model_copy(update=changed)
+    return request.settings.having("task", **task, reward=None).having("prompt", shots=0)

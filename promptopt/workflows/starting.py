@@ -169,13 +169,9 @@ def probed(settings: Settings) -> Settings:
 
 def pinned(settings: Settings, revisions: Mapping[str, str]) -> Settings:
     """Return the settings with the models at the revisions that a run used."""
-    return settings.model_copy(
-        update={
-            key: getattr(settings, key).model_copy(update={"revision": hub_revision(revision)})
-            for key, revision in revisions.items()
-            if key in ("task_lm", "policy_lm")
-        }
-    )
+    for key in revisions.keys() & {"task_lm", "policy_lm"}:
+        settings = settings.having(key, revision=hub_revision(revisions[key]))
+    return settings
 
 
 def _revisions(task: Task) -> dict[str, str]:

@@ -53,12 +53,12 @@ def planned_update(parent: RunFolder, file: str, overrides: Overrides) -> tuple[
     splits = _joined(splits, _without_own_predictions(given.splits.test, splits.test, parent, remarks), remarks)
     _check_classes(splits, manifest.labels, remarks)
     # The settings for this one file would misread the next.
-    data = settings.data.model_copy(update={key: getattr(manifest.settings.data, key) for key in DETECTED})
+    settings = settings.having("data", **{key: getattr(manifest.settings.data, key) for key in DETECTED})
     loaded = Loaded(
         splits, manifest.columns, remarks.notes, remarks.warnings, manifest.label_column or given.label_column
     )
     loaded.announce()
-    return settings.model_copy(update={"data": data}), loaded
+    return settings, loaded
 
 
 def _settings(manifest: Manifest, export: Export, overrides: Overrides) -> Settings:
@@ -75,11 +75,10 @@ def _settings(manifest: Manifest, export: Export, overrides: Overrides) -> Setti
     if not added:
         if unused := [key for key in ("task.descriptions", "task.words") if key in overrides]:
             raise UserError(f"update uses {unused[0]} only when task.labels adds a class. Train again to change it.")
-        task = settings.task.model_copy(update={"labels": manifest.settings.task.labels})
-        return settings.model_copy(update={"task": task})
+        return settings.having("task", labels=manifest.settings.task.labels)
     descriptions = (manifest.settings.task.descriptions or {}) | (settings.task.descriptions or {})
-    task = settings.task.model_copy(update={"labels": [*manifest.labels, *added], "descriptions": descriptions or None})
-    return amend(settings.model_copy(update={"task": task}), {"prompt.init": render(export.prompt)})
+    settings = settings.having("task", labels=[*manifest.labels, *added], descriptions=descriptions or None)
+    return amend(settings, {"prompt.init": render(export.prompt)})
 
 
 def _without_own_predictions(
