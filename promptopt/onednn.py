@@ -28,7 +28,8 @@ def has_avx512() -> bool:
 
 
 def has_int8() -> bool:
-    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.onednn, "qlinear_prepack")
+    has_kernel = torch.backends.mkldnn.is_available() and hasattr(torch.ops.onednn, "qlinear_prepack")
+    return has_kernel and hasattr(torch.ops.quantized, "embedding_bag_byte_prepack")
 
 
 def has_vnni() -> bool:
@@ -150,25 +151,25 @@ class Int8Linear:
 
     def __init__(self, weight: Tensor, bias: Tensor | None, sample: Tensor) -> None:
         mean = sample.mean(0)
-        weight = weight.float()
         spread = (sample - mean).square().mean(0).sqrt()
-        smoothing = ((spread + spread.mean() + 1e-6) / (weight.square().mean(0).sqrt() + 1e-6)).sqrt()
+        scratch = weight.float().square()
+        smoothing = ((spread + spread.mean() + 1e-6) / (scratch.mean(0).sqrt() + 1e-6)).sqrt()
         self._gain = 1 / smoothing
         self._offset = -mean / smoothing
-        self._bias = weight @ mean + (0 if bias is None else bias)
-        weight = weight * smoothing
-        self._scales = weight.abs().amax(1).clamp(min=1e-12) / (127 if has_vnni() else 63)
+        self._bias = torch.mul(weight, mean, out=scratch).sum(1) + (0 if bias is None else bias)
+        smoothed = torch.mul(weight, smoothing, out=scratch)
+        largest = torch.maximum(smoothed.amax(1), -smoothed.amin(1))
+        self._scales = largest.clamp(min=1e-12) / (127 if has_vnni() else 63)
         self._zeros = torch.zeros(len(weight), dtype=torch.long)
-        quantised = (weight / self._scales[:, None]).round()
+        quantised = smoothed.div_(self._scales[:, None]).round_()
         self._packed = torch.ops.onednn.qlinear_prepack(quantised.to(torch.int8), None)
         self._sums = quantised.sum(1) * self._scales
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = torch.addcmul(self._offset, x, self._gain)
-        low = x.amin(1, keepdim=True)
-        steps = (x.amax(1, keepdim=True) - low).clamp_(min=1e-6) / 255
-        # Unsigned, since oneDNN has no fast kernel for signed inputs. The conversion rounds down.
-        quantised = torch.addcmul(0.5 - low / steps, x, 1 / steps, out=x).to(torch.uint8)
+        # In one pass, this gives each token's unsigned bytes, and after them its step and its lowest value in fp32.
+        tokens = torch.ops.quantized.embedding_bag_byte_prepack(torch.addcmul(self._offset, x, self._gain))
+        quantised = tokens[:, :-8].contiguous()
+        steps, low = tokens[:, -8:].flatten().view(torch.float32).view(-1, 2).split(1, 1)
         found = torch.ops.onednn.qlinear_pointwise(
             quantised, 1.0, 0, self._packed, self._scales, self._zeros, None, 1.0, 0, torch.float32, "none", [], ""
         )

@@ -136,19 +136,19 @@ def classify(text):
     if head["centroids"]:
         weights = softmax([max(head["centroids"] @ embedding(embedder, part)) for part in parts])
     scores = np.array(head["bias"])
-    exits = {len(each["weights"]): each for each in head.get("exits", [])}
-    read = []
+    exits = list(head.get("exits", []))
+    read = np.empty(0)
     for reader in head["readers"]:
         most = None if reader["kind"] in ("embedding", "ngrams") else head["lm_windows"]
         kept = np.argsort(-weights, kind="stable")[:most]
-        features = [FEATURES[reader["kind"]](reader, parts[index]) for index in kept]
-        read.append(np.average(features, 0, weights[kept]))
-        scores += reader["weights"] @ read[-1]
-        if early := exits.get(len(read)):
-            estimate = np.hstack(early["weights"]) @ np.hstack(read) + early["bias"]
-            if softmax(estimate).max() >= early["threshold"]:
-                scores = estimate
-                break
+        features = np.average([FEATURES[reader["kind"]](reader, parts[index]) for index in kept], 0, weights[kept])
+        scores += reader["weights"] @ features
+        read = np.append(read, features)
+        while exits and (matrix := np.hstack(exits[0]["weights"])).shape[1] <= len(read):
+            early = exits.pop(0)
+            estimate = softmax(matrix @ read[: matrix.shape[1]] + early["bias"])
+            if estimate.max() >= early["threshold"]:
+                return dict(zip(export["labels"], estimate.tolist(), strict=True))
     probabilities = expit(scores) if export.get("thresholds") else softmax(scores)
     return dict(zip(export["labels"], probabilities.tolist(), strict=True))
 

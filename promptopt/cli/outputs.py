@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -72,7 +73,8 @@ class Printed:
     """The rows go to the standard output, where nothing is kept for a later start."""
 
     rows = 0
-    labels_file: Path | None = None
+    # Where a job keeps what its models made of the rows that teach its student.
+    cache: Path | None = None
 
     def __init__(self, header: str) -> None:
         self.add(header, 0)
@@ -101,12 +103,12 @@ class JobState(Record):
 class OutputFile(Printed):
     """The file is only ever added to. Each chunk is put in a journal first, so one that was cut short can be ended."""
 
-    labels_file: Path
+    cache: Path
 
     def __init__(self, path: Path, job: dict[str, str], header: str, stack: ExitStack) -> None:
         """It holds the file, and a lock, until `stack` closes."""
         folder = path.parent / f".{path.name}.job"
-        self.labels_file = folder / "labels.json"
+        self.cache = folder / "cache"
         self._journal_file = folder / "journal.json"
         self._path = path
         self._job = job
@@ -120,9 +122,6 @@ class OutputFile(Printed):
             if path.stat().st_size:
                 self._go_on(read_record(self._journal_file, JobState))
                 return
-            # JSON Lines have no header, so an empty file may belong to a job that was teaching its student.
-            if not self._journal_file.exists() or read_record(self._journal_file, JobState).job != job:
-                self.labels_file.unlink(missing_ok=True)
         self.add(header, 0)
 
     def add(self, text: str, rows: int) -> None:
@@ -137,7 +136,7 @@ class OutputFile(Printed):
     def finish(self) -> None:
         """Leave none of the user's texts beside the output."""
         self.add("", 0)
-        self.labels_file.unlink(missing_ok=True)
+        shutil.rmtree(self.cache, ignore_errors=True)
         log.info(f"{self._path} is complete, with {counted(self.rows, 'row')}.")
 
     def _go_on(self, journal: JobState) -> None:

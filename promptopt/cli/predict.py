@@ -27,7 +27,7 @@ from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import counted, duration
 from promptopt.runs.loading import Asking, read_export
-from promptopt.settings import Settings
+from promptopt.settings import CacheSettings, Settings
 
 if TYPE_CHECKING:
     from promptopt.workflows.inference import SavedPredictor
@@ -35,8 +35,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 KEYS = ("data.text", "data.header", "data.encoding", "data.separator", "data.quote", "device", "task_lm.url")
-# Rows are sorted by length, and written, in chunks of up to this many batches.
+WORKER_KEYS = ("workers", "workers.count", "workers.threads", "workers.address")
+# Rows are sorted by length, and written, in chunks of up to this many batches. The first has only a few rows.
 CHUNK_BATCHES = 8
+FIRST_ROWS = 16
 # A chunk ends at this many characters, so that long rows do not fill the memory.
 CHUNK_CHARACTERS = 4_000_000
 # A job with this many seconds to go, and this many rows, is offered a student.
@@ -47,7 +49,7 @@ LONG_ROWS = 10_000
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("path", type=Path, metavar="RUN", help="a run's folder or an exported JSON file")
     parser.add_argument("file", metavar="FILE", help="a table or lines of text; - reads standard input")
-    add_overrides(parser, "data.text, data.header, data.encoding, data.separator, device or task_lm.url")
+    add_overrides(parser, "data.text, data.header, data.encoding, data.separator, device, workers or task_lm.url")
     parser.add_argument("--format", choices=["csv", "jsonl"], help="default: jsonl for JSON input, else csv")
     add_asking(parser)
     parser.add_argument("--explain", action="store_true", help="add the three nearest labelled examples")
@@ -59,7 +61,7 @@ def run(arguments: Namespace) -> int:
     path = arguments.path
     overrides = overrides_of(arguments)
     export, asking = asked_export(arguments)
-    settings = settings_for("predict", export, overrides)
+    settings = settings_for("predict", export, overrides, () if export.endpoint else WORKER_KEYS)
     if not export.slots and not export.policy:
         raise UserError(f"The prompt of {path} takes no input, so there is nothing to predict. Use `export`.")
     read = partial(open_inputs, arguments.file, export.slots or ["text"], export.columns, settings.data)
@@ -75,32 +77,55 @@ def run(arguments: Namespace) -> int:
         raise UserError("--output and --student read the input more than once, so save it as a file first.")
     as_json = inputs.is_json if arguments.format is None else arguments.format == "jsonl"
     table = RowFormat(as_json, inputs.columns, added_columns(export, asking, arguments.student))
-    total, digest = _survey(map(table.checked, read().rows), is_strict) if is_file else (None, "")
+    total = None
+    digest = hashlib.sha256()
+    if is_file:
+        total = 0
+        # A bad row ends the count or, in a strict job, is refused before any work is done.
+        with ExitStack() if is_strict else suppress(UserError):
+            for row in map(table.checked, read().rows):
+                total += 1
+                if arguments.output:
+                    digest.update(json.dumps([row.cells, row.fields], default=str).encode())
     with ExitStack() as stack:
         output: Printed | None = None
         if arguments.output:
-            options = [overrides, as_json, asdict(asking), arguments.student]
+            # A job may go on with other workers.
+            given = {key: value for key, value in overrides.items() if key not in WORKER_KEYS}
             job = {
                 "version of promptopt": version("promptopt"),
-                "choice of options": _digest(json.dumps(options, sort_keys=True)),
+                "choice of options": _digest(
+                    json.dumps([given, as_json, asdict(asking), arguments.student], sort_keys=True)
+                ),
                 "classifier": _digest(export.model_dump_json()),
-                "input": digest,
+                "input": digest.hexdigest(),
             }
             output = OutputFile(arguments.output, job, table.header, stack)
             if output.rows == total:
                 output.finish()
                 return 0
         with holding():
+            from promptopt.models.workers import check_workers
             from promptopt.workflows.inference import SavedPredictor
-            from promptopt.workflows.student import StudentPredictor
+            from promptopt.workflows.student import StudentPredictor, taught
 
+        check_workers(settings.workers)
+        student = None
+        if arguments.student and total:
+            own = CacheSettings(enabled=True, dir=str(output.cache), max_mb=1000) if output else None
+            with closing(
+                SavedPredictor(path, export, settings.device, settings.task_lm.url, own, writes=True)
+            ) as teacher:
+                student = taught(teacher, (Example(row.fields, "") for row in read().rows), total)
         # What the cache holds may change before a job is started again, and would show in the last digits.
-        cache = RunFolder(path).manifest().settings.cache if path.is_dir() and not arguments.output else None
-        kind = StudentPredictor if arguments.student else SavedPredictor
-        saved = kind(path, export, settings.device, settings.task_lm.url, cache)
+        cache = RunFolder(path).manifest().settings.cache if path.is_dir() and not is_strict else None
+        kind = StudentPredictor if student else SavedPredictor
+        saved = stack.enter_context(
+            closing(kind(path, student or export, settings.device, settings.task_lm.url, cache))
+        )
+        if settings.workers.name == "ray":
+            saved.use_workers(settings.workers)
         output = output or Printed(table.header)
-        if isinstance(saved, StudentPredictor) and total:
-            saved.teach((Example(row.fields, "") for row in read().rows), total, output.labels_file)
         # A bar would only flicker for a single batch.
         is_shown = total is None or total > saved.predictor.batch_rows
         progress = _JobProgress(output.rows, total, is_shown, offers_student=can_teach and not arguments.student)
@@ -118,16 +143,16 @@ def _label(
     output: Printed,
     progress: "_JobProgress",
 ) -> None:
-    size = saved.predictor.batch_rows
     # An endpoint gains nothing from the order of the rows, and its replies are paid for.
-    largest = size if saved.export.endpoint else size * CHUNK_BATCHES
+    largest = saved.batch_rows * (1 if saved.export.endpoint else CHUNK_BATCHES)
     written = Counter[str | None]()
     seen = 0
     try:
-        for rows in _chunks(map(table.checked, inputs.rows), size, largest):
+        for rows in _chunks(map(table.checked, inputs.rows), largest):
             # A row's last digits depend on its chunk, so a job that goes on cuts the whole file as it did before.
             seen += len(rows)
             if seen > output.rows:
+                rows = rows[output.rows - seen :]
                 answers = saved.answer([Example(row.fields, "") for row in rows], asking, progress.advance)
                 output.add("".join(map(table.line, rows, answers)), len(rows))
                 written.update(answer.unanswered for answer in answers)
@@ -155,9 +180,9 @@ def asked_export(arguments: Namespace) -> tuple[Export, Asking]:
     return export, asking
 
 
-def settings_for(command: str, export: Export, overrides: Overrides) -> Settings:
-    if others := [key for key in overrides if key not in KEYS]:
-        raise UserError(f"{command} does not use {others[0]}. You may set: {', '.join(KEYS)}")
+def settings_for(command: str, export: Export, overrides: Overrides, more_keys: tuple[str, ...] = ()) -> Settings:
+    if others := [key for key in overrides if key not in KEYS + more_keys]:
+        raise UserError(f"{command} does not use {others[0]}. You may set: {', '.join(KEYS + more_keys)}")
     return compose(overrides | ({"task_lm.name": render(export.task_lm)} if "task_lm.url" in overrides else {}))
 
 
@@ -197,23 +222,13 @@ def _can_reread(name: str) -> bool:
     return not is_stream and (expand(name).is_file() or expand(name).is_dir())
 
 
-def _survey(rows: Iterator[InputRow], is_strict: bool) -> tuple[int, str]:
-    """Count and hash the rows. A bad row ends them, or if `is_strict`, is refused before any work is done."""
-    count = 0
-    digest = hashlib.sha256()
-    with ExitStack() if is_strict else suppress(UserError):
-        for row in rows:
-            count += 1
-            digest.update(json.dumps([row.cells, row.fields], default=str).encode())
-    return count, digest.hexdigest()
-
-
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _chunks(rows: Iterator[InputRow], size: int, largest: int) -> Iterator[list[InputRow]]:
+def _chunks(rows: Iterator[InputRow], largest: int) -> Iterator[list[InputRow]]:
     """They start small, so that the first rows come soon. A bad row's error is raised after the rows before it."""
+    size = min(FIRST_ROWS, largest)
     chunk = []
     characters = 0
     try:
@@ -224,7 +239,7 @@ def _chunks(rows: Iterator[InputRow], size: int, largest: int) -> Iterator[list[
                 yield chunk
                 chunk = []
                 characters = 0
-                size = min(2 * size, largest)
+                size = min(4 * size, largest)
     except UserError:
         yield from filter(None, [chunk])
         raise

@@ -25,6 +25,11 @@ class Example:
         """This is its one label or, in a task with several a row, those that `reference` lists."""
         return [self.label] if self.label else list(filter(None, self.reference.split(JOINER)))
 
+    @property
+    def size(self) -> int:
+        """This is the number of characters in its texts."""
+        return sum(map(len, self.fields.values()))
+
     def text(self, slots: Sequence[str]) -> str:
         return " ".join(self.fields[slot] for slot in slots)
 

@@ -41,6 +41,8 @@ SELF_TRAINING_ROWS = 10
 MOST_SELF_TRAINED = 400
 # A label without examples gets at least this many unlabelled rows in their place.
 FEWEST_STAND_INS = 2
+# All the exits together may be expected to lose this much accuracy or macro-F1.
+ALLOWED_LOSS = 0.0075
 
 
 class HeadBuilder:
@@ -106,7 +108,7 @@ class HeadBuilder:
         return (self.head.pseudo_labelled, self.head.priors_source) != (before.pseudo_labelled, before.priors_source)
 
     def pseudo_labels(self, head: Head) -> PseudoLabels:
-        models = ", ".join(reader.model.name for reader in head.readers if reader.model)
+        models = ", ".join(model.name for model in head.models)
         probabilities = special.softmax(replace(head, exits=()).scores(self.unlabelled), 1)
         return PseudoLabels(self.unlabelled, self.models.names.labels, probabilities, f"a head over {models}")
 
@@ -142,7 +144,13 @@ class HeadBuilder:
         if self.several:
             return head
         head = with_priors(head, fitter, priors, unlabelled if self._estimates_priors else ())
-        return with_exits(head, fitter, unlabelled) if self._exits_early else head
+        if not self._exits_early:
+            return head
+        # The head has all but memorised its labelled rows, so only their held-out scores are like those of new rows.
+        rows = [*fitter.rows, *unlabelled]
+        features = [fitter.features(reader, unlabelled) for reader in readers]
+        characters = float(np.mean([row.size for row in rows]))
+        return with_exits(head, features, head.honest_scores(rows, "train"), characters, ALLOWED_LOSS)
 
     def accuracies(self) -> Mapping[str, float]:
         """Return the leave-one-out accuracy of each model that was tried, when it reads alone."""

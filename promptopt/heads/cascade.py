@@ -1,48 +1,82 @@
 """Fitting the early exits of a head, by which its later readers see only the rows that are in doubt."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import accumulate, permutations
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-from promptopt.data.examples import Example
-from promptopt.data.sameness import text_key
 from promptopt.heads import ridge
-from promptopt.heads.fitting import Fitter
 from promptopt.heads.head import Exit, Head
+from promptopt.heads.readers import Reader
 
-# All the exits together may be expected to lose this much accuracy or macro-F1.
-ALLOWED_LOSS = 0.005
 # Fewer rows than this cannot show where an exit starts to go wrong.
 FEWEST_ROWS = 64
+# Thresholds fit their own rows too well. So for n rows, each exit gives up this many n-ths of its least sure ones.
+CAUTION = 16
+# This many of a head's last readers are tried in every order.
+REORDERED = 3
+# What losing a row's label may be worth, where the time of all the readers on one row is 1.
+PRICES = np.geomspace(1000, 0.1, 80)
 
 
-def with_exits(head: Head, fitter: Fitter, unlabelled: list[Example]) -> Head:
-    """After each reader but the last, ridge regression estimates the head's scores from the features so far."""
-    if len(head.readers) < 2 or len(fitter.rows) + len(unlabelled) < FEWEST_ROWS:
+class Plan(NamedTuple):
+    """For each exit the confidence from which it answers, and the time and the loss of a row that follow."""
+
+    time: float
+    loss: float
+    thresholds: list[float]
+
+
+def with_exits(
+    head: Head, features: Sequence[np.ndarray], scores: np.ndarray, characters: float, allowed: float, fixed: int = 0
+) -> Head:
+    """Return the head with the order of readers and the exits that are fastest, within an `allowed` loss of accuracy.
+
+    `features` are each reader's and `scores` are the head's, for rows of about this many `characters`. The first
+    `fixed` readers keep their places.
+    """
+    steps = list(head.steps())
+    if len(steps) < 2 or len(scores) < FEWEST_ROWS:
         return head
-    # The head has all but memorised its labelled rows, so only their held-out scores are like those of new rows.
-    scores = np.vstack([*(head.held_out[text_key(row)] for row in fitter.rows), head.scores(unlabelled)])
-    scores -= scores.mean(1, keepdims=True)
+    scores = scores - scores.mean(1, keepdims=True)
     wanted = special.softmax(scores, 1)
-    features = [fitter.features(reader, unlabelled) for reader in head.readers[:-1]]
-    ends = np.cumsum([each.shape[1] for each in features])
-    # The readers' features differ in size, and one penalty serves them all.
-    scales = np.concatenate([np.full(each.shape[1], each.var(0).sum() ** 0.5 + 1e-9) for each in features])
-    scaled = np.hstack(features) / scales
-    prior = np.hstack(head.weights[:-1]) * scales
-    allowed = ALLOWED_LOSS * len(scores) / len(features)
-    goes_on = np.ones(len(scores), bool)
-    exits = []
-    for index, end in enumerate(ends):
-        fit = ridge.regress(scaled[:, :end], prior[:, :end], scores)
-        confidence = special.softmax(fit.held_out, 1).max(1)
-        losses = expected_losses(wanted, fit.held_out.argmax(1))
-        threshold = lowest_threshold(confidence[goes_on], losses[goes_on], allowed)
-        if threshold is not None:
-            exits.append(Exit(np.split(fit.weights / scales[:end], ends[:index], 1), fit.bias, threshold))
-            goes_on &= confidence < threshold
-    return replace(head, exits=exits)
+    all_features = np.hstack(features)
+    all_weights = np.hstack(head.weights)
+    # Each step's features estimate the scores alone, and an exit stacks the estimates of the steps before it.
+    alone = {step: ridge.regress(all_features[:, own], all_weights[:, own], scores) for step, own in steps}
+    times = {step: step.time(characters) for step in alone}
+
+    @cache
+    def estimate(before: tuple[Reader, ...]) -> tuple[Exit, np.ndarray, np.ndarray]:
+        fits = [alone[step] for step in before]
+        estimates = np.hstack([fit.held_out for fit in fits])
+        stacked = ridge.regress(estimates, np.zeros((scores.shape[1], estimates.shape[1])), scores)
+        mixing = np.hsplit(stacked.weights, len(fits))
+        weights = np.hstack([own @ fit.weights for own, fit in zip(mixing, fits, strict=True)])
+        bias = stacked.bias + stacked.weights @ np.hstack([fit.bias for fit in fits])
+        confidence = special.softmax(stacked.held_out, 1).max(1)
+        return Exit(weights, bias, 1.0), confidence, expected_losses(wanted, stacked.held_out.argmax(1))
+
+    def planned(order: list[int]) -> tuple[float, Head]:
+        ordered = replace(head, readers=[head.readers[i] for i in order], weights=[head.weights[i] for i in order])
+        own = [step for step, _ in ordered.steps()]
+        exits, confidences, losses = zip(*map(estimate, accumulate((step,) for step in own[:-1])), strict=True)
+        plan = best_plan(confidences, losses, np.array([times[step] for step in own]), allowed)
+        kept = [
+            replace(each, threshold=float(np.quantile(confidence[is_sure], CAUTION / len(scores))))
+            for each, confidence, threshold in zip(exits, confidences, plan.thresholds, strict=True)
+            if (is_sure := confidence >= threshold).any()
+        ]
+        return plan.time, replace(ordered, exits=kept)
+
+    places = list(range(len(head.readers)))
+    fixed = max(fixed, len(places) - REORDERED)
+    plans = [planned([*places[:fixed], *last]) for last in permutations(places[fixed:])]
+    return min(plans, key=lambda each: each[0])[1]
 
 
 def expected_losses(probabilities: np.ndarray, said: np.ndarray) -> np.ndarray:
@@ -54,8 +88,26 @@ def expected_losses(probabilities: np.ndarray, said: np.ndarray) -> np.ndarray:
     return np.asarray(weights * (probabilities[rows, best] - probabilities[rows, said]))
 
 
-def lowest_threshold(confidence: np.ndarray, losses: np.ndarray, allowed: float) -> float | None:
-    """Return the lowest confidence from which the rows' losses add up to at most `allowed`, if there is one."""
-    order = np.argsort(-confidence, kind="stable")
-    within = order[np.cumsum(losses[order]) <= allowed]
-    return float(confidence[within[-1]]) if len(within) else None
+def best_plan(
+    confidences: Sequence[np.ndarray], losses: Sequence[np.ndarray], times: np.ndarray, allowed: float
+) -> Plan:
+    """Return the fastest plan within the `allowed` loss. Each step takes its time, and all but the last have an exit.
+
+    At a given price of a loss, the best thresholds follow from the last exit backwards.
+    """
+    times = times / (times.sum() + 1e-9)
+    orders = [np.argsort(-confidence, kind="stable") for confidence in confidences]
+    plans = [Plan(1.0, 0.0, [np.inf] * len(orders))]
+    for price in PRICES:
+        # These are what each row takes and loses if it goes on past the exit in hand.
+        time = np.full(len(orders[0]), times[-1])
+        loss = np.zeros(len(time))
+        thresholds: list[float] = []
+        for place, order in reversed(list(enumerate(orders))):
+            gains = np.cumsum((time + price * (loss - losses[place]))[order])
+            thresholds.insert(0, confidences[place][order[gains.argmax()]] if gains.max() > 0 else np.inf)
+            stops = confidences[place] >= thresholds[0]
+            time = times[place] + np.where(stops, 0, time)
+            loss = np.where(stops, losses[place], loss)
+        plans.append(Plan(time.mean(), loss.mean(), thresholds))
+    return min(plan for plan in plans if plan.loss <= allowed)

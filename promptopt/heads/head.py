@@ -1,8 +1,7 @@
 """A head is a linear function of its readers' features. It is stored as the `head` of an export."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,8 @@ from promptopt.heads.readers import (
 )
 from promptopt.heads.windows import Windows
 from promptopt.models.embedder import Embedder
-from promptopt.models.model import TaskLM
+from promptopt.models.lowering import reader_precision
+from promptopt.models.model import Model, TaskLM
 from promptopt.models.opening import open_lm
 from promptopt.models.store import Store
 from promptopt.predictor import Advance, ignore
@@ -35,9 +35,9 @@ READER_TOKENS = 512
 
 @dataclass(frozen=True, eq=False)
 class Exit:
-    """It estimates a head's scores from its first readers, and answers the rows that it is sure enough of."""
+    """It estimates a head's scores from its first features, and answers the rows that it is sure enough of."""
 
-    weights: Sequence[np.ndarray]  # for each of those readers, [labels, width]
+    weights: np.ndarray  # [labels, those features]
     bias: np.ndarray
     threshold: float
 
@@ -72,53 +72,65 @@ class Head:
             return f"head over {len(others)} readers"
         return "fitted head and embedder" if "embedding" in kinds else "fitted head"
 
+    @property
+    def models(self) -> list[Model]:
+        return [reader.model for reader in self.readers if reader.model]
+
     def load(self) -> None:
-        for model in filter(None, (reader.model for reader in self.readers)):
+        for model in self.models:
             model.load()
 
-    def close(self) -> None:
-        """Free its models' memory. They load again if they are needed."""
-        for model in filter(None, (reader.model for reader in self.readers)):
-            model.close()
-
-    def scores(self, rows: Sequence[Example]) -> np.ndarray:
-        return self.honest_scores(rows, "test")
+    def steps(self) -> Iterator[tuple[Reader, slice]]:
+        """Yield each part of each reader, with the place of its features among all."""
+        start = 0
+        for reader, weights in zip(self.readers, self.weights, strict=True):
+            parts = reader.parts()
+            for part in parts:
+                end = start + weights.shape[1] // len(parts)
+                yield part, slice(start, end)
+                start = end
 
     def cuts(self, rows: Sequence[Example]) -> list[bool]:
         return [self.windows.cuts(self.readers, row) for row in rows]
 
+    def scores(self, rows: Sequence[Example]) -> np.ndarray:
+        return self.read(rows)[0]
+
     def honest_scores(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> np.ndarray:
         """A head all but memorises the rows of its fit, so in train and dev those get their held-out scores."""
-        found = np.full((len(rows), len(self.bias)), self.bias, float)
-        unseen = []
-        for index, row in enumerate(rows):
-            if split != "test" and (known := self.held_out.get(text_key(row))) is not None:
-                found[index] = known
-            else:
-                unseen.append(index)
+        known = [None if split == "test" else self.held_out.get(text_key(row)) for row in rows]
+        unseen = [row for row, scores in zip(rows, known, strict=True) if scores is None]
         advance(len(rows) - len(unseen))
-        unseen.sort(key=lambda index: sum(map(len, rows[index].fields.values())))
-        batches = [unseen[start : start + BATCH_ROWS] for start in range(0, len(unseen), BATCH_ROWS)]
-        # A reader takes all the batches before the next begins, since a run keeps only one large model loaded.
-        costs = np.cumsum([0, *(reader.cost + 1 for reader in self.readers)])
-        early = {each: np.full(found.shape, each.bias, float) for each in self.exits}
-        goes_on = np.ones(len(rows), bool)
-        for place, (start, end) in enumerate(pairwise(costs / costs[-1])):
-            for batch in batches:
-                if asked := [index for index in batch if goes_on[index]]:
-                    features = self.windows.features(self.readers[place], [rows[index] for index in asked])
-                    if features.shape[1] != self.weights[place].shape[1]:
-                        raise UserError("The export's `head` was fitted for another model. Undo the edit.")
-                    found[asked] += features @ self.weights[place].T
-                    for each, scores in early.items():
-                        if place < len(each.weights):
-                            scores[asked] += features @ each.weights[place].T
-                        if place + 1 == len(each.weights):
-                            stopped = np.compress(special.softmax(scores[asked], 1).max(1) >= each.threshold, asked)
-                            found[stopped] = scores[stopped]
-                            goes_on[stopped] = False
-                advance(round(end * len(batch)) - round(start * len(batch)))
-        return found
+        fresh = iter(self.read(unseen, advance)[0])
+        return np.reshape([next(fresh) if scores is None else scores for scores in known], (-1, len(self.bias)))
+
+    def read(self, rows: Sequence[Example], advance: Advance = ignore) -> tuple[np.ndarray, np.ndarray]:
+        """Return each row's scores, and whether it took an exit."""
+        edited = UserError("The export's `head` was fitted for another model. Undo the edit.")
+        # The whole head is the last exit, which is sure of every row.
+        exits = [*self.exits, Exit(np.hstack(self.weights), self.bias, 0.0)]
+        scores = np.tile([each.bias for each in exits], (len(rows), 1, 1))
+        taken = np.zeros(len(rows), int)
+        asked = np.argsort([row.size for row in rows], kind="stable")
+        # A step takes all its rows before the next begins, since a run keeps only one large model loaded.
+        for step, columns in self.steps():
+            ahead = [(index, each) for index, each in enumerate(exits) if each.weights.shape[1] >= columns.stop]
+            goes_on = np.ones(len(rows), bool)
+            for batch in (asked[start : start + BATCH_ROWS] for start in range(0, len(asked), BATCH_ROWS)):
+                features = self.windows.features(step, [rows[index] for index in batch])
+                if features.shape[1] != columns.stop - columns.start:
+                    raise edited
+                for index, each in ahead:
+                    scores[batch, index] += features @ each.weights[:, columns].T
+                index, nearest = ahead[0]
+                if nearest.weights.shape[1] == columns.stop:
+                    taken[batch] = index
+                    goes_on[batch] = special.softmax(scores[batch, index], 1).max(1) < nearest.threshold
+                advance(int((~goes_on[batch]).sum()))
+            asked = asked[goes_on[asked]]
+        if len(asked):
+            raise edited
+        return scores[np.arange(len(rows)), taken], taken < len(self.exits)
 
     def vectors(self, rows: Sequence[Example]) -> np.ndarray:
         """The embedder's features or, without one, the first reader's. Rows that are alike lie near each other."""
@@ -138,15 +150,20 @@ class Head:
             readers.append({"kind": reader.kind, "weights": _listed(weights), **reader.exported()})
             if (model := reader.model) and model is not lm:
                 readers[-1] |= {"name": model.name, "revision": model.hub_revision, "fingerprint": model.fingerprint()}
+                readers[-1]["precision"] = model.precision
+        ends = np.cumsum([weights.shape[1] for weights in self.weights])
+        exits = []
+        for each in self.exits:
+            by_reader = np.hsplit(each.weights, ends[ends < each.weights.shape[1]])
+            exits.append(
+                {"weights": list(map(_listed, by_reader)), "bias": _listed(each.bias), "threshold": each.threshold}
+            )
         return {
             "labels": labels,
             "kinds": [reader.kind for reader in self.readers],
             "readers": readers,
             "bias": _listed(self.bias),
-            "exits": [
-                {"weights": list(map(_listed, each.weights)), "bias": _listed(each.bias), "threshold": each.threshold}
-                for each in self.exits
-            ],
+            "exits": exits,
             "excerpt": self.windows.excerpt,
             "window": self.windows.size,
             "lm_windows": self.windows.lm_windows,
@@ -161,22 +178,29 @@ def open_head(export: Export, lm: TaskLM, device: str, store: Store) -> Head:
     spec = export.head
     assert spec is not None
     slots = tuple(export.slots)
-    embedder = None
-    readers: list[Reader] = []
-    for each in spec.readers:
+
+    def opened(each: ReaderExport) -> Any:
+        if not each.name:
+            return lm
+        model: Model
         if each.kind == "embedding":
             options = {"applies": each.applies, "prefix": each.prompt, "max_length": each.max_length}
-            model = Embedder(str(each.name), each.revision, device, store, key=None, **options)  # type: ignore[arg-type]
-            model.expected = each.fingerprint
-            embedder = EmbeddingReader(model, slots)
-            readers.append(embedder)
-        elif each.kind == "ngrams":
-            readers.append(NgramReader(slots))
+            model = Embedder(each.name, each.revision, device, store, key=None, **options)  # type: ignore[arg-type]
         else:
-            readers.append(_prompted_reader(each, lm, embedder, device, store))
+            length = each.max_length or READER_TOKENS
+            model = open_reader_lm(each.name, each.revision, device, store, None, max_length=length)
+        model.expected = each.fingerprint
+        # A device that lacks the precision in which the head was fitted computes in fp32.
+        model.precision = each.precision if each.precision == reader_precision(model) else "fp32"
+        return model
+
+    models = list(map(opened, spec.readers))
+    # A student's small embedder comes before the head's own.
+    embedder = next((EmbeddingReader(model, slots) for model in models[::-1] if isinstance(model, Embedder)), None)
+    readers = [_reader(each, model, slots, embedder) for each, model in zip(spec.readers, models, strict=True)]
     centroids = np.array(spec.centroids) if spec.centroids else None
     windows = Windows(spec.excerpt, spec.window, spec.lm_windows, embedder, centroids)
-    exits = [Exit(list(map(np.array, each.weights)), np.array(each.bias), each.threshold) for each in spec.exits]
+    exits = [Exit(np.hstack(each.weights), np.array(each.bias), each.threshold) for each in spec.exits]
     return Head(readers, [np.array(each.weights) for each in spec.readers], np.array(spec.bias), windows, exits=exits)
 
 
@@ -186,16 +210,15 @@ def open_reader_lm(name: str, revision: str | None, device: str, store: Store, k
     return open_lm(TaskLMSettings.model_validate({"name": name, "revision": revision, **own}), device, store, key=key)
 
 
-def _prompted_reader(
-    spec: ReaderExport, lm: TaskLM, embedder: EmbeddingReader | None, device: str, store: Store
-) -> Reader:
-    if spec.name:
-        lm = open_reader_lm(spec.name, spec.revision, device, store, None, max_length=spec.max_length or READER_TOKENS)
-        lm.expected = spec.fingerprint
+def _reader(spec: ReaderExport, model: Any, slots: tuple[str, ...], embedder: EmbeddingReader | None) -> Reader:
+    if spec.kind == "ngrams":
+        return NgramReader(slots)
+    if spec.kind == "embedding":
+        return EmbeddingReader(model, slots)
     prompt = Prompt(spec.prompt or "", Template.unchecked(spec.source_template))
     if spec.kind == "entailment":
-        return EntailmentReader(lm, prompt, tuple(spec.claims), spec.shortlist, embedder)
-    return (StateReader if spec.kind == "state" else EncoderDecoderReader)(lm, prompt)
+        return EntailmentReader(model, prompt, tuple(spec.claims), spec.shortlist, embedder)
+    return (StateReader if spec.kind == "state" else EncoderDecoderReader)(model, prompt)
 
 
 def _listed(values: np.ndarray) -> list:

@@ -8,6 +8,7 @@ from promptopt.heads.head import open_reader_lm
 from promptopt.heads.names import HYPOTHESIS, Names
 from promptopt.heads.readers import EmbeddingReader, Reader, reader_of
 from promptopt.models.embedder import Embedder
+from promptopt.models.lowering import reader_precision
 from promptopt.models.model import Model, TaskLM
 from promptopt.models.store import Store
 from promptopt.pretrained import hub_revision
@@ -49,6 +50,8 @@ class HeadModels:
         models = [reader.model for reader in self.others.values() if isinstance(reader.model, TaskLM)]
         for model in models:
             model.takes_turns_with = [other for other in models if other is not model]
+        for each in self.by_key.values() if settings.task_lm.precision != "fp32" else ():
+            each.precision = reader_precision(each)
         if settings.task.question and not any(model.can.follow_instructions for model in [lm, *models]):
             self.warnings.append("task.question has no effect, since no reader follows instructions. See task.readers.")
 

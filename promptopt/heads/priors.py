@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from promptopt.data.examples import Example
 from promptopt.data.sameness import text_key
@@ -50,7 +50,7 @@ def _differ(found: np.ndarray, held_out: np.ndarray, targets: np.ndarray) -> boo
     """Whether some label's mean probability differs between the unlabelled rows and the labelled ones."""
     within = held_out - targets @ (targets.T @ held_out / targets.sum(0).clip(1)[:, None])
     error = np.sqrt(found.var(0) / len(found) + within.var(0) / len(held_out)) + 1e-9
-    return bool((np.abs(found.mean(0) - held_out.mean(0)) / error).max() > stats.norm.isf(FALSE_ALARM / len(error)))
+    return bool((np.abs(found.mean(0) - held_out.mean(0)) / error).max() > -special.ndtri(FALSE_ALARM / len(error)))
 
 
 def _estimated(found: np.ndarray, assumed: np.ndarray) -> np.ndarray:

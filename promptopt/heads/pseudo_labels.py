@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from promptopt.data.examples import Example, listed
 from promptopt.data.labels import label_key
@@ -89,6 +89,7 @@ def priors_in_use(pool: PseudoLabels | None, task: TaskSettings, labels: Sequenc
     if pool is None or task.shares == "labelled":
         return None
     counts = pool.probabilities.sum(0) + 1
-    if stats.chisquare(counts).pvalue >= FALSE_ALARM:
+    chi_square = len(counts) * counts.var() / counts.mean()
+    if special.chdtrc(len(counts) - 1, chi_square) >= FALSE_ALARM:
         return None
     return dict(zip(pool.labels, (counts / counts.sum()).tolist(), strict=True))

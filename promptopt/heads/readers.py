@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -39,6 +39,14 @@ class Reader(ABC):
     def cost(self) -> int:
         """The weights that a row's tokens pass through, which the time of a prediction follows."""
         return self.model.size if self.model else 0
+
+    def time(self, characters: float) -> float:
+        """This is in proportion to its time for a text of this length. A lower precision halves that."""
+        return self.cost * characters * (1 if self.model and self.model.precision == "fp32" else 0.5)
+
+    def parts(self) -> Sequence["Reader"]:
+        """Return readers that give its features in turn, between which a row may take an exit."""
+        return [self]
 
     def cuts(self, row: Example) -> bool:
         """Return whether the row is too long for its model."""
@@ -92,6 +100,9 @@ class StateReader(Reader):
     def prior(self, names: Names) -> np.ndarray:
         return _by_label(self.model.output_rows(_flat(names.words))[:, :-1], names.words)
 
+    def time(self, characters: float) -> float:
+        return super().time(characters + len(self.prompt.text))
+
     def trust(self, names: Names) -> float:
         was_asked = self.model.can.follow_instructions and self.prompt.text not in ("", OPEN_QUESTION)
         return 1.5 if was_asked else 0.3
@@ -132,6 +143,9 @@ class EntailmentReader(StateReader):
     @property
     def cost(self) -> int:
         return self.model.size * (self.shortlist or len(self.claims))
+
+    def parts(self) -> Sequence[Reader]:
+        return [self] if self.shortlist else [replace(self, claims=(claim,)) for claim in self.claims]
 
     def features(self, rows: Sequence[Example]) -> np.ndarray:
         found = np.full((len(rows), len(self.claims)), UNJUDGED, np.float32)

@@ -2,11 +2,13 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -15,17 +17,18 @@ from transformers.modeling_outputs import BaseModelOutput
 from promptopt import onednn
 from promptopt.deadline import check_time
 from promptopt.errors import UserError
+from promptopt.models import lowering
 from promptopt.models.encoding import Row
-from promptopt.models.fast import LOGIT_ROWS, FastBackend, Item, PrefixTries, by_tokens, output_logits
+from promptopt.models.fast import LOGIT_ROWS, FastBackend, Item, PrefixTries, output_logits
 from promptopt.models.model import Input, Kind, Precision, Segment
 from promptopt.models.network import describe
 
 log = logging.getLogger(__name__)
 
+# A batch's token ids or states, and their mask.
+Masked = tuple[Tensor, Tensor]
 # On a CPU, a batch's activations should stay near the cache. A GPU needs large batches to be busy.
 BATCH_TOKENS = {"cpu": 1536, "mps": 4096, "cuda": 32768}
-# On a CPU, converting the inputs of narrower layers than this takes longer than their products.
-NARROWEST = 256
 # The largest differences in a logit that count as rounding. Quantised layers compute in half precision.
 FAST_TOLERANCE = 1e-3
 PLAIN_TOLERANCE = 1e-2
@@ -37,17 +40,9 @@ PROBES: list[Input] = [
     for text in ("Rain.", "The last train left before we had found the right platform.")
     for prompt in (" It is", " It was")
 ]
-# The layers are quantised for the ranges that they meet on these inputs.
 CALIBRATION: list[Input] = [
     (Segment("text", text), Segment("prompt", prompt), Segment("answer"))
-    for text in (
-        "The last train left before we had found the right platform, so we walked.",
-        "Why does bread go stale faster in the fridge?",
-        "Prices rose by 3.5% in March, officials in Nairobi said on Tuesday.",
-        "loved it!! can't wait to go again :)",
-        "Please reset my password; the link you sent has expired.",
-        "A slow, clumsy and oddly moving story about two brothers.",
-    )
+    for text in lowering.CALIBRATION
     for prompt in (" It is", " This was about")
 ]
 
@@ -59,7 +54,7 @@ def lower_precisions(device: torch.device, width: int, rough: bool = False) -> t
     """
     if device.type == "cuda":
         return ("bf16", "tf32") if torch.cuda.is_bf16_supported(False) else ()
-    if device.type != "cpu" or width < NARROWEST:
+    if device.type != "cpu" or width < lowering.NARROWEST:
         return ()
     bf16: tuple[Precision, ...] = ("bf16",) if onednn.cpu_has("avx512_bf16", "amx_bf16") else ()
     tries_int8 = onednn.has_vnni() or (rough and not bf16 and onednn.cpu_has("avx2"))
@@ -82,21 +77,26 @@ def computing_in(precision: str, device: torch.device) -> Iterator[None]:
 
 
 def in_batches(
-    items: Sequence[Item], length: Callable[[Item], int], limit: int, run: Callable[[list[Item]], Iterable[Tensor]]
+    items: Sequence[Item],
+    length: Callable[[Item], int],
+    limit: int,
+    run: Callable[[list[Item]], Any],
+    mixes: bool = True,
 ) -> list[Tensor]:
-    """Return what `run` gives for each item. Items of like length share a batch of at most `limit` tokens."""
+    """Return what `run` gives for each item. Those of like length, or else of one length, share `limit` tokens."""
+    # A batch also ends where its padding would cost more than another pass does.
+    most_padding = limit // 12 if mixes else 0
     lengths = list(map(length, items))
     batches: list[list[int]] = []
-    for indices in by_tokens(sorted(range(len(items)), key=lengths.__getitem__), lengths.__getitem__, limit):
-        batches.append(indices[:1])
-        padding = 0
-        for index in indices[1:]:
-            padding += len(batches[-1]) * (lengths[index] - lengths[batches[-1][-1]])
-            # A batch also ends where its padding would cost more than another pass does.
-            if padding > limit // 12:
-                batches.append([])
-                padding = 0
-            batches[-1].append(index)
+    padding = 0
+    for index in sorted(range(len(items)), key=lengths.__getitem__):
+        last = batches[-1] if batches else []
+        padding += len(last) * (lengths[index] - lengths[last[-1]]) if last else 0
+        if last and padding <= most_padding and (len(last) + 1) * lengths[index] <= limit:
+            last.append(index)
+        else:
+            batches.append([index])
+            padding = 0
     found: dict[int, Tensor] = {}
     for batch in batches:
         check_time()
@@ -104,11 +104,36 @@ def in_batches(
     return [found[index] for index in range(len(items))]
 
 
-def padded(rows: Sequence[Sequence[int]], device: torch.device, side: str = "right") -> tuple[Tensor, Tensor]:
-    """Return token ids and their attention mask."""
-    ids = [torch.tensor(row) for row in rows]
-    masks = [torch.ones_like(each) for each in ids]
-    return pad_sequence(ids, True, 0, side).to(device), pad_sequence(masks, True, 0, side).to(device)
+def read_padded(
+    model: Any, rows: Sequence[Sequence[int]], limit: int, run: Callable[[Tensor, Tensor, list[int]], Any]
+) -> list[Tensor]:
+    """Return what `run` gives for each row of tokens. It is given a batch's ids, its mask and its rows' places.
+
+    Padding changes a row's last bits, which each rounding to int8 enlarges. So in int8, a row's own length decides
+    its padding, and the rest of its batch has no effect on it.
+    """
+    is_int8 = lowering.is_int8(model)
+    lengths = [_rounded_up(len(row)) if is_int8 else len(row) for row in rows]
+
+    def run_batch(places: list[int]) -> Any:
+        return run(*padded([rows[place] for place in places], model.device, length=lengths[places[-1]]), places)
+
+    return in_batches(range(len(rows)), lengths.__getitem__, limit, run_batch, mixes=not is_int8)
+
+
+def _rounded_up(length: int) -> int:
+    """Add about 3%, so that more rows have the same length. A long row may be near the model's limit."""
+    step = 2 ** max(1, length.bit_length() - 4) if length < 256 else 1
+    return step * math.ceil(length / step)
+
+
+def padded(rows: Sequence[Sequence[int]], device: torch.device, side: str = "right", length: int = 0) -> Masked:
+    """Return token ids of at least this length, and their attention mask."""
+    ids = np.full((len(rows), max(length, *map(len, rows))), -1)
+    for own, row in zip(ids, rows, strict=True):
+        own[slice(len(row)) if side == "right" else slice(-len(row), None)] = row
+    found = torch.as_tensor(ids, device=device)
+    return found.clamp(min=0), (found >= 0).long()
 
 
 def run_padded(model: Any, ids: Tensor, mask: Tensor, **more: Any) -> Any:
@@ -117,13 +142,14 @@ def run_padded(model: Any, ids: Tensor, mask: Tensor, **more: Any) -> Any:
     return model(input_ids=ids, attention_mask=mask, **more)
 
 
-def encode_sources(model: Any, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
-    """Return a seq2seq model's encoder states and their mask, for each row. Each distinct input runs once."""
-    sources = {ids: index for index, ids in enumerate(dict.fromkeys(row.ids[: row.shared] for row in rows))}
-    ids, mask = padded(list(sources), model.device)
-    states = model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
-    spread = [sources[row.ids[: row.shared]] for row in rows]
-    return states[spread], mask[spread]
+def encode_sources(model: Any, rows: Sequence[Row], batch_tokens: int = sys.maxsize) -> Masked:
+    """Return a seq2seq model's encoder states, padded with zeros, and their mask. Each distinct input runs once."""
+    encoder = model.get_encoder()
+    sources = [row.ids[: row.shared] for row in rows]
+    distinct = list(dict.fromkeys(sources))
+    states = read_padded(encoder, distinct, batch_tokens, lambda ids, mask, _: run_padded(encoder, ids, mask)[0])
+    found = {ids: own[: len(ids)] for ids, own in zip(distinct, states, strict=True)}
+    return pad_sequence([found[each] for each in sources], True), padded(sources, model.device)[1]
 
 
 class _Reached(Exception):
@@ -135,6 +161,8 @@ class PlainBackend:
 
     # The most tokens that a row may have.
     longest = math.inf
+    # For states, a decoder takes this many of its encoder's batches at once.
+    decoded_batches = 1
 
     def __init__(self, model: Any, batched: bool = True, narrow: bool = False) -> None:
         """With `narrow`, the output layer is given only the positions that are read, which suits any architecture."""
@@ -145,49 +173,60 @@ class PlainBackend:
     def read(self, rows: Sequence[Row], tokens: Tensor | slice, normalize: bool, batch_tokens: int) -> Tensor:
         """Return [every read of every row, tokens]: logits, or log-probabilities over the whole vocabulary."""
 
-        def forward(batch: list[Row]) -> list[Tensor]:
-            found = (each.float() for each in self._logits(batch))
+        def forward(batch: list[Row], encoded: Masked | None) -> list[Tensor]:
+            found = (each.float() for each in self._logits(batch, encoded))
             return [(each.log_softmax(-1) if normalize else each)[:, tokens] for each in found]
 
-        return self._gather(rows, batch_tokens, forward)
+        return self._gather(rows, batch_tokens, min(batch_tokens, 8 * LOGIT_ROWS), forward)
 
-    def states(self, rows: Sequence[Row], batch_tokens: int) -> Tensor:
-        """Return [every read of every row, width]: what the output layer is given."""
+    def states(self, rows: Sequence[Row], batch_tokens: int, wide: bool = False) -> Tensor:
+        """Return [every read of every row, width]: the output layer's input and, with `wide`, the encoder's mean."""
 
-        def stop(layer: Any, given: tuple[Tensor]) -> None:
-            raise _Reached(*given)
+        def forward(batch: list[Row], encoded: Masked | None) -> Sequence[Tensor]:
+            found = self._states(batch, encoded)
+            if not (wide and encoded):
+                return found
+            states, mask = encoded
+            return torch.hstack([torch.cat(list(found)), states.sum(1) / mask.sum(1, keepdim=True)]).split(1)
 
-        def forward(batch: list[Row]) -> list[Tensor]:
-            try:
-                self._forward(batch)
-            except _Reached as reached:
-                return self._at_reads(reached.args[0], batch)
-            raise LookupError("The model does not call its output layer.")
-
-        with self.model.get_output_embeddings().register_forward_pre_hook(stop):
-            return self._gather(rows, batch_tokens, forward)
+        return self._gather(rows, batch_tokens, self.decoded_batches * batch_tokens, forward)
 
     def release(self) -> None:
         """Nothing is kept between calls."""
 
-    def _gather(self, rows: Sequence[Row], batch_tokens: int, forward: Callable[[list[Row]], Any]) -> Tensor:
-        limit = min(batch_tokens, 8 * LOGIT_ROWS) if self.batched else 0
-        return torch.cat(in_batches(rows, lambda row: len(row.ids), limit, forward)).float()
+    def _gather(self, rows: Sequence[Row], batch_tokens: int, limit: int, forward: Callable[..., Any]) -> Tensor:
+        is_seq2seq = self.model.config.is_encoder_decoder
 
-    def _logits(self, rows: list[Row]) -> Sequence[Tensor]:
+        def run(batch: list[Row]) -> Any:
+            return forward(batch, encode_sources(self.model, batch, batch_tokens) if is_seq2seq else None)
+
+        return torch.cat(in_batches(rows, lambda row: len(row.ids), limit if self.batched else 0, run)).float()
+
+    def _states(self, rows: list[Row], encoded: Masked | None) -> Sequence[Tensor]:
+        def stop(layer: Any, given: tuple[Tensor]) -> None:
+            raise _Reached(*given)
+
+        try:
+            with self.model.get_output_embeddings().register_forward_pre_hook(stop):
+                self._forward(rows, encoded)
+        except _Reached as reached:
+            return self._at_reads(reached.args[0], rows)
+        raise LookupError("The model does not call its output layer.")
+
+    def _logits(self, rows: list[Row], encoded: Masked | None) -> Sequence[Tensor]:
         if not self.narrow:
-            return self._at_reads(self._forward(rows).logits, rows)
+            return self._at_reads(self._forward(rows, encoded).logits, rows)
         layer = self.model.get_output_embeddings()
         with layer.register_forward_pre_hook(lambda _, given: torch.cat(self._at_reads(given[0], rows))[None]):
-            return self._forward(rows).logits[0].split([len(row.reads) for row in rows])
+            return self._forward(rows, encoded).logits[0].split([len(row.reads) for row in rows])
 
-    def _forward(self, rows: list[Row]) -> Any:
-        if not self.model.config.is_encoder_decoder:
+    def _forward(self, rows: list[Row], encoded: Masked | None) -> Any:
+        if encoded is None:
             return run_padded(self.model, *padded([row.ids for row in rows], self.model.device))
-        states, mask = encode_sources(self.model, rows)
+        states, mask = encoded
         ids, _ = padded([row.ids[row.shared :] for row in rows], self.model.device)
-        encoded = BaseModelOutput(states)
-        return self.model(encoder_outputs=encoded, attention_mask=mask, decoder_input_ids=ids, use_cache=False)
+        outputs = BaseModelOutput(states)
+        return self.model(encoder_outputs=outputs, attention_mask=mask, decoder_input_ids=ids, use_cache=False)
 
     def _at_reads(self, outputs: Tensor, rows: list[Row]) -> list[Tensor]:
         skips_source = self.model.config.is_encoder_decoder
@@ -202,24 +241,22 @@ class T5Backend(PlainBackend):
     key weights are folded into the query, and the value weights are applied once, to the weighted sum of the states.
     """
 
+    decoded_batches = 8
+
     def read(self, rows: Sequence[Row], tokens: Tensor | slice, normalize: bool, batch_tokens: int) -> Tensor:
         if any(len(row.ids) > row.shared + 1 for row in rows):
             return super().read(rows, tokens, normalize, batch_tokens)
         return output_logits(self.model.get_output_embeddings(), self.states(rows, batch_tokens), tokens, normalize)
 
-    def states(self, rows: Sequence[Row], batch_tokens: int) -> Tensor:
-        if any(len(row.ids) > row.shared + 1 for row in rows):
-            return super().states(rows, batch_tokens)
-        return self._gather(rows, batch_tokens, self._first_states)
-
-    def _first_states(self, rows: list[Row]) -> Sequence[Tensor]:
-        encoded, mask = encode_sources(self.model, rows)
+    def _states(self, rows: list[Row], encoded: Masked | None) -> Sequence[Tensor]:
+        if encoded is None or any(len(row.ids) > row.shared + 1 for row in rows):
+            return super()._states(rows, encoded)
         decoder = self.model.get_decoder()
-        state = decoder.embed_tokens(torch.tensor([row.ids[-1] for row in rows], device=mask.device))
+        state = decoder.embed_tokens(torch.tensor([row.ids[-1] for row in rows], device=self.model.device))
         for own, cross, feed_forward in (block.layer for block in decoder.block):
             # A lone token attends only to itself.
             state = state + own.SelfAttention.o(own.SelfAttention.v(own.layer_norm(state)))
-            state = feed_forward(state + _attended(cross.EncDecAttention, cross.layer_norm(state), encoded, mask))
+            state = feed_forward(state + _attended(cross.EncDecAttention, cross.layer_norm(state), *encoded))
         state = decoder.final_layer_norm(state)
         return (state * self.model.model_dim**-0.5 if self.model.config.scale_decoder_outputs else state).split(1)
 

@@ -1,4 +1,4 @@
-"""A frozen sentence embedder. sentence-transformers runs it, on tokens in which no user's text is a control token."""
+"""A frozen sentence embedder. It gives what sentence-transformers gives, but no user's text is a control token."""
 
 import json
 import logging
@@ -12,13 +12,14 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import MODEL_FOR_MASKED_LM_MAPPING
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModel
 
 from promptopt import onednn
 from promptopt.errors import UserError
-from promptopt.models.backends import padded
+from promptopt.models.backends import run_padded
 from promptopt.models.encoding import Encoder
-from promptopt.models.model import PROBE, Model, Segment
+from promptopt.models.lowering import lower
+from promptopt.models.model import PROBE, Model, Precision, Segment
 from promptopt.models.store import Store
 from promptopt.models.text_model import MAX_TOKENS, read_rows
 from promptopt.pretrained import SAFE_LOADING, Pretrained, find, pick_device
@@ -29,6 +30,9 @@ log = logging.getLogger(__name__)
 Applies = Literal["all", "layers", "mean"]
 # It stands in for a text, to show what a chat template puts around one.
 _MARK = "promptopt"
+# An embedder with only these layers and options runs without the library.
+PLAIN_LAYERS = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")]
+PLAIN_OPTIONS = {"__version__", "max_seq_length", "word_embedding_dimension", "pooling_mode_mean_tokens"}
 
 
 class Embedder(Model):
@@ -91,19 +95,28 @@ class EmbedderModule(nn.Module):
         super().__init__()
         self.source = embedder.source
         self.prefix = embedder.prefix
-        self.model = _load(self.source, embedder.applies, device)
-        self.limit = embedder.asked_length or min(self.model.max_seq_length, self.source.positions, MAX_TOKENS)
+        self.encoder = embedder.encoder
+        self._is_plain = embedder.applies == "mean" or _takes_the_mean(self.source)
         self._more: dict[str, Any] = {}
         self._width = None
-        if embedder.applies == "all":
-            self._follow_the_files()
+        if self._is_plain:
+            self.model = self.source.load(AutoModel, device)
+            own_limit = _json(self.source, "sentence_bert_config.json").get("max_seq_length")
         else:
-            self.encoder = embedder.encoder
+            self.model = _library_model(self.source, embedder.applies, device)
+            own_limit = self.model.max_seq_length
+        own_limit = own_limit or self.source.tokenizer.model_max_length
+        self.limit = embedder.asked_length or min(own_limit, self.source.positions, MAX_TOKENS)
+        if embedder.applies == "all" and not self._is_plain:
+            self._follow_the_files()
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
-        device = self.model.device
         rows = [ids or [0] for ids in self.tokens(texts, self.limit)]
-        return torch.stack(read_rows(rows, device, lambda batch: self(*padded(batch, device)))).cpu().numpy()
+        found = read_rows(self.model, rows, lambda ids, mask, _: self(ids, mask))
+        return torch.stack(found).cpu().numpy()
+
+    def lower(self, precision: Precision) -> None:
+        lower(self.model, precision, self.embed)
 
     def tokens(self, texts: Sequence[str], max_length: int) -> list[list[int]]:
         if self.encoder.chat:
@@ -115,6 +128,9 @@ class EmbedderModule(nn.Module):
         return vector[:16] * len(vector) ** 0.5
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        if self._is_plain:
+            states = run_padded(self.model, ids, mask).last_hidden_state
+            return nn.functional.normalize((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
         ids = ids.masked_fill(mask == 0, getattr(self.source.config, "pad_token_id", None) or 0)
         found = self.model({"input_ids": ids, "attention_mask": mask, **self._more})
         return nn.functional.normalize(found["sentence_embedding"][:, : self._width])
@@ -151,29 +167,33 @@ def _check_files(source: Pretrained) -> None:
                 raise UserError(f"The embedder {name} lacks {module['path']}/{file}. Its weights must be safetensors.")
 
 
-def _load(source: Pretrained, applies: Applies, device: torch.device) -> Any:
-    # This import takes seconds, which a run that finds its embeddings in the cache is spared.
-    from sentence_transformers import SentenceTransformer
-    from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
+def _takes_the_mean(source: Pretrained) -> bool:
+    """Return whether its files ask for nothing but the mean of the last states, as most embedders' do."""
+    modules = _json(source, "modules.json")
+    if not modules:
+        return True
+    layers = [(each["type"].rpartition(".")[2], each["path"]) for each in modules]
+    if layers not in (PLAIN_LAYERS, PLAIN_LAYERS[:2]) or source.tokenizer.chat_template:
+        return False
+    pooling = _json(source, "1_Pooling/config.json")
+    files = _json(source, "sentence_bert_config.json") | _json(source, "config_sentence_transformers.json") | pooling
+    return "include_prompt" not in pooling and {key for key, value in files.items() if value} == PLAIN_OPTIONS
 
-    options = dict(SAFE_LOADING)
+
+def _library_model(source: Pretrained, applies: Applies, device: torch.device) -> Any:
+    # This import takes seconds.
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense
+
     with source.loading():
-        if applies == "mean":
-            pinned = {"revision": source.hub_revision, "trust_remote_code": False}
-            encoder = Transformer(
-                source.name, model_kwargs=options | pinned, processor_kwargs=dict(pinned), config_kwargs=dict(pinned)
-            )
-            model = SentenceTransformer(modules=[encoder, Pooling(source.config.hidden_size)], device=str(device))
-        else:
+        model = SentenceTransformer(
+            source.name,
+            revision=source.hub_revision,
+            device=str(device),
             # With the weights in one file, all that is needed is now on disk, and the library asks the hub nothing.
-            is_fetched = source.file("model.safetensors") is not None
-            model = SentenceTransformer(
-                source.name,
-                revision=source.hub_revision,
-                device=str(device),
-                local_files_only=is_fetched,
-                model_kwargs=options,
-            )
+            local_files_only=source.file("model.safetensors") is not None,
+            model_kwargs=dict(SAFE_LOADING),
+        )
     for layer in model if applies == "layers" else ():
         if isinstance(layer, Dense):
             layer.use_residual = False

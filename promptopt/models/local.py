@@ -22,6 +22,7 @@ from promptopt.models.chat import ChatLM, Messages
 from promptopt.models.encoding import WHOLE_CHAT, Encoder, Row, Tokens
 from promptopt.models.fast import FastBackend, SharedText, by_tokens
 from promptopt.models.generation import MAX_NEW_TOKENS, SamplingJob, choose_stepper, sample, token_limit
+from promptopt.models.lowering import lower
 from promptopt.models.model import PROBE, Abilities, Decoding, Input, Precision, Request, Segment, source_text
 from promptopt.models.store import Store
 from promptopt.models.workers import on_workers
@@ -226,15 +227,13 @@ class Runner:
         return self._compute(lambda: self._backend_of(rows).states(rows, self.batch_tokens), rows).cpu().numpy()
 
     def wide_states(self, inputs: Sequence[Input]) -> np.ndarray:
-        means = {}
+        rows = self._encode(inputs)
+        states = partial(self.backend.states, wide=True)
+        return self._compute(lambda: states(rows, self.batch_tokens), rows).cpu().numpy()
 
-        def note(encoder: Any, arguments: Any, given: dict[str, Any], output: Any) -> None:
-            for ids, mask, states in zip(given["input_ids"], given["attention_mask"], output[0], strict=True):
-                means[tuple(ids[mask == 1].tolist())] = states[mask == 1].mean(0).cpu().numpy()
-
-        with self.model.get_encoder().register_forward_hook(note, with_kwargs=True):
-            at_answer = self.states(inputs)
-        return np.hstack([at_answer, [means[row.ids[: row.shared]] for row in self._encode(inputs)]])
+    def lower(self, precision: Precision) -> None:
+        """A seq2seq reader spends its time in its encoder."""
+        lower(self.model.get_encoder(), precision, lambda texts: self.states([(Segment("text", x),) for x in texts]))
 
     def fingerprint(self) -> np.ndarray:
         return self._read(self._probes[-1:], list(self._probes[-1].ids[:16]), True, "fp32")[0]

@@ -149,6 +149,9 @@ class Model(ABC):
     expected: Sequence[float] | None = None
     # The models that are closed to make room for this one.
     takes_turns_with: Sequence["Model"] = ()
+    # A model that only reads for a head may compute all its answers in a lower precision.
+    precision: Precision = "fp32"
+    _fingerprint: Any = None
 
     def __init__(self, name: str, store: Store, source: Any = None) -> None:
         """`source` is the `Pretrained` of a model whose weights promptopt loads itself."""
@@ -181,8 +184,12 @@ class Model(ABC):
             for other in self.takes_turns_with:
                 other.close()
             loaded = self._open()
+            if self.identity and (self.expected or self.precision != "fp32"):
+                self._fingerprint = loaded.fingerprint()
             if self.expected:
-                self._check_fingerprint(loaded.fingerprint() if self.identity else None)
+                self._check_fingerprint(self._fingerprint)
+            if self.precision != "fp32":
+                loaded.lower(self.precision)
             self._loaded = loaded
             self.store.loading_seconds += time.monotonic() - started
 
@@ -197,7 +204,7 @@ class Model(ABC):
         """Return a few numbers by which another model in its place is noticed. A server has none."""
         if self.identity is None:
             return None
-        (found,) = self.store.features(self.identity, "fingerprint", [0], lambda _: [self.loaded.fingerprint()])
+        (found,) = self.store.features(self.identity, "fingerprint", [0], lambda _: [self._exact_fingerprint()])
         return [round(float(each), 4) for each in found]
 
     @abstractmethod
@@ -209,7 +216,12 @@ class Model(ABC):
         # Another run may have stored what a swapped model computes, and then that model never loads.
         if self.expected and self._loaded is None:
             self._check_fingerprint(self.fingerprint())
+        what = what if self.precision == "fp32" else f"{what} in {self.precision}"
         return self.store.features(self.identity, what, items, compute)
+
+    def _exact_fingerprint(self) -> Any:
+        self.load()
+        return self.loaded.fingerprint() if self._fingerprint is None else self._fingerprint
 
     def _check_fingerprint(self, found: Any) -> None:
         expected = np.array(self.expected)

@@ -13,8 +13,9 @@ from transformers import AutoModelForSequenceClassification
 
 from promptopt import onednn
 from promptopt.errors import UserError
-from promptopt.models.backends import BATCH_TOKENS, computing_in, in_batches, padded, run_padded
+from promptopt.models.backends import BATCH_TOKENS, computing_in, padded, read_padded, run_padded
 from promptopt.models.encoding import Encoder
+from promptopt.models.lowering import lower
 from promptopt.models.model import PROBE, Abilities, Input, Precision, TaskLM
 from promptopt.models.store import Store
 from promptopt.pretrained import Pretrained
@@ -26,11 +27,13 @@ MAX_TOKENS = 512
 
 
 def read_rows(
-    rows: Sequence[Any], device: torch.device, run: Callable[[list[Any]], Any], alone: bool = False
+    model: Any, rows: Sequence[Sequence[int]], run: Callable[[Tensor, Tensor, list[int]], Any]
 ) -> list[Tensor]:
-    """Return what `run` gives for each row of tokens, in fp32. Unless they are read `alone`, rows share batches."""
-    with computing_in("fp32", device):
-        return in_batches(rows, len, 0 if alone else BATCH_TOKENS[device.type] // 2, run)
+    """This is `read_padded`, without gradients and in the batches that suit the model."""
+    # A classifier without a padding token cannot tell where a row ends, unless it is alone.
+    is_alone = hasattr(model, "score") and getattr(model.config, "pad_token_id", None) is None
+    with computing_in("fp32", model.device):
+        return read_padded(model, rows, 0 if is_alone else BATCH_TOKENS[model.device.type] // 2, run)
 
 
 class TextModel:
@@ -48,13 +51,11 @@ class TextModel:
     def read(self, rows: Sequence[Sequence[int]], take: Callable[[Any, int, Sequence[int]], Tensor]) -> list[Tensor]:
         """Return `take(output, index, row)` for each row, where `index` is its place in its batch."""
 
-        def run(batch: list[Sequence[int]]) -> list[Tensor]:
-            output = run_padded(self.model, *padded(batch, self.model.device))
-            return [take(output, index, row) for index, row in enumerate(batch)]
+        def run(ids: Tensor, mask: Tensor, places: list[int]) -> list[Tensor]:
+            output = run_padded(self.model, ids, mask)
+            return [take(output, index, rows[place]) for index, place in enumerate(places)]
 
-        # A classifier without a padding token cannot tell where a padded row ends.
-        alone = getattr(self.model.config, "pad_token_id", None) is None and hasattr(self.model, "score")
-        return read_rows(rows, self.model.device, run, alone)
+        return read_rows(self.model, rows, run)
 
 
 class EntailmentLM(TaskLM):
@@ -122,7 +123,7 @@ class EntailmentModule(nn.Module):
         super().__init__()
         self.lm = lm
         self.model = lm.source.load(AutoModelForSequenceClassification, device)
-        shorten_positions(self.model)
+        shorten_deberta(self.model)
 
     def allows_padding(self) -> bool:
         return True
@@ -134,17 +135,19 @@ class EntailmentModule(nn.Module):
     def fingerprint(self) -> np.ndarray:
         return self.judge([(PROBE, "It was late.")])[0, :16]
 
+    def lower(self, precision: Precision) -> None:
+        lower(self.model, precision, lambda texts: self.judge([(text, "It was late.") for text in texts]))
+
     def judge(self, statements: Sequence[tuple[str, str]]) -> np.ndarray:
         """Return [statements, 1 + width]: the log-odds, and the last state of the first token."""
-        device = self.model.device
-
-        def run(batch: list[Any]) -> Tensor:
-            types, _ = padded([pair.type_ids for pair in batch], device)
-            return self(*padded([pair.ids for pair in batch], device), types)
-
         premises, hypotheses = zip(*statements, strict=True)
         pairs = self.lm.encoder.pairs(premises, hypotheses, self.lm.max_length)
-        return torch.stack(read_rows(pairs, device, run)).cpu().numpy()
+
+        def run(ids: Tensor, mask: Tensor, places: list[int]) -> Tensor:
+            types, _ = padded([pairs[place].type_ids for place in places], ids.device, length=ids.shape[1])
+            return self(ids, mask, types)
+
+        return torch.stack(read_rows(self.model, [pair.ids for pair in pairs], run)).cpu().numpy()
 
     def forward(self, ids: Tensor, mask: Tensor, types: Tensor) -> Tensor:
         more = {"token_type_ids": types} if getattr(self.model.config, "type_vocab_size", 0) > 1 else {}
@@ -155,18 +158,30 @@ class EntailmentModule(nn.Module):
         return torch.cat([log_odds[:, None], states[-1][:, 0]], 1)
 
 
-def shorten_positions(model: nn.Module) -> None:
-    """transformers multiplies every token by all 512 distances, which can double the time of a short text."""
-    for layer in model.modules():
-        if hasattr(layer, "disentangled_attention_bias") and hasattr(layer, "pos_ebd_size"):
-            vars(layer)["disentangled_attention_bias"] = partial(_bias, layer)
+def shorten_deberta(model: Any) -> None:
+    """Spare DeBERTa the work that no answer needs, which can be half of a short text's time."""
+    if model.config.model_type != "deberta-v2":
+        return
+    encoder = model.deberta.encoder
+    # After the last attention, only the first token matters.
+    encoder.layer[-1].attention.output.register_forward_pre_hook(lambda _, given: tuple(x[:, :1] for x in given))
+    for layer in (each.attention.self for each in encoder.layer):
+        if layer.relative_attention and layer.share_att_key:
+            table = encoder.get_rel_embedding()
+            projected = {name: getattr(layer, name)(table[None]) for name in ("query_proj", "key_proj")}
+            vars(layer)["disentangled_attention_bias"] = partial(_position_bias, layer, projected)
 
 
-def _bias(layer: Any, query: Tensor, key: Tensor, distances: Tensor | None, table: Tensor, scale: int) -> Any:
-    """The table is centred on distance 0, and no distance's bucket is farther from there than the distance itself."""
+def _position_bias(layer: Any, projected: dict[str, Tensor], query: Tensor, key: Tensor, *more: Any) -> Any:
+    """transformers projects all 512 distances in each pass, and multiplies every token by them.
+
+    The table is centred on distance 0, and no distance's bucket is farther from there than the distance itself.
+    """
+    centre = layer.pos_ebd_size
     # An exported graph must serve any length.
-    if not torch.compiler.is_exporting() and (span := key.shape[-2]) < (centre := layer.pos_ebd_size) // 2:
-        layer = copy(layer)
-        table = table[centre - span : centre + span]
-        layer.pos_ebd_size = span
-    return type(layer).disentangled_attention_bias(layer, query, key, distances, table, scale)
+    span = centre if torch.compiler.is_exporting() or key.shape[-2] >= centre // 2 else key.shape[-2]
+    short = copy(layer)
+    short.pos_ebd_size = span
+    for name, table in projected.items():
+        vars(short)[name] = lambda _, table=table: table[:, centre - span : centre + span]
+    return type(layer).disentangled_attention_bias(short, query, key, *more)

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 Build = Callable[[torch.device], Any]
 # These methods give an answer for each item of their first argument, so that can be divided.
-DIVISIBLE = ("score", "estimate", "fill", "states", "wide_states", "generate")
+DIVISIBLE = ("score", "estimate", "fill", "states", "wide_states", "generate", "answer")
 # Small batches gain little from more threads than this, and every further worker is a copy of the model.
 USUAL_THREADS = 4
 # How long the first worker that is ready waits for the others. Later ones join as they come.

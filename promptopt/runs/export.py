@@ -54,6 +54,8 @@ class ReaderExport(Record):
     revision: str | None = None
     fingerprint: list[float] | None = None
     max_length: PositiveInt | None = None
+    # The head was fitted on features in this precision. A device that lacks it computes in fp32.
+    precision: Literal["fp32", "bf16", "int8"] = "fp32"
     # An embedder's prompt comes before the text. None stands for the one that its files name.
     prompt: str | None = ""
     source_template: str = ""
@@ -79,7 +81,7 @@ class ScopeExport(Record):
 class ExitExport(Record):
     """Scores from a head's first readers alone. They are a row's answer if a probability reaches the threshold."""
 
-    # For each of those readers, [labels, width].
+    # For each of those readers, [labels, width]. If the last is an entailment model, its later claims may be left out.
     weights: list[list[list[float]]] = Field(min_length=1)
     bias: list[float]
     threshold: float = Field(ge=0, le=1)

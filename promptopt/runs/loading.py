@@ -145,5 +145,8 @@ def _check_head(head: HeadExport, export: Export, path: Path) -> None:
     shapes = [list(map(len, reader.weights)) for reader in head.readers]
     for each in head.exits:
         own = [list(map(len, weights)) for weights in each.weights]
+        last = head.readers[: len(own)][-1]
+        if last.kind == "entailment" and not last.shortlist and len(set(own[-1])) == 1 and own[-1][0]:
+            own[-1] = [max(width, len(last.claims)) for width in own[-1]]
         if export.thresholds or own != shapes[: len(own)] or len(each.bias) != len(head.bias):
             raise UserError(f"In {path}, the `exits` of `head` do not fit its readers. Undo the edit, or delete them.")

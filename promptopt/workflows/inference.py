@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,10 @@ from promptopt.data.examples import Example, Splits
 from promptopt.errors import UserError
 from promptopt.heads.readers import unit_rows
 from promptopt.heads.scope import in_scope
-from promptopt.models.model import TaskLM
+from promptopt.models.model import Input, Segment, TaskLM
 from promptopt.models.opening import open_lm
 from promptopt.models.store import Store
+from promptopt.models.workers import on_workers
 from promptopt.predictor import Advance, Answer, Neighbour, Predictor, Unanswered, ignore, is_empty
 from promptopt.pretrained import pick_device
 from promptopt.progress import RowProgress
@@ -32,7 +33,7 @@ from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import counted
 from promptopt.runs.loading import Asking, scope_of
 from promptopt.search.sampling import capped
-from promptopt.settings import CacheSettings
+from promptopt.settings import CacheSettings, WorkerSettings
 from promptopt.tasks import open_predictor
 from promptopt.workflows.splits import stored_splits
 
@@ -65,28 +66,37 @@ class SavedPredictor:
         pick_device(device)
         self.path = path
         self.export = export
-        self._device = device
-        self._cache = cache
-        self._writes = writes
+        self.device = device
+        self._url = url
         self._lock = threading.RLock()
+        self._counts = Counter[str]()
+        self._workers: Any = None
+        self._resources = ExitStack()
+        self.store = self._resources.enter_context(closing(Store(cache, writes=writes, most=KEPT_VECTORS)))
+        weakref.finalize(self, self._resources.close)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __reduce__(self) -> tuple[type, tuple]:
         """A pickle holds no model, and picks its device again where it is opened."""
-        return {name: vars(self)[name] for name in ("path", "export", "_settings", "_device", "_cache", "_writes")}
+        return type(self), (self.path, self.export, self.device, self._url)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+    @property
+    def batch_rows(self) -> int:
+        return self.predictor.batch_rows * int(self._workers.shape.count if self._workers else 1)
+
+    def use_workers(self, settings: WorkerSettings) -> None:
+        """From now on, copies of this predictor on Ray's workers share the rows."""
+        workers = on_workers(partial(_Worker, self), "masked", settings, pick_device(self.device))
+        self._workers = self._resources.enter_context(workers)
 
     def answer(self, rows: Sequence[Example], asking: Asking | None = None, advance: Advance = ignore) -> list[Answer]:
         asking = asking or Asking()
         asking.check(self.path, self.export)
         with self._lock:
-            size = self.predictor.batch_rows
-            self._store.keep_for(list(rows))
+            size = self.batch_rows
+            self.store.keep_for(list(rows))
             found = {index: self._blank("empty") for index, row in enumerate(rows) if is_empty(row)}
             # Rows of like length need less padding.
-            order = sorted(range(len(rows)), key=lambda index: sum(map(len, rows[index].fields.values())))
-            order = [index for index in order if index not in found]
+            order = sorted(set(range(len(rows))) - set(found), key=lambda index: rows[index].size)
             self._counts.update(rows=len(rows), empty=len(found))
             advance(len(found))
             for batch in (order[start : start + size] for start in range(0, len(order), size)):
@@ -146,14 +156,17 @@ class SavedPredictor:
     def lm(self) -> TaskLM | None:
         if not self.export.task_lm:
             return None
-        lm = open_lm(self._settings, self._device, self._store, key=None, skips_thought=self.export.skips_thought)
+        lm = open_lm(self._settings, self.device, self.store, key=None, skips_thought=self.export.skips_thought)
         return self._resources.enter_context(closing(lm))
 
     @cached_property
     def predictor(self) -> Predictor:
-        return open_predictor(self.export, self.lm, self._device, self._store)
+        return open_predictor(self.export, self.lm, self.device, self.store)
 
     def _answer(self, rows: Sequence[Example], asking: Asking) -> list[Answer]:
+        if self._workers:
+            inputs = [tuple(Segment("text", text) for text in row.fields.values()) for row in rows]
+            return list(self._workers.answer(inputs, list(rows[0].fields), asking))
         answers = [
             replace(answer, cut=cut) for answer, cut in zip(self._predict(rows), self.predictor.cuts(rows), strict=True)
         ]
@@ -187,26 +200,28 @@ class SavedPredictor:
         return Answer(None, probabilities, unanswered=why)
 
     @cached_property
-    def _counts(self) -> Counter[str]:
-        return Counter()
-
-    @cached_property
-    def _resources(self) -> ExitStack:
-        stack = ExitStack()
-        weakref.finalize(self, stack.close)
-        return stack
-
-    @cached_property
-    def _store(self) -> Store:
-        return self._resources.enter_context(closing(Store(self._cache, writes=self._writes, most=KEPT_VECTORS)))
-
-    @cached_property
     def _scope(self) -> ScopeExport | None:
         return scope_of(self.path, self.export)
 
     @cached_property
     def _neighbours(self) -> "Neighbours":
         return Neighbours(self.predictor, labelled_rows(stored_splits(RunFolder(self.path))))
+
+
+class _Worker:
+    """A worker's copy of a saved predictor. The workers divide inputs, so a row comes as its texts."""
+
+    def __init__(self, saved: SavedPredictor, device: Any) -> None:
+        saved.device = device.type
+        self._saved = saved
+
+    def answer(self, inputs: Sequence[Input], slots: Sequence[str], asking: Asking) -> list[Answer]:
+        rows = [Example({slot: text for slot, (_, text) in zip(slots, each, strict=True)}, "") for each in inputs]
+        answers = self._saved.answer(rows, asking)
+        # The driver counts the cut rows itself.
+        self._saved._counts.clear()
+        self._saved.warn(quote=True)
+        return answers
 
 
 class Neighbours:

@@ -62,14 +62,15 @@ def export_onnx(path: Path, output: Path | None, int8: bool) -> Path:
     if output.exists():
         raise UserError(f"{output} already exists, and export never overwrites anything. Give --output another name.")
     texts = []
-    cache = None
     if int8:
-        folder = RunFolder(path)
-        splits = stored_splits(folder)
-        cache = folder.manifest().settings.cache
+        splits = stored_splits(RunFolder(path))
         rows = [*splits.test, *splits.unlabelled, *splits.dev, *splits.train][:CHECKED_ROWS]
         texts = sorted((text for row in rows for text in row.fields.values()), key=len)
-    saved = SavedPredictor(path, export, "cpu", None, cache)
+    # The graph is checked against the exact readers.
+    if head := export.head:
+        readers = [reader.model_copy(update={"precision": "fp32"}) for reader in head.readers]
+        export = export.model_copy(update={"head": head.model_copy(update={"readers": readers})})
+    saved = SavedPredictor(path, export, "cpu", None)
     with writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
@@ -90,7 +91,8 @@ def _write(saved: SavedPredictor, int8_texts: Sequence[str], folder: Path) -> No
     texts = [row.fields[slot] for row in rows]
     wanted = np.array([list(answer.probabilities.values()) for answer in predictor.predict(rows)])
     if isinstance(predictor, HeadClassifier):
-        predictor.head.close()
+        for model in predictor.head.models:
+            model.close()
         graph: ClassifierGraph = HeadGraph(predictor.head, export.task_lm)
     else:
         graph = WordGraph(export, Prompt(export.prompt, predictor.prompt.template), saved.lm)
@@ -237,8 +239,8 @@ class HeadGraph(ClassifierGraph):
         found = self.probabilities(features)
         # Every reader has run, so the exits save no time here. They make the answers those of `predict`.
         for each in reversed(self._head.exits):
-            matrix = torch.tensor(np.hstack(each.weights)).float()
-            scores = torch.cat(features[: len(each.weights)], 1) @ matrix.T + torch.tensor(each.bias).float()
+            matrix = torch.tensor(each.weights).float()
+            scores = torch.cat(features, 1)[:, : matrix.shape[1]] @ matrix.T + torch.tensor(each.bias).float()
             found = torch.where(scores.softmax(1).amax(1, True) >= each.threshold, scores.softmax(1), found)
         return found
 

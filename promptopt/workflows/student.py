@@ -1,152 +1,123 @@
-"""`predict --student`: the rows of a large file teach a cheap head, which then answers those that it is sure of."""
+"""`predict --student`: the rows of a large file teach a head new exits, which start from cheaper readers."""
 
 import heapq
 import logging
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
-from pathlib import Path
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
+from scipy import special
 
 from promptopt.data.examples import Example
-from promptopt.heads.fitting import Fitter
+from promptopt.errors import UserError
+from promptopt.heads.cascade import expected_losses, with_exits
 from promptopt.heads.head import BATCH_ROWS, Head
-from promptopt.heads.names import Names
-from promptopt.heads.pseudo_labels import PseudoLabels
-from promptopt.heads.readers import NgramReader, Reader
+from promptopt.heads.models import DEFAULT_EMBEDDER
+from promptopt.heads.readers import EmbeddingReader, NgramReader, Reader
 from promptopt.heads.windows import excerpts
+from promptopt.models.embedder import Embedder
+from promptopt.models.lowering import reader_precision
 from promptopt.predictor import Answer, is_empty
 from promptopt.progress import RowProgress
+from promptopt.runs.export import Export, HeadExport
 from promptopt.runs.formatting import counted, percent
 from promptopt.tasks.classifiers import HeadClassifier
 from promptopt.workflows.inference import SavedPredictor
 
 log = logging.getLogger(__name__)
 
-# The full classifier labels this many rows. Four sixths fit the student, one sets its margin and one checks it.
+SMALL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+# Every reader reads this fraction of the file, within these limits. One in `CHECKED` of those rows checks the student.
+TAUGHT_FRACTION = 0.1
 TAUGHT_ROWS = 3000
 FEWEST_TEXTS = 300
-# The margin is set for the first agreement. The student is dropped if the check finds less than the second.
-WANTED_AGREEMENT = 0.97
-LEAST_AGREEMENT = 0.94
+CHECKED = 6
+# The student is fitted to lose this much accuracy or macro-F1. It is dropped if the check finds more than the second.
+ALLOWED_LOSS = 0.012
+LARGEST_LOSS = 0.03
+
+
+class StudentClassifier(HeadClassifier):
+    """Its head has a student's exits, so it marks the rows that take one."""
+
+    def predict(self, rows: Sequence[Example]) -> list[Answer]:
+        scores, are_early = self.head.read(rows)
+        return [
+            Answer(self.labels[own.argmax()], dict(zip(self.labels, own.tolist(), strict=True)), by_student=is_early)
+            for own, is_early in zip(special.softmax(scores, 1), are_early.tolist(), strict=True)
+        ]
 
 
 class StudentPredictor(SavedPredictor):
-    """Until it is taught, or if its student fails the check, the full classifier answers every row."""
+    """It predicts with an export that `taught` gave."""
 
-    _student: HeadClassifier | None = None
-    _margin = np.inf
-    # The full classifier's probabilities for the texts that it has labelled already.
-    _known: Mapping[tuple[str, ...], np.ndarray] = {}
-
-    def teach(self, rows: Iterable[Example], total: int, file: Path | None) -> None:
-        """The same rows give the same student. `file` keeps their labels for a job that is started again."""
-        sample = self._sample(rows)
-        if total <= TAUGHT_ROWS or len(sample) < FEWEST_TEXTS:
-            log.info("There are too few texts for a student to save time, so the full classifier answers every row.")
-            return
-        pool = self._labelled(sample, file)
-        self._known = dict(zip(map(_key, sample), pool.probabilities, strict=True))
-        # The vectors that labelling left in memory would be missing in a job that is started again.
-        self._store.keep_for(None)
-        choosing = len(sample) * 4 // 6
-        checking = len(sample) * 5 // 6
-        log.info(f"Fitting a student to {counted(choosing, 'row')}.")
-        student = self._fit(PseudoLabels(sample[:choosing], pool.labels, pool.probabilities[:choosing]))
-
-        def compare(part: slice) -> tuple[np.ndarray, np.ndarray]:
-            found = student.probabilities(sample[part])
-            return student.margin(found), found.argmax(1) == pool.probabilities[part].argmax(1)
-
-        margin = least_margin(*compare(slice(choosing, checking)))
-        margins, agrees = compare(slice(checking, None))
-        is_sure = margins >= margin
-        if not is_sure.any():
-            log.warning("The student is never sure enough, so the full classifier answers every row.")
-            return
-        agreement = agrees[is_sure].mean()
-        measured = (
-            f"The student was sure of {is_sure.sum():,} of {counted(len(is_sure), 'other row')}, "
-            f"and agreed with the full classifier on {percent(agreement)}% of those."
-        )
-        if agreement < LEAST_AGREEMENT:
-            log.warning(f"{measured} That is too little, so the full classifier answers every row.")
-            return
-        log.info(f"{measured} The full classifier answers the rest.")
-        self._student = student
-        self._margin = margin
-
-    @property
-    def _teacher(self) -> Head:
-        assert isinstance(self.predictor, HeadClassifier)
-        return self.predictor.head
-
-    def _sample(self, rows: Iterable[Example]) -> list[Example]:
-        """Return distinct texts from all over the file, in an order that is random but always the same."""
-        shortened = (excerpts([row], self._teacher.windows.excerpt)[0] for row in rows if not is_empty(row))
-        lots = random.Random(0)
-        drawn = heapq.nsmallest(TAUGHT_ROWS, shortened, key=lambda _: lots.random())
-        return list({_key(row): row for row in drawn}.values())
-
-    def _labelled(self, rows: Sequence[Example], file: Path | None) -> PseudoLabels:
-        labels = self.export.labels
-        pool = PseudoLabels.load(file) if file and file.exists() else PseudoLabels([], labels, np.empty(0))
-        found = pool.probabilities.tolist()
-        size = self.predictor.batch_rows
-        with closing(RowProgress("Labelling rows for the student", True, len(rows) - len(found))) as progress:
-            for start in range(len(found), len(rows), size):
-                batch = rows[start : start + size]
-                self._store.keep_for(batch)
-                found += [list(answer.probabilities.values()) for answer in self.predictor.predict(batch)]
-                pool = PseudoLabels(rows[: len(found)], labels, np.array(found))
-                if file:
-                    pool.save(file)
-                progress.advance(len(batch))
-        return pool
-
-    def _fit(self, pool: PseudoLabels) -> HeadClassifier:
-        """The student reads n-grams, and uses the embedder too unless that is the teacher's only model."""
-        models = [reader for reader in self._teacher.readers if reader.model]
-        embedders = [reader for reader in models if reader.kind == "embedding" and len(models) > 1]
-        names = Names({label: [f" {label}"] for label in pool.labels}, {})
-        fitter = _PoolFitter(names, [], "accuracy", several=False)
-        fitter.windows = self._teacher.windows
-        head = fitter.student([*embedders, NgramReader(tuple(self.export.slots))], pool)
-        return HeadClassifier(self.predictor.prompt, pool.labels, head)
-
-    def _predict(self, rows: Sequence[Example]) -> list[Answer]:
-        keys = enumerate(map(_key, rows))
-        found = {row: self._answer_of(self._known[key]) for row, key in keys if key in self._known}
-        if self._student:
-            guesses = self._student.probabilities(rows)
-            sure = np.flatnonzero(self._student.margin(guesses) >= self._margin).tolist()
-            found = {row: self._answer_of(guesses[row], by_student=True) for row in sure} | found
-        if rest := [row for row in range(len(rows)) if row not in found]:
-            found |= zip(rest, super()._predict([rows[row] for row in rest]), strict=True)
-        return [found[row] for row in range(len(rows))]
-
-    def _answer_of(self, probabilities: np.ndarray, by_student: bool = False) -> Answer:
-        labels = self.export.labels
-        by_label = dict(zip(labels, probabilities.tolist(), strict=True))
-        return Answer(labels[probabilities.argmax()], by_label, by_student=by_student)
+    @cached_property
+    def predictor(self) -> StudentClassifier:
+        return StudentClassifier(**vars(super().predictor))
 
 
-def least_margin(margins: np.ndarray, agrees: np.ndarray) -> float:
-    """Return the lowest margin from which the rows agree often enough. One more miss is assumed, for caution."""
-    order = np.argsort(-margins, kind="stable")
-    agreement = np.cumsum(agrees[order]) / np.arange(2, len(order) + 2)
-    return float(margins[order][agreement >= WANTED_AGREEMENT].min(initial=np.inf))
+def taught(saved: SavedPredictor, rows: Iterable[Example], total: int) -> Export | None:
+    """Return the export with a student's exits, if one passes the check. The same rows give the same student."""
+    assert isinstance(saved.predictor, HeadClassifier)
+    head = replace(saved.predictor.head, exits=())
+    shortened = (excerpts([row], head.windows.excerpt)[0] for row in rows if not is_empty(row))
+    lots = random.Random(0)
+    drawn = heapq.nsmallest(min(TAUGHT_ROWS, int(TAUGHT_FRACTION * total)), shortened, key=lambda _: lots.random())
+    sample = sorted({tuple(row.fields.values()): row for row in drawn}.values(), key=lambda row: row.size)
+    if len(sample) < FEWEST_TEXTS:
+        log.info("There are too few texts for a student to save time, so the run's classifier answers every row.")
+        return None
+    cheap = _cheap_readers(saved, head)
+    readers = [*cheap, *head.readers]
+    features = _features(head, readers, sample)
+    # The cheap readers serve only the exits.
+    weights = [*(np.zeros((len(head.bias), each.shape[1])) for each in features[: len(cheap)]), *head.weights]
+    scores = np.hstack(features) @ np.hstack(weights).T + head.bias
+    checks = np.arange(len(sample)) % CHECKED == 0
+    characters = float(np.mean([row.size for row in sample]))
+    fitted = [each[~checks] for each in features]
+    student = replace(head, readers=readers, weights=weights)
+    student = with_exits(student, fitted, scores[~checks], characters, ALLOWED_LOSS, fixed=len(cheap))
+    found, are_early = student.read(sample[::CHECKED])
+    loss = expected_losses(special.softmax(scores[checks], 1), found.argmax(1)).mean()
+    agreement = np.mean(found.argmax(1) == scores[checks].argmax(1))
+    measured = (
+        f"On {counted(len(found), 'other row')}, the student answered {percent(are_early.mean())}%, and "
+        f"{percent(agreement)}% got the full classifier's label. That should cost {percent(loss)} points of accuracy"
+    )
+    if loss > LARGEST_LOSS:
+        log.warning(f"{measured}, which is too much. The run's classifier answers every row.")
+        return None
+    log.info(f"{measured}.")
+    export = saved.export
+    assert export.head and saved.lm
+    fields = dict(export.head) | student.exported(saved.lm, export.labels)
+    return export.model_copy(update={"head": HeadExport.model_validate(fields)})
 
 
-class _PoolFitter(Fitter):
-    """It has no labelled rows. Its weights are never stored, so it keeps the rare n-grams too."""
+def _cheap_readers(saved: SavedPredictor, head: Head) -> list[Reader]:
+    """The small embedder knows only English, so it goes only before the default one."""
+    slots = tuple(saved.export.slots)
+    readers: list[Reader] = [NgramReader(slots)]
+    if any(model.name == DEFAULT_EMBEDDER for model in head.models):
+        try:
+            model = Embedder(SMALL_EMBEDDER, None, saved.device, saved.store, key=None)
+            model.precision = reader_precision(model)
+            model.load()
+            readers.append(EmbeddingReader(model, slots))
+        except UserError as error:
+            log.warning(f"The student goes without {SMALL_EMBEDDER}, and may be slower. {error}")
+    return readers
 
-    def features(self, reader: Reader, more: Sequence[Example] = ()) -> np.ndarray:
-        """The windows of many long texts would not fit in memory at once."""
-        batches = (more[start : start + BATCH_ROWS] for start in range(0, len(more), BATCH_ROWS))
-        return np.vstack([self.windows.features(reader, batch) for batch in batches])
 
-
-def _key(row: Example) -> tuple[str, ...]:
-    return tuple(row.fields.values())
+def _features(head: Head, readers: Sequence[Reader], rows: Sequence[Example]) -> list[np.ndarray]:
+    found = []
+    with closing(RowProgress("Teaching the student", True, len(rows))) as progress:
+        for start in range(0, len(rows), BATCH_ROWS):
+            batch = rows[start : start + BATCH_ROWS]
+            found.append([head.windows.features(reader, batch) for reader in readers])
+            progress.advance(len(batch))
+    return [np.vstack(own) for own in zip(*found, strict=True)]

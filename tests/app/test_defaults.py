@@ -68,7 +68,7 @@ def test_a_default_run_stores_and_exports_the_classifier_that_it_scored(cli, nam
         Path("prompt.json").write_text(cli("export", "run", "--format", "json").out, encoding="utf-8")
         assert bool(export["head"]) != bool(export["words"])
         example = "without_promptopt.py" if export["head"] else "with_label_words.py"
-        classify = runpy.run_path(ROOT / "docs" / "examples" / example)["classify"]
+        classify = runpy.run_path(f"{ROOT}/docs/examples/{example}")["classify"]
         wanted = promptopt.load("run").predict_proba(TEXTS)
         assert list(map(classify, TEXTS)) == [pytest.approx(row, abs=2e-3) for row in wanted]
 

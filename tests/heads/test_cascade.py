@@ -10,7 +10,7 @@ import pytest
 from scipy.special import softmax
 
 import promptopt
-from promptopt.heads.cascade import expected_losses, lowest_threshold, with_exits
+from promptopt.heads.cascade import best_plan, expected_losses, with_exits
 from promptopt.heads.fitting import Fitter
 from promptopt.runs.folder import RunFolder
 from tests.heads.test_fitting import NAMES, Table, examples
@@ -25,17 +25,21 @@ NEW = ROWS[300:]
 class Counting(Table):
     seen: list = field(default_factory=list)
 
+    def time(self, characters):
+        return characters
+
     def features(self, rows):
         self.seen.extend(rows)
         return super().features(rows)
 
 
-def made_up_head(labelled=90, unlabelled=210):
+def made_up_head(labelled=90, unlabelled=210, distances=(2.0, 1.5, 2.5)):
     random = np.random.default_rng(0)
-    centres = [distance * np.eye(3, 8) for distance in (2.0, 1.5, 2.5)]
+    centres = [distance * np.eye(3, 8) for distance in distances]
     readers = [Counting(each[TRUTH] + random.normal(size=(len(TRUTH), 8)), each) for each in centres]
-    fitter = Fitter(NAMES, ROWS[:labelled], "accuracy", several=False)
-    head = with_exits(fitter.fit(readers), fitter, ROWS[labelled : labelled + unlabelled])
+    head = Fitter(NAMES, ROWS[:labelled], "accuracy", several=False).fit(readers)
+    rows = ROWS[: labelled + unlabelled]
+    head = with_exits(head, [each.features(rows) for each in readers], head.honest_scores(rows, "train"), 50, 0.005)
     for reader in readers:
         reader.seen.clear()
     return head
@@ -61,10 +65,17 @@ def test_a_few_rows_give_no_exits():
     assert not made_up_head(30, 30).exits
 
 
-def test_the_threshold_is_the_lowest_within_the_allowed_loss():
+def test_the_reader_that_settles_most_rows_comes_first():
+    head = made_up_head(distances=(1.0, 1.5, 3.5))
+    assert head.readers[0].prior(NAMES).max() == 3.5
+
+
+def test_the_plan_is_the_fastest_within_the_allowed_loss():
     confidence = np.array([0.6, 0.9, 0.7, 0.8])
-    losses = np.array([0.0, 0.1, 0.5, 0.1])
-    assert [lowest_threshold(confidence, losses, allowed) for allowed in (0.05, 0.3, 1.0)] == [None, 0.8, 0.6]
+    losses = np.array([0.3, 0.01, 0.2, 0.03])
+    plans = [best_plan([confidence], [losses], np.array([1.0, 3.0]), allowed) for allowed in (0.001, 0.02, 1.0)]
+    assert [plan.thresholds for plan in plans] == [[np.inf], [0.8], [0.6]]
+    assert [plan.time for plan in plans] == pytest.approx([1, 0.625, 0.25])
 
 
 def test_losing_a_rare_label_counts_for_more():
@@ -79,9 +90,12 @@ def with_pool(fitted):
     return [*fitted, "data.test=test.csv", "data.unlabelled=pool.csv", "budget.steps=0"]
 
 
-def test_every_way_of_predicting_takes_the_exits(cli, train, with_pool):
-    finished, result, export = train(*with_pool)
-    assert export.head.exits and "skips the later models" in finished.out
+def test_every_way_of_predicting_takes_the_exits(cli, train, with_pool, tiny, monkeypatch):
+    monkeypatch.setattr("promptopt.heads.building.ALLOWED_LOSS", 0.03)
+    finished, result, export = train(*with_pool, f"task_lm.name={tiny('nli', 1)}")
+    assert "skips the later models" in finished.out
+    # One exit lies between the entailment model's two claims.
+    assert 1 in [len(each.weights[-1][0]) for each in export.head.exits]
     stored = RunFolder(Path("run")).predictions()
     texts = [row.fields["text"] for row in stored]
     wanted = [pytest.approx(row.probabilities, abs=1e-3) for row in stored]
@@ -89,7 +103,7 @@ def test_every_way_of_predicting_takes_the_exits(cli, train, with_pool):
     assert json.loads(cli("eval", "run", "--json").out.splitlines()[0])["metrics"] == result.metrics["test"].scores
     content = json.loads(Path("run/prompt.json").read_text())
     Path("prompt.json").write_text(json.dumps(content))
-    assert list(map(runpy.run_path(ROOT / "docs/examples/without_promptopt.py")["classify"], texts)) == wanted
+    assert list(map(runpy.run_path(f"{ROOT}/docs/examples/without_promptopt.py")["classify"], texts)) == wanted
     cli("export", "run", "--format", "onnx", "--output", "onnx")
     assert runpy.run_path(ROOT / "docs/examples/with_onnx.py")["classify"](texts) == wanted
 

@@ -14,14 +14,15 @@ import promptopt
 from promptopt.heads.building import HeadBuilder
 from promptopt.heads.readers import EncoderDecoderReader, EntailmentReader
 from promptopt.models.model import Model
-from promptopt.models.text_model import EntailmentLM, shorten_positions
+from promptopt.models.text_model import EntailmentLM, shorten_deberta
 from tests.tiny import MARKED, ROWS, save_model, write_csv
 
 TEXTS = [text for text, _ in MARKED[200:210]]
 
 
 def telling(reader, rows):
-    return np.array([[-1, 1] if row.fields["text"].endswith("great") else [1, -1] for row in rows], np.float32)
+    are_great = np.array([[row.fields["text"].endswith("great")] for row in rows])
+    return np.where(are_great == [claim == "positive" for claim in reader.claims], 1.0, -1.0)
 
 
 def test_an_entailment_model_scores_the_prompt_as_a_hypothesis(train, fitted, tiny):
@@ -37,16 +38,17 @@ def test_an_entailment_model_scores_the_prompt_as_a_hypothesis(train, fitted, ti
     assert list(promptopt.load("run").predict_proba(TEXTS[:1])[0].values()) == pytest.approx(wanted, abs=1e-4)
 
 
-@pytest.mark.parametrize(("tokens", "distances"), [(1, 2), (9, 18), (31, 62), (32, 128), (70, 128)])
-def test_deberta_gives_the_same_from_only_the_distances_that_occur(tiny, tokens, distances):
+@pytest.mark.parametrize("tokens", [1, 9, 31, 32, 70])
+def test_deberta_gives_the_same_with_less_work(tiny, tokens):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(tiny("deberta"))
-    ids, projected = torch.randint(5, 90, (3, tokens), generator=torch.Generator().manual_seed(0)), []
+    ids, seen = torch.randint(5, 90, (3, tokens), generator=torch.Generator().manual_seed(0)), []
     wanted = model(ids).logits
-    shorten_positions(model)
-    keys = model.deberta.encoder.layer[0].attention.self.key_proj
-    keys.register_forward_pre_hook(lambda _, given: projected.append(given[0].shape[1]))
+    shorten_deberta(model)
+    last = model.deberta.encoder.layer[-1]
+    for layer in (last.attention.self.key_proj, last.intermediate):
+        layer.register_forward_pre_hook(lambda _, given: seen.append(given[0].shape[1]))
     torch.testing.assert_close(model(ids).logits, wanted)
-    assert projected == [tokens, distances]
+    assert seen == [tokens, 1]
 
 
 def test_with_many_labels_only_a_shortlist_is_judged(train, fitted, tiny, monkeypatch):
@@ -65,7 +67,7 @@ def test_a_reader_joins_only_if_it_helps(train, fitted, tiny, monkeypatch):
     monkeypatch.setattr(EncoderDecoderReader, "features", lambda reader, rows: np.ones((len(rows), 32)))
     monkeypatch.setattr("promptopt.heads.building.EMBEDDER_SIZE", 1e3)
     finished, result, export = train(*fitted, f"task.readers=[{tiny('t5')},{tiny('nli')}]", "budget.steps=0")
-    assert export.head.kinds == ["embedding", "state", "entailment"] and "Left out" in finished.out
+    assert sorted(export.head.kinds) == ["embedding", "entailment", "state"] and "Left out" in finished.out
     assert result.metrics["test"].scores["accuracy"] == 1
     assert promptopt.load("run").predict(TEXTS) == [label for _, label in MARKED[200:210]]
 

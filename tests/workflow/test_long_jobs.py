@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import promptopt
 from promptopt.cli.main import main
 from promptopt.runs.folder import locked
-from promptopt.workflows.student import least_margin
 from tests.e2e.signalled import exit_code, start
 from tests.tiny import MARKED, write_csv
 
@@ -40,10 +40,10 @@ def test_a_killed_job_ends_with_the_same_file(cli, command, table):
     assert [row["id"] for row in table(whole)] == [str(index) for index in range(800)]
     command += ["--output", str(OUT)]
     assert exit_code(start(command, "promptopt.cli.outputs.OutputFile._append", 3, signal.SIGKILL)) == -signal.SIGKILL
-    assert len(table(OUT.read_text())) == 256
+    assert len(table(OUT.read_text())) == 16
     # The kill might as well have come in the middle of a line.
     OUT.write_bytes(whole.encode()[: OUT.stat().st_size + 1000])
-    assert "already has 768 rows" in cli(*command).err
+    assert "already has 80 rows" in cli(*command).err
     assert OUT.read_bytes() == whole.encode()
     assert "is complete, with 800 rows" in cli(*command).err
     assert OUT.read_bytes() == whole.encode()
@@ -77,7 +77,7 @@ def test_a_long_job_shows_its_progress_and_is_offered_a_student(cli, command, ru
     for name in ("progress.LINE_SECONDS", *(f"cli.predict.{x}" for x in ("LINE_SECONDS", "LONG_SECONDS", "LONG_ROWS"))):
         monkeypatch.setattr(f"promptopt.{name}", 0)
     err = cli(*command).err
-    assert re.search(r"Predicting +32%, \d\d:\d\d left, 256 rows done, [\d,.]+ a second", err)
+    assert re.search(r"Predicting +42%, \d\d:\d\d left, 336 rows done, [\d,.]+ a second", err)
     assert err.count("--student") == 1
     monkeypatch.setattr("sys.stdin", io.StringIO("text\ngreat\nbad\n"))
     assert "2 rows done" in cli("predict", run, "-").err
@@ -85,17 +85,19 @@ def test_a_long_job_shows_its_progress_and_is_offered_a_student(cli, command, ru
     assert "save it as a file" in cli("predict", run, "-", "--output", OUT, code=2).err
 
 
-def test_a_student_answers_the_rows_that_it_is_sure_of(cli, command, table, monkeypatch):
-    monkeypatch.setattr("promptopt.workflows.student.TAUGHT_ROWS", 600)
-    # A check on 100 rows is rough.
-    monkeypatch.setattr("promptopt.workflows.student.LEAST_AGREEMENT", 0.85)
+def test_a_student_answers_the_rows_that_it_is_sure_of(cli, command, table, tiny, monkeypatch):
+    monkeypatch.setattr("promptopt.workflows.student.TAUGHT_FRACTION", 0.75)
+    # The run's own embedder stands in for both the default one and the small one.
+    for name in ("DEFAULT_EMBEDDER", "SMALL_EMBEDDER"):
+        monkeypatch.setattr(f"promptopt.workflows.student.{name}", tiny("bert"))
     full = table(cli(*command).out)
     taught = cli(*command, "--student")
-    assert re.search(r"sure of \d+ of 100 other rows, and agreed with the full classifier on \d", taught.err)
+    assert re.search(r"On 100 other rows, the student answered [\d.]+%, and [\d.]+% got the full", taught.err)
     pairs = list(zip(table(taught.out), full, strict=True))
     agrees = [own["prediction"] == other["prediction"] for own, other in pairs if own["by_student"] == "true"]
     assert len(agrees) > 50 and np.mean(agrees) > 0.9
-    assert all(own["prediction"] == other["prediction"] for own, other in pairs if own["by_student"] == "false")
+    whole = promptopt.load(without_exits(command[1])).predict([text for _, text in ROWS])
+    assert all(own["prediction"] == x for (own, _), x in zip(pairs, whole, strict=True) if own["by_student"] == "false")
 
     command += ["--student", "--output", OUT]
     for target in ("workflows.student.RowProgress", "cli.predict._JobProgress"):
@@ -103,11 +105,18 @@ def test_a_student_answers_the_rows_that_it_is_sure_of(cli, command, table, monk
             patch.setattr(f"promptopt.{target}.advance", stop_after(256))
             cli(*command, code=130)
     cli(*command)
-    assert OUT.read_bytes() == taught.out.encode()
+    assert OUT.read_bytes() == taught.out.encode() and not Path(".out.csv.job/cache").exists()
 
-    monkeypatch.setattr("promptopt.workflows.student.LEAST_AGREEMENT", 1.1)
+    monkeypatch.setattr("promptopt.workflows.student.LARGEST_LOSS", -1)
     dropped = cli(*command[:-2])
-    assert "That is too little" in dropped.err and {row["by_student"] for row in table(dropped.out)} == {"false"}
+    assert "which is too much" in dropped.err and {row["by_student"] for row in table(dropped.out)} == {"false"}
+
+
+def without_exits(run):
+    export = json.loads(Path(run, "prompt.json").read_text())
+    export["head"]["exits"] = []
+    Path("whole.json").write_text(json.dumps(export))
+    return "whole.json"
 
 
 def stop_after(limit):
@@ -126,12 +135,6 @@ def test_where_there_is_no_student(cli, command, quick):
     assert "--min-confidence" in cli(*command, "--student", "--min-confidence", "0.5", code=2).err
     cli("train", *quick, "budget.steps=0", "run.dir=words")
     assert "needs a head" in cli("predict", "words", "in.csv", "--student", code=2).err
-
-
-def test_the_margin_ends_where_the_agreement_falls():
-    margins = np.linspace(1, 0, 200)
-    assert least_margin(margins, np.arange(200) < 100) == margins[101]
-    assert least_margin(margins, np.arange(200) < 20) == np.inf
 
 
 def test_a_bad_row_is_refused_before_the_output_is_begun(cli, run):
