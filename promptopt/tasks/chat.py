@@ -43,6 +43,8 @@ FITTED_ON = 256
 JUDGED_ON = 120
 FIRST_JUDGED_ON = 32
 CLEAR_LEAD = 3.0
+# Many servers cannot open a reply, so opening words must lead by this many standard errors to be worth that.
+OPENING_LEAD = 1.0
 # The policy starts among the commonest words, with half of its probability on this opening.
 COMMON_WORDS = 1000
 FIRST_OPENING = "for this text is"
@@ -139,7 +141,7 @@ class ChatTask(LabelTask):
         # After good examples the reply is the label alone, so the trials do not wait for a longer one.
         brief = replace(self.question, max_new_tokens=max(map(self.lm.token_count, self.names.values())) + 1)
         trials = {each: ReplyClassifier(each.opening_with(""), self.splits.labels, brief) for each in sets}
-        shown = max(sets, key=lambda each: self._accuracy(self._is_right(trials[each], tried), tried))
+        shown = max(sets, key=lambda each: self._weights(tried) @ self._is_right(trials[each], tried))
         self._climb("examples", self.by_reply(shown))
         self.best_plain = self.best
         self.conversation = shown
@@ -202,8 +204,9 @@ class ChatTask(LabelTask):
     def choose(self, winner: PromptSource) -> PromptSource:
         if winner.text:
             with self.deadline.attempt("the check of the learned words, which were therefore left out"):
-                self._climb("opening", self._biased(self.prompt(winner.text), self.choices.words, self.train))
-                self._climb("opening", self.predictor(winner))
+                as_searched = self._biased(self.prompt(winner.text), self.choices.words, self.train)
+                opened = self.ladder["opening"] = self._better(as_searched, self.predictor(winner))
+                self.best = self._better(self.best, opened, OPENING_LEAD)
         self.chosen = {self.best.prompt: self.best}
         return self.best.prompt
 
@@ -213,7 +216,7 @@ class ChatTask(LabelTask):
         self.best = self._better(self.best, new)
         self.ladder[stage] = self._better(self.ladder.get(stage, new), new)
 
-    def _better(self, old: LabelPredictor, new: LabelPredictor) -> LabelPredictor:
+    def _better(self, old: LabelPredictor, new: LabelPredictor, standard_errors: float = 0.0) -> LabelPredictor:
         for rows in (self._judges[:FIRST_JUDGED_ON], self._judges):
             for each in (old, new):
                 known = self._verdicts.get(each, np.empty(0))
@@ -221,16 +224,16 @@ class ChatTask(LabelTask):
             gains = self._verdicts[new][: len(rows)] - self._verdicts[old][: len(rows)]
             if leads(gains, CLEAR_LEAD) or leads(-gains, CLEAR_LEAD):
                 break
-        return new if self._accuracy(gains, rows) > 1e-9 else old
+        return new if leads(self._weights(rows) * gains - 1e-12, standard_errors) else old
 
     def _is_right(self, predictor: LabelPredictor, rows: Sequence[Example]) -> np.ndarray:
         return np.asarray(predictor.decide(predictor.probabilities(rows)) == truth_of(rows, self.splits.labels))
 
-    def _accuracy(self, is_right: np.ndarray, rows: Sequence[Example]) -> float:
+    def _weights(self, rows: Sequence[Example]) -> np.ndarray:
         """Every class counts alike, unless the class priors are known."""
         truth = truth_of(rows, self.splits.labels)
         priors = np.array(list(self.priors.values()))[truth] if self.priors else 1
-        return float((class_weights(truth) * priors) @ is_right)
+        return class_weights(truth) * priors
 
     # The result.
 

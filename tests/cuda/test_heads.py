@@ -78,7 +78,7 @@ def test_an_instruction_is_learned(cli, given, tiny, adaptor):
 
 
 def test_a_chat_request_is_learned(cli, given, tiny, monkeypatch):
-    monkeypatch.setattr("promptopt.tasks.chat.ChatTask._better", lambda task, old, new: new)
+    monkeypatch.setattr("promptopt.tasks.chat.ChatTask._better", lambda task, old, new, lead=0: new)
     more = [f"task_lm.name={tiny('long_instruct')}", "prompt.shots=2", "task.max_new_tokens=3", "budget.steps=3"]
     cli("train", *given, *more, "data.unlabelled=pool.csv", "run.dir=run")
     assert RunFolder(Path("run")).result().prompt

@@ -62,7 +62,7 @@ def trained(cli, tiny, proxy):
 
 @pytest.mark.parametrize("opening", ["continues", "echoes"])
 def test_the_exported_request_gets_the_reported_labels_from_the_server(cli, tiny, monkeypatch, opening):
-    monkeypatch.setattr(ChatTask, "_better", lambda task, old, new: new)
+    monkeypatch.setattr(ChatTask, "_better", lambda task, old, new, lead=0: new)
     with Proxy(server := ChatServer(opening=opening)) as proxy:
         trained(cli, tiny, proxy)
         texts = [row.fields["text"] for row in RUN.predictions()]

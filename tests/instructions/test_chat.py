@@ -38,7 +38,7 @@ def chat(tiny):
 @pytest.fixture
 def every_stage_helps(monkeypatch):
     """A random model gains nothing, so a run would seldom keep its later stages."""
-    monkeypatch.setattr(ChatTask, "_better", lambda task, old, new: new)
+    monkeypatch.setattr(ChatTask, "_better", lambda task, old, new, lead=0: new)
 
 
 def generated(folder, exported, texts):
@@ -80,7 +80,7 @@ def test_the_request_gets_the_reported_predictions(cli, chat, tiny, every_stage_
 
 
 def test_a_prompt_that_no_stage_improves_is_kept(cli, chat, monkeypatch):
-    monkeypatch.setattr(ChatTask, "_accuracy", lambda *_: 0.0)
+    monkeypatch.setattr(ChatTask, "_is_right", lambda task, predictor, rows: np.zeros(len(rows)))
     assert "Kept your prompt" in cli("train", *chat, "prompt.init=Be brief.").out
     request = json.loads(cli("export", "run", "--format", "request").out)["request"]
     assert request["messages"] == json.loads(cli("export", "run", "--format", "messages").out)
