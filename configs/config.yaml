@@ -297,8 +297,7 @@ search:
 budget:
   # The most queries that the search may make. A query scores one prompt on one row. `auto` depends on the recipe.
   queries: auto  # main
-  # The time limit of the whole command. The first classifier and the final evaluation are always made, so a very short limit
-  # is overrun.
+  # The time limit of the whole command. The run says what it had to leave out.
   minutes: null  # main
   # The most steps that the search may take. With 0 there is no search, and the run keeps `prompt.init`.
   steps: null

@@ -9,9 +9,8 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 
-# The final evaluation keeps this fraction of a short limit. Of a long one it keeps a minute and a smaller fraction.
-KEPT_OF_A_SHORT_LIMIT = 0.35
-KEPT_OF_A_LONG_LIMIT = 0.1
+# Each part of a run leaves this fraction of `budget.minutes` for what follows it. The last is for the report.
+KEPT = {"search": 0.38, "choice": 0.26, "final evaluation": 0.06}
 # Work on as many rows as fit grows by at most this factor at a time, and plans to use this much of its time.
 GROWTH = 8
 PLANNED = 0.85
@@ -39,7 +38,7 @@ class Deadline:
         # In a resumed run, these seconds count in reports but not towards the limit, since their work is repeated.
         self.repeated = 0.0
         self.left_out: list[str] = []
-        self._kept = min(KEPT_OF_A_SHORT_LIMIT * self.limit, 60 + KEPT_OF_A_LONG_LIMIT * self.limit) if minutes else 0
+        self.begin("search")
 
     @property
     def seconds(self) -> float:
@@ -50,8 +49,9 @@ class Deadline:
         """The seconds that the work under way may still take."""
         return min(self.started + self.repeated + self.limit - self._kept, STOP_AT.get()) - time.monotonic()
 
-    def begin_final_evaluation(self) -> None:
-        self._kept = 0
+    def begin(self, part: str) -> None:
+        """Beyond two minutes, only a quarter of the limit counts towards what is kept."""
+        self._kept = KEPT[part] * min(self.limit, 90 + self.limit / 4) if math.isfinite(self.limit) else 0.0
 
     @contextmanager
     def attempt(self, what: str | None, share: float = 1.0) -> Iterator[None]:

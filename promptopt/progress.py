@@ -1,5 +1,6 @@
 """Progress on stderr: a bar on a terminal, and an occasional line in a log."""
 
+import math
 import sys
 import time
 from contextlib import suppress
@@ -49,11 +50,13 @@ class Progress:
 class RowProgress(Progress):
     """Progress through a known number of rows."""
 
-    def __init__(self, title: str, shown: bool, total: int) -> None:
+    def __init__(self, title: str, shown: bool, total: int, seconds: float = math.inf) -> None:
+        """The work ends after `seconds` even if rows are left."""
         super().__init__(title, shown, quiet_at_first=True)
         self._done = 0
         self._total = total
+        self._seconds = max(seconds, 1.0)
 
     def advance(self, rows: int) -> None:
         self._done += rows
-        self.show(self._done / self._total)
+        self.show(min(1.0, max(self._done / self._total, (time.monotonic() - self._started) / self._seconds)))

@@ -42,9 +42,6 @@ LATER_STAGES = {STEPS: 1, SELECTION: 2, None: 3}
 # A run with fewer learning steps than this gets a warning, which names the budget for a short search.
 FEWEST_STEPS = 3
 SHORT_SEARCH = 10
-# Under `budget.minutes`, choosing the result gets this share of the search's time, up to this many seconds.
-CHOOSING_SHARE = 0.25
-CHOOSING_SECONDS = 120
 
 
 def train(task: Task, folder: RunFolder, saved: Checkpoint | None, started: float, spent: float = 0.0) -> None:
@@ -63,8 +60,7 @@ def train(task: Task, folder: RunFolder, saved: Checkpoint | None, started: floa
                 # A resume with `budget.steps=0` still selects among the prompts that the run has tried.
                 if task.searches or (saved and folder.steps() and not task.stages_classify):
                     run.set_up(saved)
-                    choosing = min(CHOOSING_SHARE, CHOOSING_SECONDS / max(task.deadline.left, 1))
-                    with task.deadline.attempt(None, 1 - choosing):
+                    with task.deadline.attempt(None):
                         search = run.propose()
                         run.take_steps(search)
                         run.select(search)
@@ -199,6 +195,7 @@ class Run:
         if search is None:
             self.tracker.start({})
             self.folder.steps_file.touch(0o600)
+        task.deadline.begin("choice")
         best = task.choose(standings[0].prompt)
         first = next((each for each in standings if each.prompt == best), Standing(best))
         self._standings = [first, *(each for each in standings if each is not first)][:CANDIDATES]
@@ -207,7 +204,7 @@ class Run:
         task = self.task
         folder = self.folder
         usage = task.budget.usage
-        task.deadline.begin_final_evaluation()
+        task.deadline.begin("final evaluation")
         winner = task.chosen[self._standings[0].prompt]
         listed = self._listed(self._standings)
         text = listed[0].prompt.text

@@ -48,7 +48,8 @@ def final_evaluation(task: Task, winner: Predictor, result: Result, folder: RunF
     total = sum(len(rows[split]) for each in [rows, *splits.values()] for split in each)
     found: dict[str, dict[str, Evaluation]] = {}
     speeds: dict[str, float] = {}
-    with closing(RowProgress("Evaluating", task.show_progress, total)) as progress:
+    embedding_before = task.store.embedding_seconds
+    with closing(RowProgress("Evaluating", task.show_progress, total, task.deadline.left)) as progress:
         advance = progress.advance
         with _timing(task, "learned", speeds):
             own = task.evaluate_in_time(winner, reported, task.reported_share, advance)
@@ -69,6 +70,9 @@ def final_evaluation(task: Task, winner: Predictor, result: Result, folder: RunF
                     raise
                 task.warn(f"The {name} baseline has no score. {error}")
     others = {name: each[reported] for name, each in found.items()}
+    # By now the embedder has read each test row once, for one of these two.
+    if "learned" in speeds and "embedder_alone" in others:
+        speeds["embedder_alone"] = own.metrics.examples / max(task.store.embedding_seconds - embedding_before, 1e-6)
     if "init" in others:
         folder.write_predictions(others["init"].records, folder.starting_predictions_file)
     update = {
@@ -103,20 +107,18 @@ def finalists(task: Task, winner: Predictor, listed: Sequence[Standing], metrics
 
 @contextmanager
 def _timing(task: Task, name: str, speeds: dict[str, float]) -> Iterator[None]:
-    """Note how many test rows a local classifier reads in a second, and how many its embedder does."""
+    """Note how many test rows a local classifier reads in a second."""
     settings = task.settings
     store = task.store
     hits = store.disk_hits
     started = time.monotonic() - store.loading_seconds
-    embedding_before = store.embedding_seconds
     yield
     rows = len(task.reported_rows.get("test", ()))
     # A student is timed beside its teacher.
     is_local = not (settings.task.generates or settings.task_lm.url or settings.data.teacher)
-    if is_local and store.disk_hits - hits < MOST_CACHED * rows:
-        seconds = {name: time.monotonic() - store.loading_seconds - started}
-        seconds["embedder_alone"] = store.embedding_seconds - embedding_before
-        speeds.update({key: rows / each for key, each in seconds.items() if each > 0})
+    seconds = time.monotonic() - store.loading_seconds - started
+    if is_local and seconds > 0 and store.disk_hits - hits < MOST_CACHED * rows:
+        speeds[name] = rows / seconds
 
 
 def _is_copy(baseline: Evaluation, own: Evaluation, under_any_name: bool) -> bool:

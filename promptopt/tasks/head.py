@@ -181,7 +181,9 @@ class HeadTask(WordTask):
             # With several labels a row, a text may rightly have none, so confidence says nothing.
             "scope": fit_scope(head, builder.fitter.rows, by_confidence=not builder.several),
         }
-        was_read = any(reader.model is self.lm for reader in head.readers) or (self.chosen and self._uses_task_lm)
+        # Under a time limit, the task LM is not loaded for a search that it had no time for.
+        was_searched = self.chosen and self._uses_task_lm and "the search" not in self.deadline.left_out
+        was_read = was_searched or self._text_prompts or any(reader.model is self.lm for reader in head.readers)
         own = {"labels": self.splits.labels, "head": fields, "fingerprint": self.lm.fingerprint() if was_read else None}
         return self.lm.exported() | own | predictor.exported()
 

@@ -308,7 +308,7 @@ class Task(ABC):
             return some, self.evaluate(predictor, split, advance if count == len(rows) else ignore)
 
         fewest = len(rows) if (predictor, split, len(rows)) in self._evaluations else FEWEST_SCORED
-        found = self.deadline.as_many_as_fit(f"{split} rows", len(rows), scored_on, share, fewest)
+        found = self.deadline.as_many_as_fit(f"{split} rows to score", len(rows), scored_on, share, fewest)
         self.reported_rows[split], evaluation = found
         return evaluation
 

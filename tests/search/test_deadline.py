@@ -20,7 +20,7 @@ def clock(monkeypatch):
 
 def test_an_attempt_stops_at_its_share_of_the_time_and_is_listed(clock):
     deadline = Deadline(2)
-    deadline.begin_final_evaluation()
+    deadline.begin("final evaluation")
     with deadline.attempt("the long stage", 0.5):
         while True:
             check_time()
@@ -28,13 +28,13 @@ def test_an_attempt_stops_at_its_share_of_the_time_and_is_listed(clock):
     with deadline.attempt("the short stage"):
         check_time(50)
     check_time(1000)
-    assert deadline.seconds == 61 and deadline.left_out == ["the long stage"]
+    assert deadline.seconds == 57 and deadline.left_out == ["the long stage"]
 
 
 @pytest.mark.parametrize(("cached", "least", "most"), [(0, 40, 60), (8, 45, 68), (1000, 1000, 1000)])
 def test_as_many_rows_as_fit_are_read_even_if_the_first_were_cached(clock, cached, least, most):
     deadline = Deadline(2)
-    deadline.begin_final_evaluation()
+    deadline.begin("final evaluation")
     read = set(range(cached))
 
     def work(count):
@@ -45,7 +45,7 @@ def test_as_many_rows_as_fit_are_read_even_if_the_first_were_cached(clock, cache
         return count
 
     count = deadline.as_many_as_fit("rows", 1000, work, 0.5, 8)
-    assert least <= count <= most and deadline.seconds <= 61
+    assert least <= count <= most and deadline.seconds <= 57
     assert deadline.left_out == ([f"{1000 - count} of the 1,000 rows"] if count < 1000 else [])
 
 

@@ -95,7 +95,7 @@ def test_selection_fits_inside_a_budget_of_minutes(problem, monkeypatch):
     search = built.search()
     steps = finish(search)
     assert search.stop_reason == "minutes"
-    assert 28 <= steps[-1].seconds < 36 < search.task.deadline.seconds <= 39
+    assert 27 <= steps[-1].seconds < 34 < search.task.deadline.seconds <= 38
 
 
 def test_cheap_queries_before_the_steps_do_not_set_the_pace_of_selection():
@@ -103,7 +103,7 @@ def test_cheap_queries_before_the_steps_do_not_set_the_pace_of_selection():
     budget.spend(5050)
     budget.deadline.started -= 60
     budget.paced_from = (5000, 10)
-    assert budget.left() == pytest.approx(18, rel=0.2)
+    assert budget.left() == pytest.approx(14, rel=0.2)
 
 
 def test_the_same_seed_gives_the_same_run(problem):
