@@ -2,12 +2,14 @@
 
 import math
 import timeit
+from collections.abc import Callable
 from statistics import fmean
 
 import torch
 
 from promptopt import onednn
 from promptopt.config.recipes import has_head
+from promptopt.data.examples import Example
 from promptopt.heads.building import UNLABELLED_ROWS
 from promptopt.heads.readers import Reader
 from promptopt.policy.instruction_policy import BRIEF_TOKENS
@@ -19,8 +21,8 @@ from promptopt.tasks.task import Task
 
 MEASURED_ROWS = 200
 # A model reaches this fraction of the speed of one large product, and the policy LM, with its small batches, this.
-EFFICIENCY = 0.6
-POLICY_EFFICIENCY = 0.2
+EFFICIENCY = 0.9
+POLICY_EFFICIENCY = 0.4
 # Python and the libraries take this much before any model runs.
 START_SECONDS = 30
 START_BYTES = 0.9e9
@@ -80,7 +82,7 @@ def _time_and_memory(task: Task) -> str:
     splits = task.splits
     rows = len(splits.train) + len(splits.dev) + min(len(splits.unlabelled), UNLABELLED_ROWS)
     rows += len(splits.test) if settings.task.verbalizer == "fitted" else 0
-    work = rows * _input_tokens(task) * sum(reader.cost for reader in readers) / EFFICIENCY
+    work = rows * _text_tokens(task) * sum(reader.cost for reader in readers) / EFFICIENCY
     work += _search_work(task) if uses_lm else 0
     minutes = (START_SECONDS + work / _multiplications_a_second(settings.device)) / 60
     limit = settings.budget.minutes
@@ -106,10 +108,11 @@ def _search_work(task: Task) -> float:
     work = written * task.shortlist.source.size / POLICY_EFFICIENCY
     if lm := task.lm:
         load = task.workload()
-        read = _input_tokens(task)
+        # A causal model reads what precedes the text only once, and cheap steps read each text once for all prompts.
+        is_causal = lm.kind == "causal"
+        read = _text_tokens(task) + prompt.length if is_causal else _input_tokens(task)
         tokens = read + load.requests_a_query * (load.output_tokens or read)
-        # Where a step's prompts follow one text, that text is read only once.
-        shares_text = (settings.search.estimate and lm.can.fill_masks) or (lm.kind == "causal" and not lm.can.chat)
+        shares_text = (settings.search.estimate and lm.can.fill_masks) or (is_causal and not prompt.is_instruction)
         searched = tokens - read + prompt.length + read / settings.search.prompts if shares_text else tokens
         work += (queries * searched + load.final_queries * tokens) * lm.size / EFFICIENCY
     return work
@@ -125,13 +128,19 @@ def _queries(task: Task) -> float:
 
 
 def _input_tokens(task: Task) -> float:
-    """Return the mean length of the task LM's inputs, on a sample of the rows."""
+    prompt = task.prompt(task.settings.prompt.init or " ".join(["word"] * task.settings.prompt.length))
+    return _mean_tokens(task, lambda row: "".join(text for _, text in prompt.render(row)))
+
+
+def _text_tokens(task: Task) -> float:
+    return _mean_tokens(task, lambda row: " ".join(row.fields.values()))
+
+
+def _mean_tokens(task: Task, text_of: Callable[[Example], str]) -> float:
     if (lm := task.lm) is None:
         return 0.0
-    prompt = task.prompt(task.settings.prompt.init or " ".join(["word"] * task.settings.prompt.length))
-    rows = capped(task.splits.train or task.splits.unlabelled, MEASURED_ROWS, 0)
-    inputs = ("".join(text for _, text in prompt.render(row)) for row in rows)
-    return fmean(min(lm.token_count(text[: 16 * lm.max_length]), lm.max_length) for text in inputs)
+    texts = map(text_of, capped(task.splits.train or task.splits.unlabelled, MEASURED_ROWS, 0))
+    return fmean(min(lm.token_count(text[: 16 * lm.max_length]), lm.max_length) for text in texts)
 
 
 def _readers(task: Task) -> list[Reader]:

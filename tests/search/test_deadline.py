@@ -54,6 +54,8 @@ RECIPES = {
     "taught": "task_lm.name={roberta} task.embedder={bert} data.unlabelled=pool.csv task.verbalizer=words",
     "words": "task_lm.name={gpt2} task.verbalizer=words task.words=auto prompt.init=so",
     "instruction": "task_lm.name={long_gpt2} prompt.style=instruction policy_lm.name={long_gpt2} prompt.length=5",
+    "style": "task=style task.target=positive task_lm.name={gpt2} task.content_model={roberta} task.max_new_tokens=4 "
+    "task.perplexity_model={gpt2} task.samples=3",
 }
 
 
@@ -74,4 +76,7 @@ def test_a_run_ends_in_time_with_a_score_and_says_what_it_left_out(cli, tiny, cl
     result = RunFolder(Path("run")).result()
     assert 60 < result.waited_seconds <= 1.15 * 120
     assert result.stop_reason == "minutes" and result.metrics["test"].examples >= 8
-    assert result.metrics["test"].examples == 140 or "test rows" in result.warnings[-1]
+    assert (
+        result.metrics["test"].examples == RunFolder(Path("run")).manifest().data_rows["test"]
+        or "test rows" in result.warnings[-1]
+    )
