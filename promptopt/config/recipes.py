@@ -40,6 +40,14 @@ class Conflict(NamedTuple):
     fix: Fix | None = None
 
 
+class Met(NamedTuple):
+    """A condition that a run meets: its key, that with the run's value, and the values that a `!=` would allow."""
+
+    key: str
+    text: str
+    allowed: str = ""
+
+
 # The preset of `experiment` that a recipe gets unless one is named.
 EXPERIMENTS = {name: name for name in ("instruction", "chat", "multilabel", "taught")} | {"head": "fitted"}
 # Each update of LoRA runs the whole policy LM backwards, so a step of an instruction gets only one.
@@ -199,31 +207,37 @@ def check_together(settings: Settings, typed: Overrides) -> None:
         raise UserError("With task.top_k=1 all samples are the same. Raise it, or set task.samples=1 task.groups=1.")
 
 
-def _check_conflict(conflict: Conflict, settings: Settings, typed: Overrides) -> None:
-    def first_met(conditions: str) -> tuple[str, str, str] | None:
-        """Return the key as users type it, that with the run's value, and the values that a `!=` allows."""
-        for plus, key, sign, values in re.findall(r"(\+?)([\w.]+)(!?=?)(\S*)", conditions):
-            value = attrgetter(key)(settings)
-            text = json.dumps(value, ensure_ascii=False).strip('"')
-            is_met = (text in values.split("|")) == (sign == "=") if sign else value is not None if plus else value
-            if is_met and (key in typed or not plus):
-                key = re.sub(r"\.(kind|name)$", "", key)
-                return key, f"{key}={text}" if sign else key, values.replace("|", " or ") if sign == "!=" else ""
-        return None
+def _first_met(conditions: str, settings: Settings, typed: Overrides) -> Met | None:
+    for must_be_typed, key, sign, values in re.findall(r"(\+?)([\w.]+)(!?=?)(\S*)", conditions):
+        value = attrgetter(key)(settings)
+        text = json.dumps(value, ensure_ascii=False).strip('"')
+        # Users type `task=` and `learner=`, and not the keys that those presets set.
+        shown = re.sub(r"\.(kind|name)$", "", key)
+        if must_be_typed and key not in typed:
+            continue
+        if not sign and value is not None and (value or must_be_typed):
+            return Met(shown, shown)
+        if sign == "=" and text in values.split("|"):
+            return Met(shown, f"{shown}={text}")
+        if sign == "!=" and text not in values.split("|"):
+            return Met(shown, f"{shown}={text}", allowed=values.replace("|", " or "))
+    return None
 
-    if not ((ours := first_met(conflict.setting)) and (theirs := first_met(conflict.others))):
+
+def _check_conflict(conflict: Conflict, settings: Settings, typed: Overrides) -> None:
+    ours = _first_met(conflict.setting, settings, typed)
+    other = _first_met(conflict.others, settings, typed)
+    if ours is None or other is None:
         return
-    key, setting, _ = ours
-    other_key, other, allowed = theirs
-    reason = f"{setting} does not work with {other}."
-    if allowed:
-        reason = f"{setting} is for {other_key}={allowed}, and this run has {other}."
+    reason = f"{ours.text} does not work with {other.text}."
+    if other.allowed:
+        reason = f"{ours.text} is for {other.key}={other.allowed}, and this run has {other.text}."
     fix = {name: value for name, value in (conflict.fix or {}).items() if value is not None or name in typed}
     if not typed.keys().isdisjoint(TASK_LM_KEYS):
         fix.pop("task_lm", None)
     # A recipe that the user has named stays, and the setting that does not fit it goes.
-    if other_key == "prompt.style" and typed.keys() & {"prompt.style", "experiment", "task.messages"} - {key}:
-        fix = {key: None}
+    if other.key == "prompt.style" and typed.keys() & {"prompt.style", "experiment", "task.messages"}:
+        fix = {ours.key: None}
     raise Mismatch(reason, fix)
 
 

@@ -46,7 +46,7 @@ def _next_commands(result: Result, export: Export, manifest: Manifest, run: str)
     predict = (f"predict {run} FILE", "Label your rows." if export.labels else "Run it on your rows.")
     if export.conversation:
         request = (f"export {run} --format request", "Print the request that gets this score.")
-        return [request, (f"export {run} --format messages", "Print messages for an API that takes no bias."), predict]
+        return [request, (f"export {run} --format messages", "Print plain messages, for any server."), predict]
     if export.head:
         suggest = (f"suggest {run} FILE", "Find the rows that are most worth labelling.")
         return [predict, suggest, (f"serve {run}", "Answer requests over HTTP.")]

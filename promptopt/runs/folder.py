@@ -161,9 +161,8 @@ class RunFolder:
         write_atomically(self.prompt_file, export.prompt + "\n")
 
     def write_predictions(self, predictions: Iterable[Record], file: Path | None = None) -> None:
-        write_atomically(
-            file or self.predictions_file, _lines(each.model_dump(exclude_unset=True) for each in predictions)
-        )
+        rows = [each.model_dump(exclude_unset=True) for each in predictions]
+        write_atomically(file or self.predictions_file, _lines(rows))
 
     def append_step(self, step: StepLog) -> None:
         append_lines(self.steps_file, [step.model_dump()])

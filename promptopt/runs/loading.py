@@ -49,7 +49,10 @@ def portable(path: Path, export: Export, in_scope: bool) -> Export:
     """Return the export that may be passed on. It holds embeddings of labelled rows only with `in_scope`."""
     scope = scope_of(path, export) if in_scope else None
     if in_scope and scope is None:
-        raise UserError(f"{path} has no scope check. That needs a head which was fitted on 8 labelled rows or more.")
+        raise UserError(
+            "--in-scope needs the folder of a run whose head was fitted on 8 labelled rows or more, or a file from "
+            "`promptopt export RUN --format json --in-scope`. `promptopt update` gives an older run that check."
+        )
     return export.with_scope(scope)
 
 
@@ -88,11 +91,7 @@ class Asking:
                 "fitted on labelled rows has them. Train on labelled rows with task.verbalizer=fitted, or add some "
                 "to a run that has a head with `promptopt update`."
             )
-        if self.in_scope and not scope_of(path, export):
-            raise UserError(
-                "--in-scope needs the folder of a run whose head was fitted on 8 labelled rows or more, or a file from "
-                "`promptopt export RUN --format json --in-scope`. `promptopt update` gives an older run that check."
-            )
+        portable(path, export, self.in_scope)
         if self.explain and not (export.labels and path.is_dir() and RunFolder(path).manifest().data_rows["train"]):
             raise UserError("--explain shows labelled examples, so it needs the folder of a run that had some.")
 

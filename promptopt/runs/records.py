@@ -119,6 +119,9 @@ class Result(Outcome):
     """result.json: what a run found, how well that scores, and what it cost."""
 
     format: Literal[2] = 2
+    prompt: str
+    metrics: BySplit
+    baselines: dict[str, BySplit | None]
     # If so, `prompt` and `candidates` are only those that the policy wrote most often on dev.
     per_input: bool = False
     queries: int

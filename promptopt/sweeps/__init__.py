@@ -149,7 +149,10 @@ def _run(path: Path, sweep: Sweep, due: Sequence[Job], launcher: Launcher) -> No
                 running.remove((job, started))
                 job.error = started.error()
                 _save(path, sweep)
-                log.info("Job %s %s", job.name, f"failed: {job.error}" if job.error else "has finished.")
+                if job.error:
+                    log.error("Job %s failed: %s", job.name, job.error)
+                else:
+                    log.info("Job %s has finished.", job.name)
             time.sleep(0 if ended else launcher.poll_seconds)
     finally:
         for _, started in running:
@@ -162,10 +165,7 @@ def _run(path: Path, sweep: Sweep, due: Sequence[Job], launcher: Launcher) -> No
 def _request(path: Path, sweep: Sweep, job: Job, threads: int | None) -> JobRequest:
     """Announce a job, and make its files ready."""
     log.info("Job %s (%d of %d)", job.name, sweep.jobs.index(job) + 1, len(sweep.jobs))
-    overrides = overrides_of_job(sweep, job)
-    request = JobRequest(
-        folder=path / job.folder, cwd=Path(sweep.cwd), overrides=overrides, changes=sweep.changes, threads=threads
-    )
+    request = JobRequest(path / job.folder, Path(sweep.cwd), overrides_of_job(sweep, job), sweep.changes, threads)
     with writing(request.log_file):
         request.log_file.parent.mkdir(0o700, exist_ok=True)
         request.error_file.unlink(missing_ok=True)

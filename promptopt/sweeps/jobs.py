@@ -8,13 +8,15 @@ import threading
 import time
 from contextlib import chdir
 from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import Overrides, render
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import catching_signals, holding
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.records import Record
 from promptopt.runs.storage import write_atomically
 from promptopt.workflows.splits import read_new_run
 
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 STOP_SECONDS = 60
 
 
-class JobRequest(Record):
+class JobRequest(NamedTuple):
     """All that a job is told. `changes` are those of `overrides` that apply to a run that has begun."""
 
     folder: Path
@@ -107,6 +109,6 @@ def work_for_parent() -> None:
         time.sleep(STOP_SECONDS)
         os._exit(1)
 
-    request = JobRequest.model_validate_json(sys.stdin.buffer.readline())
+    request = TypeAdapter(JobRequest).validate_json(sys.stdin.buffer.readline())
     threading.Thread(target=stop_when_input_closes, daemon=True).start()
     work(request)

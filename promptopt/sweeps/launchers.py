@@ -5,6 +5,7 @@ through OmegaConf, and two of them pin releases that conflict with the rest.
 """
 
 import gc
+import json
 import math
 import os
 import secrets
@@ -98,7 +99,7 @@ class Processes(Launcher):
                 command, bufsize=0, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, process_group=0
             )
         with suppress(BrokenPipeError):
-            process.stdin.write(request.model_dump_json().encode() + b"\n")
+            process.stdin.write(json.dumps(request, default=str).encode() + b"\n")
         deadline = time.monotonic() + 60 * minutes
 
         def done() -> bool:

@@ -72,6 +72,20 @@ def test_a_refusal_gives_a_command_that_is_accepted(cli, command, fixed, recipe)
     assert settings(fixed).recipe.name == recipe
 
 
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("task.target=formal", "task.target is for task=style, and this run has task=classify."),
+        ("task=generate task.metric=accuracy", "task.metric=accuracy does not work with task=generate."),
+        ("experiment=paper policy_lm.adaptor=lora", "policy_lm.init=paper is for policy_lm.adaptor=mlp, and this run"),
+        ("task=multilabel task.shares=labelled", "task.shares=labelled does not work with task=multilabel."),
+    ],
+)
+def test_a_refusal_without_one_obvious_fix_names_both_settings(cli, command, message):
+    err = cli("train", *command.split(), code=2).err
+    assert message in err and "promptopt train" not in err
+
+
 def test_no_command_is_given_for_a_key_that_must_leave_a_file(cli):
     Path("mine.yaml").write_text("learner: {critic: true}")
     err = cli("train", "--config", "mine.yaml", code=2).err
