@@ -69,7 +69,7 @@ class Head:
         if kinds == {"embedding"}:
             return "embedder's head"
         if len(others := [reader for reader in self.readers if reader.model]) > 1 + ("embedding" in kinds):
-            return f"head over {len(others)} readers"
+            return f"combines {len(others)} models"
         return "fitted head and embedder" if "embedding" in kinds else "fitted head"
 
     @property

@@ -186,7 +186,7 @@ class ReplyClassifier(LabelPredictor):
 
     @property
     def reading(self) -> str:
-        return "greedy reply"
+        return "generated reply"
 
     def scores(self, rows: Sequence[Example]) -> np.ndarray:
         said = self.question(paired(self.prompt, rows))

@@ -69,7 +69,7 @@ def test_the_exported_messages_give_the_reported_answers_through_the_openai_clie
         filled = [message | {"content": message["content"].replace("{text}", row.fields["text"])}]
         said = client.chat.completions.create(model="made-up", messages=filled).choices[0].message.content
         assert row.prediction == ("positive" if "great" in said else "negative")
-    assert not exported.err and RUN.result().readings["learned"] == "greedy reply"
+    assert not exported.err and RUN.result().readings["learned"] == "generated reply"
     assert json.loads(cli("eval", "run", "--json").out)["metrics"] == RUN.result().metrics["test"].scores
     texts = [row.fields["text"] for row in RUN.predictions()]
     assert promptopt.load("run").predict(texts) == [row.prediction for row in RUN.predictions()]
