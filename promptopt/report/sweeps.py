@@ -22,7 +22,7 @@ from promptopt.runs.records import Interval, Job, StepLog
 COUNTS = ("runs", "failed", "unfinished")
 BASELINES = ("empty", "manual")
 SERIES = ("reward", "best_reward")
-BAND = {"mean": np.mean, "low": np.min, "high": np.max}
+BAND: dict[str, Any] = {"mean": np.mean, "low": np.min, "high": np.max}
 CURVE_POINTS = 16
 # Settings that differ in these have rewards that cannot be compared, and so get charts of their own.
 REWARD_KEYS = ("task", "task_lm", "data", "config")

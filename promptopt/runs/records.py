@@ -211,7 +211,7 @@ class Job(BaseModel):
     # Slurm's id for the job's latest submission, as `squeue` and `scancel` take it.
     slurm_id: str | None = None
     # `read_jobs` takes this from the job's own folder.
-    result: Result | None = Field(None, exclude=True)
+    result: Result | None = Field(default=None, exclude=True)
 
     @property
     def name(self) -> str:
