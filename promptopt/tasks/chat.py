@@ -214,7 +214,7 @@ class ChatTask(LabelTask):
 
     def _climb(self, stage: str, new: LabelPredictor) -> None:
         self.best = self._better(self.best, new)
-        self.ladder[stage] = self._better(self.ladder.get(stage, new), new)
+        self.ladder[stage] = self._better(self.ladder[stage], new) if stage in self.ladder else new
 
     def _better(self, old: LabelPredictor, new: LabelPredictor, standard_errors: float = 0.0) -> LabelPredictor:
         for rows in (self._judges[:FIRST_JUDGED_ON], self._judges):
