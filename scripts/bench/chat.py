@@ -11,7 +11,7 @@ from case import SUITE, Case, Figures, Method, Run
 
 TASKS = [task for task in SUITE if task != "banking77"]
 TEST_ROWS = 200
-LARGER = "task_lm.name=HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGER = ["task_lm.name=HuggingFaceTB/SmolLM2-360M-Instruct", "data.max_test=100"]
 
 
 def settings(case: Case) -> list[str]:
@@ -50,7 +50,7 @@ def controls(more: list[str], case: Case) -> Figures:
 
     given = compose(from_arguments([*settings(case), *more, *case.settings]))
     task = ChatTask(given, read_splits(given).splits, {}, False)
-    test = capped(task.splits.test, TEST_ROWS, given.data.seed)
+    test = capped(task.splits.test, given.data.max_test, given.data.seed)
     words = first_tokens(task.lm, task.names, "")
     count = 2 * len(task.names)
     turns = [(row.fields["text"], task.answer(row)) for row in task.train[:count]]
@@ -111,11 +111,11 @@ METHODS = {
     "chat_controls": Method("The controls of `chat`", partial(controls, []), TASKS),
     "chat_360m": Method(
         "`chat` on the 360M model, without opening words",
-        partial(chat, [LARGER, "budget.steps=0"]),
+        partial(chat, [*LARGER, "budget.steps=0"]),
         TASKS,
         against=["chat_360m_controls.only_labels", "chat_360m_controls.bias"],
     ),
-    "chat_360m_controls": Method("The controls of `chat_360m`", partial(controls, [LARGER]), TASKS),
+    "chat_360m_controls": Method("The controls of `chat_360m`", partial(controls, LARGER), TASKS),
     "chat_generate": Method(
         "`chat`'s request in plain `generate`", partial(against_replies, reply_to=generated), TASKS
     ),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
 import time
@@ -18,8 +19,11 @@ from case import Case, Figures, Method
 
 TASKS = ("emotion", "trec")
 EXAMPLES = 12
-CANDIDATES = 4
-GEPA_CALLS = 400
+# A CPU server takes over a second for each of DSPy's requests, so its searches are small.
+CANDIDATES = 1
+GEPA_CALLS = 120
+DEV_ROWS = 24
+TEST_ROWS = 100
 START_SECONDS = 60
 
 
@@ -29,7 +33,7 @@ def server() -> Iterator[tuple[str, psutil.Process]]:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [os.environ["LLAMA_SERVER"], "--model", os.environ["CHAT_GGUF"], "--port", str(port), "--parallel", "1"]
-    command += ["--threads", os.getenv("OMP_NUM_THREADS", "-1"), "--ctx-size", "8192"]
+    command += ["--threads", os.getenv("OMP_NUM_THREADS", "-1"), "--ctx-size", "8192", "--flash-attn", "off"]
     with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             for _ in range(START_SECONDS):
@@ -49,23 +53,20 @@ def replies(request: dict[str, Any], texts: Sequence[str]) -> Iterator[str]:
                 yield json.load(reply)["choices"][0]["message"]["content"]
 
 
-def on_the_server(case: Case) -> Figures:
-    """The run itself asks the server. Its time includes the final evaluation."""
-    with server() as (url, process):
-        endpoint = ["task_lm=endpoint", f"task_lm.url={url}", "task_lm.name=chat", "task_lm.concurrency=1"]
-        run = case.train_cold(*chat.settings(case), *endpoint, "budget.queries=600")
-        return chat.ladder(run) | run.search() | {"cpu_seconds": run.cost["cpu_seconds"] + sum(process.cpu_times()[:2])}
-
-
 def with_dspy(optimizer: str, case: Case) -> Figures:
     """It gets the rows of `chat`, and JSON replies that the server limits to the labels. Its time is the search's."""
     import dspy
 
-    splits = case.train(*chat.settings(case), name="chat").read("run-data.json")["splits"]
+    run = case.train(*chat.settings(case), name="chat")
+    splits = run.read("run-data.json")["splits"]
     train, dev, test = (
         [dspy.Example(text=fields["text"], label=label).with_inputs("text") for fields, label, *_ in splits[name]]
         for name in ("train", "dev", "test")
     )
+    random.Random(0).shuffle(train)
+    dev = random.Random(0).sample(dev, DEV_ROWS)
+    test = test[:TEST_ROWS]
+    request = 100 * fmean(row["label"] == row["prediction"] for row in run.read("predictions.jsonl")[:TEST_ROWS])
     labels = tuple(sorted({row.label for row in train}))
     fields = {"text": (str, dspy.InputField()), "label": (Literal[labels], dspy.OutputField())}
     program = dspy.Predict(dspy.Signature(fields, f"Classify the text as {', '.join(labels)}."))
@@ -88,14 +89,14 @@ def with_dspy(optimizer: str, case: Case) -> Figures:
             search = dspy.BootstrapFewShotWithRandomSearch(is_right, num_threads=1, **sizes)
         best = search.compile(program, trainset=train, valset=dev)
         seconds = time.process_time() - started + sum(process.cpu_times()[:2])
-        return {"accuracy": 100 * fmean(is_right(row, best(text=row.text)) for row in test), "cpu_seconds": seconds}
+        accuracy = 100 * fmean(is_right(row, best(text=row.text)) for row in test)
+    return {"accuracy": accuracy, "request": request, "cpu_seconds": seconds}
 
 
 METHODS = {
     "served_request": Method(
         "`chat`'s request on llama.cpp", partial(chat.against_replies, reply_to=replies), chat.TASKS
     ),
-    "served_chat": Method("The chat recipe with llama.cpp as its endpoint", on_the_server, TASKS),
     "dspy_few_shot": Method("DSPy's search for examples, which needs `dspy`", partial(with_dspy, "few_shot"), TASKS),
     "dspy_gepa": Method("DSPy's GEPA, with the same model as its writer", partial(with_dspy, "gepa"), TASKS),
 }
