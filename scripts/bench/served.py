@@ -76,7 +76,7 @@ def with_dspy(optimizer: str, case: Case) -> Figures:
 
     with server() as (url, process):
         # DSPy asks for a schema only from models that it knows, so the request names one itself.
-        schema = {"type": "object", "properties": {"label": {"enum": labels}}, "required": ["label"]}
+        schema = {"type": "object", "properties": {"label": {"enum": list(labels)}}, "required": ["label"]}
         model = partial(dspy.LM, "openai/chat", api_base=url, api_key="none", cache=False)
         only_labels = {"response_format": {"type": "json_schema", "json_schema": {"name": "label", "schema": schema}}}
         dspy.configure(lm=model(temperature=0, max_tokens=32, extra_body=only_labels), adapter=dspy.JSONAdapter())

@@ -11,6 +11,7 @@ import torch
 import promptopt
 from promptopt.config.compose import compose
 from promptopt.models.local import LocalLM
+from promptopt.models.model import source_text
 from promptopt.runs.folder import RunFolder
 from promptopt.tasks.generator import Generation
 from tests.tiny import SHORT_ROWS, write_csv
@@ -92,7 +93,7 @@ def test_the_race_takes_fresh_draws_and_no_gradient(cli, style, monkeypatch):
 
     def watched(lm, requests, decoding):
         hook = lm.loaded.model.transformer.ln_f.register_forward_hook(lambda *_: seeds.append(torch.is_grad_enabled()))
-        seeds.extend((request.input[-3].text, request.seed) for request in requests)
+        seeds.extend((source_text(request.input), request.seed) for request in requests)
         with hook:
             return generate(lm, requests, decoding)
 
