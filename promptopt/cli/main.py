@@ -5,6 +5,8 @@ have been accepted, and holds signals meanwhile, since that import swallows them
 """
 
 import argparse
+import atexit
+import gc
 import io
 import logging
 import os
@@ -35,6 +37,9 @@ COMMANDS = {
 BESIDE_TRAIN = ("resume", "update", "list")
 # These write the user's own rows, which a file or a pipe must get unchanged.
 WRITE_ROWS = ("predict", "suggest")
+
+# Python would spend seconds at exit on collecting the objects of torch and transformers.
+atexit.register(gc.freeze)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -84,7 +84,7 @@ class HeadStages:
         return self._start_with(models.reader(models.start))
 
     def _start_with(self, reader: Reader) -> bool:
-        """Fit the first head on as many rows as there is time to read, and on a few of each label at least."""
+        """Fit the first head on as many rows as there is time to read, and on one of each label at least."""
         whole = self.builder
         ngrams = [NgramReader(self.models.slots)] if whole.several else []
         labelled = balanced(whole.fitter.labelled, 0)
@@ -100,7 +100,7 @@ class HeadStages:
             builder.add(reader, *ngrams)
             return builder
 
-        fewest = max(2 * TIMED_ROWS, 2 * len(self._splits.labels))
+        fewest = max(2 * TIMED_ROWS, len(self._splits.labels))
         share = self._share / SHARE
         started = time.monotonic()
         self.builder = self._deadline.as_many_as_fit("rows of the first classifier", total, fitted_on, share, fewest)

@@ -31,6 +31,8 @@ BESIDE = {"embedder_alone": "the embedder alone", "plain_empty": "the empty prom
 WHY_LOST = "The rows that it was fitted on may be too few, wrongly labelled, or unlike these."
 # The test rows are no measure of speed if the cache had more answers than this for each of them.
 MOST_CACHED = 0.2
+# Nor are they if the time limit left fewer than this.
+FEWEST_TIMED = 64
 # Under `budget.minutes`, each of these may take this share of the time left.
 OTHER_SPLIT_SHARE = 0.15
 BASELINE_SHARE = 0.9
@@ -117,7 +119,8 @@ def _timing(task: Task, name: str, speeds: dict[str, float]) -> Iterator[None]:
     # A student is timed beside its teacher.
     is_local = not (settings.task.generates or settings.task_lm.url or settings.data.teacher)
     seconds = time.monotonic() - store.loading_seconds - started
-    if is_local and seconds > 0 and store.disk_hits - hits < MOST_CACHED * rows:
+    is_enough = rows >= min(FEWEST_TIMED, len(task.splits.test))
+    if is_local and is_enough and seconds > 0 and store.disk_hits - hits < MOST_CACHED * rows:
         speeds[name] = rows / seconds
 
 

@@ -34,8 +34,9 @@ SCREENED_WORDS = 48
 SCREENED_ON = 8
 # Where there is a test split, the final evaluation takes at most this many dev rows.
 DEV_ROWS = 50
-# However short `budget.minutes` is, the result is scored on this many rows of each split.
-FEWEST_SCORED = 8
+# However short `budget.minutes` is, the result is scored on this many rows of the reported split, and half of that
+# of each other split.
+FEWEST_SCORED = 4
 
 # A baseline is built only when it is scored, since building it may take queries. None is one that a run lacks.
 Baselines = dict[str, Callable[[], Predictor] | None]
@@ -307,7 +308,9 @@ class Task(ABC):
             self.reported_rows[split] = some = [rows[index] for index in sorted(order[:count])]
             return some, self.evaluate(predictor, split, advance if count == len(rows) else ignore)
 
-        fewest = len(rows) if (predictor, split, len(rows)) in self._evaluations else FEWEST_SCORED
+        fewest = FEWEST_SCORED if split == list(self.reported_rows)[-1] else FEWEST_SCORED // 2
+        if (predictor, split, len(rows)) in self._evaluations:
+            fewest = len(rows)
         found = self.deadline.as_many_as_fit(f"{split} rows to score", len(rows), scored_on, share, fewest)
         self.reported_rows[split], evaluation = found
         return evaluation

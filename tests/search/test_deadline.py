@@ -75,8 +75,6 @@ def test_a_run_ends_in_time_with_a_score_and_says_what_it_left_out(cli, tiny, cl
     cli("train", *settings, *RECIPES[recipe].format(**models).split())
     result = RunFolder(Path("run")).result()
     assert 60 < result.waited_seconds <= 1.15 * 120
-    assert result.stop_reason == "minutes" and result.metrics["test"].examples >= 8
-    assert (
-        result.metrics["test"].examples == RunFolder(Path("run")).manifest().data_rows["test"]
-        or "test rows" in result.warnings[-1]
-    )
+    scored = result.metrics["test"].examples
+    assert result.stop_reason == "minutes" and scored >= 4
+    assert scored == RunFolder(Path("run")).manifest().data_rows["test"] or "test rows to score" in result.warnings[-1]
