@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 
 import torch
 
-from promptopt.deadline import OutOfTime
+from promptopt.deadline import OutOfTime, check_time
 from promptopt.errors import DamagedFile, RunError, ServerDown, UserError
 from promptopt.heads.pseudo_labels import PseudoLabels
 from promptopt.interrupts import catching_signals, holding
@@ -143,6 +143,8 @@ class Run:
     def propose(self) -> Search:
         """Build the policy over a proposed vocabulary, unless it has been restored."""
         if self._search is None:
+            # The policy LM must load, and then there must be time to use it.
+            check_time(2 * self.task.store.last_loading_seconds)
             with self._progress("Preparing"):
                 self._search = Search(self.task, learner_class(self.task.settings.learner.name))
             self._save_checkpoint(self._search)

@@ -55,8 +55,6 @@ class HeadStages:
         self._pool = pool
         self._deadline = deadline
         self._warn = warn
-        # The seconds that the first classifier took for each weight of its reader.
-        self._pace = 0.0
         self._share = SHARE if self._settings.verbalizer == "fitted" else SHARE_FOR_A_POOL
 
     def run(self, inherited: Sequence[Reader]) -> Iterator[tuple[str, bool]]:
@@ -102,9 +100,7 @@ class HeadStages:
 
         fewest = max(2 * TIMED_ROWS, len(self._splits.labels))
         share = self._share / SHARE
-        started = time.monotonic()
         self.builder = self._deadline.as_many_as_fit("rows of the first classifier", total, fitted_on, share, fewest)
-        self._pace = (time.monotonic() - started) / max(reader.cost, 1)
         return True
 
     def _task_lm(self, reader: Reader) -> bool:
@@ -140,8 +136,6 @@ class HeadStages:
         rows = [*builder.fitter.labelled, *([] if builder.can_compare else builder.unlabelled)]
         with self._deadline.attempt(f"the reader {name}", self._share):
             if reader.model and math.isfinite(self._deadline.limit):
-                # A reader that is plainly too slow is not even loaded.
-                check_time(self._pace * reader.cost / 2)
                 reader.model.load()
                 started = time.monotonic()
                 builder.fitter.windows.features(reader, rows[:TIMED_ROWS])

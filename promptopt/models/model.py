@@ -179,7 +179,8 @@ class Model(ABC):
 
     def load(self) -> None:
         if self._loaded is None:
-            check_time()
+            # Loading cannot be cut short, so it begins only if there is as much time as the last model took.
+            check_time(self.store.last_loading_seconds)
             started = time.monotonic()
             for other in self.takes_turns_with:
                 other.close()
@@ -191,7 +192,8 @@ class Model(ABC):
             if self.precision != "fp32":
                 loaded.lower(self.precision)
             self._loaded = loaded
-            self.store.loading_seconds += time.monotonic() - started
+            self.store.last_loading_seconds = time.monotonic() - started
+            self.store.loading_seconds += self.store.last_loading_seconds
 
     def close(self) -> None:
         was_loaded = self._loaded is not None

@@ -49,6 +49,7 @@ class Store:
         self.show_progress = show_progress
         # A measure of speed leaves out the time that models took to load, and is void if the disk had their answers.
         self.loading_seconds = 0.0
+        self.last_loading_seconds = 0.0
         self.disk_hits = 0
         self.embedding_seconds = 0.0
         self._has_disk = settings is not None and settings.enabled

@@ -36,6 +36,7 @@ FEWEST_TIMED = 64
 # Under `budget.minutes`, each of these may take this share of the time left.
 OTHER_SPLIT_SHARE = 0.15
 BASELINE_SHARE = 0.9
+FITTED = {"train", "dev"}
 
 
 def final_evaluation(task: Task, winner: Predictor, result: Result, folder: RunFolder) -> Result:
@@ -55,18 +56,23 @@ def final_evaluation(task: Task, winner: Predictor, result: Result, folder: RunF
         advance = progress.advance
         with _timing(task, "learned", speeds):
             own = task.evaluate_in_time(winner, reported, task.reported_share, advance)
-        learned = {split: task.evaluate_in_time(winner, split, OTHER_SPLIT_SHARE, advance) for split in unreported}
+        learned = {}
+        for split in unreported:
+            with task.deadline.attempt(f"the score on {split}", OTHER_SPLIT_SHARE):
+                learned[split] = task.evaluate_in_time(winner, split, 1.0, advance)
+        learned[reported] = own
         folder.write_predictions(own.records)
-        if "train" in learned:
-            fitted = [record for each in [*learned.values(), own][:2] for record in each.records]
+        if learned.keys() >= FITTED:
+            fitted = [*learned["train"].records, *learned["dev"].records]
             folder.write_predictions(fitted, folder.training_predictions_file)
         for name, baseline in baselines.items():
+            scored = [split for split in splits.get(name, ()) if split in learned]
             try:
                 with task.deadline.attempt(f"the score of {(TO_BEAT | BESIDE).get(name, name)}", BASELINE_SHARE):
                     if predictor := baseline and baseline():
                         # A prompt that the head reads under has been read already, so its time says nothing.
                         with _timing(task, name, speeds if name == "plain" and result.steps else {}):
-                            found[name] = {each: task.evaluate(predictor, each, advance) for each in splits[name]}
+                            found[name] = {x: task.evaluate(predictor, x, advance) for x in scored}
             except (UserError, RunError) as error:
                 if not task.excuses(error):
                     raise
@@ -78,7 +84,7 @@ def final_evaluation(task: Task, winner: Predictor, result: Result, folder: RunF
     if "init" in others:
         folder.write_predictions(others["init"].records, folder.starting_predictions_file)
     update = {
-        "metrics": _metrics(learned | {reported: own}),
+        "metrics": _metrics(learned),
         "baselines": dict.fromkeys(baselines) | {name: _metrics(each) for name, each in found.items()},
         "duplicates": [name for name, each in others.items() if _is_copy(each, own, name in task.equals)],
         "rows_a_second": speeds.get("learned"),
@@ -101,7 +107,7 @@ def finalists(task: Task, winner: Predictor, listed: Sequence[Standing], metrics
             predictor = task.finalist(each.prompt)
             own = predictor.exported() if predictor else {}
             read = {"words": None if own.get("words") == shared else own.get("words"), "offsets": own.get("offsets")}
-            if predictor and "train" in metrics and place <= task.runners_up:
+            if predictor and metrics.keys() >= FITTED and place <= task.runners_up:
                 read["dev"] = task.evaluate(predictor, "dev").metrics if place else metrics["dev"]
             candidates[place] = candidates[place].model_copy(update=read)
     return candidates

@@ -24,6 +24,7 @@ from promptopt.tasks.task import Baselines, Task
 
 # This fraction of the pool, the surest rows first, rewards the steps.
 TAUGHT_FRACTION = 0.8
+FEWEST_JUDGED = 20
 
 
 class LabelTask(Task):
@@ -91,7 +92,9 @@ class LabelTask(Task):
         split = evaluation.split
         said = {dict(record)["prediction"] for record in evaluation.records}
         counts = Counter(row.label for row in self.reported_rows[split])
-        if len(counts) < 2 or evaluation.row_scores is None:
+        # The few rows that a time limit left may well be alike by chance.
+        is_too_few = counts.total() < min(FEWEST_JUDGED, len(self.splits.test))
+        if len(counts) < 2 or is_too_few or evaluation.row_scores is None:
             return []
         if len(said) == 1 and "" not in said:
             return [f"{self.subject.capitalize()} predicts {said.pop()!r} for every {split} row. {self.advice}"]

@@ -34,8 +34,7 @@ SCREENED_WORDS = 48
 SCREENED_ON = 8
 # Where there is a test split, the final evaluation takes at most this many dev rows.
 DEV_ROWS = 50
-# However short `budget.minutes` is, the result is scored on this many rows of the reported split, and half of that
-# of each other split.
+# However short `budget.minutes` is, the result is scored on this many rows.
 FEWEST_SCORED = 4
 
 # A baseline is built only when it is scored, since building it may take queries. None is one that a run lacks.
@@ -89,7 +88,7 @@ class Task(ABC):
         self.settings = settings.model_copy(update={"budget": self.sized_budget()})
         # A task without data has one row, which successive halving cannot double.
         race = 0.0 if len(self.splits.train) == 1 and not self.splits.unlabelled else settings.search.race
-        self.budget = Budget(self.settings.budget, len(splits.labels), self.lm and self.lm.usage, race)
+        self.budget = Budget(self.settings.budget, len(splits.labels), self.lm.usage if self.lm else None, race)
         self.deadline = self.budget.deadline
         self.evaluator = Evaluator(self.budget, [*self.splits.train, *self.splits.dev, *self.splits.unlabelled])
         self.choices = Choices()
@@ -308,9 +307,7 @@ class Task(ABC):
             self.reported_rows[split] = some = [rows[index] for index in sorted(order[:count])]
             return some, self.evaluate(predictor, split, advance if count == len(rows) else ignore)
 
-        fewest = FEWEST_SCORED if split == list(self.reported_rows)[-1] else FEWEST_SCORED // 2
-        if (predictor, split, len(rows)) in self._evaluations:
-            fewest = len(rows)
+        fewest = len(rows) if (predictor, split, len(rows)) in self._evaluations else FEWEST_SCORED
         found = self.deadline.as_many_as_fit(f"{split} rows to score", len(rows), scored_on, share, fewest)
         self.reported_rows[split], evaluation = found
         return evaluation
