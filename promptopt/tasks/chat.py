@@ -253,10 +253,10 @@ class ChatTask(LabelTask):
 
     def finish(self, winner: Predictor) -> tuple[Predictor, list[str]]:
         notes = ["Kept your prompt, because no stage helped."] if winner is self.ladder["init"] else []
-        notes += [*self._notes, "`promptopt export RUN --format request` prints the request that gets this score."]
+        notes += self._notes
         with self.deadline.attempt(None):
             plain = percent(self.evaluate(self.best_plain, list(self.reported_rows)[-1]).metrics.scores["accuracy"])
-            notes.append(f"`--format messages` prints messages that work on any server, and get {plain}.")
+            notes.append(f"`export --format messages` prints messages for any server, which get {plain}.")
         added = max(len(_messages(each)) for each in (winner, self.best_plain)) - len(self.own.messages)
         if added:
             notes.append(f"An export shows {counted(added // 2, 'row')} of yours. prompt.shots=0 keeps them out.")

@@ -68,7 +68,6 @@ class ChatGenerationTask(GenerationTask):
     def finish(self, winner: Predictor) -> tuple[Predictor, list[str]]:
         is_own = winner.prompt == self._ladder["init"].prompt
         notes = ["Kept your prompt, because no stage helped."] if is_own else []
-        notes.append("`promptopt export RUN --format request` prints the request that gets this score.")
         if added := len(self.messages) - len(self.settings.task.messages or ()):
             notes.append(f"An export shows {counted(added // 2, 'row')} of yours. prompt.shots=0 keeps them out.")
         return winner, notes

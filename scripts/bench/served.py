@@ -97,6 +97,6 @@ METHODS = {
     "served_request": Method(
         "`chat`'s request on llama.cpp", partial(chat.against_replies, reply_to=replies), chat.TASKS
     ),
-    "dspy_few_shot": Method("DSPy's search for examples, which needs `dspy`", partial(with_dspy, "few_shot"), TASKS),
+    "dspy_few_shot": Method("DSPy's search for examples, which needs `dspy[litellm]`", partial(with_dspy, "few_shot"), TASKS),
     "dspy_gepa": Method("DSPy's GEPA, with the same model as its writer", partial(with_dspy, "gepa"), TASKS),
 }
