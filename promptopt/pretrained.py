@@ -44,6 +44,8 @@ _OPEN_THOUGHT = re.compile(rf"({_OPENING})\s*$")
 _READ_WHOLE = 2**30
 _STRIDE = 2**18
 _SAMPLE = 2**12
+# Chat templates differ in what they call the switch for thinking.
+NO_THOUGHT = {"enable_thinking": False, "thinking": False}
 _MESSAGE = "\ufdd3"
 
 
@@ -222,33 +224,41 @@ def around_messages(tokenizer: Any, messages: Sequence[Mapping[str, str]]) -> tu
         marked[-1]["content"] = _MESSAGE + "."
     ending = {"continue_final_message": continues, "add_generation_prompt": not continues}
     try:
-        text = tokenizer.apply_chat_template(marked, tokenize=False, enable_thinking=False, **ending)
+        text = _templated(tokenizer, marked, **ending)
         around = text.removesuffix("." * continues).replace("\u2029", "").split(_MESSAGE)
         if len(around) != len(messages) + 1:
             raise ValueError("it drops or repeats a message")
     except (ValueError, jinja2.TemplateError) as error:
         raise UserError(f"The model's chat template refuses these messages ({error}). See task.messages.") from error
+    if not continues and _closed(tokenizer, around[-1]) != around[-1]:
+        raise UserError(
+            "This model opens each reply with a thought, and no request can turn that off. "
+            "Set prompt.style=instruction without task.messages, or serve the model and set task_lm.url."
+        )
     return around, "\u2029" not in text
 
 
 def around_a_message(tokenizer: Any) -> tuple[str, str]:
     """It raises ValueError or jinja2's TemplateError for a template that cannot be used."""
-    before, after = tokenizer.apply_chat_template(
-        [{"role": "user", "content": _MESSAGE}],
-        tokenize=False,
-        add_generation_prompt=True,
-        chat_template=_TODAY.sub(lambda call: json.dumps(DATE.strftime(call[2])), tokenizer.get_chat_template()),
-        # Templates differ in what they call this switch.
-        enable_thinking=False,
-        thinking=False,
-    ).split(_MESSAGE)
+    asking = [{"role": "user", "content": _MESSAGE}]
+    before, after = _templated(tokenizer, asking, add_generation_prompt=True).split(_MESSAGE)
+    return before, _closed(tokenizer, after)
+
+
+def _templated(tokenizer: Any, messages: Sequence[Mapping[str, str]], **ending: bool) -> str:
+    template = _TODAY.sub(lambda call: json.dumps(DATE.strftime(call[2])), tokenizer.get_chat_template())
+    return str(tokenizer.apply_chat_template(messages, tokenize=False, chat_template=template, **NO_THOUGHT, **ending))
+
+
+def _closed(tokenizer: Any, after: str) -> str:
+    """Return the template's text before a reply, with any thought that it opens closed again."""
     if opened := _OPEN_THOUGHT.search(after):
         if re.fullmatch(f"<{_TAG}>", opened[1]):  # DeepSeek-R1, QwQ
-            return before, f"{after}\n</{opened[1][1:]}\n\n"
-        return before, after[: opened.start()] + empty_thought(opened[1])
+            return f"{after}\n</{opened[1][1:]}\n\n"
+        return after[: opened.start()] + empty_thought(opened[1])
     if "<|channel|>final<|message|>" in tokenizer.get_chat_template() and "<|channel|>" not in after:  # gpt-oss
-        return before, f"{after}<|channel|>final<|message|>"
-    return before, after
+        return f"{after}<|channel|>final<|message|>"
+    return after
 
 
 def empty_thought(reply: str) -> str:

@@ -141,9 +141,8 @@ def _request(export: Export) -> dict[str, Any]:
     if export.prompt and not written:
         body["messages"].append({"role": "assistant", "content": export.prompt})
         body |= {"continue_final_message": True, "add_generation_prompt": False}
-    if chat.may_think:
-        body["chat_template_kwargs"] = {"enable_thinking": False}
-    body |= export.endpoint.extra if export.endpoint else {}
+    # Some servers refuse a bias, even an empty one.
+    body |= chat.fields | ({"logit_bias": None} if export.endpoint and not chat.tokens else {})
     # Some servers strip the space before a reply, and llama.cpp repeats the opening words.
     words = [(word, label) for label, own in export.words.items() for word in own]
     labels = {reply: label for word, label in words for reply in (word, word.strip(), export.prompt + word)}

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -49,10 +50,10 @@ class ChatLM(TaskLM):
     def next_words(self, inputs: Sequence[Input], is_allowed: Callable[[str], bool]) -> tuple[list[str], np.ndarray]:
         """Return many words of one token that may come next, and their log-probabilities [inputs, words]."""
 
-    def under_bias(self, inputs: Sequence[Input], offsets: Mapping[str, float]) -> np.ndarray:
+    def under_bias(self, inputs: Sequence[Input], offsets: Mapping[str, float], ids: Sequence[int]) -> np.ndarray:
         """Return [inputs, tokens]: scores whose best is the reply, where only these tokens are allowed."""
         return self.score(inputs, list(offsets)) + list(offsets.values())
 
-    def may_think(self) -> bool:
-        """Return whether its chat template has a switch for thinking, which a request must turn off."""
-        return False
+    @abstractmethod
+    def request_fields(self, max_tokens: int | None) -> dict[str, Any]:
+        """Return what a plain request must change, to be answered as this model's inputs are. None drops a field."""

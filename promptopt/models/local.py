@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -26,7 +27,7 @@ from promptopt.models.lowering import lower
 from promptopt.models.model import PROBE, Abilities, Decoding, Input, Precision, Request, Segment, source_text
 from promptopt.models.store import Store
 from promptopt.models.workers import on_workers
-from promptopt.pretrained import Pretrained, around_messages, empty_thought
+from promptopt.pretrained import NO_THOUGHT, Pretrained, around_messages, empty_thought
 from promptopt.settings import TaskLMSettings, WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -117,8 +118,10 @@ class LocalLM(ChatLM):
         words = list(islice(filter(is_allowed, self.whole_words()), NEXT_WORDS))
         return words, self.fill(inputs, words)[:, 0] if words else np.empty((len(inputs), 0))
 
-    def may_think(self) -> bool:
-        return "enable_thinking" in self.source.tokenizer.get_chat_template()
+    def request_fields(self, max_tokens: int | None) -> dict[str, Any]:
+        template = self.source.tokenizer.get_chat_template()
+        switches = {name: value for name, value in NO_THOUGHT.items() if re.search(rf"\b{name}\b", template)}
+        return {"chat_template_kwargs": switches} if switches else {}
 
     def word_key(self, word: str) -> Tokens:
         return self.encoder.word(word)

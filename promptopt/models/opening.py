@@ -77,6 +77,8 @@ def probed(settings: TaskLMSettings, scores_words: bool) -> TaskLMSettings:
                     return _announce(settings, chat, length, scores_words)
                 answering.append(chat)
                 break
+    if not answering and routes == [True] and getattr(refusals[True], "status", 0) in (404, 405):
+        raise UserError(f"{refusals[True]} If the server has no chat route, set task_lm.chat=false.")
     if not answering:
         raise refusals[routes[0]]
     if settings.logprobs != "auto":

@@ -43,14 +43,20 @@ def read_messages(path: Path) -> list[dict[str, str]]:
     return messages
 
 
-def default_messages(request: str | None, replies: Mapping[str, str], described: Mapping[str, str]) -> Messages:
+def default_messages(
+    lm: TaskLM, request: str | None, replies: Mapping[str, str], described: Mapping[str, str]
+) -> Messages:
     """Write a system prompt from the labels and their descriptions, after the user's own `request`."""
     if any(SLOT in text for text in [request or "", *described.values()]):
         raise UserError(f"prompt.init or a description holds {SLOT}. To place the text yourself, set task.messages.")
     *others, last = replies.values()
     lines = [f"Classify the text as {', '.join(others)} or {last}. Answer with the label only."]
     lines += [f"{replies[label]}: {text}" for label, text in described.items()]
-    return [message("system", "\n".join(filter(None, [request, *lines]))), message("user", SLOT)]
+    instruction = "\n".join(filter(None, [request, *lines]))
+    try:
+        return Conversation.of(lm, [message("system", instruction), message("user", SLOT)]).messages
+    except UserError:  # Some chat templates have no system role.
+        return [message("user", f"{instruction}\n\n{SLOT}")]
 
 
 def message(role: str, content: str) -> dict[str, str]:

@@ -73,6 +73,8 @@ def score_rows(outcome: Outcome, export: Export | None, split: str | None = None
     prompts = {"plain": outcome.prompt, "manual": outcome.manual_prompt, "init": outcome.init_prompt}
     if export and export.head:
         names["learned"] = "classifier"
+    elif export and export.conversation and export.generation:
+        names |= RUNGS | {"learned": "your messages (saved)" if "init" in outcome.duplicates else "new request (saved)"}
     elif export and export.opens_reply and scored:
         # The result stands in the place of the rung that was kept.
         kept = next(iter(outcome.duplicates), "opening")

@@ -140,8 +140,8 @@ class ChatExport(Record):
     plain_messages: list[dict[str, str]]
     # Each label's word is this one token. A request without a bias has none.
     tokens: dict[str, int] = {}
-    # The model's chat template has a switch for thinking, which a request turns off.
-    may_think: bool = False
+    # A request also needs these fields, such as a switch against thinking. None removes one.
+    fields: dict[str, JsonValue] = {}
 
 
 class Export(Record):

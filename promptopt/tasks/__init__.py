@@ -58,8 +58,10 @@ def open_predictor(export: Export, lm: TaskLM | None, device: str, store: Store)
         predictor = open_generator(export, prompt, lm, device)
     elif export.reply:
         predictor = ReplyClassifier(prompt, export.labels, SaidLabel(lm, words, export.reply.max_new_tokens))
-    elif isinstance(prompt, ChatPrompt) and isinstance(lm, ChatLM):
-        predictor = BiasedReply(prompt, export.labels, Verbalizer(words, export.offsets), lm)
+    elif export.conversation and isinstance(prompt, ChatPrompt) and isinstance(lm, ChatLM):
+        predictor = BiasedReply(
+            prompt, export.labels, Verbalizer(words, export.offsets), lm, export.conversation.tokens
+        )
     elif export.thresholds:
         thresholds = {label: export.thresholds[label] for label in export.labels}
         predictor = Tagger(prompt, export.labels, open_head(export, lm, device, store), thresholds)

@@ -31,6 +31,8 @@ class BiasedReply(LabelPredictor):
     prompt: ChatPrompt
     verbalizer: Verbalizer
     lm: ChatLM
+    # Each label's token has this id.
+    ids: Mapping[str, int]
 
     @staticmethod
     def fitted(
@@ -38,7 +40,8 @@ class BiasedReply(LabelPredictor):
     ) -> "BiasedReply":
         """The bias takes out the model's liking for a token, and then favours the commoner labels."""
         scores = lm.score([prompt.render(row) for row in rows], [token for (token,) in words.values()])
-        return BiasedReply(prompt, list(words), calibrated(words, scores, rows, priors), lm)
+        ids = {label: lm.token_id(token) for label, (token,) in words.items()}
+        return BiasedReply(prompt, list(words), calibrated(words, scores, rows, priors), lm, ids)
 
     @property
     def reading(self) -> str:
@@ -47,7 +50,7 @@ class BiasedReply(LabelPredictor):
     def scores(self, rows: Sequence[Example]) -> np.ndarray:
         offsets = self.verbalizer.offsets or {}
         bias = {token: offsets[label] for label, (token,) in self.verbalizer.words.items()}
-        return self.lm.under_bias([self.prompt.render(row) for row in rows], bias)
+        return self.lm.under_bias([self.prompt.render(row) for row in rows], bias, [self.ids[x] for x in self.labels])
 
     def load(self) -> None:
         self.lm.load()

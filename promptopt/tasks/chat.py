@@ -70,12 +70,9 @@ class ChatTask(LabelTask):
         self.names = {label: own[0] for label, own in self.given.items()}
         # From here on the system prompt is in the messages, and `prompt` is about the opening words.
         request = settings.prompt.init or task.description
-        messages = task.messages or default_messages(request, self.names, descriptions(task, splits.labels))
-        changed = {
-            "task": task.model_copy(update={"messages": messages, "manual": None}),
-            "prompt": settings.prompt.model_copy(update={"init": None}),
-        }
-        super().__init__(settings.model_copy(update=changed), splits, pins, show_progress)
+        super().__init__(settings.having("prompt", init=None).having("task", manual=None), splits, pins, show_progress)
+        messages = task.messages or default_messages(self.lm, request, self.names, descriptions(task, splits.labels))
+        self.settings = self.settings.having("task", messages=messages)
         # A stage that loses may give many replies without a label, which say nothing of the result.
         self.question = replace(self.reply_question(), warns=False)
         # The request's messages may gain examples, and `own` stays as the user wrote it.
@@ -252,23 +249,30 @@ class ChatTask(LabelTask):
         return found
 
     def finish(self, winner: Predictor) -> tuple[Predictor, list[str]]:
-        notes = ["Kept your prompt, because no stage helped."] if winner is self.ladder["init"] else []
-        notes += self._notes
+        *_, split = self.reported_rows
+        why = "" if self.deadline.left_out else ", because no stage helped"
+        notes = [f"Kept your prompt{why}."] * (winner is self.ladder["init"]) + self._notes
         with self.deadline.attempt(None):
-            plain = percent(self.evaluate(self.best_plain, list(self.reported_rows)[-1]).metrics.scores["accuracy"])
-            notes.append(f"`export --format messages` prints messages for any server, which get {plain}.")
+            own = self.evaluate(self.ladder["init"], split).records
+            if silent := sum(not dict(record)["prediction"] for record in own):
+                notes.append(
+                    f"With your messages, {silent:,} of {len(own):,} replies named no label in their first "
+                    f"{self.question.max_new_tokens} tokens. task.max_new_tokens allows more."
+                )
+            plain = percent(self.evaluate(self.best_plain, split).metrics.scores["accuracy"])
+            notes.append(f"`export --format messages` prints messages that need no bias, and get {plain}.")
         added = max(len(_messages(each)) for each in (winner, self.best_plain)) - len(self.own.messages)
         if added:
             notes.append(f"An export shows {counted(added // 2, 'row')} of yours. prompt.shots=0 keeps them out.")
         return winner, notes
 
     def exported(self, predictor: Predictor) -> dict[str, Any]:
-        words = predictor.verbalizer.words if isinstance(predictor, BiasedReply) else {}
+        ids = predictor.ids if isinstance(predictor, BiasedReply) else {}
         fields = {
             "messages": _messages(predictor),
             "plain_messages": _messages(self.best_plain),
-            "tokens": {label: self.lm.token_id(token) for label, (token,) in words.items()},
-            "may_think": self.lm.may_think(),
+            "tokens": ids,
+            "fields": self.lm.request_fields(1 if ids else self.question.max_new_tokens),
         }
         return super().exported(predictor) | {"conversation": fields}
 

@@ -74,5 +74,6 @@ class ChatGenerationTask(GenerationTask):
 
     def exported(self, predictor: Predictor) -> dict[str, Any]:
         messages = with_instruction(self.messages, predictor.prompt.text)
-        fields = {"messages": messages, "plain_messages": messages, "may_think": self.lm.may_think()}
+        more = self.lm.request_fields(self.generation.spec.max_new_tokens)
+        fields = {"messages": messages, "plain_messages": messages, "fields": more}
         return super().exported(predictor) | {"conversation": fields}

@@ -11,15 +11,16 @@ from promptopt.prompts.messages import SLOT, Conversation, with_turns
 from promptopt.search.sampling import balanced, by_class
 
 EXAMPLE_SETS = 6
-# Examples must leave room for a text of this many tokens, and for the words that are learned.
-TEXT_ROOM = 64
+# Examples must leave room for this fraction of the texts, and for this many more tokens, such as learned words.
+FITTING = 0.98
+SPARE_TOKENS = 48
 # They are drawn from this fraction of each class's rows, the shortest.
 SHORTER = 2 / 3
 
 
-def has_room(lm: ChatLM, conversation: Conversation, tokens: int) -> bool:
+def has_room(lm: ChatLM, conversation: Conversation, tokens: int, text: str = "") -> bool:
     try:
-        return not lm.is_cut(conversation.opening_with("a").render(Example({"text": " a" * tokens}, "")))
+        return not lm.is_cut(conversation.opening_with("a").render(Example({"text": text + " a" * tokens}, "")))
     except UserError:
         return False
 
@@ -39,8 +40,9 @@ def example_sets(
 ) -> dict[Conversation, list[Example]]:
     """Draw class-balanced sets of examples. Each is at most half of the rows, and as large as fits."""
     # An example can only imitate a message of the user's.
-    if next(each for each in messages if SLOT in each["content"])["role"] != "user":
+    if not rows or next(each for each in messages if SLOT in each["content"])["role"] != "user":
         return {}
+    long = sorted((row.fields["text"] for row in rows), key=len)[int(FITTING * len(rows))]
     marks = [SLOT, *lm.control_texts()]
     rows = [row for row in rows if not any(mark in row.fields["text"] + answer(row) for mark in marks)]
     shorter = []
@@ -52,7 +54,7 @@ def example_sets(
         drawn = balanced(shorter, EXAMPLE_SETS * seed + number)[: min(shots, len(rows) // 2)]
         while drawn:
             shown = Conversation.of(lm, with_turns(messages, [(row.fields["text"], answer(row)) for row in drawn]))
-            if has_room(lm, shown, TEXT_ROOM):
+            if has_room(lm, shown, SPARE_TOKENS, long):
                 sets[shown] = drawn
                 break
             drawn.pop()

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -58,8 +59,8 @@ def controls(more: list[str], case: Case) -> Figures:
     predictors = {"examples": task.by_reply(shown)}
     if words:
         unbiased = Verbalizer(words, dict.fromkeys(words, 0.0))
-        predictors["only_labels"] = BiasedReply(task.prompt(""), list(words), unbiased, task.lm)
         predictors["bias"] = BiasedReply.fitted(task.lm, shown.opening_with(""), words, task.train[count:][:64], None)
+        predictors["only_labels"] = replace(predictors["bias"], prompt=task.prompt(""), verbalizer=unbiased)
     return {key: 100 * each.evaluate(test, "test").metrics.scores["accuracy"] for key, each in predictors.items()}
 
 

@@ -77,7 +77,7 @@ def with_dspy(optimizer: str, case: Case) -> Figures:
     with server() as (url, process):
         # DSPy asks for a schema only from models that it knows, so the request names one itself.
         schema = {"type": "object", "properties": {"label": {"enum": list(labels)}}, "required": ["label"]}
-        model = partial(dspy.LM, "openai/chat", api_base=url, api_key="none", cache=False)
+        model = partial(dspy.LM, "openai/smollm2", model_type="chat", api_base=url, api_key="none", cache=False)
         only_labels = {"response_format": {"type": "json_schema", "json_schema": {"name": "label", "schema": schema}}}
         dspy.configure(lm=model(temperature=0, max_tokens=32, extra_body=only_labels), adapter=dspy.JSONAdapter())
         started = time.process_time()
@@ -97,6 +97,6 @@ METHODS = {
     "served_request": Method(
         "`chat`'s request on llama.cpp", partial(chat.against_replies, reply_to=replies), chat.TASKS
     ),
-    "dspy_few_shot": Method("DSPy's search for examples, which needs `dspy[litellm]`", partial(with_dspy, "few_shot"), TASKS),
+    "dspy_few_shot": Method("DSPy's search for examples (`dspy[litellm]`)", partial(with_dspy, "few_shot"), TASKS),
     "dspy_gepa": Method("DSPy's GEPA, with the same model as its writer", partial(with_dspy, "gepa"), TASKS),
 }

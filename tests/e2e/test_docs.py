@@ -100,7 +100,7 @@ def test_the_first_tutorial(cli, tiny_defaults, monkeypatch):
 def test_the_chat_tutorial(cli, tiny_defaults, monkeypatch):
     shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
     table, request, messages = run_commands("docs/tutorials/chat.md", cli, monkeypatch)
-    assert "--format request" in table
+    assert "your messages" in table
     assert json.loads(request)["request"]["messages"][0] == json.loads(messages)[0]
 
 

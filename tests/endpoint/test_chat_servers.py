@@ -66,6 +66,7 @@ def test_the_exported_request_gets_the_reported_labels_from_the_server(cli, tiny
     with Proxy(server := ChatServer(opening=opening)) as proxy:
         trained(cli, tiny, proxy)
         texts = [row.fields["text"] for row in RUN.predictions()]
+        server.tokenizes = False  # The export has the ids.
         assert promptopt.load("run").predict(texts) == [row.label for row in RUN.predictions()]
         asked = [body["messages"] for body in map(json.loads, proxy.answered) if "messages" in body]
     exported = json.loads(cli("export", "run", "--format", "request").out)
@@ -99,4 +100,25 @@ def test_a_run_searches_only_what_the_server_can_do(cli, tiny, abilities, has_bi
         assert "does not continue a reply" in out and RUN.result().metrics["test"].scores["accuracy"] == 1
         assert exported["labels"]["sunny"] == "positive"
     else:
-        assert "tried only examples" in out and "Kept your prompt" in out and not exported["request"]["logit_bias"]
+        assert "tried only examples" in out and "Kept your prompt" in out and "logit_bias" not in exported["request"]
+
+
+def test_the_request_has_the_changes_that_a_reasoning_model_asked_for(cli, tiny):
+    def reasoning(path, body):
+        for field, refusal in (("max_tokens", "Use max_completion_tokens"), ("temperature", "No temperature")):
+            if field in body:
+                return 400, {"error": {"message": refusal}}
+        status, reply = ChatServer(tokenizes=False)(path, body)
+        if status == 200 and body["max_completion_tokens"] < 100:
+            reply["choices"] = [{"message": {"content": ""}, "finish_reason": "length"}]
+        return status, reply
+
+    with Proxy(reasoning) as proxy:
+        trained(cli, tiny, proxy)
+    body = json.loads(cli("export", "run", "--format", "request").out)["request"]
+    assert reasoning("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"] == "positive"
+
+
+def test_a_server_without_a_chat_route_is_told_what_to_set(cli, server):
+    server.upstream.routes = ["completions"]
+    assert "task_lm.chat=false" in cli("train", f"task_lm.url={server.url}", "task_lm.name=made-up", code=2).err

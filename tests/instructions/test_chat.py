@@ -10,14 +10,16 @@ import transformers
 
 import promptopt
 from promptopt.data.examples import Example
+from promptopt.errors import UserError
 from promptopt.models import fast
 from promptopt.models.network import run
 from promptopt.pretrained import Pretrained
-from promptopt.prompts.messages import Conversation
+from promptopt.prompts.messages import Conversation, default_messages
 from promptopt.runs.folder import RunFolder
 from promptopt.tasks.biased import most_alike
 from promptopt.tasks.chat import ChatTask
 from promptopt.tasks.chat_generation import ChatGenerationTask
+from promptopt.tasks.turns import example_sets
 from tests.models.opened import opened
 from tests.tiny import MARKED, write_csv
 
@@ -181,3 +183,23 @@ def test_reply_words_are_found_among_noise():
     scores = 2 * random.normal(size=(300, 200))
     scores[[7, 70, 170]] = wanted.T + random.normal(size=200) / 2
     assert most_alike(scores, wanted) == [7, 70, 170]
+
+
+def test_examples_leave_room_for_long_texts(tiny):
+    lm = opened(tiny("long_instruct"), max_length=300)
+    rows = [Example({"text": text * (1 + 14 * (at % 8 == 0))}, label) for at, (text, label) in enumerate(MARKED[:40])]
+    sets = example_sets(lm, [{"role": "user", "content": "{text}"}], rows, lambda row: row.label, 16, 0)
+    assert sets and all(len(drawn) < 16 for drawn in sets.values())
+    assert not any(lm.is_cut(each.opening_with("it was").render(row)) for each in sets for row in rows)
+
+
+def test_a_template_without_a_system_role_or_with_an_open_thought(tiny, monkeypatch):
+    lm = opened(tiny("long_instruct"))
+    template = lm.source.tokenizer.chat_template
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+    monkeypatch.setattr(lm.source.tokenizer, "chat_template", refusal + template)
+    (only,) = default_messages(lm, None, {"a": "a", "b": "b"}, {})
+    assert only["role"] == "user" and only["content"].endswith("label only.\n\n{text}")
+    monkeypatch.setattr(lm.source.tokenizer, "chat_template", template + "<think>")
+    with pytest.raises(UserError, match="opens each reply with a thought"):
+        Conversation.of(lm, [only])

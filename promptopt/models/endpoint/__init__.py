@@ -19,9 +19,9 @@ from promptopt.errors import RunError, UserError
 from promptopt.models.chat import ChatLM, Messages, logit_bias
 from promptopt.models.checks import about_the_proposer
 from promptopt.models.endpoint import replies
-from promptopt.models.endpoint.client import Client, Refused
+from promptopt.models.endpoint.client import Client, Refused, adapted
 from promptopt.models.endpoint.replies import Entry, Journal, JsonRequest, Reply
-from promptopt.models.generation import cut, token_limit
+from promptopt.models.generation import MAX_NEW_TOKENS, cut, token_limit
 from promptopt.models.mentions import LEAD_TOKENS, word_key
 from promptopt.models.model import (
     Abilities,
@@ -93,7 +93,7 @@ class EndpointLM(ChatLM):
         self._is_proposer = is_proposer
         self._paid_for = Journal(None)
         self._warned = False
-        self._tokens = cache(lambda text: self.loaded.tokenize(text))
+        self._tokens = cache(self._tokenize)
         # For each of the latest requests, None if it was answered, and otherwise the hash of its text.
         self._recent: deque[int | None] = deque(maxlen=RECENT_REQUESTS)
 
@@ -198,12 +198,24 @@ class EndpointLM(ChatLM):
         lowest = [min(top.values()) for top in lists]
         return words, np.array([[top.get(x, low) for x in words] for top, low in zip(lists, lowest, strict=True)])
 
-    def under_bias(self, inputs: Sequence[Input], offsets: Mapping[str, float]) -> np.ndarray:
+    def under_bias(self, inputs: Sequence[Input], offsets: Mapping[str, float], ids: Sequence[int]) -> np.ndarray:
         """A list may lack these tokens, so the very request that is exported is sent."""
-        bias = {"logit_bias": logit_bias({self.token_id(token): offset for token, offset in offsets.items()})}
+        bias = {"logit_bias": logit_bias(dict(zip(ids, offsets.values(), strict=True)))}
         requests = [(self._request(each, 1) | bias, source_text(each)) for each in inputs]
         said = self._answers(requests, lambda reply: reply.text.strip(), None)
         return np.array([[0.0 if text == x.strip() else replies.UNSAID_SCORE for x in offsets] for text in said])
+
+    def request_fields(self, max_tokens: int | None) -> dict[str, Any]:
+        """These are the user's own fields, and the changes that the server has turned out to need."""
+        plain = {"temperature": 0, "max_tokens": max_tokens or MAX_NEW_TOKENS}
+        sent = adapted(plain, self._loaded.changes if self._loaded else frozenset(), self.settings.extra)
+        return {name: sent.get(name) for name in plain | sent if sent.get(name) != plain.get(name)}
+
+    def _tokenize(self, word: str) -> list[int]:
+        """SentencePiece adds a space to the start of a string, so a spaced word is read after an anchor."""
+        if word.startswith(" "):
+            return list(self.loaded.tokenize("a" + word)[len(self._tokens("a")) :])
+        return list(self.loaded.tokenize(word))
 
     def _probe(self, opening: Messages, fields: JsonRequest) -> Reply | None:
         messages = [{"role": "user", "content": "Say the alphabet."}, *opening]

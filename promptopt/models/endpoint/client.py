@@ -91,7 +91,7 @@ class Client:
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=not local, follow_redirects=False, event_hooks=hooks),
         )
-        self._changes: frozenset[str] = frozenset()
+        self.changes: frozenset[str] = frozenset()
         self._lock = threading.Lock()
         self._quiet_until = 0.0
         self._warned = False
@@ -137,7 +137,7 @@ class Client:
     def send(self, request: JsonRequest, stop: threading.Event | None = None) -> Reply:
         """Return the reply, after any changes to the request that the server turns out to need."""
         stop = stop or threading.Event()
-        changes = self._changes
+        changes = self.changes
         extra = self.settings.extra
         earlier_tokens: list[int] = []
 
@@ -169,15 +169,19 @@ class Client:
             return list(map(int, json.loads(self._client.post(url, body=body, cast_to=bytes))["tokens"]))
         except self._openai.APIConnectionError as error:
             raise ServerDown(f"The server at {self.url} does not answer.") from error
-        except (self._openai.APIStatusError, ValueError, LookupError, TypeError):
+        except self._openai.APIStatusError as error:
+            if error.status_code in (429, 502, 503, 504):
+                raise ServerDown(f"The server at {self.url} is busy (HTTP {error.status_code}).") from None
+            return []
+        except (ValueError, LookupError, TypeError):
             return []
 
     def _learn(self, changes: frozenset[str]) -> None:
         """Only changes that led to a reply are kept, since a refusal may name a field merely by quoting the request."""
         with self._lock:
-            for change in [] if self._probing else sorted(changes - self._changes):
+            for change in [] if self._probing else sorted(changes - self.changes):
                 log.warning("%s", change)
-            self._changes |= changes
+            self.changes |= changes
 
     def _post(self, request: JsonRequest, stop: threading.Event) -> Reply:
         """Send a request, and again after each failure that may pass."""
