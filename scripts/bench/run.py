@@ -25,12 +25,13 @@ import paper
 import peers
 import prompts
 import served
+import speed
 import steps
 import waiting
 from case import ROOT, Case, Results, json_lines
 from table import table
 
-FAMILIES = (chat, served, classifiers, peers, prompts, paper, instructions, waiting, steps, gpu)
+FAMILIES = (chat, served, classifiers, peers, prompts, paper, instructions, waiting, speed, steps, gpu)
 METHODS = {name: method for family in FAMILIES for name, method in family.METHODS.items()}
 
 
