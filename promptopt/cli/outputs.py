@@ -73,8 +73,6 @@ class Printed:
     """The rows go to the standard output, where nothing is kept for a later start."""
 
     rows = 0
-    # Where a job keeps what its models made of the rows that teach its student.
-    cache: Path | None = None
 
     def __init__(self, header: str) -> None:
         self.add(header, 0)
@@ -103,11 +101,10 @@ class JobState(Record):
 class OutputFile(Printed):
     """The file is only ever added to. Each chunk is put in a journal first, so one that was cut short can be ended."""
 
-    cache: Path
-
     def __init__(self, path: Path, job: dict[str, str], header: str, stack: ExitStack) -> None:
         """It holds the file, and a lock, until `stack` closes."""
         folder = path.parent / f".{path.name}.job"
+        # What the models made of the rows that teach a student is kept here.
         self.cache = folder / "cache"
         self._journal_file = folder / "journal.json"
         self._path = path

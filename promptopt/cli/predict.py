@@ -12,7 +12,7 @@ from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from promptopt.cli import add_asking, add_overrides, overrides_of
 from promptopt.cli.outputs import OutputFile, Printed, RowFormat, added_columns
@@ -27,7 +27,7 @@ from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
 from promptopt.runs.formatting import counted, duration
 from promptopt.runs.loading import Asking, read_export
-from promptopt.settings import CacheSettings, Settings
+from promptopt.settings import Settings
 
 if TYPE_CHECKING:
     from promptopt.workflows.inference import SavedPredictor
@@ -77,26 +77,16 @@ def run(arguments: Namespace) -> int:
         raise UserError("--output and --student read the input more than once, so save it as a file first.")
     as_json = inputs.is_json if arguments.format is None else arguments.format == "jsonl"
     table = RowFormat(as_json, inputs.columns, added_columns(export, asking, arguments.student))
-    total = None
-    digest = hashlib.sha256()
-    if is_file:
-        total = 0
-        # A bad row ends the count or, in a strict job, is refused before any work is done.
-        with ExitStack() if is_strict else suppress(UserError):
-            for row in map(table.checked, read().rows):
-                total += 1
-                if arguments.output:
-                    digest.update(json.dumps([row.cells, row.fields], default=str).encode())
+    digest = hashlib.sha256() if arguments.output else None
+    total = _count(map(table.checked, read().rows), is_strict, digest) if is_file else None
     with ExitStack() as stack:
-        output: Printed | None = None
-        if arguments.output:
+        output = None
+        if digest:
             # A job may go on with other workers.
-            given = {key: value for key, value in overrides.items() if key not in WORKER_KEYS}
+            given = sorted(each for each in overrides.items() if each[0] not in WORKER_KEYS)
             job = {
                 "version of promptopt": version("promptopt"),
-                "choice of options": _digest(
-                    json.dumps([given, as_json, asdict(asking), arguments.student], sort_keys=True)
-                ),
+                "choice of options": _digest(json.dumps([given, as_json, asdict(asking), arguments.student])),
                 "classifier": _digest(export.model_dump_json()),
                 "input": digest.hexdigest(),
             }
@@ -105,33 +95,21 @@ def run(arguments: Namespace) -> int:
                 output.finish()
                 return 0
         with holding():
-            from promptopt.models.workers import check_workers
             from promptopt.workflows.inference import SavedPredictor
-            from promptopt.workflows.student import StudentPredictor, taught
+            from promptopt.workflows.student import with_student
 
-        check_workers(settings.workers)
-        student = None
-        if arguments.student and total:
-            own = CacheSettings(enabled=True, dir=str(output.cache), max_mb=1000) if output else None
-            with closing(
-                SavedPredictor(path, export, settings.device, settings.task_lm.url, own, writes=True)
-            ) as teacher:
-                student = taught(teacher, (Example(row.fields, "") for row in read().rows), total)
         # What the cache holds may change before a job is started again, and would show in the last digits.
         cache = RunFolder(path).manifest().settings.cache if path.is_dir() and not is_strict else None
-        kind = StudentPredictor if student else SavedPredictor
-        saved = stack.enter_context(
-            closing(kind(path, student or export, settings.device, settings.task_lm.url, cache))
-        )
-        if settings.workers.name == "ray":
-            saved.use_workers(settings.workers)
-        output = output or Printed(table.header)
-        # A bar would only flicker for a single batch.
-        is_shown = total is None or total > saved.predictor.batch_rows
-        progress = _JobProgress(output.rows, total, is_shown, offers_student=can_teach and not arguments.student)
+        saved = SavedPredictor(path, export, settings.device, settings.task_lm.url, cache)
+        if arguments.student and total:
+            rows = (Example(row.fields, "") for row in read().rows)
+            saved = with_student(saved, rows, total, output.cache if output else None)
+        stack.enter_context(closing(saved)).use_workers(settings.workers)
+        sink = output or Printed(table.header)
+        progress = _JobProgress(sink.rows, total, offers_student=can_teach and not arguments.student)
         with closing(progress):
-            _label(saved, asking, inputs, table, output, progress)
-        output.finish()
+            _label(saved, asking, inputs, table, sink, progress)
+        sink.finish()
     return 0
 
 
@@ -189,8 +167,9 @@ def settings_for(command: str, export: Export, overrides: Overrides, more_keys: 
 class _JobProgress(Progress):
     """It shows the rate and, if the number of rows is known, the time left."""
 
-    def __init__(self, done: int, total: int | None, shown: bool, offers_student: bool) -> None:
-        super().__init__("Predicting", shown and bool(total), done / (total or 1), quiet_at_first=True)
+    def __init__(self, done: int, total: int | None, offers_student: bool) -> None:
+        # A bar would only flicker for a single chunk.
+        super().__init__("Predicting", (total or 0) > FIRST_ROWS, done / (total or 1), quiet_at_first=True)
         self._before = done
         self._done = done
         self._total = total
@@ -220,6 +199,17 @@ class _JobProgress(Progress):
 def _can_reread(name: str) -> bool:
     is_stream = name == "-" or name.startswith(("/dev/stdin", "/dev/fd/"))
     return not is_stream and (expand(name).is_file() or expand(name).is_dir())
+
+
+def _count(rows: Iterator[InputRow], is_strict: bool, digest: Any) -> int:
+    """Count the rows, and add them to any `digest`. A bad row ends them or, if `is_strict`, is refused at once."""
+    count = 0
+    with ExitStack() if is_strict else suppress(UserError):
+        for row in rows:
+            count += 1
+            if digest:
+                digest.update(json.dumps([row.cells, row.fields], default=str).encode())
+    return count
 
 
 def _digest(text: str) -> str:

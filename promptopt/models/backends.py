@@ -19,7 +19,7 @@ from promptopt.deadline import check_time
 from promptopt.errors import UserError
 from promptopt.models import lowering
 from promptopt.models.encoding import Row
-from promptopt.models.fast import LOGIT_ROWS, FastBackend, Item, PrefixTries, output_logits
+from promptopt.models.fast import LOGIT_ROWS, FastBackend, PrefixTries, output_logits
 from promptopt.models.model import Input, Kind, Precision, Segment
 from promptopt.models.network import describe
 
@@ -76,49 +76,33 @@ def computing_in(precision: str, device: torch.device) -> Iterator[None]:
             yield
 
 
-def in_batches(
-    items: Sequence[Item],
-    length: Callable[[Item], int],
-    limit: int,
-    run: Callable[[list[Item]], Any],
-    mixes: bool = True,
-) -> list[Tensor]:
-    """Return what `run` gives for each item. Those of like length, or else of one length, share `limit` tokens."""
-    # A batch also ends where its padding would cost more than another pass does.
-    most_padding = limit // 12 if mixes else 0
-    lengths = list(map(length, items))
-    batches: list[list[int]] = []
-    padding = 0
-    for index in sorted(range(len(items)), key=lengths.__getitem__):
-        last = batches[-1] if batches else []
-        padding += len(last) * (lengths[index] - lengths[last[-1]]) if last else 0
-        if last and padding <= most_padding and (len(last) + 1) * lengths[index] <= limit:
-            last.append(index)
-        else:
-            batches.append([index])
-            padding = 0
-    found: dict[int, Tensor] = {}
-    for batch in batches:
-        check_time()
-        found.update(zip(batch, run([items[index] for index in batch]), strict=True))
-    return [found[index] for index in range(len(items))]
-
-
 def read_padded(
     model: Any, rows: Sequence[Sequence[int]], limit: int, run: Callable[[Tensor, Tensor, list[int]], Any]
 ) -> list[Tensor]:
-    """Return what `run` gives for each row of tokens. It is given a batch's ids, its mask and its rows' places.
+    """Return what `run` gives for each row of tokens, from a batch's ids, its mask and the places of its rows.
 
-    Padding changes a row's last bits, which each rounding to int8 enlarges. So in int8, a row's own length decides
-    its padding, and the rest of its batch has no effect on it.
+    Rows of like length share a batch of at most `limit` tokens. Padding changes a row's last bits, which each rounding
+    to int8 enlarges. So in int8 a row's own length decides its padding, and the rest of its batch has no effect on it.
     """
     is_int8 = lowering.is_int8(model)
     lengths = [_rounded_up(len(row)) if is_int8 else len(row) for row in rows]
-
-    def run_batch(places: list[int]) -> Any:
-        return run(*padded([rows[place] for place in places], model.device, length=lengths[places[-1]]), places)
-
-    return in_batches(range(len(rows)), lengths.__getitem__, limit, run_batch, mixes=not is_int8)
+    # A batch also ends where its padding would cost more than another pass does.
+    most_padding = 0 if is_int8 else limit // 12
+    batches: list[list[int]] = []
+    tokens = 0
+    for place in sorted(range(len(rows)), key=lengths.__getitem__):
+        tokens += lengths[place]
+        if batches and (len(batches[-1]) + 1) * lengths[place] <= min(limit, tokens + most_padding):
+            batches[-1].append(place)
+        else:
+            batches.append([place])
+            tokens = lengths[place]
+    found: dict[int, Tensor] = {}
+    for batch in batches:
+        check_time()
+        ids, mask = padded([rows[place] for place in batch], model.device, length=lengths[batch[-1]])
+        found.update(zip(batch, run(ids, mask, batch), strict=True))
+    return [found[place] for place in range(len(rows))]
 
 
 def _rounded_up(length: int) -> int:
@@ -173,8 +157,8 @@ class PlainBackend:
     def read(self, rows: Sequence[Row], tokens: Tensor | slice, normalize: bool, batch_tokens: int) -> Tensor:
         """Return [every read of every row, tokens]: logits, or log-probabilities over the whole vocabulary."""
 
-        def forward(batch: list[Row], encoded: Masked | None) -> list[Tensor]:
-            found = (each.float() for each in self._logits(batch, encoded))
+        def forward(batch: list[Row], given: Masked) -> list[Tensor]:
+            found = (each.float() for each in self._logits(batch, given))
             return [(each.log_softmax(-1) if normalize else each)[:, tokens] for each in found]
 
         return self._gather(rows, batch_tokens, min(batch_tokens, 8 * LOGIT_ROWS), forward)
@@ -182,51 +166,54 @@ class PlainBackend:
     def states(self, rows: Sequence[Row], batch_tokens: int, wide: bool = False) -> Tensor:
         """Return [every read of every row, width]: the output layer's input and, with `wide`, the encoder's mean."""
 
-        def forward(batch: list[Row], encoded: Masked | None) -> Sequence[Tensor]:
-            found = self._states(batch, encoded)
-            if not (wide and encoded):
-                return found
-            states, mask = encoded
-            return torch.hstack([torch.cat(list(found)), states.sum(1) / mask.sum(1, keepdim=True)]).split(1)
+        def with_means(batch: list[Row], given: Masked) -> Sequence[Tensor]:
+            encoded, mask = given
+            means = encoded.sum(1) / mask.sum(1, keepdim=True)
+            return torch.hstack([torch.cat([*self._states(batch, given)]), means]).split(1)
 
-        return self._gather(rows, batch_tokens, self.decoded_batches * batch_tokens, forward)
+        return self._gather(
+            rows, batch_tokens, self.decoded_batches * batch_tokens, with_means if wide else self._states
+        )
 
     def release(self) -> None:
         """Nothing is kept between calls."""
 
     def _gather(self, rows: Sequence[Row], batch_tokens: int, limit: int, forward: Callable[..., Any]) -> Tensor:
+        """`forward` is given each batch of up to `limit` tokens, with its ids or else its encoder's states."""
         is_seq2seq = self.model.config.is_encoder_decoder
 
-        def run(batch: list[Row]) -> Any:
-            return forward(batch, encode_sources(self.model, batch, batch_tokens) if is_seq2seq else None)
+        def run(ids: Tensor, mask: Tensor, places: list[int]) -> Any:
+            batch = [rows[place] for place in places]
+            return forward(batch, encode_sources(self.model, batch, batch_tokens) if is_seq2seq else (ids, mask))
 
-        return torch.cat(in_batches(rows, lambda row: len(row.ids), limit if self.batched else 0, run)).float()
+        last = self.model.get_decoder() if is_seq2seq else self.model
+        return torch.cat(read_padded(last, [row.ids for row in rows], limit if self.batched else 0, run)).float()
 
-    def _states(self, rows: list[Row], encoded: Masked | None) -> Sequence[Tensor]:
-        def stop(layer: Any, given: tuple[Tensor]) -> None:
-            raise _Reached(*given)
+    def _states(self, rows: list[Row], given: Masked) -> Sequence[Tensor]:
+        def stop(layer: Any, inputs: tuple[Tensor]) -> None:
+            raise _Reached(*inputs)
 
         try:
             with self.model.get_output_embeddings().register_forward_pre_hook(stop):
-                self._forward(rows, encoded)
+                self._forward(rows, given)
         except _Reached as reached:
             return self._at_reads(reached.args[0], rows)
         raise LookupError("The model does not call its output layer.")
 
-    def _logits(self, rows: list[Row], encoded: Masked | None) -> Sequence[Tensor]:
+    def _logits(self, rows: list[Row], given: Masked) -> Sequence[Tensor]:
         if not self.narrow:
-            return self._at_reads(self._forward(rows, encoded).logits, rows)
+            return self._at_reads(self._forward(rows, given).logits, rows)
         layer = self.model.get_output_embeddings()
-        with layer.register_forward_pre_hook(lambda _, given: torch.cat(self._at_reads(given[0], rows))[None]):
-            return self._forward(rows, encoded).logits[0].split([len(row.reads) for row in rows])
+        with layer.register_forward_pre_hook(lambda _, inputs: torch.cat(self._at_reads(inputs[0], rows))[None]):
+            return self._forward(rows, given).logits[0].split([len(row.reads) for row in rows])
 
-    def _forward(self, rows: list[Row], encoded: Masked | None) -> Any:
-        if encoded is None:
-            return run_padded(self.model, *padded([row.ids for row in rows], self.model.device))
-        states, mask = encoded
+    def _forward(self, rows: list[Row], given: Masked) -> Any:
+        if not self.model.config.is_encoder_decoder:
+            return run_padded(self.model, *given)
+        states, mask = given
         ids, _ = padded([row.ids[row.shared :] for row in rows], self.model.device)
-        outputs = BaseModelOutput(states)
-        return self.model(encoder_outputs=outputs, attention_mask=mask, decoder_input_ids=ids, use_cache=False)
+        encoded = BaseModelOutput(states)
+        return self.model(encoder_outputs=encoded, attention_mask=mask, decoder_input_ids=ids, use_cache=False)
 
     def _at_reads(self, outputs: Tensor, rows: list[Row]) -> list[Tensor]:
         skips_source = self.model.config.is_encoder_decoder
@@ -248,15 +235,15 @@ class T5Backend(PlainBackend):
             return super().read(rows, tokens, normalize, batch_tokens)
         return output_logits(self.model.get_output_embeddings(), self.states(rows, batch_tokens), tokens, normalize)
 
-    def _states(self, rows: list[Row], encoded: Masked | None) -> Sequence[Tensor]:
-        if encoded is None or any(len(row.ids) > row.shared + 1 for row in rows):
-            return super()._states(rows, encoded)
+    def _states(self, rows: list[Row], given: Masked) -> Sequence[Tensor]:
+        if any(len(row.ids) > row.shared + 1 for row in rows):
+            return super()._states(rows, given)
         decoder = self.model.get_decoder()
         state = decoder.embed_tokens(torch.tensor([row.ids[-1] for row in rows], device=self.model.device))
         for own, cross, feed_forward in (block.layer for block in decoder.block):
             # A lone token attends only to itself.
             state = state + own.SelfAttention.o(own.SelfAttention.v(own.layer_norm(state)))
-            state = feed_forward(state + _attended(cross.EncDecAttention, cross.layer_norm(state), *encoded))
+            state = feed_forward(state + _attended(cross.EncDecAttention, cross.layer_norm(state), *given))
         state = decoder.final_layer_norm(state)
         return (state * self.model.model_dim**-0.5 if self.model.config.scale_decoder_outputs else state).split(1)
 

@@ -16,14 +16,14 @@ import numpy as np
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_mapping
-from promptopt.data.examples import Example, Splits
+from promptopt.data.examples import Example
 from promptopt.errors import UserError
 from promptopt.heads.readers import unit_rows
 from promptopt.heads.scope import in_scope
 from promptopt.models.model import Input, Segment, TaskLM
 from promptopt.models.opening import open_lm
 from promptopt.models.store import Store
-from promptopt.models.workers import on_workers
+from promptopt.models.workers import check_workers, on_workers
 from promptopt.predictor import Advance, Answer, Neighbour, Predictor, Unanswered, ignore, is_empty
 from promptopt.pretrained import pick_device
 from promptopt.progress import RowProgress
@@ -67,7 +67,7 @@ class SavedPredictor:
         self.path = path
         self.export = export
         self.device = device
-        self._url = url
+        self.url = url
         self._lock = threading.RLock()
         self._counts = Counter[str]()
         self._workers: Any = None
@@ -77,16 +77,18 @@ class SavedPredictor:
 
     def __reduce__(self) -> tuple[type, tuple]:
         """A pickle holds no model, and picks its device again where it is opened."""
-        return type(self), (self.path, self.export, self.device, self._url)
+        return type(self), (self.path, self.export, self.device, self.url)
 
     @property
     def batch_rows(self) -> int:
         return self.predictor.batch_rows * int(self._workers.shape.count if self._workers else 1)
 
     def use_workers(self, settings: WorkerSettings) -> None:
-        """From now on, copies of this predictor on Ray's workers share the rows."""
-        workers = on_workers(partial(_Worker, self), "masked", settings, pick_device(self.device))
-        self._workers = self._resources.enter_context(workers)
+        """From now on, copies of this predictor on the workers share the rows, if the settings name any."""
+        check_workers(settings)
+        if settings.name == "ray":
+            workers = on_workers(partial(_Worker, self), "masked", settings, pick_device(self.device))
+            self._workers = self._resources.enter_context(workers)
 
     def answer(self, rows: Sequence[Example], asking: Asking | None = None, advance: Advance = ignore) -> list[Answer]:
         asking = asking or Asking()
@@ -167,20 +169,26 @@ class SavedPredictor:
         if self._workers:
             inputs = [tuple(Segment("text", text) for text in row.fields.values()) for row in rows]
             return list(self._workers.answer(inputs, list(rows[0].fields), asking))
-        answers = [
-            replace(answer, cut=cut) for answer, cut in zip(self._predict(rows), self.predictor.cuts(rows), strict=True)
-        ]
+        answers = self._predict(rows)
         # A row without a label has no confidence at all.
-        sure = np.array(
-            [max(each.probabilities.values()) if each.prediction and self.export.labels else 0 for each in answers]
-        )
-        if asking.min_confidence:
-            answers = _unanswered(answers, sure < asking.min_confidence, "confidence")
+        sure = np.array([max(each.probabilities.values(), default=0) * bool(each.prediction) for each in answers])
+        fits = np.ones(len(rows), bool)
         if asking.in_scope and self._scope:
-            answers = _unanswered(answers, ~in_scope(self._scope, self.predictor.vectors(rows), sure), "scope")
-        if asking.explain:
-            answers = [replace(each, nearest=own) for each, own in zip(answers, self._neighbours(rows), strict=True)]
+            fits = in_scope(self._scope, self.predictor.vectors(rows), sure)
+        nearest = self._nearest(rows) if asking.explain else [()] * len(rows)
+        for index, cut in enumerate(self.predictor.cuts(rows)):
+            answer = replace(answers[index], cut=cut, nearest=nearest[index])
+            is_unsure = sure[index] < (asking.min_confidence or 0)
+            if is_unsure or not fits[index]:
+                why: Unanswered = answer.unanswered or ("confidence" if is_unsure else "scope")
+                answer = replace(answer, prediction=None, unanswered=why)
+            answers[index] = answer
         return answers
+
+    def _nearest(self, rows: Sequence[Example]) -> list[tuple[Neighbour, ...]]:
+        neighbours, centre, points = self._labelled
+        likeness = unit_rows(self.predictor.vectors(rows) - centre) @ points.T
+        return [tuple(neighbours[index] for index in own) for own in np.argsort(-likeness, 1, "stable")[:, :NEIGHBOURS]]
 
     def _predict(self, rows: Sequence[Example]) -> list[Answer]:
         """A row whose request failed gets no prediction, whatever the predictor made of the missing reply."""
@@ -204,8 +212,14 @@ class SavedPredictor:
         return scope_of(self.path, self.export)
 
     @cached_property
-    def _neighbours(self) -> "Neighbours":
-        return Neighbours(self.predictor, labelled_rows(stored_splits(RunFolder(self.path))))
+    def _labelled(self) -> tuple[list[Neighbour], np.ndarray, np.ndarray]:
+        """The labelled rows that explain an answer, the mean of their vectors, and their directions from that."""
+        splits = stored_splits(RunFolder(self.path))
+        given = [*splits.train, *splits.dev, *(splits.test if splits.test_was_drawn else ())]
+        rows = capped(list({tuple(row.fields.values()): row for row in given}.values()), SEARCHED_ROWS, 0)
+        vectors = self.predictor.vectors(rows)
+        neighbours = [Neighbour(" ".join(row.fields.values()), row.label or row.reference) for row in rows]
+        return neighbours, vectors.mean(0), unit_rows(vectors - vectors.mean(0))
 
 
 class _Worker:
@@ -222,36 +236,3 @@ class _Worker:
         self._saved._counts.clear()
         self._saved.warn(quote=True)
         return answers
-
-
-class Neighbours:
-    """For `predict --explain`, it finds the labelled rows that are nearest to a text."""
-
-    def __init__(self, predictor: Predictor, labelled: Sequence[Example]) -> None:
-        rows = list({tuple(row.fields.values()): row for row in labelled}.values())
-        self._predictor = predictor
-        self._rows = capped(rows, SEARCHED_ROWS, 0)
-        vectors = predictor.vectors(self._rows)
-        self._centre = vectors.mean(0)
-        self._points = unit_rows(vectors - self._centre)
-
-    def __call__(self, rows: Sequence[Example]) -> list[tuple[Neighbour, ...]]:
-        likeness = unit_rows(self._predictor.vectors(rows) - self._centre) @ self._points.T
-        nearest = (map(self._rows.__getitem__, each) for each in np.argsort(-likeness, 1, "stable")[:, :NEIGHBOURS])
-        return [
-            tuple(Neighbour(" ".join(row.fields.values()), row.label or row.reference) for row in own)
-            for own in nearest
-        ]
-
-
-def labelled_rows(splits: Splits) -> list[Example]:
-    """Return the rows that the user gave to learn from."""
-    return [*splits.train, *splits.dev, *(splits.test if splits.test_was_drawn else ())]
-
-
-def _unanswered(answers: Sequence[Answer], which: np.ndarray, why: Unanswered) -> list[Answer]:
-    """A row that is unanswered already keeps its reason."""
-    return [
-        replace(answer, prediction=None, unanswered=answer.unanswered or why) if is_left else answer
-        for answer, is_left in zip(answers, which, strict=True)
-    ]

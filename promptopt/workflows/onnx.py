@@ -13,13 +13,12 @@ from unittest import mock
 import numpy as np
 import torch
 from tokenizers import Tokenizer
-from torch import Tensor, nn
 
 from promptopt.data.examples import Example
 from promptopt.errors import RunError, UserError, require
+from promptopt.heads.graph import HeadGraph
 from promptopt.heads.head import Head
-from promptopt.heads.readers import UNJUDGED, EmbeddingReader, EntailmentReader, Reader, StateReader
-from promptopt.models.onnx import EmbeddingGraph, EntailmentGraph, Graph, Render, StateGraph
+from promptopt.heads.readers import EntailmentReader, StateReader
 from promptopt.prompts.prompt import Prompt, Template
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
@@ -33,7 +32,7 @@ from promptopt.workflows.splits import stored_splits
 
 log = logging.getLogger(__name__)
 
-# The input of a head that says whether the rows are the windows of one text. It may be left out.
+# This input says whether the rows are the windows of one text. It may be left out.
 ONE_TEXT = "one_text"
 # The file must give these the probabilities that `predict` does.
 PROBES = ["Rain.", "The last train left before we had found the right platform, so we walked home.", "Why not </s>?"]
@@ -85,22 +84,16 @@ def _write(saved: SavedPredictor, int8_texts: Sequence[str], folder: Path) -> No
     predictor = saved.predictor
     file = folder / "model.onnx"
     (slot,) = export.slots
-    rows = [Example({slot: text}, "") for text in int8_texts or PROBES]
-    if isinstance(predictor, HeadClassifier):
-        rows = [predictor.head.windows.of(row)[0] for row in rows]
+    head = predictor.head if isinstance(predictor, HeadClassifier) else _as_head(export, saved.lm)
+    rows = [head.windows.of(Example({slot: text}, ""))[0] for text in int8_texts or PROBES]
     texts = [row.fields[slot] for row in rows]
     wanted = np.array([list(answer.probabilities.values()) for answer in predictor.predict(rows)])
-    if isinstance(predictor, HeadClassifier):
-        for model in predictor.head.models:
-            model.close()
-        graph: ClassifierGraph = HeadGraph(predictor.head, export.task_lm)
-    else:
-        graph = WordGraph(export, Prompt(export.prompt, predictor.prompt.template), saved.lm)
-    tokenizers = {prefix: part.tokenizer for prefix, part in graph.parts.items()}
-    about = {"format": FORMAT, "labels": export.labels}
-    if head := export.head:
-        about |= {"excerpt": head.excerpt, "window": head.window, "sentences": head.centroids is not None}
-    _save(graph.eval(), tokenizers, about, file)
+    for model in head.models:
+        model.close()
+    graph = HeadGraph(head, export.task_lm, [len(export.words.get(label, [label])) for label in export.labels])
+    tokenizers = graph.tokenizers
+    about = {"format": FORMAT, "labels": export.labels, "excerpt": head.windows.excerpt, "window": head.windows.size}
+    _save(graph.eval(), about | {"sentences": head.windows.centroids is not None}, file)
     del graph
     gc.collect()
     if int8_texts:
@@ -127,16 +120,12 @@ def _inputs(tokenizers: Mapping[str, Tokenizer], texts: Sequence[str]) -> dict[s
     }
 
 
-def _save(
-    graph: "ClassifierGraph", tokenizers: Mapping[str, Tokenizer], about: Mapping[str, object], file: Path
-) -> None:
+def _save(graph: HeadGraph, about: Mapping[str, object], file: Path) -> None:
     from onnxscript import ir
 
-    example = _inputs(tokenizers, PROBES[:2])
-    shapes: list[object] = [dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)] * len(example)
-    if isinstance(graph, HeadGraph):
-        example[ONE_TEXT] = np.array(False)
-        shapes.append(None)
+    example = _inputs(graph.tokenizers, PROBES[:2])
+    shapes = [*[dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)] * len(example), None]
+    example[ONE_TEXT] = np.array(False)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         try:
@@ -151,9 +140,8 @@ def _save(
         except torch.onnx.OnnxExporterError as error:
             raise UserError("torch cannot express one of this run's models in ONNX. Use --format json.") from error
     assert program is not None
-    if isinstance(graph, HeadGraph):
-        program.model.graph.inputs[-1].const_value = ir.tensor(example[ONE_TEXT], name=ONE_TEXT)
-        program.model.graph.register_initializer(program.model.graph.inputs[-1])
+    program.model.graph.inputs[-1].const_value = ir.tensor(example[ONE_TEXT], name=ONE_TEXT)
+    program.model.graph.register_initializer(program.model.graph.inputs[-1])
     program.model.metadata_props.update({key: json.dumps(value) for key, value in about.items()})
     program.save(file, external_data=sum(each.nbytes for each in graph.parameters()) > LARGEST_FILE)
 
@@ -185,98 +173,14 @@ def _run(file: Path, tokenizers: Mapping[str, Tokenizer], texts: Sequence[str]) 
     return np.concatenate([session.run(None, _inputs(tokenizers, batch))[0] for batch in batches])
 
 
-class ClassifierGraph(nn.Module):
-    """`parts` are its readers' graphs, by the prefix of their inputs and of their tokenizer's file."""
-
-    def __init__(self, parts: dict[str, Graph], weights: Tensor, bias: Tensor) -> None:
-        super().__init__()
-        self.parts = parts
-        self.graphs = nn.ModuleList(parts.values())
-        self._weights = weights.float()
-        self._bias = bias.float()
-
-    def probabilities(self, features: list[Tensor]) -> Tensor:
-        return (torch.cat(features, 1) @ self._weights.T + self._bias).softmax(1)
-
-    def features(self, given: tuple[Tensor, ...]) -> list[Tensor]:
-        return [graph(*given[2 * index : 2 * index + 2]) for index, graph in enumerate(self.graphs)]
-
-
-class HeadGraph(ClassifierGraph):
-    """This is a head over any readers. Its last input says whether the rows are the windows of one text."""
-
-    def __init__(self, head: Head, task_lm: str) -> None:
-        parts: dict[str, Graph] = {}
-        # For a reader that judges only some labels: its embedder's place, the claims' embeddings, and how many.
-        self._shortlists: dict[int, tuple[int, Tensor, int]] = {}
-        for index, reader in enumerate(head.readers):
-            assert reader.model is not None
-            prefix = "embedder_" if reader.kind == "embedding" else "" if reader.model.name == task_lm else None
-            parts[f"reader{index}_" if prefix is None or prefix in parts else prefix] = _graph(reader)
-            if isinstance(reader, EntailmentReader) and reader.shortlist and (embedder := reader.embedder):
-                claims = torch.tensor(embedder.model.embed(reader.claims))
-                self._shortlists[index] = head.readers.index(embedder), claims, reader.shortlist
-        super().__init__(parts, torch.cat([torch.tensor(each) for each in head.weights], 1), torch.tensor(head.bias))
-        self._head = head
-
-    def forward(self, *given: Tensor) -> Tensor:
-        features = self.features(given)
-        for index, (embedder, claims, count) in self._shortlists.items():
-            likeness = features[embedder] @ claims.T
-            features[index] = features[index].masked_fill(likeness < likeness.topk(count).values[:, -1:], UNJUDGED)
-        windows = self._head.windows
-        weights = torch.ones_like(features[0][:, 0])
-        if windows.embedder and windows.centroids is not None:
-            embeddings = features[self._head.readers.index(windows.embedder)]
-            weights = (embeddings @ torch.tensor(windows.centroids).float().T).amax(1).softmax(0)
-        # Of two windows with the same weight, the earlier ranks first.
-        places = torch.arange(weights.shape[0])
-        ranks = ((weights > weights[:, None]) | ((weights == weights[:, None]) & (places < places[:, None]))).sum(1)
-        for index, reader in enumerate(self._head.readers):
-            most = None if reader.kind == "embedding" else windows.lm_windows
-            own = weights if most is None else weights * (ranks < most)
-            features[index] = torch.where(given[-1], (own / own.sum())[None] @ features[index], features[index])
-        found = self.probabilities(features)
-        # Every reader has run, so the exits save no time here. They make the answers those of `predict`.
-        for each in reversed(self._head.exits):
-            matrix = torch.tensor(each.weights).float()
-            scores = torch.cat(features, 1)[:, : matrix.shape[1]] @ matrix.T + torch.tensor(each.bias).float()
-            found = torch.where(scores.softmax(1).amax(1, True) >= each.threshold, scores.softmax(1), found)
-        return found
-
-
-class WordGraph(ClassifierGraph):
-    """This is the task LM with its label words."""
-
-    def __init__(self, export: Export, prompt: Prompt, lm: Any) -> None:
-        words = [word for label in export.labels for word in export.words[label]]
-        offsets = torch.tensor([(export.offsets or {}).get(x, 0.0) for x in export.labels for _ in export.words[x]])
-        graph: Graph
-        if lm.can.entails:
-            graph = EntailmentGraph(lm, _render(prompt), words)
-            weights = torch.eye(len(words))
-            bias = torch.zeros(len(words))
-        elif long := [word for word in words if lm.token_count(word) > 1]:
-            raise UserError(f"--format onnx needs a head, or label words of one token, and {long[0]!r} has several.")
-        else:
-            graph = state = StateGraph(lm, _render(prompt))
-            weights, bias = state.output_rows([lm.word_key(word)[0] for word in words])
-        super().__init__({"": graph}, weights, bias + offsets)
-        self._sizes = [len(export.words[label]) for label in export.labels]
-
-    def forward(self, *given: Tensor) -> Tensor:
-        by_word = self.probabilities(self.features(given))
-        return torch.stack([each.sum(1) for each in by_word.split(self._sizes, 1)], 1)
-
-
-def _graph(reader: Reader) -> Graph:
-    if isinstance(reader, EmbeddingReader):
-        return EmbeddingGraph(reader.model)
-    assert isinstance(reader, StateReader)
-    if isinstance(reader, EntailmentReader):
-        return EntailmentGraph(reader.model, _render(reader.prompt), reader.claims)
-    return StateGraph(reader.model, _render(reader.prompt), reader.kind == "encoder_decoder")
-
-
-def _render(prompt: Prompt) -> Render:
-    return lambda text: prompt.render(Example({prompt.template.slots[0]: text}, ""))
+def _as_head(export: Export, lm: Any) -> Head:
+    """Label words are a head over the task LM, with a score for each word."""
+    prompt = Prompt(export.prompt, Template.unchecked(export.source_template))
+    words = [word for label in export.labels for word in export.words[label]]
+    offsets = np.array([(export.offsets or {}).get(x, 0.0) for x in export.labels for _ in export.words[x]])
+    if lm.can.entails:
+        return Head([EntailmentReader(lm, prompt, tuple(words))], [np.eye(len(words))], offsets)
+    if long := [word for word in words if lm.token_count(word) > 1]:
+        raise UserError(f"--format onnx needs a head, or label words of one token, and {long[0]!r} has several.")
+    outputs = lm.output_rows(words)
+    return Head([StateReader(lm, prompt)], [outputs[:, :-1]], outputs[:, -1] + offsets)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from scipy import special
@@ -24,6 +25,7 @@ from promptopt.predictor import Answer, is_empty
 from promptopt.progress import RowProgress
 from promptopt.runs.export import Export, HeadExport
 from promptopt.runs.formatting import counted, percent
+from promptopt.settings import CacheSettings
 from promptopt.tasks.classifiers import HeadClassifier
 from promptopt.workflows.inference import SavedPredictor
 
@@ -52,14 +54,22 @@ class StudentClassifier(HeadClassifier):
 
 
 class StudentPredictor(SavedPredictor):
-    """It predicts with an export that `taught` gave."""
+    """It predicts with an export that has a student's exits."""
 
     @cached_property
     def predictor(self) -> StudentClassifier:
         return StudentClassifier(**vars(super().predictor))
 
 
-def taught(saved: SavedPredictor, rows: Iterable[Example], total: int) -> Export | None:
+def with_student(saved: SavedPredictor, rows: Iterable[Example], total: int, cache: Path | None) -> SavedPredictor:
+    """Return a student's predictor, or else `saved`. The folder `cache` serves a job that is started again."""
+    settings = CacheSettings(enabled=True, dir=str(cache), max_mb=1000) if cache else None
+    with closing(SavedPredictor(saved.path, saved.export, saved.device, saved.url, settings, writes=True)) as teacher:
+        export = _taught(teacher, rows, total)
+    return StudentPredictor(saved.path, export, saved.device, saved.url) if export else saved
+
+
+def _taught(saved: SavedPredictor, rows: Iterable[Example], total: int) -> Export | None:
     """Return the export with a student's exits, if one passes the check. The same rows give the same student."""
     assert isinstance(saved.predictor, HeadClassifier)
     head = replace(saved.predictor.head, exits=())

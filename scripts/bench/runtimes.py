@@ -11,6 +11,7 @@ import torch
 from onnxruntime.quantization import quantize_dynamic
 
 from promptopt.data.examples import Example
+from promptopt.heads.graph import reader_graph
 from promptopt.heads.head import open_reader_lm
 from promptopt.heads.models import DEFAULT_EMBEDDER, DEFAULT_READERS
 from promptopt.heads.names import HYPOTHESIS, Names
@@ -19,7 +20,6 @@ from promptopt.models.embedder import Embedder
 from promptopt.models.store import Store
 from promptopt.onednn import has_vnni
 from promptopt.prompts.prompt import Prompt, Template
-from promptopt.workflows.onnx import reader_graph
 
 TIMED_ROWS = 128
 # The other runtimes get batches of this many rows, sorted by their number of tokens.

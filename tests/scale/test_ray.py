@@ -137,6 +137,7 @@ def test_a_two_node_cluster(cluster, cli, quick, tiny):
     train = ["train", *quick, f"task_lm.name={tiny('gpt2')}", "budget.queries=400", "cache.enabled=false"]
     train.append("task_lm.max_length=16")
     _gives_the_scores_of_one_process(cli, train, cluster.address)
+    _predicts_as_one_process(cli, cluster.address)
     _runs_a_sweep(cli, train, cluster.address)
     _gives_the_estimates_of_one_process(cli, quick, cluster.address)
     _survives_a_killed_worker_and_a_killed_node(cluster)
@@ -153,6 +154,15 @@ def _gives_the_scores_of_one_process(cli, train, address):
         spread, alone = ([json.loads(s)[key] for s in Path(run, file).read_text().splitlines()] for run in RUNS)
         assert alone and spread == [pytest.approx(each, abs=1e-3) for each in alone]
     assert cli("export", "spread").out == cli("export", "alone").out
+
+
+def _predicts_as_one_process(cli, address):
+    Path("rows.jsonl").write_text("".join(json.dumps({"text": "so good " * count}) + "\n" for count in range(30)))
+    spread = cli("predict", "alone", "rows.jsonl", "workers=ray", f"workers.address={address}")
+    alone = cli("predict", "alone", "rows.jsonl")
+    assert "Ray workers: 2" in spread.err and "Loading" not in spread.err and spread.err.count("was cut") == 1
+    wanted = [pytest.approx(json.loads(line), abs=1e-4) for line in alone.out.splitlines()]
+    assert len(wanted) == 30 and list(map(json.loads, spread.out.splitlines())) == wanted
 
 
 def _gives_the_estimates_of_one_process(cli, quick, address):
