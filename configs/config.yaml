@@ -146,7 +146,8 @@ task_lm:
   revision: null
   # The most tokens in an input. In a longer input, the end of the text is cut off.
   max_length: 512
-  # The number format that the search computes in. `auto` picks a faster one if it ranks prompts nearly as fp32 does.
+  # The number format of the search. `auto` picks a faster one if it ranks prompts nearly as fp32 does.
+  # With `fp32`, a head's readers are in fp32 too.
   precision: auto
   # The most tokens in a batch. Unset, it is chosen for the device.
   batch_tokens: null

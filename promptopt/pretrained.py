@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 from unittest import mock
@@ -57,7 +57,16 @@ class Pretrained:
     # A hub commit, or for a folder `local-` and a hash that changes when its files do.
     revision: str
     config: Any
-    tokenizer: Any
+    # What a user can do if the model's files are missing.
+    fix: str
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        with _finding(self.name, self.fix):
+            tokenizer = AutoTokenizer.from_pretrained(self.name, revision=self.hub_revision, trust_remote_code=False)
+        if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise UserError(f"{self.name} has no usable tokenizer: promptopt needs its tokenizer.json. {self.fix}")
+        return tokenizer
 
     @property
     def hub_revision(self) -> str | None:
@@ -182,21 +191,27 @@ def find(name: str, revision: str | None, key: str | None) -> Pretrained:
     """Read a model's config and tokenizer. `key` is the setting to name in a message, or None for a saved model."""
     saved = "A saved run needs it: put its folder back, or go online so that it can be downloaded."
     fix = f"Set {key} to a hub id or a model's folder." if key else saved
-    try:
+    with _finding(name, fix):
         if Path(name).is_dir():
             revision = _folder_revision(Path(name))
         else:
             revision = Path(cached_file(name, "config.json", revision=revision)).parent.name
-        options = {"revision": hub_revision(revision), "trust_remote_code": False}
-        config = AutoConfig.from_pretrained(name, **options)
-        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+        config = AutoConfig.from_pretrained(name, revision=hub_revision(revision), trust_remote_code=False)
+    source = Pretrained(name, revision, config, fix)
+    # A tokenizer can take a second to load, and a saved head may never reach its later readers.
+    if key:
+        _ = source.tokenizer
+    return source
+
+
+@contextmanager
+def _finding(name: str, fix: str) -> Iterator[None]:
+    try:
+        yield
     except ImportError as error:
         raise UserError(f"{name} needs a package that is not installed: {_gist(error)}") from error
     except (OSError, ValueError) as error:
         raise UserError(f"Could not find the model {name!r}. {fix} ({_gist(error)})") from error
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise UserError(f"{name} has no usable tokenizer: promptopt needs its tokenizer.json. {fix}")
-    return Pretrained(name, revision, config, tokenizer)
 
 
 def hub_revision(revision: str) -> str | None:

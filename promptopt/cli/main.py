@@ -44,6 +44,8 @@ atexit.register(gc.freeze)
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    # torch and transformers make millions of objects as they are imported, which each collection would go through.
+    gc.set_threshold(100_000)
     # Whatever the system's own encoding is, it may lack a letter of the user's text.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")

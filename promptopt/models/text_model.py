@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification
 from promptopt import onednn
 from promptopt.errors import UserError
 from promptopt.models.backends import BATCH_TOKENS, computing_in, padded, read_padded, run_padded
-from promptopt.models.encoding import Encoder
+from promptopt.models.encoding import SEGMENT_SLACK, Encoder
 from promptopt.models.lowering import lower
 from promptopt.models.model import PROBE, Abilities, Input, Precision, TaskLM
 from promptopt.models.store import Store
@@ -68,7 +68,6 @@ class EntailmentLM(TaskLM):
     def __init__(self, settings: TaskLMSettings, source: Pretrained, device: torch.device, store: Store) -> None:
         super().__init__(source.name, store, source)
         self.device = device
-        self.encoder = Encoder(source.tokenizer, "masked")
         self.max_length = min(settings.max_length, source.positions)
         labels = source.config.id2label
         if not (found := [index for index, label in labels.items() if str(label).lower().startswith("entail")]):
@@ -81,6 +80,10 @@ class EntailmentLM(TaskLM):
     @property
     def identity(self) -> str:
         return f"{self.name}@{self.revision} {self.max_length} {self.device.type} entailment"
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.source.tokenizer, "masked")
 
     def word_key(self, word: str) -> Hashable:
         return self.encoder.words([word])[0]
@@ -98,6 +101,10 @@ class EntailmentLM(TaskLM):
         return self._stored("entailment", statements, lambda some: self.loaded.judge(some))[:, 0]
 
     def _cut_texts(self, segments: Input) -> list[str]:
+        # A character of ASCII is at most a token and its word's start, so a short text needs no tokenizer.
+        whole = "".join(text for _, text in segments)
+        if whole.isascii() and 2 * len(whole) + SEGMENT_SLACK <= self.max_length:
+            return []
         return self.encoder.cut_texts(tuple(each for each in segments if each.role != "answer"), self.max_length)
 
     def _open(self) -> "EntailmentModule":

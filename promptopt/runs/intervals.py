@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy import stats
+import scipy  # Its slow `stats` loads only when it is used.
 
 from promptopt.runs.formatting import SHARES
 from promptopt.runs.records import Interval, Metrics
@@ -29,7 +29,7 @@ def score_interval(values: np.ndarray, score: str) -> Interval:
 
 def proportion_interval(proportion: float, rows: int, scale: float = 1) -> Interval:
     """Wilson's interval stays sound for few rows, and for a proportion of 0 or 1."""
-    ends = stats.binomtest(round(proportion * rows), rows).proportion_ci(method="wilson")
+    ends = scipy.stats.binomtest(round(proportion * rows), rows).proportion_ci(method="wilson")
     return Interval(mean=scale * proportion, low=scale * ends.low, high=scale * ends.high)
 
 
@@ -61,7 +61,7 @@ def _student(values: np.ndarray, bottom: float, top: float) -> Interval:
         # Equal values show no spread, but this fraction of all values could still lie anywhere else.
         unseen = proportion_interval(0, len(values)).high
         return Interval(mean=mean, low=mean - unseen * (mean - bottom), high=mean + unseen * (top - mean))
-    margin = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    margin = scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values)
     return Interval(mean=mean, low=max(bottom, mean - margin), high=min(top, mean + margin))
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from scipy import special
-from sklearn.metrics import f1_score
 
 from promptopt.data.examples import JOINER, Example
 from promptopt.heads.fitting import targets_of
@@ -33,6 +32,8 @@ def best_labels(scores: np.ndarray) -> np.ndarray:
 
 
 def measure(predicted: np.ndarray, truth: np.ndarray) -> Metrics:
+    from sklearn.metrics import f1_score
+
     present = np.setdiff1d(np.union1d(truth, predicted), [NO_LABEL])
     f1 = f1_score(truth, predicted, labels=present, average="macro")
     return Metrics.of({"accuracy": np.mean(truth == predicted), "macro_f1": f1}, len(truth))
@@ -244,6 +245,8 @@ class Tagger(HeadClassifier):
         return [Answer(self._given(each), dict(zip(self.labels, each.tolist(), strict=True))) for each in found]
 
     def evaluate(self, rows: Sequence[Example], split: str, advance: Advance = ignore) -> Evaluation:
+        from sklearn.metrics import f1_score
+
         found = self.probabilities(rows, split, advance)
         truth = targets_of(rows, self.labels)
         given = found >= list(self.thresholds.values())

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from sacrebleu import sentence_bleu
 from scipy.special import softmax
-from sklearn.linear_model import LogisticRegression
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
@@ -252,6 +251,8 @@ def _fit(content: BertScore, train: Sequence[Example], dev: Sequence[Example]) -
     texts = [example.fields["text"] for example in [*train, *dev]]
     windows = (texts[start : start + FIT_WINDOW] for start in range(0, len(texts), FIT_WINDOW))
     features = np.concatenate([_features(list(map(content.embed(each).__getitem__, each))) for each in windows])
+    from sklearn.linear_model import LogisticRegression
+
     mean = _finite(features)[: len(train)].mean(0)
     deviation = features[: len(train)].std(0) + 1e-6
     known, unseen = np.split((features - mean) / deviation, [len(train)])

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy import stats
+import scipy  # Its slow `stats` loads only when it is used.
 
 from promptopt.data.examples import Example
 from promptopt.errors import RunError
@@ -156,7 +156,7 @@ def first_faithful(
     least = MIN_FOR_ESTIMATES if objective_in("fp32").is_estimate else MIN_RANK_CORRELATION
     for precision in precisions if len(prompts) >= FEWEST_PROMPTS else []:
         try:
-            if stats.spearmanr(exact, rewards(precision)).statistic >= least:
+            if scipy.stats.spearmanr(exact, rewards(precision)).statistic >= least:
                 return precision
         except RunError:  # It overflowed.
             continue
