@@ -21,7 +21,7 @@ from promptopt.models.store import Store
 from promptopt.onednn import has_vnni
 from promptopt.prompts.prompt import Prompt, Template
 
-TIMED_ROWS = 128
+TIMED_ROWS = 96
 # The other runtimes get batches of this many rows, sorted by their number of tokens.
 BATCH_ROWS = 16
 NAMES = Names({label: [f" {label}"] for label in ("anger", "joy", "optimism", "sadness")}, {})

@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import subprocess
 import sys
 import time
@@ -16,14 +15,13 @@ import psutil
 from case import ROOT, Case, Figures, Method, Run, columns, python, read_rows
 from classifiers import NO_SEARCH, fast_run, head_run
 
-TIMED_ROWS = 480
+TIMED_ROWS = 240
 # The release is slow, so it is timed on one in this many of those rows, taken evenly from the shortest to the longest.
 THINNED = 4
-FIRST_ROWS = 3
+FIRST_ROWS = 2
 # A student labels the first number of rows, from which its time for the second is extrapolated.
-MEASURED_ROWS = 10_000
+MEASURED_ROWS = 4000
 LARGE_ROWS = 100_000
-YAHOO = ["culture", "science", "health", "education", "computer", "sports", "business", "music", "family", "politics"]
 # It prints the seconds that a loaded `model` takes for the texts.
 TIMING = """
 import json, pathlib, time
@@ -36,10 +34,10 @@ print(time.process_time() - started)
 """
 
 
-def release_run(case: Case, *settings: str) -> Run:
+def release_run(case: Case) -> Run:
     run = Run(case.runs / f"{case.task}-release{f'-{case.seed}' if case.seed else ''}", {})
     if not (run.path / "result.json").exists():
-        case.promptopt("train", *(settings or case.suite), NO_SEARCH, f"run.dir={run.path}", release=True)
+        case.promptopt("train", *case.suite, NO_SEARCH, f"run.dir={run.path}", release=True)
     return run
 
 
@@ -81,21 +79,18 @@ def printed(run: Run, file: Path, checkout: Path | None, *more: str) -> Iterator
 
 
 def large_file(case: Case) -> Figures:
-    """The suite has no large file, so this takes the paper's Yahoo questions. The file starts with the test rows."""
+    """The suite has no large file, so TREC's test questions are followed by questions from the paper's Yahoo data."""
     from promptopt.workflows.student import TAUGHT_FRACTION, TAUGHT_ROWS
 
-    def named(name: str) -> list[tuple[str, str]]:
-        return [(text, YAHOO[int(x)]) for text, x in read_rows(case.data / "classification/yahoo/16-100" / name)]
-
-    rows = random.Random(0).sample(named("test.tsv"), MEASURED_ROWS)
-    data = [f"data.train={case.write('train.csv', named('train.tsv'))}"]
-    data.append(f"data.test={case.write('test.csv', rows[:TIMED_ROWS])}")
-    run = case.train(*data, NO_SEARCH, name="head")
-    answers, seconds, sizes = zip(*printed(run, case.write("large.csv", rows), ROOT, "--student"), strict=True)
-    are_right = [answer["prediction"] == answer["label"] for answer in answers]
-    found = {"accuracy": 100 * fmean(are_right[:TIMED_ROWS]), "release_accuracy": release_run(case, *data).test_score()}
-    found["accuracy_on_all"] = 100 * fmean(are_right)
-    found["release_rows_a_second"] = release_rate(case, [text for text, _ in rows[:TIMED_ROWS]])
+    tested = read_rows(case.test)
+    more = dict.fromkeys(columns(case.data / "classification/yahoo/16-100/test.tsv")[0])
+    rows = [*tested, *([text, ""] for text in more)][:MEASURED_ROWS]
+    answers, seconds, sizes = zip(
+        *printed(head_run(case), case.write("large.csv", rows), ROOT, "--student"), strict=True
+    )
+    found = {"accuracy": 100 * fmean(each["prediction"] == each["label"] for each in answers[: len(tested)])}
+    found["release_accuracy"] = release_run(case).test_score()
+    found["release_rows_a_second"] = release_rate(case, [text for text, _ in rows[:: len(rows) // TIMED_ROWS]])
     found |= {"teaching_seconds": seconds[0], "labelling_seconds": seconds[-1] - seconds[0]}
     found |= {"gb_at_a_fifth": sizes[len(sizes) // 5], "most_gb": max(sizes)}
     teaching = seconds[0] * TAUGHT_ROWS / min(TAUGHT_ROWS, TAUGHT_FRACTION * len(rows))
@@ -117,8 +112,7 @@ def first_prediction(case: Case) -> Figures:
     found = {}
     for prefix, run, checkout in (("", head_run(case), ROOT), ("release_", release_run(case), case.release)):
         found[f"{prefix}one_row"] = fmean(seconds_to_first_row(run, file, checkout) for file in files)
-        found[f"{prefix}long_file"] = seconds_to_first_row(run, long, checkout)
-    return found
+    return found | {"long_file": seconds_to_first_row(head_run(case), long, ROOT)}
 
 
 def fast_predictions(case: Case) -> Figures:
@@ -151,7 +145,7 @@ METHODS = {
     "predictions": Method(
         "The default classifier against the release's", predictions, against=["predictions.release_accuracy"]
     ),
-    "large_file": Method("`predict --student` against the release", large_file, ["yahoo"]),
+    "large_file": Method("`predict --student` against the release", large_file, ["trec"]),
     "first_prediction": Method("The time to the first row of `predict`", first_prediction, ["emotion"]),
     "fast_predictions": Method("`task.effort=fast` against sentence-transformers", fast_predictions, ["emotion"]),
     "readers": Method(
