@@ -231,8 +231,9 @@ class Runner:
 
     def wide_states(self, inputs: Sequence[Input]) -> np.ndarray:
         rows = self._encode(inputs)
-        states = partial(self.backend.states, wide=True)
-        return self._compute(lambda: states(rows, self.batch_tokens), rows).cpu().numpy()
+        backend = self.backend
+        assert isinstance(backend, PlainBackend)
+        return self._compute(lambda: backend.states(rows, self.batch_tokens, wide=True), rows).cpu().numpy()
 
     def lower(self, precision: Precision) -> None:
         """A seq2seq reader spends its time in its encoder."""
