@@ -86,7 +86,7 @@ def run_commands(page, cli, monkeypatch):
 def test_the_readme(cli, tiny_defaults, monkeypatch):
     shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
     outputs = run_commands("README.md", cli, monkeypatch)
-    assert all(outputs) and "learned prompt" in outputs[0]
+    assert all(outputs) and "your messages" in outputs[0] and "learned prompt" in outputs[2]
     names = {}
     exec("".join(blocks("README.md", "python")), names)
     assert promptopt.load("tickets.json").prompt == names["classifier"].prompt
