@@ -37,7 +37,7 @@ def evaluated(cli, *arguments):
         ({"search.lenient_start": "false"}, "head", "local model"),
         ({"search.examples": "2"}, "head", "local model"),
         ({"experiment": "taught", "data.unlabelled": "texts.csv"}, "taught", "task.verbalizer=words"),
-        ({"task_lm.url": "http://localhost:1/v1", "task_lm.name": "m"}, "instruction", "follows instructions"),
+        ({"task_lm.url": "http://localhost:1/v1", "task_lm.name": "m"}, "chat", "chat model"),
         ({"task_lm.url": "http://localhost:1/v1", "task_lm.name": "m", "prompt.style": "words"}, "words", "endpoint"),
     ],
 )

@@ -137,7 +137,7 @@ def test_words_match_whole_and_in_any_case():
         (["-m", "seed=0,1", "prompt.banned=a", "prompt.required=a"], "'a' is in prompt.required"),
         (["prompt.init=" + "a " * 65], "limit is 64"),
         (["prompt.init=a", "budget.queries=20"], "Comparing with prompt.init on 12 dev rows needs budget.queries=48"),
-        (["prompt.init=a", "search.layouts=true"], "one layout"),
+        (["prompt.init=a", "search.layouts=true"], "prompt.init does not work with search.layouts"),
         (["policy_lm.context=" + "a " * 99], "policy_lm.context has 99 tokens"),
     ],
 )
