@@ -40,12 +40,14 @@ def tiny_defaults(tiny, tmp_path, monkeypatch):
         text = re.sub(r"distilbert/distilroberta-base|FacebookAI/roberta-base", tiny("roberta"), path.read_text())
         text = text.replace("distilbert/distilgpt2", tiny("gpt2"))
         text = re.sub(r"google/flan-t5-\w+|HuggingFaceTB/SmolLM2-\w+-Instruct", tiny("long_instruct"), text)
-        text = text.replace("length: 48", "length: 4")
+        text = text.replace("length: 48", "length: 4").replace("max_new_tokens: 12", "max_new_tokens: 3")
+        text = text.replace("shots: 12", "shots: 2")
         text = text.replace("embedder: auto", f"embedder: {tiny('bert')}")
         text = re.sub(r"sentence-transformers/all-MiniLM-L6-v2", tiny("bert", 1), text)
         text = re.sub(r"max_test: \d+", "max_test: 16", text).replace("prompts: 16", "prompts: 4")
         path.write_text(re.sub(r"queries: (auto|\d+)", "queries: 200", text))
     monkeypatch.setattr(config, "CONFIGS", configs)
+    monkeypatch.setattr("promptopt.tasks.labels.LEAD_TOKENS", 2)
 
 
 def posted(words):
