@@ -23,8 +23,8 @@ from promptopt.data.table import (
     MAX_STORED_ROW,
     Line,
     ReadOptions,
-    Row,
     Table,
+    TableRow,
     cell_text,
     check_length,
     check_rows,
@@ -46,7 +46,7 @@ _FASTTEXT = re.compile(r"(?<!\S)__label__(\S+)(?: , )?")
 _EXCEL_ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")  # Excel stores a control character, such as CR, as `_x000D_`.
 
 
-def read_file(path: Path | None, table: Table) -> Iterator[Row]:
+def read_file(path: Path | None, table: Table) -> Iterator[TableRow]:
     """Read standard input if `path` is None. The content decides the format, with the suffix as a hint."""
     source = table.source
     suffix = path.suffix.lower() if path else ""
@@ -145,7 +145,7 @@ def _decode(file: io.BufferedReader, found: chardet.DetectionDict, table: Table,
             yield number, line.lstrip("\ufeff").rstrip("\n\x1a") + "\n"
 
 
-def _read_text(lines: Iterator[Line], table: Table, suffix: str) -> Iterator[Row]:
+def _read_text(lines: Iterator[Line], table: Table, suffix: str) -> Iterator[TableRow]:
     start, lines = peek(lines, 20)
     if start and start[0][1].strip().lower() in {"```", "```text", *(f"```{each[1:]}" for each in SUFFIXES)}:
         lines = (line for line in lines if not line[1].startswith("```"))  # the fence of a Markdown code block
@@ -156,10 +156,12 @@ def _read_text(lines: Iterator[Line], table: Table, suffix: str) -> Iterator[Row
         return read_delimited(lines, table, suffix)
     table.unit = "line"
     tagged = ((number, text) for number, text in lines if text.strip())
-    return (Row(n, {"text": _FASTTEXT.sub("", text).strip(), "label": _FASTTEXT.findall(text)}) for n, text in tagged)
+    return (
+        TableRow(n, {"text": _FASTTEXT.sub("", text).strip(), "label": _FASTTEXT.findall(text)}) for n, text in tagged
+    )
 
 
-def _read_workbook(file: BinaryIO, table: Table) -> Iterator[Row]:
+def _read_workbook(file: BinaryIO, table: Table) -> Iterator[TableRow]:
     """Read the first visible sheet that has a familiar header, or else the first that holds a table."""
     import openpyxl
 
@@ -194,7 +196,7 @@ def _read_workbook(file: BinaryIO, table: Table) -> Iterator[Row]:
     return read_grid(rows(book[title]) if title else (), table, delimited=False)
 
 
-def _read_parquet(stream: BinaryIO, table: Table) -> Iterator[Row]:
+def _read_parquet(stream: BinaryIO, table: Table) -> Iterator[TableRow]:
     import pyarrow.parquet
 
     source = table.source
@@ -208,7 +210,7 @@ def _read_parquet(stream: BinaryIO, table: Table) -> Iterator[Row]:
         yield from _read_batches(file.iter_batches(batch_size, use_threads=False), file.schema_arrow, table)
 
 
-def _read_batches(batches: Iterable[Any], schema: Any, table: Table) -> Iterator[Row]:
+def _read_batches(batches: Iterable[Any], schema: Any, table: Table) -> Iterator[TableRow]:
     """Read the Arrow batches of a Parquet file or of a `datasets.Dataset`, whose schema may name the classes."""
     table.columns = column_names(schema.names)
     with suppress(TypeError, KeyError, ValueError, AttributeError):
@@ -218,7 +220,7 @@ def _read_batches(batches: Iterable[Any], schema: Any, table: Table) -> Iterator
     for batch in batches:
         if batch.nbytes > MAX_STORED_ROW * len(batch):
             check_length(f"A row of {table.source}", batch.nbytes)
-        yield from (Row(next(numbers), cells) for cells in batch.rename_columns(table.columns).to_pylist())
+        yield from (TableRow(next(numbers), cells) for cells in batch.rename_columns(table.columns).to_pylist())
 
 
 def _group_bytes(stream: BinaryIO, metadata: Any, group: int, source: str) -> int:
@@ -286,4 +288,4 @@ def table_from(obj: Any, name: str) -> Table:
             if len(set(lengths := list(map(len, lists)))) > 1:
                 raise ValueError(f"the columns {listed(table.columns)} differ in length: {listed(lengths)}")
             obj = (dict(zip(table.columns, cells, strict=True)) for cells in zip(*lists, strict=True))
-        return table.filled(Row(n, {str(key): cell for key, cell in row.items()}) for n, row in enumerate(obj, 1))
+        return table.filled(TableRow(n, {str(key): cell for key, cell in row.items()}) for n, row in enumerate(obj, 1))

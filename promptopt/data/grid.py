@@ -10,7 +10,7 @@ from statistics import median_high, mode, multimode
 
 from promptopt.data.columns import FAMILIAR_NAMES, is_categorical, is_number, mean_words, name_key, tally
 from promptopt.data.examples import counted, listed, quoted
-from promptopt.data.table import MAX_FILE_BYTES, MAX_ROW_CHARS, Line, ReadOptions, Row, Table, column_names, peek
+from promptopt.data.table import MAX_FILE_BYTES, MAX_ROW_CHARS, Line, ReadOptions, Table, TableRow, column_names, peek
 from promptopt.errors import UserError
 
 SAMPLE_ROWS = {True: 1000, False: 100}  # This many rows decide the layout of labelled data, and of streamed input.
@@ -33,7 +33,7 @@ class GridRow:
         return sum(1 for cell in self.cells if cell.strip())
 
 
-def read_grid(rows: Iterable[GridRow], table: Table, *, delimited: bool = True) -> Iterator[Row]:
+def read_grid(rows: Iterable[GridRow], table: Table, *, delimited: bool = True) -> Iterator[TableRow]:
     """In a `delimited` grid a cell too many shifts the rest. In a sheet it is a note in the margin."""
     labelled = table.options.labelled
     sample, rows = peek((row for row in rows if row.filled), SAMPLE_ROWS[labelled])
@@ -74,7 +74,7 @@ def read_grid(rows: Iterable[GridRow], table: Table, *, delimited: bool = True) 
         if delimited and labelled and len(row.cells) < width:
             oddities["read missing cells as empty ones"].append(row.number)
         if width == 1 or cells != header:  # Files that were joined repeat their header.
-            yield Row(row.number, dict(zip(table.columns, row.cells, strict=False)))
+            yield TableRow(row.number, dict(zip(table.columns, row.cells, strict=False)))
     for oddity, numbers in oddities.items():
         table.warn(oddity, numbers)
 
@@ -203,7 +203,7 @@ def _trimmed(cells: Sequence[str]) -> list[str]:
     return list(cells[: max((end for end, cell in enumerate(cells, 1) if cell.strip()), default=0)])
 
 
-def read_delimited(lines: Iterator[Line], table: Table, suffix: str) -> Iterator[Row]:
+def read_delimited(lines: Iterator[Line], table: Table, suffix: str) -> Iterator[TableRow]:
     """Read a text file as a table with the separator that fits it best, or else as one text a line."""
     options = table.options
     data = options.data
@@ -230,7 +230,7 @@ def read_delimited(lines: Iterator[Line], table: Table, suffix: str) -> Iterator
         return read_grid(single.split(lines), table)
     table.unit = "line"
     table.has_header = False
-    return (Row(number, {"text": text[:-1]}) for number, text in lines if text.strip())
+    return (TableRow(number, {"text": text[:-1]}) for number, text in lines if text.strip())
 
 
 class _Dialect:

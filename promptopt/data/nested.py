@@ -12,7 +12,7 @@ from promptopt.data.columns import RESPONSES, guess_labels, is_id, is_predicted,
 from promptopt.data.examples import counted, listed, quoted, split_of
 from promptopt.data.grid import GridRow, read_grid
 from promptopt.data.labels import label_key
-from promptopt.data.table import Line, Row, Table, cell_text, check_size, explained, parsed, peek
+from promptopt.data.table import Line, Table, TableRow, cell_text, check_size, explained, parsed, peek
 from promptopt.errors import UserError
 
 # How JSON starts. The test is narrow, since a plain line may start with `[urgent]` or `{name}`.
@@ -23,7 +23,7 @@ _OFF = {"0", "false", "no", "", "na", "n/a", "nan"}
 _PRODIGY_KEYS = {"_input_hash", "_task_hash", "_view_id", "accept", "label"}
 
 
-def read_json(lines: Iterator[Line], table: Table) -> Iterator[Row]:
+def read_json(lines: Iterator[Line], table: Table) -> Iterator[TableRow]:
     """JSON Lines is read as it comes, and a document is read whole."""
     table.is_json = True
     start, lines = peek((line for line in lines if line[1].strip() and not line[1].lstrip().startswith("//")), 2)
@@ -102,7 +102,7 @@ def _items(document: Any, table: Table) -> list[Any]:
     return [document]
 
 
-def _records(values: Iterator[tuple[int, Any]], table: Table) -> Iterator[Row]:
+def _records(values: Iterator[tuple[int, Any]], table: Table) -> Iterator[TableRow]:
     """All the values must be objects, or all arrays, or all texts."""
     sample, values = peek(values, 1)
     kind = type(sample[0][1]) if sample else dict
@@ -114,9 +114,9 @@ def _records(values: Iterator[tuple[int, Any]], table: Table) -> Iterator[Row]:
 
     rows = ((number, checked(number, value)) for number, value in values)
     if kind is not list:
-        return (Row(number, cells) for number, cells in rows if cells)
+        return (TableRow(number, cells) for number, cells in rows if cells)
     if list(map(type, sample[0][1])) == [str, dict]:  # spaCy's pairs of a text and its annotations
-        return (Row(number, dict(zip(("text", "label"), pair, strict=False))) for number, pair in rows)
+        return (TableRow(number, dict(zip(("text", "label"), pair, strict=False))) for number, pair in rows)
     return read_grid((GridRow(number, list(map(cell_text, cells))) for number, cells in rows), table)
 
 
@@ -138,14 +138,14 @@ def unnested(table: Table) -> Table:
             refused.append(row.number)
         else:
             expected = {column: _expected_value(table, row, column) for column in checks}
-            kept.append(with_inner_cells(Row(row.number, row.cells | expected) if expected else row, paths))
+            kept.append(with_inner_cells(TableRow(row.number, row.cells | expected) if expected else row, paths))
     if refused:
         which = f"{counted(len(refused), 'row')} that the annotator rejected or skipped"
         table.note(f"left out {which} ({table.unit} {listed(refused)})")
     return _joined_repeats(table.with_rows(kept), label)
 
 
-def _expected_value(table: Table, row: Row, column: str) -> str:
+def _expected_value(table: Table, row: TableRow, column: str) -> str:
     """promptfoo writes the kind of check before an expected value. Only a few kinds give the value itself."""
     cell = cell_text(row.cells.get(column))
     if prefix := re.match(r"\s*(equals|i?contains|starts-with):\s*", cell):
@@ -165,11 +165,11 @@ def _joined_repeats(table: Table, label: str | None) -> Table:
     rows = []
     for row, *cells in zip(table.rows, *map(table.cells, [first, *others]), strict=True):
         names = list(filter(None, dict.fromkeys(map(str.strip, cells))))
-        rows.append(Row(row.number, row.cells | {first: cell_text(names) if names[1:] else "".join(names)}))
+        rows.append(TableRow(row.number, row.cells | {first: cell_text(names) if names[1:] else "".join(names)}))
     return replace(table, columns=[column for column in table.columns if column not in others], rows=rows)
 
 
-def with_inner_cells(row: Row, paths: Sequence[str]) -> Row:
+def with_inner_cells(row: TableRow, paths: Sequence[str]) -> TableRow:
     """Return the row with the columns that it gains from its nested fields. Each of the `paths` that it has is one."""
     cells = row.cells
     found = {} if _KEYS.isdisjoint(cells) else _tool_cells(cells)
@@ -177,7 +177,7 @@ def with_inner_cells(row: Row, paths: Sequence[str]) -> Row:
     for path in paths:
         if path not in cells and path not in found and re.search(r"[.\[]", path) and (values := _at(cells, path)):
             found[path] = values if len(values) > 1 else values[0]
-    return Row(row.number, cells | found) if found else row
+    return TableRow(row.number, cells | found) if found else row
 
 
 def _tool_cells(cells: Mapping[str, Any]) -> dict[str, Any]:
@@ -268,5 +268,5 @@ def flag_columns(table: Table) -> list[str]:
     return flags
 
 
-def flagged(row: Row, flags: Sequence[str]) -> list[str]:
+def flagged(row: TableRow, flags: Sequence[str]) -> list[str]:
     return [flag for flag in flags if label_key(cell_text(row.cells.get(flag))) in _ON]

@@ -17,7 +17,7 @@ from promptopt.data.examples import SPLIT_NAMES, listed, split_of
 from promptopt.data.files import SUFFIXES, check_unpacked, matching_lines, read_file, read_lines, table_from
 from promptopt.data.grid import SAMPLE_ROWS
 from promptopt.data.nested import flag_columns, flagged, unnested, with_inner_cells
-from promptopt.data.table import ReadOptions, Row, Table, check_length, explained, peek
+from promptopt.data.table import ReadOptions, Table, TableRow, check_length, explained, peek
 from promptopt.errors import UserError
 from promptopt.settings import DataSettings, TaskSettings
 
@@ -44,7 +44,9 @@ def read_source(task: TaskSettings, options: ReadOptions, given: Tables | None =
         if not (task.generates or options.data.label) and (split == "train" or not tables["train"]):
             flags = flag_columns(table) or flags
         if flags and set(flags) <= set(table.columns):
-            table = table.with_rows([Row(row.number, row.cells | {"label": flagged(row, flags)}) for row in table.rows])
+            table = table.with_rows(
+                [TableRow(row.number, row.cells | {"label": flagged(row, flags)}) for row in table.rows]
+            )
         parts = _by_split_column(table)
         tables[split].append(parts.get(split, table))
         # A file that is named for a split beats the training file's part.
@@ -139,10 +141,12 @@ def _read_path(path: Path, key: str, options: ReadOptions) -> Table:
     names = {words[0]: words[-1] for line in listing if (words := line.strip().split(maxsplit=1))}
     table.unit = "line"
     pairs = _line_pairs(path, labels, options)
-    return table.filled(Row(number, {"text": text, "label": names.get(label, label)}) for number, text, label in pairs)
+    return table.filled(
+        TableRow(number, {"text": text, "label": names.get(label, label)}) for number, text, label in pairs
+    )
 
 
-def _rows_of(path: Path | None, table: Table) -> Iterator[Row]:
+def _rows_of(path: Path | None, table: Table) -> Iterator[TableRow]:
     """A folder gives a row for each text file, labelled by the folder that the file is in."""
     if not (path and path.is_dir()):
         yield from read_file(path, table)
@@ -159,17 +163,19 @@ def _rows_of(path: Path | None, table: Table) -> Iterator[Row]:
     for file in texts:
         name = f"{file.parent.name}/{file.name}"
         text = "\n".join(map(str.strip, read_lines(file, table.options))).strip()
-        yield Row(name, {"id": name, "text": text, "label": file.parent.name})
+        yield TableRow(name, {"id": name, "text": text, "label": file.parent.name})
 
 
 def _read_styles(folder: Path, options: ReadOptions) -> dict[str, Table]:
     """Read the files named STYLE.SPLIT.txt, with any rewrites from STYLE.SPLIT.reference.txt."""
-    rows: dict[str, list[Row]] = defaultdict(list)
+    rows: dict[str, list[TableRow]] = defaultdict(list)
     for path in sorted(folder.glob("[!.]*.*.txt")):
         style, name, _ = path.name.rsplit(".", 2)
         if split := split_of(name):
             pairs = _line_pairs(path, path.with_suffix(".reference.txt"), options)
-            rows[split] += [Row(n, {"text": text, "style": style, "reference": new}) for n, text, new in pairs if text]
+            rows[split] += [
+                TableRow(n, {"text": text, "style": style, "reference": new}) for n, text, new in pairs if text
+            ]
     return {split: Table(f"{folder} ({split})", options, unit="line").filled(rows[split]) for split in rows}
 
 

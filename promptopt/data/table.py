@@ -40,7 +40,7 @@ class ReadOptions:
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class TableRow:
     """A row's cells by column, with JSON and Parquet values as they were."""
 
     number: int | str  # or the name of its file
@@ -54,13 +54,13 @@ class Table:
     source: str
     options: ReadOptions = field(default_factory=ReadOptions)
     columns: list[str] = field(default_factory=list)
-    rows: list[Row] = field(default_factory=list)
+    rows: list[TableRow] = field(default_factory=list)
     unit: str = "row"  # what the rows' numbers count
     has_header: bool = True
     is_json: bool = False
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for columns of class numbers
 
-    def filled(self, rows: Iterable[Row]) -> "Table":
+    def filled(self, rows: Iterable[TableRow]) -> "Table":
         """Return the table with all of a reader's rows that are not empty, if they are within the limits."""
         kept = []
         size = 0
@@ -74,7 +74,7 @@ class Table:
                 check_rows(self.source, len(kept))
         return self.with_rows(kept)
 
-    def with_rows(self, rows: list[Row]) -> "Table":
+    def with_rows(self, rows: list[TableRow]) -> "Table":
         columns = dict.fromkeys(chain(self.columns, (column for row in rows for column in row.cells)))
         return replace(self, columns=list(columns), rows=rows)
 
@@ -85,7 +85,7 @@ class Table:
         """The first row decides. A list further down is that row's mistake, and no reason to pass over the column."""
         return any(is_nested(row.cells.get(column)) for row in self.rows[:1])
 
-    def text(self, row: Row, column: str, key: str = "data.text") -> str:
+    def text(self, row: TableRow, column: str, key: str = "data.text") -> str:
         """Return a cell that must be one text. `key` is the setting that chooses its column."""
         cell = row.cells.get(column)
         if not isinstance(cell, str) and is_nested(cell):
@@ -93,7 +93,7 @@ class Table:
             raise UserError(f"{problem}. Set {key} to another column, or to a path such as {column}.0.")
         return cell_text(cell)
 
-    def fields(self, row: Row, slots: Mapping[str, str]) -> dict[str, str]:
+    def fields(self, row: TableRow, slots: Mapping[str, str]) -> dict[str, str]:
         return {slot: self.text(row, column) for slot, column in slots.items()}
 
     def place(self, number: int | str) -> str:
