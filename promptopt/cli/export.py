@@ -9,7 +9,7 @@ from typing import Any
 from promptopt.cli import add_folder, count
 from promptopt.errors import UserError
 from promptopt.interrupts import holding
-from promptopt.models.chat import logit_bias
+from promptopt.models.chat import CONTINUING, logit_bias
 from promptopt.prompts.prompt import Template
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder, is_sweep, read_sweep
@@ -140,7 +140,7 @@ def _request(export: Export) -> dict[str, Any]:
         body["logit_bias"] = logit_bias({chat.tokens[x]: offset for x, offset in (export.offsets or {}).items()})
     if export.prompt and not written:
         body["messages"].append({"role": "assistant", "content": export.prompt})
-        body |= {"continue_final_message": True, "add_generation_prompt": False}
+        body |= CONTINUING
     # Some servers refuse a bias, even an empty one.
     body |= chat.fields | ({"logit_bias": None} if export.endpoint and not chat.tokens else {})
     # Some servers strip the space before a reply, and llama.cpp repeats the opening words.

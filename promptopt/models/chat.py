@@ -11,6 +11,8 @@ from promptopt.models.model import Input, TaskLM
 Messages = Sequence[Mapping[str, str]]
 # This is the largest logit bias that the API takes. It leaves a model only the biased tokens to reply with.
 LARGEST_BIAS = 100
+# These fields ask vLLM to go on with a last message of the assistant's. llama.cpp does so by itself.
+CONTINUING = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 def logit_bias(offsets: Mapping[int, float]) -> dict[str, float]:

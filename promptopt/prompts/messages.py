@@ -9,6 +9,7 @@ from promptopt.data.examples import Example
 from promptopt.errors import UserError
 from promptopt.models.chat import ChatLM, Messages
 from promptopt.models.model import Input, Segment, TaskLM
+from promptopt.prompts.instructions import either
 from promptopt.prompts.prompt import Prompt, Template
 
 ROLES = ("system", "developer", "user", "assistant")
@@ -49,8 +50,7 @@ def default_messages(
     """Write a system prompt from the labels and their descriptions, after the user's own `request`."""
     if any(SLOT in text for text in [request or "", *described.values()]):
         raise UserError(f"prompt.init or a description holds {SLOT}. To place the text yourself, set task.messages.")
-    *others, last = replies.values()
-    lines = [f"Classify the text as {', '.join(others)} or {last}. Answer with the label only."]
+    lines = [f"Classify the text as {either(list(replies.values()), 'or')}. Answer with the label only."]
     lines += [f"{replies[label]}: {text}" for label, text in described.items()]
     instruction = "\n".join(filter(None, [request, *lines]))
     try:

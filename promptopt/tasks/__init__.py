@@ -60,7 +60,7 @@ def open_predictor(export: Export, lm: TaskLM | None, device: str, store: Store)
         predictor = ReplyClassifier(prompt, export.labels, SaidLabel(lm, words, export.reply.max_new_tokens))
     elif export.conversation and isinstance(prompt, ChatPrompt) and isinstance(lm, ChatLM):
         predictor = BiasedReply(
-            prompt, export.labels, Verbalizer(words, export.offsets), lm, export.conversation.tokens
+            prompt, export.labels, Verbalizer(words, export.offsets), lm, ids=export.conversation.tokens
         )
     elif export.thresholds:
         thresholds = {label: export.thresholds[label] for label in export.labels}

@@ -1,8 +1,7 @@
 """Under a logit bias, a chat model may reply only with one token for each label. This file finds those tokens."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,9 +9,9 @@ from promptopt.data.examples import Example
 from promptopt.heads import ridge
 from promptopt.models.chat import ChatLM
 from promptopt.prompts.messages import ChatPrompt
-from promptopt.prompts.prompt import LabelWords, Verbalizer, listed_words
+from promptopt.prompts.prompt import LabelWords
 from promptopt.prompts.words import is_plain_word
-from promptopt.tasks.classifiers import LabelPredictor
+from promptopt.tasks.classifiers import WordClassifier
 from promptopt.tasks.rewards import truth_of
 from promptopt.tasks.verbalizers import calibrated
 
@@ -25,14 +24,13 @@ NOISE = 0.3
 
 
 @dataclass(frozen=True, eq=False)
-class BiasedReply(LabelPredictor):
+class BiasedReply(WordClassifier):
     """Its verbalizer has one token for each label, and its offsets are the request's logit bias."""
 
     prompt: ChatPrompt
-    verbalizer: Verbalizer
     lm: ChatLM
     # Each label's token has this id.
-    ids: Mapping[str, int]
+    ids: Mapping[str, int] = field(kw_only=True)
 
     @staticmethod
     def fitted(
@@ -41,7 +39,7 @@ class BiasedReply(LabelPredictor):
         """The bias takes out the model's liking for a token, and then favours the commoner labels."""
         scores = lm.score([prompt.render(row) for row in rows], [token for (token,) in words.values()])
         ids = {label: lm.token_id(token) for label, (token,) in words.items()}
-        return BiasedReply(prompt, list(words), calibrated(words, scores, rows, priors), lm, ids)
+        return BiasedReply(prompt, list(words), calibrated(words, scores, rows, priors), lm, ids=ids)
 
     @property
     def reading(self) -> str:
@@ -51,13 +49,6 @@ class BiasedReply(LabelPredictor):
         offsets = self.verbalizer.offsets or {}
         bias = {token: offsets[label] for label, (token,) in self.verbalizer.words.items()}
         return self.lm.under_bias([self.prompt.render(row) for row in rows], bias, [self.ids[x] for x in self.labels])
-
-    def load(self) -> None:
-        self.lm.load()
-
-    def exported(self) -> dict[str, Any]:
-        verbalizer = self.verbalizer
-        return {"labels": list(self.labels), "words": listed_words(verbalizer.words), "offsets": verbalizer.offsets}
 
 
 def first_tokens(lm: ChatLM, names: Mapping[str, str], space: str) -> LabelWords | None:

@@ -122,7 +122,8 @@ class ChatTask(LabelTask):
             if not self.lm.continues_reply():
                 self._notes.append("The server does not continue a reply, so the run learned no opening words.")
             elif self.settings.budget.steps != 0:
-                self._searched_words = first_tokens(self.lm, self.names, " ") or self._telling(FIRST_OPENING) or {}
+                words = first_tokens(self.lm, self.names, " ") or self._telling(self.prompt(FIRST_OPENING))
+                self._searched_words = words or {}
                 self._can_open = bool(self._searched_words)
         yield "the bias", self.best
 
@@ -152,13 +153,12 @@ class ChatTask(LabelTask):
             prompt = conversation.opening_with("")
             if words := first_tokens(self.lm, self.names, ""):
                 self._climb("bias", self._biased(prompt, words, self.train[: max(FITTED_ON // 4, 2 * len(words))]))
-            if words := self._telling("", conversation):
+            if words := self._telling(prompt):
                 self._climb("replies", self._biased(prompt, words, self.train))
         if isinstance(self.best, BiasedReply):
             self.conversation = self.best.prompt.conversation
 
-    def _telling(self, opening: str, conversation: Conversation | None = None) -> LabelWords | None:
-        prompt = (conversation or self.conversation).opening_with(opening)
+    def _telling(self, prompt: ChatPrompt) -> LabelWords | None:
         return telling_tokens(self.lm, prompt, self.train, self.splits.labels)
 
     def _biased(self, prompt: ChatPrompt, words: LabelWords, rows: Sequence[Example]) -> BiasedReply:
@@ -190,7 +190,7 @@ class ChatTask(LabelTask):
     def predictor(self, prompt: PromptSource) -> LabelPredictor:
         """Other opening words get reply words and a bias of their own."""
         opened = self.prompt(prompt.text)
-        words = self._telling(opened.text) or first_tokens(self.lm, self.names, " " * bool(opened.text))
+        words = self._telling(opened) or first_tokens(self.lm, self.names, " " * bool(opened.text))
         if words is None:
             raise UserError(f"{self.lm.name} offers too few words to reply with. Set prompt.style=instruction.")
         return self._biased(opened, words, self.train)

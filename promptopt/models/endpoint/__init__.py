@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from promptopt.errors import RunError, UserError
-from promptopt.models.chat import ChatLM, Messages, logit_bias
+from promptopt.models.chat import CONTINUING, ChatLM, Messages, logit_bias
 from promptopt.models.checks import about_the_proposer
 from promptopt.models.endpoint import replies
 from promptopt.models.endpoint.client import Client, Refused, adapted
@@ -51,8 +51,6 @@ BRIEF_TOKENS = 8192
 DRAFT_TOKENS = 160
 # Among the segments of an input, this and a role start a message.
 TURN = "\0"
-# These fields ask vLLM to go on with a last message of the assistant's. llama.cpp does so by itself.
-CONTINUING = {"continue_final_message": True, "add_generation_prompt": False}
 # In any vocabulary, each of these letters is one token.
 PROBE_OPENING = "a b c d e f g h"
 PROBE_TOKEN = " seven"
@@ -253,16 +251,16 @@ class EndpointLM(ChatLM):
     def _request(self, segments: Input, max_tokens: int, logprobs: int = 0) -> JsonRequest:
         self._count_cuts([segments])
         longest = self._longest_text(segments)
-        messages: list[dict[str, str]] = []
+        roles = []
+        contents = [""]
         for role, text in before_answer(segments):
             if role == "template" and text.startswith(TURN):
-                messages.append({"role": text.removeprefix(TURN), "content": ""})
+                roles.append(text.removeprefix(TURN))
+                contents.append("")
             else:
-                messages = messages or [{"role": "", "content": ""}]
-                messages[-1]["content"] += text[:longest] if role == "text" else text
-        is_chat = messages and messages[0]["role"]
-        content = messages if is_chat else "".join(each["content"] for each in messages)
-        return build_request(self.name, content, self.can.chat, max_tokens, logprobs)
+                contents[-1] += text[:longest] if role == "text" else text
+        messages = [{"role": role, "content": content} for role, content in zip(roles, contents[1:], strict=True)]
+        return build_request(self.name, messages or contents[0], self.can.chat, max_tokens, logprobs)
 
     def _first_tokens(self, inputs: Sequence[Input], read: Callable[[Reply], Any], words: Sequence[str]) -> list[Any]:
         requests = [(self._request(each, 1, int(self.settings.logprobs)), source_text(each)) for each in inputs]
