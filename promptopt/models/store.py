@@ -101,7 +101,7 @@ class Store:
         return [known[key] for key in keys]
 
     def texts(self, context: object, items: Sequence[Any], compute: Compute) -> list[list[str]]:
-        """Return this is `vectors` for lists of texts. Each byte of a list's JSON takes one entry of a vector."""
+        """This is `vectors` for lists of texts. Each byte of a list's JSON takes one entry of a vector."""
 
         def encoded(some: Any) -> list[np.ndarray]:
             return [np.frombuffer(json.dumps(texts).encode(), np.uint8) for texts in compute(some)]

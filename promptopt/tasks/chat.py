@@ -30,13 +30,13 @@ from promptopt.tasks.classifiers import LabelPredictor, Majority, ReplyClassifie
 from promptopt.tasks.labels import LabelTask
 from promptopt.tasks.rewards import LabelReward, balanced_reward, class_weights, truth_of
 from promptopt.tasks.task import Baselines, Workload
-from promptopt.tasks.turns import EXAMPLE_SETS, checked_conversation, example_sets
+from promptopt.tasks.turns import checked_conversation, example_sets, shown_rows_note
 from promptopt.tasks.verbalizers import LabelScores, reply_words
 
 log = logging.getLogger(__name__)
 
-# Each set of examples is tried on this many rows.
-TRIED_ON = 24
+# In each round, the best so many sets of examples are tried on so many rows.
+ROUNDS = ((12, 12), (4, 24), (2, 48))
 # Reply words and opening words are learned on this many rows, or on eight a class. A bias alone needs only a quarter.
 FITTED_ON = 256
 # At most this many other rows judge whether a stage helps. The first few do, if the lead is so many standard errors.
@@ -50,6 +50,9 @@ COMMON_WORDS = 1000
 FIRST_OPENING = "for this text is"
 # A small chat model's scores lie close together, so the reward spreads them by this factor.
 SHARPNESS = 2.0
+
+# For each predictor, whether it is right on each of the first rows of some list.
+Verdicts = dict[LabelPredictor, np.ndarray]
 
 
 class ChatTask(LabelTask):
@@ -83,7 +86,7 @@ class ChatTask(LabelTask):
         self.priors: Mapping[str, float] | None = None
         self._searched_words: LabelWords = {}
         self._judges: list[Example] = []
-        self._verdicts: dict[LabelPredictor, np.ndarray] = {}
+        self._verdicts: Verdicts = {}
         self._notes: list[str] = []
 
     @property
@@ -91,7 +94,7 @@ class ChatTask(LabelTask):
         return super().searches and self._can_open
 
     def workload(self) -> Workload:
-        stages = EXAMPLE_SETS * TRIED_ON + 3 * FITTED_ON + 6 * JUDGED_ON
+        stages = sum(sets * rows for sets, rows in ROUNDS) + 3 * FITTED_ON + 6 * JUDGED_ON
         return Workload(stages + 5 * len(self.splits.test or self.splits.dev))
 
     def prompt(self, text: str) -> ChatPrompt:
@@ -131,15 +134,23 @@ class ChatTask(LabelTask):
         """Keep the set with which the replies are most often right, and return its rows."""
         settings = self.settings
         labelled = unseen(self.splits.train, self._judges)
-        sets = example_sets(self.lm, self.own.messages, labelled, self.answer, settings.prompt.shots, settings.seed)
+        count, _ = ROUNDS[0]
+        shots = settings.prompt.shots
+        sets = example_sets(self.lm, self.own.messages, labelled, self.answer, count, shots, settings.seed)
         if not sets:
             return []
         log.info("Trying %s of examples.", counted(len(sets), "set"))
-        tried = (unseen(rows, list(chain(*sets.values()))) or rows)[:TRIED_ON]
+        tried = unseen(rows, list(chain(*sets.values()))) or rows
         # After good examples the reply is the label alone, so the trials do not wait for a longer one.
         brief = replace(self.question, max_new_tokens=max(map(self.lm.token_count, self.names.values())) + 1)
         trials = {each: ReplyClassifier(each.opening_with(""), self.splits.labels, brief) for each in sets}
-        shown = max(sets, key=lambda each: self._weights(tried) @ self._is_right(trials[each], tried))
+        ranked = list(sets)
+        verdicts: Verdicts = {}
+        for count, size in ROUNDS:
+            weights = self._weights(tried[:size])
+            scores = {each: weights @ self._is_right(trials[each], tried[:size], verdicts) for each in ranked[:count]}
+            ranked = sorted(scores, key=scores.__getitem__, reverse=True)
+        shown = ranked[0]
         self._climb("examples", self.by_reply(shown))
         self.best_plain = self.best
         self.conversation = shown
@@ -215,16 +226,18 @@ class ChatTask(LabelTask):
 
     def _better(self, old: LabelPredictor, new: LabelPredictor, standard_errors: float = 0.0) -> LabelPredictor:
         for rows in (self._judges[:FIRST_JUDGED_ON], self._judges):
-            for each in (old, new):
-                known = self._verdicts.get(each, np.empty(0))
-                self._verdicts[each] = np.append(known, self._is_right(each, rows[len(known) :]))
-            gains = self._verdicts[new][: len(rows)] - self._verdicts[old][: len(rows)]
+            gains = self._is_right(new, rows, self._verdicts) - self._is_right(old, rows, self._verdicts)
             if leads(gains, CLEAR_LEAD) or leads(-gains, CLEAR_LEAD):
                 break
         return new if leads(self._weights(rows) * gains - 1e-12, standard_errors) else old
 
-    def _is_right(self, predictor: LabelPredictor, rows: Sequence[Example]) -> np.ndarray:
-        return np.asarray(predictor.decide(predictor.probabilities(rows)) == truth_of(rows, self.splits.labels))
+    def _is_right(self, predictor: LabelPredictor, rows: Sequence[Example], verdicts: Verdicts) -> np.ndarray:
+        """Return 1 or 0 for each row. Only the rows past those that `verdicts` has are read."""
+        known = verdicts.get(predictor, np.empty(0))
+        new = rows[len(known) :]
+        right = predictor.decide(predictor.probabilities(new)) == truth_of(new, self.splits.labels)
+        verdicts[predictor] = np.append(known, right)
+        return verdicts[predictor][: len(rows)]
 
     def _weights(self, rows: Sequence[Example]) -> np.ndarray:
         """Every class counts alike, unless the class priors are known."""
@@ -261,10 +274,8 @@ class ChatTask(LabelTask):
                 )
             plain = percent(self.evaluate(self.best_plain, split).metrics.scores["accuracy"])
             notes.append(f"`export --format messages` prints messages that need no bias, and get {plain}.")
-        added = max(len(_messages(each)) for each in (winner, self.best_plain)) - len(self.own.messages)
-        if added:
-            notes.append(f"An export shows {counted(added // 2, 'row')} of yours. prompt.shots=0 keeps them out.")
-        return winner, notes
+        longest = max(_messages(winner), _messages(self.best_plain), key=len)
+        return winner, notes + shown_rows_note(self.own.messages, longest)
 
     def exported(self, predictor: Predictor) -> dict[str, Any]:
         ids = predictor.ids if isinstance(predictor, BiasedReply) else {}

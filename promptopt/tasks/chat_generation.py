@@ -10,12 +10,13 @@ from promptopt.data.sameness import unseen
 from promptopt.models.chat import ChatLM, Messages
 from promptopt.predictor import Predictor
 from promptopt.prompts.messages import ChatPrompt, Conversation, instruction_of, with_instruction
-from promptopt.runs.formatting import counted
 from promptopt.settings import Settings
 from promptopt.tasks.generation import GenerationTask
 from promptopt.tasks.task import Baselines
-from promptopt.tasks.turns import checked_conversation, example_sets
+from promptopt.tasks.turns import checked_conversation, example_sets, shown_rows_note
 
+# This many sets of examples are each tried on this many rows.
+EXAMPLE_SETS = 6
 TRIED_ON = 8
 
 
@@ -50,7 +51,8 @@ class ChatGenerationTask(GenerationTask):
         return self.prompt(instruction_of(self.messages))
 
     def stages(self) -> Iterator[tuple[str, Predictor | None]]:
-        sets = example_sets(self.lm, self.messages, self.train, self.answer, self._shots, self.settings.seed)
+        seed = self.settings.seed
+        sets = example_sets(self.lm, self.messages, self.train, self.answer, EXAMPLE_SETS, self._shots, seed)
         if sets:
             with self.deadline.attempt("the examples", 0.4):
                 tried = (unseen(self.train, list(chain(*sets.values()))) or self.train)[:TRIED_ON]
@@ -68,9 +70,7 @@ class ChatGenerationTask(GenerationTask):
     def finish(self, winner: Predictor) -> tuple[Predictor, list[str]]:
         is_own = winner.prompt == self._ladder["init"].prompt
         notes = ["Kept your prompt, because no stage helped."] if is_own else []
-        if added := len(self.messages) - len(self.settings.task.messages or ()):
-            notes.append(f"An export shows {counted(added // 2, 'row')} of yours. prompt.shots=0 keeps them out.")
-        return winner, notes
+        return winner, notes + shown_rows_note(self.settings.task.messages or (), self.messages)
 
     def exported(self, predictor: Predictor) -> dict[str, Any]:
         messages = with_instruction(self.messages, predictor.prompt.text)

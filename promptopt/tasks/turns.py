@@ -8,9 +8,9 @@ from promptopt.data.examples import Example
 from promptopt.errors import UserError
 from promptopt.models.chat import ChatLM, Messages
 from promptopt.prompts.messages import SLOT, Conversation, with_turns
-from promptopt.search.sampling import balanced, by_class
+from promptopt.runs.formatting import counted
+from promptopt.search.sampling import balanced, by_class, seeded
 
-EXAMPLE_SETS = 6
 # Examples must leave room for this fraction of the texts, and for this many more tokens, such as learned words.
 FITTING = 0.98
 SPARE_TOKENS = 48
@@ -36,9 +36,18 @@ def checked_conversation(lm: ChatLM, messages: Messages, learned_tokens: int) ->
 
 
 def example_sets(
-    lm: ChatLM, messages: Messages, rows: Sequence[Example], answer: Callable[[Example], str], shots: int, seed: int
+    lm: ChatLM,
+    messages: Messages,
+    rows: Sequence[Example],
+    answer: Callable[[Example], str],
+    count: int,
+    shots: int,
+    seed: int,
 ) -> dict[Conversation, list[Example]]:
-    """Draw class-balanced sets of examples. Each is at most half of the rows, and as large as fits."""
+    """Draw `count` class-balanced sets of examples. Each is at most half of the rows, and as large as fits.
+
+    In every other set the classes take turns. The rest are shuffled, since a small model may copy that pattern.
+    """
     # An example can only imitate a message of the user's.
     if not rows or next(each for each in messages if SLOT in each["content"])["role"] != "user":
         return {}
@@ -50,12 +59,19 @@ def example_sets(
         longest = np.quantile([len(row.fields["text"]) for row in members], SHORTER)
         shorter += [row for row in members if len(row.fields["text"]) <= longest]
     sets = {}
-    for number in range(EXAMPLE_SETS):
-        drawn = balanced(shorter, EXAMPLE_SETS * seed + number)[: min(shots, len(rows) // 2)]
+    for number in range(count):
+        drawn = balanced(shorter, count * seed + number)[: min(shots, len(rows) // 2)]
         while drawn:
-            shown = Conversation.of(lm, with_turns(messages, [(row.fields["text"], answer(row)) for row in drawn]))
+            ordered = seeded(seed, "turns", number).sample(drawn, len(drawn)) if number % 2 else drawn
+            shown = Conversation.of(lm, with_turns(messages, [(row.fields["text"], answer(row)) for row in ordered]))
             if has_room(lm, shown, SPARE_TOKENS, long):
                 sets[shown] = drawn
                 break
             drawn.pop()
     return sets
+
+
+def shown_rows_note(own: Messages, exported: Messages) -> list[str]:
+    """Return a note for the result if the exported messages hold some of the user's rows."""
+    rows = (len(exported) - len(own)) // 2
+    return [f"An export shows {counted(rows, 'row')} of yours. prompt.shots=0 keeps them out."] if rows else []

@@ -82,7 +82,7 @@ def test_the_request_gets_the_reported_predictions(cli, chat, tiny, every_stage_
 
 
 def test_a_prompt_that_no_stage_improves_is_kept(cli, chat, monkeypatch):
-    monkeypatch.setattr(ChatTask, "_is_right", lambda task, predictor, rows: np.zeros(len(rows)))
+    monkeypatch.setattr(ChatTask, "_is_right", lambda task, predictor, rows, verdicts: np.zeros(len(rows)))
     assert "Kept your prompt" in cli("train", *chat, "prompt.init=Be brief.").out
     request = json.loads(cli("export", "run", "--format", "request").out)["request"]
     assert request["messages"] == json.loads(cli("export", "run", "--format", "messages").out)
@@ -188,9 +188,34 @@ def test_reply_words_are_found_among_noise():
 def test_examples_leave_room_for_long_texts(tiny):
     lm = opened(tiny("long_instruct"), max_length=300)
     rows = [Example({"text": text * (1 + 14 * (at % 8 == 0))}, label) for at, (text, label) in enumerate(MARKED[:40])]
-    sets = example_sets(lm, [{"role": "user", "content": "{text}"}], rows, lambda row: row.label, 16, 0)
+    sets = example_sets(lm, [{"role": "user", "content": "{text}"}], rows, lambda row: row.label, 6, 16, 0)
     assert sets and all(len(drawn) < 16 for drawn in sets.values())
     assert not any(lm.is_cut(each.opening_with("it was").render(row)) for each in sets for row in rows)
+
+
+def test_sets_of_examples_are_balanced_and_not_all_in_one_pattern(tiny):
+    rows = [Example({"text": text}, label) for text, label in MARKED[:40]]
+    messages = [{"role": "user", "content": "{text}"}]
+    sets = example_sets(opened(tiny("long_instruct"), max_length=300), messages, rows, lambda row: row.label, 8, 4, 0)
+    orders = [[each["content"] for each in shown.messages[1::2]] for shown in sets]
+    assert len(orders) == 8 and all(order.count(order[0]) == 2 for order in orders)
+    assert {order[:2] == order[2:] for order in orders} == {True, False}
+
+
+def test_a_set_of_examples_that_starts_well_must_hold_its_lead(cli, chat, monkeypatch):
+    """The first set is right on the rows of the first round only, and the second on all but the first of them."""
+    seen = []
+
+    def is_right(task, predictor, rows, verdicts):
+        conversation = predictor.prompt.conversation
+        seen.extend({conversation} - {*seen})
+        places = np.arange(len(rows))
+        return 1.0 * {0: places < 12, 1: places > 0}.get(seen.index(conversation), places < 0)
+
+    monkeypatch.setattr(ChatTask, "_is_right", is_right)
+    write_csv(Path("rows.csv"), MARKED[:120])
+    cli("train", *chat, "budget.steps=0")
+    assert json.loads(cli("export", "run", "--format", "messages").out) == seen[1].messages
 
 
 def test_a_template_without_a_system_role_or_with_an_open_thought(tiny, monkeypatch):
