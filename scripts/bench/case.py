@@ -29,7 +29,8 @@ Results = dict[tuple[str, str, int], Figures]
 class Method:
     """A way to measure something. By default it runs on all of `tasks`, with this many `seeds`.
 
-    Its `score` is compared in pairs with each entry of `against`, which is `METHOD` or `METHOD.FIGURE`.
+    Its `score` is compared in pairs with each entry of `against`, which is `METHOD` or `METHOD.FIGURE`. An entry
+    that starts with `FIGURE:` is compared with that figure instead.
     """
 
     about: str

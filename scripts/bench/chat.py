@@ -12,6 +12,7 @@ from case import SUITE, Case, Figures, Method, Run
 
 TASKS = [task for task in SUITE if task != "banking77"]
 TEST_ROWS = 200
+BIAS_ROWS = 64
 LARGER = ["task_lm.name=HuggingFaceTB/SmolLM2-360M-Instruct", "data.max_test=100"]
 
 
@@ -45,22 +46,25 @@ def controls(more: list[str], case: Case) -> Figures:
     from promptopt.prompts.messages import Conversation, with_turns
     from promptopt.prompts.prompt import Verbalizer
     from promptopt.search.sampling import capped
-    from promptopt.tasks.biased import BiasedReply, first_tokens
+    from promptopt.tasks.biased import first_tokens
     from promptopt.tasks.chat import ChatTask
+    from promptopt.tasks.classifiers import WordClassifier
+    from promptopt.tasks.verbalizers import calibrated
     from promptopt.workflows.splits import read_splits
 
     given = compose(from_arguments([*settings(case), *more, *case.settings]))
     task = ChatTask(given, read_splits(given).splits, {}, False)
     test = capped(task.splits.test, given.data.max_test, given.data.seed)
-    words = first_tokens(task.lm, task.names, "")
+    # Labels that share their first token are scored whole.
+    words = first_tokens(task.lm, task.names, "") or {label: [name] for label, name in task.names.items()}
     count = 2 * len(task.names)
     turns = [(row.fields["text"], task.answer(row)) for row in task.train[:count]]
     shown = Conversation.of(task.lm, with_turns(task.own.messages, turns))
-    predictors = {"examples": task.by_reply(shown)}
-    if words:
-        unbiased = Verbalizer(words, dict.fromkeys(words, 0.0))
-        predictors["bias"] = BiasedReply.fitted(task.lm, shown.opening_with(""), words, task.train[count:][:64], None)
-        predictors["only_labels"] = replace(predictors["bias"], prompt=task.prompt(""), verbalizer=unbiased)
+    only_labels = WordClassifier.of(task.prompt(""), task.lm, Verbalizer(words))
+    unbiased = replace(only_labels, prompt=shown.opening_with(""))
+    rows = task.train[count:][:BIAS_ROWS]
+    biased = replace(unbiased, verbalizer=calibrated(words, unbiased.scores(rows), rows))
+    predictors = {"only_labels": only_labels, "examples": task.by_reply(shown), "bias": biased}
     return {key: 100 * each.evaluate(test, "test").metrics.scores["accuracy"] for key, each in predictors.items()}
 
 
@@ -81,7 +85,7 @@ def generated(request: dict[str, Any], texts: Sequence[str]) -> Iterator[str]:
     shared = next(place for place, tokens in enumerate(zip(*inputs, strict=False)) if len(set(tokens)) > 1)
     with torch.no_grad():
         start = model(torch.tensor([inputs[0][:shared]])).cache
-    bias = [[[int(token)], value] for token, value in request["logit_bias"].items()]
+    bias = [[[int(token)], value] for token, value in request.get("logit_bias", {}).items()]
     for ids in inputs:
         options = {"max_new_tokens": request["max_tokens"], "do_sample": False, "sequence_bias": bias or None}
         reply = model.generate(torch.tensor([ids]), cache=deepcopy(start), **options)[0, len(ids) :]
@@ -90,10 +94,14 @@ def generated(request: dict[str, Any], texts: Sequence[str]) -> Iterator[str]:
 
 def against_replies(case: Case, reply_to: Any) -> Figures:
     """Compare the labels that the run reported with those of `reply_to(request, texts)`."""
+    from promptopt.models.mentions import named_label
+
     run = case.train(*settings(case), name="chat")
     exported = json.loads(case.promptopt("export", run.path, "--format", "request").output)
     rows = run.read("predictions.jsonl")
-    said = [exported["labels"].get(x) for x in reply_to(exported["request"], [row["fields"]["text"] for row in rows])]
+    replies = reply_to(exported["request"], [row["fields"]["text"] for row in rows])
+    # Without a bias, the reply is free text.
+    said = [exported["labels"].get(reply) or named_label(reply, exported["labels"]) for reply in replies]
     shares = {
         key: 100 * fmean(label == row[field] for label, row in zip(said, rows, strict=True))
         for key, field in (("accuracy", "label"), ("same_label", "prediction"))
@@ -106,9 +114,25 @@ METHODS = {
         "The chat recipe on SmolLM2-135M-Instruct",
         partial(chat, []),
         [*TASKS, "banking77", "messages"],
-        against=["chat_controls.only_labels", "chat_controls.bias", "chat_random"],
+        against=[
+            "chat_controls.only_labels",
+            "chat_controls.bias",
+            "messages:chat_controls.examples",
+            "chat_random",
+            "opening:chat_random.opening",
+            "opening:chat.replies",
+        ],
     ),
     "chat_random": Method("`chat` with random opening words", partial(chat, ["learner=random"]), [*TASKS, "messages"]),
+    "chat_private": Method(
+        "`chat` with prompt.shots=0",
+        partial(chat, ["prompt.shots=0"]),
+        TASKS,
+        against=["opening:chat_private_random.opening", "opening:chat_private.replies"],
+    ),
+    "chat_private_random": Method(
+        "The same with random opening words", partial(chat, ["prompt.shots=0", "learner=random"]), TASKS
+    ),
     "chat_controls": Method("The controls of `chat`", partial(controls, []), TASKS),
     "chat_360m": Method(
         "`chat` on the 360M model, without opening words",

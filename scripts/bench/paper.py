@@ -3,20 +3,21 @@
 import random
 from functools import partial
 
-from case import Case, Figures, Method, Run, json_lines, read_rows
+import yaml
+from case import ROOT, Case, Figures, Method, Run, json_lines, read_rows
 
 # The preset of each task, and its folder.
 FOLDERS = {"sst2": "sst-2", "sst5": "sst-5", "subj": "subj", "trec": "trec", "agnews": "agnews", "yahoo": "yahoo"}
 TABLE = ("task_lm=roberta-large", "experiment=taught", "budget.queries=6000")
-LABEL_WORDS = {"given": (), "auto": ("task.words=auto", "task.calibrate=auto")}
 TABLE_TEST_ROWS = 1000
+# A run would score each of its baselines on the test rows too, so `eval` scores them afterwards.
+FEW_TEST_ROWS = "data.max_test=8"
 SQL_QUERIES = {"sst2": 12_000, "subj": 12_000, "trec": 20_000}
 
 
-def train(case: Case, *settings: str, name: str | None = None) -> Run:
-    """The run scores hardly any test rows, since it would score each of its baselines on them too."""
+def train(case: Case, *settings: str) -> Run:
     data = [f"task={case.task}", f"data.root={case.data / 'classification'}", f"data.split=16-{case.draw}"]
-    return case.train(*data, "data.max_test=8", *settings, name=name)
+    return case.train(*data, FEW_TEST_ROWS, *settings)
 
 
 def accuracies(case: Case, run: Run, *arguments: str) -> list[float]:
@@ -24,11 +25,19 @@ def accuracies(case: Case, run: Run, *arguments: str) -> list[float]:
     return [100 * line["metrics"]["accuracy"] for line in lines]
 
 
-def table_row(words: str, case: Case) -> Figures:
-    run = train(case, *TABLE, *LABEL_WORDS[words], name=words)
-    rows = read_rows(case.data / "classification" / FOLDERS[case.task] / f"16-{case.draw}" / "test.tsv")
-    sample = case.write("test.csv", random.Random(0).sample(rows, min(len(rows), TABLE_TEST_ROWS)))
-    (accuracy,) = accuracies(case, run, f"data.test={sample}")
+def table_row(learns_words: bool, case: Case) -> Figures:
+    """The paper's label words become the labels' names. Learned words then compete with them, as in any run."""
+    preset = yaml.safe_load((ROOT / "configs" / "task" / f"{case.task}.yaml").read_text(encoding="utf-8"))
+    folder = case.data / "classification" / FOLDERS[case.task] / f"16-{case.draw}"
+    files = {}
+    for split in ("train", "dev", "test"):
+        rows = [(text, preset["words"][int(label)]) for text, label in read_rows(folder / f"{split}.tsv")]
+        rows = random.Random(0).sample(rows, TABLE_TEST_ROWS) if len(rows) > TABLE_TEST_ROWS else rows
+        files[split] = f"data.{split}={case.write(f'{split}.csv', rows)}"
+    words = ["task.words=null", "task.calibrate=auto"] if learns_words else []
+    named = [f"task={case.task}", f"task.labels=[{','.join(preset['words'])}]", *files.values()]
+    run = case.train(*named, FEW_TEST_ROWS, *TABLE, *words)
+    (accuracy,) = accuracies(case, run, files["test"])
     return {"accuracy": accuracy, "words": run.read("prompt.json")["words"]} | run.search()
 
 
@@ -41,9 +50,9 @@ def soft_q(settings: list[str], case: Case) -> Figures:
 
 
 METHODS = {
-    "paper_given": Method("The paper's table, with its label words", partial(table_row, "given"), list(FOLDERS)),
+    "paper_given": Method("The paper's table, with its label words", partial(table_row, False), list(FOLDERS)),
     "paper_auto": Method(
-        "The same with learned label words", partial(table_row, "auto"), list(FOLDERS), against=["paper_given"]
+        "The same with learned label words", partial(table_row, True), list(FOLDERS), against=["paper_given"]
     ),
     "sql": Method("Soft Q-learning on distilroberta", partial(soft_q, []), list(SQL_QUERIES), 3, ["sql_random"]),
     "sql_random": Method("The same by random sampling", partial(soft_q, ["learner=random"]), list(SQL_QUERIES), 3),

@@ -34,17 +34,20 @@ def table(shown: Keys, results: Results, methods: Mapping[str, Method]) -> str:
 
 def leads(name: str, method: Method, shown: Keys, results: Results) -> Iterator[str]:
     """A pair is two results for the same task and seed. The interval is Student's."""
-    for other in method.against:
+    for entry in method.against:
+        score, _, other = entry.rpartition(":")
         other_name, _, figure = other.partition(".")
+        pairs = ((results[key], results.get((other_name, *key[1:]), {})) for key in shown if key[0] == name)
         gaps = [
-            results[own, task, seed][method.score] - results[other_name, task, seed][figure or method.score]
-            for own, task, seed in shown
-            if own == name and (other_name, task, seed) in results
+            ours[score or method.score] - theirs[figure or method.score]
+            for ours, theirs in pairs
+            if (score or method.score) in ours and (figure or method.score) in theirs
         ]
         if len(gaps) > 1:
             mean = fmean(gaps)
             margin = stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps)
-            yield f"{name} less {other}: {mean:+.1f} ({mean - margin:+.1f} to {mean + margin:+.1f}), {len(gaps)} pairs."
+            lead = f"{mean:+.1f} ({mean - margin:+.1f} to {mean + margin:+.1f})"
+            yield f"{name}{'.' * bool(score)}{score} less {other}: {lead}, {len(gaps)} pairs."
 
 
 def number(value: float) -> str:
