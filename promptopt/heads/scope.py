@@ -21,6 +21,8 @@ REFUSED = 0.035
 OFF_TOPIC = 0.05
 # What a deviation of confidence is worth, in deviations of similarity.
 CONFIDENCE = 0.25
+# The threshold may be the score of a labelled row, which must be in scope however a CPU rounds.
+ROUNDING = 1e-5
 
 
 def on_topic(head: Head, labelled: Sequence[Example], unlabelled: Sequence[Example]) -> list[Example]:
@@ -58,4 +60,4 @@ def fit_scope(
 def in_scope(scope: ScopeExport, vectors: np.ndarray, confidence: np.ndarray) -> np.ndarray:
     points = np.frombuffer(base64.b64decode(scope.points), np.int8).reshape(-1, len(scope.centre))
     nearest = (unit_rows(vectors - scope.centre) @ unit_rows(points).T).max(1)
-    return np.asarray(nearest + scope.confidence_weight * confidence >= scope.threshold)
+    return np.asarray(nearest + scope.confidence_weight * confidence >= scope.threshold - ROUNDING)
