@@ -1,4 +1,5 @@
 import gc
+import os
 from dataclasses import dataclass
 from functools import cache
 
@@ -11,12 +12,16 @@ settings.register_profile("quick", derandomize=True, deadline=None, database=Non
 settings.load_profile("quick")
 # torch and transformers hold millions of objects, which every full collection would go through.
 gc.set_threshold(100_000)
+# With tiny models, compiling a kernel takes far longer than running it, so oneDNN keeps more of them.
+os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="1024", LRU_CACHE_CAPACITY="1024")
 
 
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("PROMPTOPT_CACHE", str(tmp_path / "score-cache"))
     monkeypatch.chdir(tmp_path)
+    # No test outlives a power cut, so none waits for the disk.
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     gc.collect()
     gc.freeze()
 

@@ -142,7 +142,8 @@ class Store:
             connection = sqlite3.connect(self.path, timeout=60, isolation_level="IMMEDIATE", check_same_thread=False)
             self._connection = connection
             self._inode = self.path.stat().st_ino
-            connection.execute("PRAGMA synchronous=NORMAL")
+            # Waiting for the disk is not worth it. After a power cut, the checksums show any damage.
+            connection.execute("PRAGMA synchronous=OFF")
             connection.execute(
                 "CREATE TABLE IF NOT EXISTS scores (key BLOB PRIMARY KEY, value BLOB, crc INT, used INT)"
             )
