@@ -103,6 +103,17 @@ def test_a_run_searches_only_what_the_server_can_do(cli, tiny, abilities, has_bi
         assert "tried only examples" in out and "Kept your prompt" in out and "logit_bias" not in exported["request"]
 
 
+def test_a_busy_server_is_asked_again_for_its_tokens(cli, tiny):
+    refusals = [(503, {"error": {"message": "Busy"}})] * 2
+
+    def busy(path, body):
+        return refusals.pop() if path == "/tokenize" and refusals else ChatServer()(path, body)
+
+    with Proxy(busy) as proxy:
+        trained(cli, tiny, proxy)
+    assert not refusals and json.loads(cli("export", "run", "--format", "request").out)["request"]["logit_bias"]
+
+
 def test_the_request_has_the_changes_that_a_reasoning_model_asked_for(cli, tiny):
     def reasoning(path, body):
         for field, refusal in (("max_tokens", "Use max_completion_tokens"), ("temperature", "No temperature")):

@@ -165,16 +165,16 @@ class Client:
         """Return the ids of a text's tokens, or none. llama.cpp and vLLM have a route for that beside the API."""
         url = str(self.settings.url).rstrip("/").removesuffix("/v1") + "/tokenize"
         body = {"model": self.settings.name, "content": text, "prompt": text, "add_special_tokens": False}
-        try:
-            return list(map(int, json.loads(self._client.post(url, body=body, cast_to=bytes))["tokens"]))
-        except self._openai.APIConnectionError as error:
-            raise ServerDown(f"The server at {self.url} does not answer.") from error
-        except self._openai.APIStatusError as error:
-            if error.status_code in (429, 502, 503, 504):
-                raise ServerDown(f"The server at {self.url} is busy (HTTP {error.status_code}).") from None
-            return []
-        except (ValueError, LookupError, TypeError):
-            return []
+        for attempt in range(self.settings.retries + 1):
+            time.sleep(attempt and min(FIRST_WAIT * 3 ** (attempt - 1), LONGEST_BACKOFF))
+            try:
+                return list(map(int, json.loads(self._client.post(url, body=body, cast_to=bytes))["tokens"]))
+            except self._openai.APIConnectionError:
+                continue
+            except (self._openai.APIStatusError, ValueError, LookupError, TypeError) as error:
+                if getattr(error, "status_code", None) not in (429, 502, 503, 504):
+                    return []
+        raise ServerDown(f"The server at {self.url} is busy, or does not answer.")
 
     def _learn(self, changes: frozenset[str]) -> None:
         """Only changes that led to a reply are kept, since a refusal may name a field merely by quoting the request."""
