@@ -56,23 +56,19 @@ def final_evaluation(task: Task, winner: Predictor, result: Result, folder: RunF
         advance = progress.advance
         with _timing(task, "learned", speeds):
             own = task.evaluate_in_time(winner, reported, task.reported_share, advance)
-        learned = {}
-        for split in unreported:
-            with task.deadline.attempt(f"the score on {split}", OTHER_SPLIT_SHARE):
-                learned[split] = task.evaluate_in_time(winner, split, 1.0, advance)
+        learned = {split: task.evaluate_in_time(winner, split, OTHER_SPLIT_SHARE, advance) for split in unreported}
         learned[reported] = own
         folder.write_predictions(own.records)
         if learned.keys() >= FITTED:
             fitted = [*learned["train"].records, *learned["dev"].records]
             folder.write_predictions(fitted, folder.training_predictions_file)
         for name, baseline in baselines.items():
-            scored = [split for split in splits.get(name, ()) if split in learned]
             try:
                 with task.deadline.attempt(f"the score of {(TO_BEAT | BESIDE).get(name, name)}", BASELINE_SHARE):
                     if predictor := baseline and baseline():
                         # A prompt that the head reads under has been read already, so its time says nothing.
                         with _timing(task, name, speeds if name == "plain" and result.steps else {}):
-                            found[name] = {x: task.evaluate(predictor, x, advance) for x in scored}
+                            found[name] = {x: task.evaluate(predictor, x, advance) for x in splits[name]}
             except (UserError, RunError) as error:
                 if not task.excuses(error):
                     raise

@@ -221,7 +221,7 @@ class StyleTask(GenerationTask):
     def set_up(self, choices: Choices | None) -> None:
         """A judge is fitted now, so that the warning about a weak one comes before the search."""
         super().set_up(choices)
-        self.judge.load()
+        self.judge.load(self.deadline)
 
     def wanted_start(self, row: Example) -> str:
         """A rewrite that starts as its input does tends to keep the content."""

@@ -19,11 +19,13 @@ from transformers import (
 
 from promptopt.data.examples import Example
 from promptopt.data.labels import label_key
+from promptopt.deadline import Deadline
 from promptopt.errors import RunError, UserError
 from promptopt.models.text_model import TextModel
 from promptopt.pretrained import Pretrained, find, hub_revision
 from promptopt.prompts.prompt import Pair
 from promptopt.runs.export import StyleExport
+from promptopt.search.sampling import balanced
 from promptopt.settings import TaskSettings
 from promptopt.tasks.bertscore import BertScore, Embedded
 from promptopt.tasks.generator import PickingJudge
@@ -40,6 +42,9 @@ WEAK_JUDGE = 0.7
 # Outputs, and the examples that a judge is fitted on, are embedded this many at a time, which keeps memory flat.
 WINDOW = 1024
 FIT_WINDOW = 256
+# Under `budget.minutes`, the fit may take this share of the time left, and has this many examples a style at least.
+FIT_SHARE = 0.4
+FEWEST_A_STYLE = 16
 
 
 @dataclass(eq=False)
@@ -107,12 +112,13 @@ class StyleJudge(PickingJudge):
     def content(self) -> BertScore:
         return BertScore(self.models["task.content_model"], self.device)
 
-    def load(self) -> StyleExport:
+    def load(self, deadline: Deadline | None = None) -> StyleExport:
         content = self.content
         if self.spec.judge is not None:
             self._model("task.judge")
         elif self.spec.weights is None:
-            self.spec = self.spec.model_copy(update=_fit(content, self.examples["train"], self.examples["dev"]))
+            train, dev = (balanced(self.examples[split], 0) for split in ("train", "dev"))
+            self.spec = self.spec.model_copy(update=_fit(content, train, dev, deadline or Deadline(None)))
         return self.spec
 
     def __call__(self, pairs: Sequence[Pair], outputs: Sequence[str]) -> np.ndarray:
@@ -246,11 +252,22 @@ def _label_index(source: Pretrained, label: str, key: str) -> int:
     return by_name[label.casefold()]
 
 
-def _fit(content: BertScore, train: Sequence[Example], dev: Sequence[Example]) -> dict[str, Any]:
-    """Fit a classifier of styles, and return its fields in an export."""
-    texts = [example.fields["text"] for example in [*train, *dev]]
-    windows = (texts[start : start + FIT_WINDOW] for start in range(0, len(texts), FIT_WINDOW))
-    features = np.concatenate([_features(list(map(content.embed(each).__getitem__, each))) for each in windows])
+def _fit(content: BertScore, train: Sequence[Example], dev: Sequence[Example], deadline: Deadline) -> dict[str, Any]:
+    """Fit a classifier of styles on as many of the examples as there is time for. Return its fields in an export."""
+    vectors: dict[str, np.ndarray] = {}
+
+    def read(count: int) -> int:
+        texts = [text for row in [*train[:count], *dev[:count]] if (text := row.fields["text"]) not in vectors]
+        for start in range(0, len(texts), FIT_WINDOW):
+            embedded = content.embed(texts[start : start + FIT_WINDOW])
+            vectors.update(zip(embedded, _features(list(embedded.values())), strict=True))
+        return count
+
+    fewest = FEWEST_A_STYLE * len({row.label for row in train})
+    count = deadline.as_many_as_fit("examples of the style judge", max(len(train), len(dev)), read, FIT_SHARE, fewest)
+    train = train[:count]
+    dev = dev[:count]
+    features = np.stack([vectors[row.fields["text"]] for row in [*train, *dev]])
     from sklearn.linear_model import LogisticRegression
 
     mean = _finite(features)[: len(train)].mean(0)

@@ -59,6 +59,10 @@ RECIPES = {
 }
 
 
+# Reading all the examples for its judge would take longer than the limit.
+RECIPES["long_style"] = RECIPES["style"] + " data.train=long.csv"
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_run_ends_in_time_with_a_score_and_says_what_it_left_out(cli, tiny, clock, monkeypatch, recipe):
     def slow_norm(states, *rest, real=torch.nn.functional.layer_norm, **named):
@@ -66,6 +70,8 @@ def test_a_run_ends_in_time_with_a_score_and_says_what_it_left_out(cli, tiny, cl
         return real(states, *rest, **named)
 
     write_csv(Path("rows.csv"), MARKED[:60])
+    long = [(" ".join(text for text, _ in MARKED[at % 97 :: at // 97 + 11][:8]), "ab"[at % 2]) for at in range(1300)]
+    write_csv(Path("long.csv"), [(text, label.replace("a", "positive")) for text, label in long])
     write_csv(Path("test.csv"), MARKED[60:200])
     write_csv(Path("pool.csv"), [(text,) for text, _ in MARKED[200:]], ["text"])
     models = {name: tiny(name) for name in ("roberta", "bert", "gpt2", "long_gpt2")}
@@ -76,5 +82,6 @@ def test_a_run_ends_in_time_with_a_score_and_says_what_it_left_out(cli, tiny, cl
     result = RunFolder(Path("run")).result()
     assert 60 < result.waited_seconds <= 1.15 * 120
     scored = result.metrics["test"].examples
-    assert result.stop_reason == "minutes" and scored >= 4
+    assert result.stop_reason == "minutes" and scored >= 4 and result.metrics["dev"].examples >= 4
     assert scored == RunFolder(Path("run")).manifest().data_rows["test"] or "test rows to score" in result.warnings[-1]
+    assert recipe != "long_style" or "examples of the style judge" in result.warnings[-1]
