@@ -19,7 +19,7 @@ from promptopt.errors import UserError
 from promptopt.models.backends import run_padded
 from promptopt.models.encoding import Encoder
 from promptopt.models.lowering import lower
-from promptopt.models.model import PROBE, Model, Precision, Segment
+from promptopt.models.model import PROBE, Model, Segment
 from promptopt.models.store import Store
 from promptopt.models.text_model import MAX_TOKENS, read_rows
 from promptopt.pretrained import SAFE_LOADING, Pretrained, find, pick_device
@@ -115,8 +115,8 @@ class EmbedderModule(nn.Module):
         found = read_rows(self.model, rows, lambda ids, mask, _: self(ids, mask))
         return torch.stack(found).cpu().numpy()
 
-    def lower(self, precision: Precision) -> None:
-        lower(self.model, precision, self.embed)
+    def lower(self) -> None:
+        lower(self.model, self.embed)
 
     def tokens(self, texts: Sequence[str], max_length: int) -> list[list[int]]:
         if self.encoder.chat:

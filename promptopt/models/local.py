@@ -235,9 +235,9 @@ class Runner:
         assert isinstance(backend, PlainBackend)
         return self._compute(lambda: backend.states(rows, self.batch_tokens, wide=True), rows).cpu().numpy()
 
-    def lower(self, precision: Precision) -> None:
+    def lower(self) -> None:
         """A seq2seq reader spends its time in its encoder."""
-        lower(self.model.get_encoder(), precision, lambda texts: self.states([(Segment("text", x),) for x in texts]))
+        lower(self.model.get_encoder(), lambda texts: self.states([(Segment("text", x),) for x in texts]))
 
     def fingerprint(self) -> np.ndarray:
         return self._read(self._probes[-1:], list(self._probes[-1].ids[:16]), True, "fp32")[0]

@@ -1,4 +1,4 @@
-"""Running a reader's linear layers in int8 on a CPU, or in bf16 on a GPU, if its features stay close to fp32's."""
+"""Running a reader's linear layers in int8 on a CPU, if its features stay close to fp32's."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from promptopt import onednn
@@ -31,12 +30,13 @@ LARGEST_ERROR = 0.25
 
 
 def reader_precision(model: Any) -> Precision:
-    """Return the fastest precision for a reader on its device. Masked and causal models have the fast path instead."""
+    """Return the precision for a reader on its device. Masked and causal models have the fast path instead.
+
+    A GPU gets fp32, since in bf16 a row's batch could change its label.
+    """
     width = getattr(model.source.config, "hidden_size", 0)
     if width < NARROWEST or getattr(model, "kind", None) in ("masked", "causal"):
         return "fp32"
-    if model.device.type == "cuda" and torch.cuda.is_bf16_supported(False):
-        return "bf16"
     return "int8" if model.device.type == "cpu" and onednn.cpu_has("avx2") and onednn.has_int8() else "fp32"
 
 
@@ -46,11 +46,10 @@ class LoweredLinear(nn.Module):
     # T5 looks at the type of a layer's weight.
     weight = None
 
-    def __init__(self, layer: nn.Linear, precision: Precision) -> None:
+    def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self.precision = precision
         self.multiply: Callable[[Tensor], Tensor] | None = None
-        self._build = partial(onednn.Int8Linear if precision == "int8" else _bf16_linear, layer.weight, layer.bias)
+        self._build = partial(onednn.Int8Linear, layer.weight, layer.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, -2)
@@ -60,11 +59,11 @@ class LoweredLinear(nn.Module):
         return self.multiply(tokens).unflatten(0, x.shape[:-1])
 
 
-def lower(model: nn.Module, precision: Precision, read: Callable[[Sequence[str]], np.ndarray]) -> None:
+def lower(model: nn.Module, read: Callable[[Sequence[str]], np.ndarray]) -> None:
     """Change the layers of the model's blocks in place. `read` gives the features of some texts."""
     blocks = tuple(f"{name}." for name, each in model.named_modules() if isinstance(each, nn.ModuleList))
     exact = {name: each for name, each in model.named_modules() if name.startswith(blocks)}
-    lowered = {name: LoweredLinear(each, precision) for name, each in exact.items() if isinstance(each, nn.Linear)}
+    lowered = {name: LoweredLinear(each) for name, each in exact.items() if isinstance(each, nn.Linear)}
     # T5 computes its approximation of GELU in eight passes. The exact function takes one.
     gelus = {name: nn.GELU() for name, each in exact.items() if type(each).__name__ == "NewGELUActivation"}
     wanted = read(CHECKED)
@@ -76,21 +75,16 @@ def lower(model: nn.Module, precision: Precision, read: Callable[[Sequence[str]]
         error = float(np.linalg.norm(read(CHECKED) - wanted, axis=1).max() / np.linalg.norm(wanted[0] - wanted[1]))
     except (AttributeError, TypeError):  # The model reads a layer's weight itself.
         error = np.inf
-    log.debug("In %s, the features are off by %.3f.", precision, error)
+    log.debug("In int8, the features are off by %.3f.", error)
     if not error <= LARGEST_ERROR:
-        log.info("This model is not accurate in %s, so it runs in fp32.", precision)
+        log.info("This model is not accurate in int8, so it runs in fp32.")
         _replace(model, {name: exact[name] for name in [*lowered, *gelus]})
 
 
 def is_int8(model: nn.Module) -> bool:
-    return any(isinstance(each, LoweredLinear) and each.precision == "int8" for each in model.modules())
+    return any(isinstance(each, LoweredLinear) for each in model.modules())
 
 
 def _replace(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
     for name, layer in layers.items():
         model.set_submodule(name, layer)
-
-
-def _bf16_linear(weight: Tensor, bias: Tensor | None, sample: Tensor) -> Callable[[Tensor], Tensor]:
-    weights = [each.bfloat16() for each in (weight, bias) if each is not None]
-    return lambda x: nn.functional.linear(x.bfloat16(), *weights).float()

@@ -149,7 +149,7 @@ class Model(ABC):
     expected: Sequence[float] | None = None
     # The models that are closed to make room for this one.
     takes_turns_with: Sequence["Model"] = ()
-    # A model that only reads for a head may compute all its answers in a lower precision.
+    # A model that only reads for a head may compute all its answers in int8.
     precision: Precision = "fp32"
     _fingerprint: Any = None
 
@@ -190,7 +190,7 @@ class Model(ABC):
             if self.expected:
                 self._check_fingerprint(self._fingerprint)
             if self.precision != "fp32":
-                loaded.lower(self.precision)
+                loaded.lower()
             self._loaded = loaded
             self.store.last_loading_seconds = time.monotonic() - started
             self.store.loading_seconds += self.store.last_loading_seconds

@@ -142,8 +142,8 @@ class EntailmentModule(nn.Module):
     def fingerprint(self) -> np.ndarray:
         return self.judge([(PROBE, "It was late.")])[0, :16]
 
-    def lower(self, precision: Precision) -> None:
-        lower(self.model, precision, lambda texts: self.judge([(text, "It was late.") for text in texts]))
+    def lower(self) -> None:
+        lower(self.model, lambda texts: self.judge([(text, "It was late.") for text in texts]))
 
     def judge(self, statements: Sequence[tuple[str, str]]) -> np.ndarray:
         """Return [statements, 1 + width]: the log-odds, and the last state of the first token."""

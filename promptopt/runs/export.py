@@ -55,7 +55,7 @@ class ReaderExport(Record):
     fingerprint: list[float] | None = None
     max_length: PositiveInt | None = None
     # The head was fitted on features in this precision. A device that lacks it computes in fp32.
-    precision: Literal["fp32", "bf16", "int8"] = "fp32"
+    precision: Literal["fp32", "int8"] = "fp32"
     # An embedder's prompt comes before the text. None stands for the one that its files name.
     prompt: str | None = ""
     source_template: str = ""

@@ -1,4 +1,4 @@
-"""Readers in int8 and bf16. Tiny models are too narrow to gain from those, so these tests lift that limit."""
+"""Readers in int8. Tiny models are too narrow to gain from that, so these tests lift that limit."""
 
 import json
 import logging
@@ -50,11 +50,10 @@ def error(found, exact):
 
 
 @pytest.mark.parametrize("family", ["bert", "t5", "deberta", "nli"])
-def test_a_lowered_reader_is_close_and_in_int8_does_not_depend_on_its_batch(tiny, family):
+def test_a_lowered_reader_is_close_and_does_not_depend_on_its_batch(tiny, family):
     # They share a cache, which must tell them apart.
-    exact, bf16, int8 = (opened(tiny(family), family, each, on_disk()) for each in ("fp32", "bf16", "int8"))
-    for reader in (bf16, int8):
-        assert 1e-4 < error(reader.features(EXAMPLES), exact.features(EXAMPLES)) < 0.3
+    exact, int8 = (opened(tiny(family), family, each, on_disk()) for each in ("fp32", "int8"))
+    assert 1e-4 < error(int8.features(EXAMPLES), exact.features(EXAMPLES)) < 0.3
     alone = opened(tiny(family), family, "int8")
     np.testing.assert_allclose(np.vstack([alone.features([x]) for x in EXAMPLES]), int8.features(EXAMPLES), atol=1e-5)
     assert alone.model.fingerprint() == exact.model.fingerprint()
