@@ -15,14 +15,14 @@ from typing import Any, Literal
 
 import chat
 import psutil
-from case import Case, Figures, Method
+from case import Case, Figures, Method, read_rows
 
 TASKS = ("emotion", "trec")
 EXAMPLES = 12
-# A CPU server takes over a second for each of DSPy's requests, so its searches are small.
-CANDIDATES = 1
-GEPA_CALLS = 120
-DEV_ROWS = 24
+# DSPy's searches are sized to take a few minutes on a CPU server, as ours does.
+CANDIDATES = 8
+GEPA_CALLS = 400
+DEV_ROWS = 32
 TEST_ROWS = 100
 START_SECONDS = 60
 
@@ -53,20 +53,31 @@ def replies(request: dict[str, Any], texts: Sequence[str]) -> Iterator[str]:
                 yield json.load(reply)["choices"][0]["message"]["content"]
 
 
+def through_server(case: Case) -> Figures:
+    """A whole run without opening words. Its time is the client's and the server's, with the final evaluation."""
+    with server() as (url, process):
+        endpoint = [f"task_lm.url={url}", "task_lm.name=smollm2", "task_lm.concurrency=1"]
+        run = case.train_cold(*case.suite, *endpoint, "budget.steps=0", f"data.max_test={TEST_ROWS}")
+        seconds = run.cost["cpu_seconds"] + sum(process.cpu_times()[:2])
+    return chat.ladder(run) | {"cpu_seconds": seconds}
+
+
 def with_dspy(optimizer: str, case: Case) -> Figures:
-    """It gets the rows of `chat`, and JSON replies that the server limits to the labels. Its time is the search's."""
+    """It gets the rows of `served`, and JSON replies that the server limits to the labels. Its time is the search's."""
     import dspy
+
+    from promptopt.search.sampling import capped
 
     run = case.train(*chat.settings(case), name="chat")
     splits = run.read("run-data.json")["splits"]
-    train, dev, test = (
+    train, dev = (
         [dspy.Example(text=fields["text"], label=label).with_inputs("text") for fields, label, *_ in splits[name]]
-        for name in ("train", "dev", "test")
+        for name in ("train", "dev")
     )
     random.Random(0).shuffle(train)
     dev = random.Random(0).sample(dev, DEV_ROWS)
-    test = test[:TEST_ROWS]
-    request = 100 * fmean(row["label"] == row["prediction"] for row in run.read("predictions.jsonl")[:TEST_ROWS])
+    tested = capped(read_rows(case.test), TEST_ROWS, run.read("run.json")["settings"]["data"]["seed"])
+    test = [dspy.Example(text=text, label=label) for text, label in tested]
     labels = tuple(sorted({row.label for row in train}))
     fields = {"text": (str, dspy.InputField()), "label": (Literal[labels], dspy.OutputField())}
     program = dspy.Predict(dspy.Signature(fields, f"Classify the text as {', '.join(labels)}."))
@@ -90,10 +101,13 @@ def with_dspy(optimizer: str, case: Case) -> Figures:
         best = search.compile(program, trainset=train, valset=dev)
         seconds = time.process_time() - started + sum(process.cpu_times()[:2])
         accuracy = 100 * fmean(is_right(row, best(text=row.text)) for row in test)
-    return {"accuracy": accuracy, "request": request, "cpu_seconds": seconds}
+    return {"accuracy": accuracy, "cpu_seconds": seconds}
 
 
 METHODS = {
+    "served": Method(
+        "The chat recipe through llama.cpp", through_server, TASKS, against=["dspy_few_shot", "dspy_gepa"]
+    ),
     "served_request": Method(
         "`chat`'s request on llama.cpp", partial(chat.against_replies, reply_to=replies), chat.TASKS
     ),
