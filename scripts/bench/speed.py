@@ -22,6 +22,8 @@ FIRST_ROWS = 2
 # A student labels the first number of rows, from which its time for the second is extrapolated.
 MEASURED_ROWS = 4000
 LARGE_ROWS = 100_000
+# The sets that fill up a large file. Yahoo's questions are unlike TREC's, so that file is mostly off topic.
+MORE_TEXTS = {"trec": "yahoo", "agnews": "agnews"}
 # It prints the seconds that a loaded `model` takes for the texts.
 TIMING = """
 import json, pathlib, time
@@ -79,11 +81,11 @@ def printed(run: Run, file: Path, checkout: Path | None, *more: str) -> Iterator
 
 
 def large_file(case: Case) -> Figures:
-    """The suite has no large file, so TREC's test questions are followed by questions from the paper's Yahoo data."""
+    """The suite has no large file, so the task's test rows are followed by texts from the paper's data."""
     from promptopt.workflows.student import TAUGHT_FRACTION, TAUGHT_ROWS
 
     tested = read_rows(case.test)
-    more = dict.fromkeys(columns(case.data / "classification/yahoo/16-100/test.tsv")[0])
+    more = dict.fromkeys(columns(case.data / "classification" / MORE_TEXTS[case.task] / "16-100/test.tsv")[0])
     rows = [*tested, *([text, ""] for text in more)][:MEASURED_ROWS]
     answers, seconds, sizes = zip(
         *printed(head_run(case), case.write("large.csv", rows), ROOT, "--student"), strict=True
@@ -145,7 +147,7 @@ METHODS = {
     "predictions": Method(
         "The default classifier against the release's", predictions, against=["predictions.release_accuracy"]
     ),
-    "large_file": Method("`predict --student` against the release", large_file, ["trec"]),
+    "large_file": Method("`predict --student` against the release", large_file, list(MORE_TEXTS)),
     "first_prediction": Method("The time to the first row of `predict`", first_prediction, ["emotion"]),
     "fast_predictions": Method("`task.effort=fast` against sentence-transformers", fast_predictions, ["emotion"]),
     "readers": Method(
