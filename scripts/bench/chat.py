@@ -1,6 +1,7 @@
 """The chat recipe, its controls, and what plain `generate` makes of its exports."""
 
 import json
+import time
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -13,6 +14,7 @@ from case import SUITE, Case, Figures, Method, Run
 TASKS = [task for task in SUITE if task != "banking77"]
 TEST_ROWS = 200
 BIAS_ROWS = 64
+TIMED_PASSES = 12
 LARGER = ["task_lm.name=HuggingFaceTB/SmolLM2-360M-Instruct", "data.max_test=100"]
 
 
@@ -109,11 +111,33 @@ def against_replies(case: Case, reply_to: Any) -> Figures:
     return shares | {"reported": run.test_score()}
 
 
+def step_rate(case: Case) -> Figures:
+    """The queries a second in a run's steps, and with one pass of transformers over the whole request for each."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    run = case.train(*settings(case), name="chat")
+    first, *_, last = run.read("metrics.jsonl")
+    ours = (last["queries"] - first["queries"]) / (last["seconds"] - first["seconds"])
+    request = json.loads(case.promptopt("export", run.path, "--format", "request").output)["request"]
+    tokenizer = AutoTokenizer.from_pretrained(request["model"])
+    model = AutoModelForCausalLM.from_pretrained(request["model"], dtype=torch.float32)
+    texts = [row["fields"]["text"] for row in run.read("predictions.jsonl")[:TIMED_PASSES]]
+    inputs = [tokenizer.apply_chat_template(filled(request, x)["messages"], return_tensors="pt") for x in texts]
+    started = time.process_time()
+    with torch.no_grad():
+        for each in inputs:
+            model(**each, logits_to_keep=1, use_cache=False)
+    theirs = len(inputs) / (time.process_time() - started)
+    return {"queries_a_second": ours, "full_passes_a_second": theirs, "times_full_passes": ours / theirs}
+
+
 METHODS = {
     "chat": Method(
         "The chat recipe on SmolLM2-135M-Instruct",
         partial(chat, []),
         [*TASKS, "banking77", "messages"],
+        seeds=2,
         against=[
             "chat_controls.only_labels",
             "chat_controls.bias",
@@ -124,16 +148,7 @@ METHODS = {
         ],
     ),
     "chat_random": Method("`chat` with random opening words", partial(chat, ["learner=random"]), [*TASKS, "messages"]),
-    "chat_private": Method(
-        "`chat` with prompt.shots=0",
-        partial(chat, ["prompt.shots=0"]),
-        TASKS,
-        against=["opening:chat_private_random.opening", "opening:chat_private.replies"],
-    ),
-    "chat_private_random": Method(
-        "The same with random opening words", partial(chat, ["prompt.shots=0", "learner=random"]), TASKS
-    ),
-    "chat_controls": Method("The controls of `chat`", partial(controls, []), TASKS),
+    "chat_controls": Method("The controls of `chat`", partial(controls, []), TASKS, seeds=2),
     "chat_360m": Method(
         "`chat` on the 360M model, without opening words",
         partial(chat, [*LARGER, "budget.steps=0"]),
@@ -144,5 +159,6 @@ METHODS = {
     "chat_generate": Method(
         "`chat`'s request in plain `generate`", partial(against_replies, reply_to=generated), TASKS
     ),
+    "chat_steps": Method("The speed of `chat`'s steps", step_rate, ["trec", "emotion"]),
     "chat_time": Method("The README's first command, from an empty cache", chat_time, ["messages", *TASKS]),
 }
