@@ -1,6 +1,8 @@
 """What a frozen model is given and what it gives back: text in, plain numbers out. Nothing here needs torch."""
 
+import ctypes
 import gc
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -191,6 +193,7 @@ class Model(ABC):
                 self._check_fingerprint(self._fingerprint)
             if self.precision != "fp32":
                 loaded.lower()
+                self._free_memory(collects=False)
             self._loaded = loaded
             self.store.last_loading_seconds = time.monotonic() - started
             self.store.loading_seconds += self.store.last_loading_seconds
@@ -199,8 +202,8 @@ class Model(ABC):
         was_loaded = self._loaded is not None
         self._loaded = None
         self._resources.close()
-        if was_loaded and self.size > WORTH_COLLECTING:
-            gc.collect()  # A model's hooks hold it in a cycle.
+        if was_loaded:
+            self._free_memory()
 
     def fingerprint(self) -> list[float] | None:
         """Return a few numbers by which another model in its place is noticed. A server has none."""
@@ -220,6 +223,15 @@ class Model(ABC):
             self._check_fingerprint(self.fingerprint())
         what = what if self.precision == "fp32" else f"{what} in {self.precision}"
         return self.store.features(self.identity, what, items, compute)
+
+    def _free_memory(self, collects: bool = True) -> None:
+        """A model's hooks hold it in a cycle, and glibc keeps freed weights in its heap until it is asked not to."""
+        if self.size <= WORTH_COLLECTING:
+            return
+        if collects:
+            gc.collect()
+        if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+            libc.malloc_trim(0)
 
     def _exact_fingerprint(self) -> Any:
         self.load()
