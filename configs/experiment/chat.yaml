@@ -9,7 +9,7 @@ task_lm:
   chat: true
   max_length: 2048
   # This holds the keys and values of the rows that the search meets again and again.
-  prefix_cache_mb: 768
+  prefix_cache_mb: 640
 prompt:
   style: chat
   shots: 12
