@@ -144,6 +144,12 @@ class Abilities:
     rough_precisions: tuple[Precision, ...] = ()
 
 
+def _trim_heap() -> None:
+    """glibc keeps freed weights in its heap until it is asked to hand them back."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 class Model(ABC):
     """A frozen model. Its weights load when the store first lacks an answer, and again after `close`."""
 
@@ -193,7 +199,8 @@ class Model(ABC):
                 self._check_fingerprint(self._fingerprint)
             if self.precision != "fp32":
                 loaded.lower()
-                self._free_memory(collects=False)
+                if self.size > WORTH_COLLECTING:
+                    _trim_heap()
             self._loaded = loaded
             self.store.last_loading_seconds = time.monotonic() - started
             self.store.loading_seconds += self.store.last_loading_seconds
@@ -202,8 +209,9 @@ class Model(ABC):
         was_loaded = self._loaded is not None
         self._loaded = None
         self._resources.close()
-        if was_loaded:
-            self._free_memory()
+        if was_loaded and self.size > WORTH_COLLECTING:
+            gc.collect()  # A model's hooks hold it in a cycle.
+            _trim_heap()
 
     def fingerprint(self) -> list[float] | None:
         """Return a few numbers by which another model in its place is noticed. A server has none."""
@@ -223,15 +231,6 @@ class Model(ABC):
             self._check_fingerprint(self.fingerprint())
         what = what if self.precision == "fp32" else f"{what} in {self.precision}"
         return self.store.features(self.identity, what, items, compute)
-
-    def _free_memory(self, collects: bool = True) -> None:
-        """A model's hooks hold it in a cycle, and glibc keeps freed weights in its heap until it is asked not to."""
-        if self.size <= WORTH_COLLECTING:
-            return
-        if collects:
-            gc.collect()
-        if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-            libc.malloc_trim(0)
 
     def _exact_fingerprint(self) -> Any:
         self.load()
