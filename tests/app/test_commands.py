@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from promptopt.models.local import Runner
+from promptopt.models.runner import Runner
 from promptopt.pretrained import Pretrained
 from tests.stored import UNTIMED
 from tests.tiny import ROWS, write_csv

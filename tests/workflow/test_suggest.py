@@ -5,7 +5,7 @@ import numpy as np
 
 from promptopt.config.compose import compose
 from promptopt.data.examples import Example
-from promptopt.models.local import Runner
+from promptopt.models.runner import Runner
 from promptopt.predictor import Answer, Predictor
 from promptopt.runs.folder import RunFolder
 from promptopt.workflows.inference import SavedPredictor
