@@ -14,11 +14,11 @@ Json = dict[str, Any]
 
 def upgraded(kind: str, content: Json, path: Path) -> Json:
     """Return a JSON file's content in today's format. `kind` is the name of its record."""
-    if kind == "Manifest" and content["format"] in (1, 2):
-        content = content | {"settings": _settings(content["settings"])}
     if content["format"] != 1:
         return content
-    if kind == "Export":
+    if kind == "Manifest":
+        content = content | {"settings": _settings(content["settings"])}
+    elif kind == "Export":
         content = _export(content, path)
     elif kind == "Result":
         content = _result(content, path)
@@ -48,7 +48,7 @@ def _tensor_name(name: str) -> str:
 
 def _settings(old: Json) -> Json:
     learner = dict(old["learner"])
-    # Until early in format 2, `fitted_q` was `sql` with a critic, and took ten times the stored learning rate.
+    # In format 1, `fitted_q` was `sql` with a critic, and took ten times the stored learning rate.
     if learner.pop("critic", False) and learner["name"] == "sql":
         learner |= {"name": "fitted_q", "lr": 10 * learner["lr"]}
     return old | {"learner": learner}
