@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 
 import torch
 
+from promptopt.data.examples import counted
 from promptopt.deadline import OutOfTime, check_time
 from promptopt.errors import DamagedFile, RunError, ServerDown, UserError
 from promptopt.heads.pseudo_labels import PseudoLabels
@@ -20,7 +21,7 @@ from promptopt.progress import Progress
 from promptopt.runs.checkpoints import Checkpoint, save_checkpoint
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder, RunInterrupted
-from promptopt.runs.formatting import counted, duration
+from promptopt.runs.formatting import duration
 from promptopt.runs.records import CANDIDATES, Candidate, Result
 from promptopt.runs.storage import read_record, to_json, write_atomically
 from promptopt.runs.trackers import Tracker

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from promptopt.cli import add_folder, count
+from promptopt.data.examples import counted
 from promptopt.errors import UserError
 from promptopt.interrupts import holding
 from promptopt.models.chat import CONTINUING, logit_bias
 from promptopt.prompts.prompt import Template
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder, is_sweep, read_sweep
-from promptopt.runs.formatting import counted, score_name, score_text
+from promptopt.runs.formatting import score_name, score_text
 from promptopt.runs.loading import portable, top_exports
 from promptopt.runs.records import Candidate
 

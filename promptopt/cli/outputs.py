@@ -13,13 +13,14 @@ from typing import Any, Literal
 
 from tqdm import tqdm
 
+from promptopt.data.examples import counted
 from promptopt.data.sources import InputRow
 from promptopt.data.table import cell_text
 from promptopt.errors import UserError
 from promptopt.predictor import Answer
 from promptopt.runs.export import Export
 from promptopt.runs.folder import locked
-from promptopt.runs.formatting import counted, csv_line
+from promptopt.runs.formatting import csv_line
 from promptopt.runs.loading import Asking
 from promptopt.runs.records import Record
 from promptopt.runs.storage import private, read_record, to_json, write_atomically, writing

@@ -18,14 +18,14 @@ from promptopt.cli import add_asking, add_overrides, overrides_of
 from promptopt.cli.outputs import OutputFile, Printed, RowFormat, added_columns
 from promptopt.config.compose import compose
 from promptopt.config.overrides import Overrides, render
-from promptopt.data.examples import Example
+from promptopt.data.examples import Example, counted
 from promptopt.data.sources import InputRow, Inputs, expand, open_inputs
 from promptopt.errors import RunError, UserError
 from promptopt.interrupts import holding
 from promptopt.progress import LINE_SECONDS, Progress
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.formatting import counted, duration
+from promptopt.runs.formatting import duration
 from promptopt.runs.loading import Asking, read_export
 from promptopt.settings import Settings
 

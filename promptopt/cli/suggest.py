@@ -9,14 +9,14 @@ from typing import TextIO
 from promptopt.cli import add_overrides, count, overrides_of
 from promptopt.cli.predict import settings_for
 from promptopt.config.overrides import Overrides
-from promptopt.data.examples import Example
+from promptopt.data.examples import Example, counted
 from promptopt.data.sameness import are_copies, text_key
 from promptopt.data.sources import InputRow, open_inputs
 from promptopt.data.table import cell_text, check_rows
 from promptopt.errors import UserError
 from promptopt.interrupts import holding
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.formatting import counted, csv_line
+from promptopt.runs.formatting import csv_line
 from promptopt.runs.loading import read_export
 from promptopt.workflows.splits import stored_splits
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from promptopt.data.examples import counted
 from promptopt.errors import UserError
 from promptopt.report import charts, sweeps, tables
 from promptopt.report.predictions import Changes, task_section
@@ -163,8 +164,9 @@ def _render(template: str, **variables: object) -> str:
     environment = Environment(
         loader=PackageLoader(__name__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    for name in ("counted", "duration", "percent", "score_name", "quoted", "visible"):
+    for name in ("duration", "percent", "score_name", "quoted", "visible"):
         environment.filters[name] = getattr(formatting, name)
+    environment.filters["counted"] = counted
     environment.filters["score_text"] = lambda value, name, like=None: formatting.score_text(name, value, like)
     environment.filters["lines"] = lambda text: "\n".join(map(formatting.visible, text.split("\n")))
     environment.globals.update(tables=tables, curves=charts.curves, score_axis=charts.score_axis)

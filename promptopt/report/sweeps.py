@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from promptopt.data.examples import counted
 from promptopt.errors import UserError
 from promptopt.report.charts import Curves, curves
 from promptopt.report.tables import points
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.formatting import MISSING, aligned, assignments, counted, csv_line, score_name, score_text, visible
+from promptopt.runs.formatting import MISSING, aligned, assignments, csv_line, score_name, score_text, visible
 from promptopt.runs.intervals import lead_interval
 from promptopt.runs.records import Interval, Job, StepLog
 

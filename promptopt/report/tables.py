@@ -3,8 +3,9 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from promptopt.data.examples import counted
 from promptopt.runs.export import Export
-from promptopt.runs.formatting import SHARES, aligned, counted, decimals, duration, quoted, score_name, score_text
+from promptopt.runs.formatting import SHARES, aligned, decimals, duration, quoted, score_name, score_text
 from promptopt.runs.intervals import shown_interval
 from promptopt.runs.records import Interval, Metrics, Outcome, Result
 

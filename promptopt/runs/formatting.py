@@ -72,10 +72,6 @@ def score_text(name: str, value: float | None, like: float | None = None) -> str
     return f"{value:z.{decimals(name, [like or value])}f}"
 
 
-def counted(number: int, one: str, many: str | None = None) -> str:
-    return f"{number:,} {one if number == 1 else many or one + 's'}"
-
-
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     if minutes >= 60:

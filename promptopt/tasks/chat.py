@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from promptopt.data.examples import Example, Splits, listed
+from promptopt.data.examples import Example, Splits, counted, listed
 from promptopt.data.labels import descriptions
 from promptopt.data.sameness import unseen
 from promptopt.errors import UserError
@@ -19,7 +19,7 @@ from promptopt.predictor import Evaluation, Predictor
 from promptopt.prompts.messages import TEMPLATE, ChatPrompt, Conversation, default_messages
 from promptopt.prompts.prompt import LabelWords, PromptSource, listed_words
 from promptopt.prompts.words import Vocabulary, Wording
-from promptopt.runs.formatting import counted, percent
+from promptopt.runs.formatting import percent
 from promptopt.runs.intervals import leads
 from promptopt.search.evaluator import Objective
 from promptopt.search.sampling import balanced

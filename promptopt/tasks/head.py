@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from promptopt.data.examples import counted
 from promptopt.errors import UserError
 from promptopt.heads.building import UNLABELLED_ROWS, HeadBuilder
 from promptopt.heads.head import Head, open_head
@@ -15,7 +16,7 @@ from promptopt.heads.windows import LIMIT, SEARCHED, excerpts
 from promptopt.predictor import Predictor
 from promptopt.prompts.prompt import LabelWords, Prompt, PromptSource, Verbalizer, listed_words
 from promptopt.runs.export import Export
-from promptopt.runs.formatting import counted, percent
+from promptopt.runs.formatting import percent
 from promptopt.search.sampling import balanced
 from promptopt.search.state import Choices
 from promptopt.tasks import word_setup

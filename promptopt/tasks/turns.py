@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from promptopt.data.examples import Example
+from promptopt.data.examples import Example, counted
 from promptopt.errors import UserError
 from promptopt.models.chat import ChatLM, Messages
 from promptopt.prompts.messages import SLOT, Conversation, with_turns
-from promptopt.runs.formatting import counted
 from promptopt.search.sampling import balanced, by_class, seeded
 
 # Examples must leave room for this fraction of the texts, and for this many more tokens, such as learned words.

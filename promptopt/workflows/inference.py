@@ -16,7 +16,7 @@ import numpy as np
 
 from promptopt.config.compose import compose
 from promptopt.config.overrides import from_mapping
-from promptopt.data.examples import Example
+from promptopt.data.examples import Example, counted
 from promptopt.errors import UserError
 from promptopt.heads.readers import unit_rows
 from promptopt.heads.scope import in_scope
@@ -30,7 +30,6 @@ from promptopt.progress import RowProgress
 from promptopt.prompts.prompt import paired
 from promptopt.runs.export import Export, ScopeExport
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.formatting import counted
 from promptopt.runs.loading import Asking, scope_of
 from promptopt.search.sampling import capped
 from promptopt.settings import CacheSettings, WorkerSettings

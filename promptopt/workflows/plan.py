@@ -9,12 +9,12 @@ import torch
 
 from promptopt import onednn
 from promptopt.config.recipes import has_head
-from promptopt.data.examples import Example
+from promptopt.data.examples import Example, counted
 from promptopt.heads.building import UNLABELLED_ROWS
 from promptopt.heads.readers import Reader
 from promptopt.policy.instruction_policy import BRIEF_TOKENS
 from promptopt.pretrained import Pretrained, pick_device
-from promptopt.runs.formatting import aligned, counted, quoted
+from promptopt.runs.formatting import aligned, quoted
 from promptopt.search.sampling import Minibatches, capped
 from promptopt.tasks.labels import LabelTask
 from promptopt.tasks.task import Task

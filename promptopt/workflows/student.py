@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from scipy import special
 
-from promptopt.data.examples import Example
+from promptopt.data.examples import Example, counted
 from promptopt.errors import UserError
 from promptopt.heads.cascade import expected_losses, with_exits
 from promptopt.heads.head import BATCH_ROWS, Head
@@ -24,7 +24,7 @@ from promptopt.models.lowering import reader_precision
 from promptopt.predictor import Answer, is_empty
 from promptopt.progress import RowProgress
 from promptopt.runs.export import Export, HeadExport
-from promptopt.runs.formatting import counted, percent
+from promptopt.runs.formatting import percent
 from promptopt.settings import CacheSettings
 from promptopt.tasks.classifiers import HeadClassifier
 from promptopt.workflows.inference import SavedPredictor

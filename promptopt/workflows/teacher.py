@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from promptopt.data.examples import Example
+from promptopt.data.examples import Example, counted
 from promptopt.errors import RunError
 from promptopt.heads.pseudo_labels import PseudoLabels
 from promptopt.predictor import Answer
 from promptopt.progress import RowProgress
 from promptopt.runs.export import Export
 from promptopt.runs.folder import RunFolder
-from promptopt.runs.formatting import counted, percent
+from promptopt.runs.formatting import percent
 from promptopt.runs.records import Result, Student
 from promptopt.runs.storage import read_record
 from promptopt.settings import CacheSettings
