@@ -8,7 +8,9 @@ from case import ROOT, Case, Figures, Method, Run, json_lines, read_rows
 
 # The preset of each task, and its folder.
 FOLDERS = {"sst2": "sst-2", "sst5": "sst-5", "subj": "subj", "trec": "trec", "agnews": "agnews", "yahoo": "yahoo"}
-TABLE = ("task_lm=roberta-large", "experiment=taught", "budget.queries=6000")
+TABLE = ("task_lm=roberta-large", "experiment=taught")
+# This is a thousandth of the paper's queries, which grow with the classes too.
+QUERIES_A_CLASS = 3000
 TABLE_TEST_ROWS = 1000
 # A run would score each of its baselines on the test rows too, so `eval` scores them afterwards.
 FEW_TEST_ROWS = "data.max_test=8"
@@ -36,7 +38,8 @@ def table_row(learns_words: bool, case: Case) -> Figures:
         files[split] = f"data.{split}={case.write(f'{split}.csv', rows)}"
     words = ["task.words=null", "task.calibrate=auto"] if learns_words else []
     named = [f"task={case.task}", f"task.labels=[{','.join(preset['words'])}]", *files.values()]
-    run = case.train(*named, FEW_TEST_ROWS, *TABLE, *words)
+    budget = f"budget.queries={QUERIES_A_CLASS * len(preset['words'])}"
+    run = case.train(*named, FEW_TEST_ROWS, *TABLE, budget, *words)
     (accuracy,) = accuracies(case, run, files["test"])
     return {"accuracy": accuracy, "words": run.read("prompt.json")["words"]} | run.search()
 
