@@ -304,7 +304,7 @@ budget:
   steps: null
   # The search stops after this many steps in which the running mean of the reward has reached no new best.
   patience: null
-  # The most tokens that the search may use on a model behind an API.
+  # The most tokens that a run may use on a model behind an API. The final evaluation costs extra.
   tokens: null  # task_lm=endpoint
 
 cache:

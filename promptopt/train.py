@@ -125,8 +125,7 @@ class Run:
                 log.info("The first classifier is ready after %s, and is saved. The run goes on to improve it.", waited)
         if task.pool and not self.folder.pool_file.exists():
             task.pool.save(self.folder.pool_file)
-        # An endpoint's tokens count towards the budget from here on.
-        task.budget.restart()
+        task.budget.end_stages()
 
     def set_up(self, saved: Checkpoint | None) -> None:
         """Make the task's choices, or restore them and the search from a checkpoint."""
@@ -270,7 +269,7 @@ class Run:
             queries=task.budget.queries,
             steps=search.history.step if search else len(self.folder.steps()),
             seconds=task.deadline.seconds,
-            tokens=task.budget.tokens if counts_tokens(task) else None,
+            tokens=task.budget.stage_tokens + task.budget.tokens if counts_tokens(task) else None,
             stop_reason=search.stop_reason if search else "minutes" if task.searches else "steps",
             metrics={},
             baselines={"empty": None, "manual": None},

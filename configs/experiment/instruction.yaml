@@ -1,6 +1,6 @@
 # @package _global_
 # promptopt train task_lm=smollm2-instruct experiment=instruction
-# The search for a readable instruction, which a chat model or an endpoint gets by itself.
+# The search for a readable instruction, which Flan-T5 gets by itself, as does task=generate on a chat model.
 task:
   calibrate: false
 policy_lm:

@@ -75,8 +75,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str]) -> int:
     parser = _Parser(
         prog="promptopt",
-        description="Learn a short text prompt for a frozen language model.",
-        epilog="Start with `promptopt train`, which learns a prompt on a bundled sample.",
+        description="Improve the text that you send to a frozen language model.",
+        epilog="Start with `promptopt train task=messages_chat`, which improves a chat request on a bundled sample.",
     )
     parser.set_defaults(started=time.monotonic(), run=lambda arguments: parser.print_help())
     parser.add_argument("--version", action="version", version=f"promptopt {__version__}")

@@ -126,7 +126,7 @@ def _run_page(folder: RunFolder) -> str:
         page["changes"] = Changes.between(starting, rows)
         page["splits"] = {split: tables.score_rows(result, export, split) for split in ("test", "dev")}
         page["finalists"] = [
-            tables.ScoreRow("finalist", "dev", each.dev, shown_interval(each.dev, None), prompt=each.prompt)
+            tables.ScoreRow("runner-up", "dev", each.dev, shown_interval(each.dev, None), prompt=each.prompt)
             for each in result.candidates[1 : 1 + SHOWN_FINALISTS]
             if each.dev
         ]

@@ -143,7 +143,7 @@ def sweep_table(jobs: Sequence[Job]) -> str:
     for group in groups:
         rows.append([group.name, group.split or MISSING, *group.cells(names), *(str(group.figures[x]) for x in COUNTS)])
     lines = [aligned(rows, left=range(2 + len(names))), ""]
-    lines.append("Scores are the mean ± the standard deviation. empty and manual are those prompts' first scores.")
+    lines.append("Scores are the mean ± the standard deviation. The columns empty and manual are for those prompts.")
     lines += [
         f"{group.name} against learner=random, in {counted(len(group.gaps), 'pair')} of runs: "
         f"{points(group.lead, group.headline)} in {score_name(group.headline)}"

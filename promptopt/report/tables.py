@@ -154,11 +154,12 @@ def judge_lines(judges: Mapping[str, str | float]) -> list[str]:
 
 def cost_line(result: Result) -> str:
     waited = duration(result.waited_seconds or result.seconds)
-    if result.stop_reason == "steps" and not result.steps and result.tokens is None:
-        return f"Done in {waited}."
+    paid = f"{counted(result.tokens or 0, 'token')} and {result.evaluation_tokens or 0:,} for the evaluation"
+    if result.stop_reason == "steps" and not result.steps:
+        return f"Done in {waited}." if result.tokens is None else f"Done in {waited}, with {paid}."
     used = [counted(result.queries, "query", "queries"), counted(result.steps, "step"), waited]
     if result.tokens is not None:
-        used.insert(1, f"{counted(result.tokens, 'token')} and {result.evaluation_tokens or 0:,} for the evaluation")
+        used.insert(1, paid)
     return f"{', '.join(used)}. {STOP_REASONS.get(result.stop_reason, 'Done')}."
 
 
@@ -179,5 +180,6 @@ def run_summary(result: Result, export: Export) -> str:
     if speed := result.rows_a_second:
         lines.append(f"At {speed:,.1f} rows a second, 10,000 rows take {duration(10_000 / speed)} on this machine.")
     if result.prompt_gain:
-        lines.append(f"Used alone, the prompt gains {points(result.prompt_gain, 'accuracy')} points over an empty one.")
+        gain = points(result.prompt_gain, "accuracy")
+        lines.append(f"Without the classifier, the learned prompt gains {gain} points over an empty one.")
     return "\n".join([*lines, *judge_lines(result.judges), *result.notes, cost_line(result)])

@@ -54,6 +54,7 @@ class Budget:
         # The queries and seconds when the proposal, and then the steps, began. Earlier queries had another pace.
         self.paced_from = (0, 0.0)
         self.on_spend: Callable[[], object] | None = None
+        self.stage_tokens = 0
         self.restart()
 
     @property
@@ -63,6 +64,12 @@ class Budget:
     def restart(self, queries: int = 0, tokens: int = 0) -> None:
         self.queries = queries
         self._tokens_before = self.usage.tokens - tokens
+
+    def end_stages(self) -> None:
+        """Queries count from here on, and the search has only the tokens that the stages before it have left."""
+        self.stage_tokens = self.tokens
+        self.max_tokens = max(1, self.max_tokens - self.stage_tokens)
+        self.restart()
 
     def restore(self, state: State) -> None:
         """Go on from a checkpoint. The time since then, in this process or a killed one, is not held against it."""

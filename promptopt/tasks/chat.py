@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 
 # In each round, the best so many sets of examples are tried on so many rows.
 ROUNDS = ((12, 12), (4, 24), (2, 48))
+# The examples may take this share of the time that is left, and each of their rounds this share of the tokens.
+EXAMPLES_SHARE = 0.4
 # Reply words and opening words are learned on this many rows, or on eight a class. A bias alone needs only a quarter.
 FITTED_ON = 256
 # At most this many other rows judge whether a stage helps. The first few do, if the lead is so many standard errors.
@@ -113,7 +115,7 @@ class ChatTask(LabelTask):
         guessed = balanced(self.pseudo_labelled(), self.settings.seed)
         self._judges = (self.dev + guessed[: len(guessed) // 3])[:JUDGED_ON]
         rows = balanced([*self.splits.train, *unseen(guessed, self._judges)], self.settings.seed)
-        with self.deadline.attempt("the examples", 0.4):
+        with self.deadline.attempt("the examples", EXAMPLES_SHARE):
             rows = unseen(rows, self._add_examples(rows)) or rows
         self.search_on(rows[: max(FITTED_ON, 8 * len(self.names))], [])
         yield "the examples", self.best
@@ -124,7 +126,7 @@ class ChatTask(LabelTask):
             self._add_bias()
             if not self.lm.continues_reply():
                 self._notes.append("The server does not continue a reply, so the run learned no opening words.")
-            elif self.settings.budget.steps != 0:
+            elif super().searches and self.affords("the opening words", self.prompt(""), 3 * self._stage_requests):
                 words = first_tokens(self.lm, self.names, " ") or self._telling(self.prompt(FIRST_OPENING))
                 self._searched_words = words or {}
                 self._can_open = bool(self._searched_words)
@@ -137,16 +139,20 @@ class ChatTask(LabelTask):
         count, _ = ROUNDS[0]
         shots = settings.prompt.shots
         sets = example_sets(self.lm, self.own.messages, labelled, self.answer, count, shots, settings.seed)
-        if not sets:
+        ranked = list(sets)
+        judging = 2 * len(self._judges)
+        if not (sets and self.affords("the examples", ranked[0].opening_with(""), judging)):
             return []
         log.info("Trying %s of examples.", counted(len(sets), "set"))
         tried = unseen(rows, list(chain(*sets.values()))) or rows
         # After good examples the reply is the label alone, so the trials do not wait for a longer one.
         brief = replace(self.question, max_new_tokens=max(map(self.lm.token_count, self.names.values())) + 1)
         trials = {each: ReplyClassifier(each.opening_with(""), self.splits.labels, brief) for each in sets}
-        ranked = list(sets)
         verdicts: Verdicts = {}
-        for count, size in ROUNDS:
+        for most, size in ROUNDS:
+            count = int(min(most, EXAMPLES_SHARE * (self.affordable(ranked[0].opening_with("")) - judging) / size))
+            if count < 2:
+                break
             weights = self._weights(tried[:size])
             scores = {each: weights @ self._is_right(trials[each], tried[:size], verdicts) for each in ranked[:count]}
             ranked = sorted(scores, key=scores.__getitem__, reverse=True)
@@ -162,12 +168,20 @@ class ChatTask(LabelTask):
         assert isinstance(self.best.prompt, ChatPrompt)
         for conversation in dict.fromkeys([self.conversation, self.best.prompt.conversation]):
             prompt = conversation.opening_with("")
+            what = "a bias without examples" if conversation is self.own else "a bias with examples"
+            if not self.affords(what, prompt, self._stage_requests):
+                continue
             if words := first_tokens(self.lm, self.names, ""):
                 self._climb("bias", self._biased(prompt, words, self.train[: max(FITTED_ON // 4, 2 * len(words))]))
             if words := self._telling(prompt):
                 self._climb("replies", self._biased(prompt, words, self.train))
         if isinstance(self.best, BiasedReply):
             self.conversation = self.best.prompt.conversation
+
+    @property
+    def _stage_requests(self) -> int:
+        """Fitting and judging reply words and a bias takes at most this many."""
+        return 3 * (len(self.train) + len(self._judges))
 
     def _telling(self, prompt: ChatPrompt) -> LabelWords | None:
         return telling_tokens(self.lm, prompt, self.train, self.splits.labels)
@@ -208,6 +222,11 @@ class ChatTask(LabelTask):
 
     def finalist(self, prompt: PromptSource) -> Predictor | None:
         return self.chosen.get(prompt)
+
+    @property
+    def choice_cost(self) -> int:
+        """The check of the learned words counts towards `budget.tokens`, so the search leaves room for it."""
+        return self._stage_requests if self.settings.budget.tokens else 0
 
     def choose(self, winner: PromptSource) -> PromptSource:
         if winner.text:
@@ -263,7 +282,7 @@ class ChatTask(LabelTask):
 
     def finish(self, winner: Predictor) -> tuple[Predictor, list[str]]:
         *_, split = self.reported_rows
-        why = "" if self.deadline.left_out else ", because no stage helped"
+        why = "" if self.deadline.left_out or len(self.ladder) == 1 else ", because no stage helped"
         notes = [f"Kept your prompt{why}."] * (winner is self.ladder["init"]) + self._notes
         with self.deadline.attempt(None):
             own = self.evaluate(self.ladder["init"], split).records

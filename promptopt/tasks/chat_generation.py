@@ -29,13 +29,8 @@ class ChatGenerationTask(GenerationTask):
     def __init__(self, settings: Settings, splits: Splits, pins: Mapping[str, str], show_progress: bool) -> None:
         assert settings.task.messages is not None
         self.messages: Messages = settings.task.messages
-        self._shots = settings.prompt.shots
-        # The examples are turns, so the instruction shows none. An application reads a reply to its end.
-        changed = {
-            "prompt": settings.prompt.model_copy(update={"shots": 0}),
-            "task": settings.task.model_copy(update={"stop": settings.task.stop or ""}),
-        }
-        super().__init__(settings.model_copy(update=changed), splits, pins, show_progress)
+        # An application reads a reply to its end.
+        super().__init__(settings.having("task", stop=settings.task.stop or ""), splits, pins, show_progress)
         own = checked_conversation(self.lm, self.messages, settings.prompt.length)
         self._ladder = {"init": self.predictor(own.named(instruction_of(self.messages)))}
 
@@ -51,12 +46,13 @@ class ChatGenerationTask(GenerationTask):
         return self.prompt(instruction_of(self.messages))
 
     def stages(self) -> Iterator[tuple[str, Predictor | None]]:
-        seed = self.settings.seed
-        sets = example_sets(self.lm, self.messages, self.train, self.answer, EXAMPLE_SETS, self._shots, seed)
-        if sets:
+        shots = self.settings.prompt.shots
+        sets = example_sets(self.lm, self.messages, self.train, self.answer, EXAMPLE_SETS, shots, self.settings.seed)
+        prompts = [each.named(instruction_of(self.messages)) for each in sets]
+        requests = len(sets) * TRIED_ON * self.workload().requests_a_query + 2 * len(self.reported_rows["dev"])
+        if sets and self.affords("the examples", prompts[0], requests):
             with self.deadline.attempt("the examples", 0.4):
                 tried = (unseen(self.train, list(chain(*sets.values()))) or self.train)[:TRIED_ON]
-                prompts = [each.named(instruction_of(self.messages)) for each in sets]
                 best = prompts[int(self.evaluator.rewards(self.exact_objective, prompts, tried).argmax())]
                 shown = self._ladder["examples"] = self.predictor(best)
                 if self.wins(self.evaluate(shown, "dev"), self.evaluate(self._ladder["init"], "dev")):

@@ -21,7 +21,7 @@ TO_BEAT = {
     "replies": "the messages with chosen reply words",
     "opening": "the messages with learned words",
     "manual": "the manual prompt",
-    "empty_tuned": "the empty prompt when it is read the same way",
+    "empty_tuned": "the score without the learned words",
     "empty": "the empty prompt",
     "random": "random prompts",
     "majority": "the majority class",

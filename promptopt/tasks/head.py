@@ -265,7 +265,7 @@ class HeadTask(WordTask):
                 f"The head was made from the labels' names and {counted(head.pseudo_labelled, 'unlabelled row')}. "
                 "Its probabilities are not calibrated. `promptopt suggest` picks the rows to label first."
             ]
-        notes.append(f"It reads with {self._named(builder.readers)}.")
+        notes.append(f"It uses {self._named(builder.readers)}.")
         if left_out := [reader for reader in builder.tried if reader not in builder.readers]:
             notes[-1] += f" Left out, as not worth their time: {self._named(left_out)}."
         if head.exits:
@@ -275,7 +275,7 @@ class HeadTask(WordTask):
             if cut := sum(head.cuts(long)):
                 notes[-1] += f" Of those, {cut:,} lost a part. The limit is {sum(LIMIT):,} characters."
         if builder.several:
-            return [*notes, f"It gives a label from a probability of {head.threshold:g}."]
+            return [*notes, f"A text gets every label whose probability reaches {head.threshold:g}."]
         listed = ""
         if head.priors is not None and len(head.priors) <= SHOWN_PRIORS:
             listed = ": " + ", ".join(f"{x} {percent(p)}%" for x, p in zip(self.given, head.priors, strict=True))
@@ -284,7 +284,7 @@ class HeadTask(WordTask):
     def _named(self, readers: Sequence[Reader]) -> str:
         accuracies = self.builder.accuracies() if len(self.builder.tried) > 1 else {}
         names = (reader.model.name if reader.model else "character n-grams" for reader in readers)
-        return ", ".join(f"{x} ({percent(accuracies[x])} alone)" if x in accuracies else x for x in names)
+        return ", ".join(f"{x} ({percent(accuracies[x])}% by itself)" if x in accuracies else x for x in names)
 
 
 class MultiLabelTask(HeadTask):

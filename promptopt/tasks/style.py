@@ -176,7 +176,7 @@ class StyleJudge(PickingJudge):
         if spec.held_out_accuracy is not None:
             about["held_out_accuracy"] = spec.held_out_accuracy
         stand_in = (
-            "a stand-in for a CoLA classifier: an output is fluent if its perplexity under "
+            "perplexity. An output is fluent if its perplexity under "
             f"{self.models['task.perplexity_model'].name} is within the inputs' {100 * FLUENT_INPUTS:.0f}th percentile"
         )
         about["fluency"] = self.models["task.fluency_model"].name if "task.fluency_model" in self.models else stand_in

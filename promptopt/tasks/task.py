@@ -1,9 +1,11 @@
 """A task is what a prompt is for: its rows, its frozen model, its reward, and how a prompt becomes a predictor."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from statistics import fmean
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -32,6 +34,7 @@ log = logging.getLogger(__name__)
 
 SCREENED_WORDS = 48
 SCREENED_ON = 8
+MEASURED_ROWS = 200
 # Where there is a test split, the final evaluation takes at most this many dev rows.
 DEV_ROWS = 50
 # However short `budget.minutes` is, the result is scored on this many rows.
@@ -81,8 +84,9 @@ class Task(ABC):
         self.settings = settings
         self.pins = pins
         self.show_progress = show_progress
-        shots = settings.prompt.shots if settings.prompt.is_instruction else 0
-        self.demonstrations, self.splits = set_aside(splits, shots, settings.seed)
+        # An instruction shows this many demonstrations. Messages get theirs as turns instead.
+        self.shots = settings.prompt.shots if settings.prompt.is_instruction and not settings.task.messages else 0
+        self.demonstrations, self.splits = set_aside(splits, self.shots, settings.seed)
         self.store = Store(settings.cache, show_progress=show_progress)
         self.lm = self.open_lm()
         self.settings = settings.model_copy(update={"budget": self.sized_budget()})
@@ -137,6 +141,28 @@ class Task(ABC):
     def check_room(self, prompt: PromptSource, row: Example) -> None:
         if self.lm:
             self.lm.check_room(self.prompt(prompt.text).render(row))
+
+    def mean_tokens(self, prompt: Prompt | None = None) -> float:
+        """Return about how many tokens the task LM reads of a row with this prompt, or of its texts alone."""
+        if (lm := self.lm) is None:
+            return 0.0
+        rows = capped(self.splits.train or self.splits.unlabelled, MEASURED_ROWS, 0)
+        texts = ("".join(x for _, x in prompt.render(row)) if prompt else row.text(list(row.fields)) for row in rows)
+        return fmean(min(lm.token_count(text[: 16 * lm.max_length]), lm.max_length) for text in texts)
+
+    def affordable(self, prompt: Prompt) -> float:
+        """Return about how many more requests with this prompt `budget.tokens` allows."""
+        if not (self.lm and self.lm.can.count_tokens and self.settings.budget.tokens):
+            return math.inf
+        read = self.mean_tokens(prompt)
+        return (self.budget.max_tokens - self.budget.tokens) / (read + (self.workload().output_tokens or read))
+
+    def affords(self, what: str, prompt: Prompt, requests: int) -> bool:
+        """A stage that would pass `budget.tokens` is left out before anything is paid for it, with a warning."""
+        if requests > self.affordable(prompt):
+            self.warn(f"budget.tokens={self.settings.budget.tokens} left no room for {what}.")
+            return False
+        return True
 
     def warn(self, message: str) -> None:
         """Print a warning, and keep it for the result."""
@@ -219,7 +245,7 @@ class Task(ABC):
         """Return what an instruction is completed with."""
         shown = [demonstration(self.template, dict(row.fields), self.answer(row)) for row in self.demonstrations]
         labels = [self.answer(Example({}, label)) for label in self.splits.labels]
-        return Parts(labels, shown, self.settings.prompt.shots)
+        return Parts(labels, shown, self.shots)
 
     def mistakes(self, prompt: PromptSource) -> list[tuple[Example, str]]:
         """Return the rows that a prompt is known to do badly on, each with its wrong answer if that was kept."""

@@ -90,7 +90,7 @@ def _check_instruction_room(task: Task) -> None:
                 "the request to write. Shorten that, choose another policy_lm.name, or set prompt.style=words."
             )
     shown = [demonstration(task.template, dict(row.fields), row.reference or row.label) for row in task.demonstrations]
-    parts = Parts(task.splits.labels, sorted(shown, key=len, reverse=True), prompt.shots)
+    parts = Parts(task.splits.labels, sorted(shown, key=len, reverse=True), task.shots)
     # The margin is for the text, and for a task LM that cuts the instruction into more tokens than the policy does.
     margin = " a" * (prompt.length // 2)
     try:
@@ -98,7 +98,7 @@ def _check_instruction_room(task: Task) -> None:
             task.check_room(task.prompt(parts.around(sentences + margin)), task.splits.train[0])
     except UserError as error:
         assert task.lm is not None
-        shots = f" and prompt.shots={prompt.shots} demonstrations" if prompt.shots else ""
+        shots = f" and prompt.shots={prompt.shots} demonstrations" if task.shots else ""
         raise UserError(
             f"An instruction with its labels{shots} would leave no room for the text within {task.lm.max_length} "
             f"tokens. Lower {'prompt.shots or ' if shots else ''}prompt.length, or raise task_lm.max_length."

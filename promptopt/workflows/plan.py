@@ -2,24 +2,23 @@
 
 import math
 import timeit
-from collections.abc import Callable
-from statistics import fmean
 
 import torch
 
 from promptopt import onednn
 from promptopt.config.recipes import has_head
-from promptopt.data.examples import Example, counted
+from promptopt.data.examples import counted
 from promptopt.heads.building import UNLABELLED_ROWS
 from promptopt.heads.readers import Reader
 from promptopt.policy.instruction_policy import BRIEF_TOKENS
 from promptopt.pretrained import Pretrained, pick_device
 from promptopt.runs.formatting import aligned, quoted
-from promptopt.search.sampling import Minibatches, capped
+from promptopt.search.sampling import Minibatches
 from promptopt.tasks.labels import LabelTask
 from promptopt.tasks.task import Task
 
-MEASURED_ROWS = 200
+# The two turns of an example take about this many tokens beside its text.
+TURN_TOKENS = 16
 # A model reaches this fraction of the speed of one large product, and the policy LM, with its small batches, this.
 EFFICIENCY = 0.9
 POLICY_EFFICIENCY = 0.4
@@ -66,7 +65,7 @@ def estimate(task: Task) -> str:
         )
     return (
         f"Estimate: about {searching + final:,.0f} requests and {(searching + final) * tokens:,.0f} tokens, "
-        f"of which {final:,} requests are for the final evaluation. Any tokens spent on reasoning come on top."
+        f"of which {final:,} requests are outside the search. Any tokens spent on reasoning come on top."
     )
 
 
@@ -82,7 +81,7 @@ def _time_and_memory(task: Task) -> str:
     splits = task.splits
     rows = len(splits.train) + len(splits.dev) + min(len(splits.unlabelled), UNLABELLED_ROWS)
     rows += len(splits.test) if settings.task.verbalizer == "fitted" else 0
-    work = rows * _text_tokens(task) * sum(reader.cost for reader in readers) / EFFICIENCY
+    work = rows * task.mean_tokens() * sum(reader.cost for reader in readers) / EFFICIENCY
     work += _search_work(task) if uses_lm else 0
     minutes = (START_SECONDS + work / _multiplications_a_second(settings.device)) / 60
     limit = settings.budget.minutes
@@ -110,7 +109,7 @@ def _search_work(task: Task) -> float:
         load = task.workload()
         # A causal model reads what precedes the text only once, and cheap steps read each text once for all prompts.
         is_causal = lm.kind == "causal"
-        read = _text_tokens(task) + prompt.length if is_causal else _input_tokens(task)
+        read = task.mean_tokens() + prompt.length if is_causal else _input_tokens(task)
         tokens = read + load.requests_a_query * (load.output_tokens or read)
         shares_text = (settings.search.estimate and lm.can.fill_masks) or (is_causal and not prompt.is_instruction)
         searched = tokens - read + prompt.length + read / settings.search.prompts if shares_text else tokens
@@ -128,19 +127,10 @@ def _queries(task: Task) -> float:
 
 
 def _input_tokens(task: Task) -> float:
-    prompt = task.prompt(task.settings.prompt.init or " ".join(["word"] * task.settings.prompt.length))
-    return _mean_tokens(task, lambda row: "".join(text for _, text in prompt.render(row)))
-
-
-def _text_tokens(task: Task) -> float:
-    return _mean_tokens(task, lambda row: " ".join(row.fields.values()))
-
-
-def _mean_tokens(task: Task, text_of: Callable[[Example], str]) -> float:
-    if (lm := task.lm) is None:
-        return 0.0
-    texts = map(text_of, capped(task.splits.train or task.splits.unlabelled, MEASURED_ROWS, 0))
-    return fmean(min(lm.token_count(text[: 16 * lm.max_length]), lm.max_length) for text in texts)
+    """Messages will gain examples, each of which is about as long as a row's own turn."""
+    prompt = task.settings.prompt
+    shown = prompt.shots * (task.mean_tokens() + TURN_TOKENS) if task.settings.task.messages else 0
+    return shown + task.mean_tokens(task.prompt(prompt.init or " ".join(["word"] * prompt.length)))
 
 
 def _readers(task: Task) -> list[Reader]:

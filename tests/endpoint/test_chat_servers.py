@@ -52,12 +52,12 @@ class ChatServer:
         return 200, {"choices": [choice], "usage": {"total_tokens": used}}
 
 
-def trained(cli, tiny, proxy):
+def trained(cli, tiny, proxy, *more):
     write_csv(Path("rows.csv"), MARKED[:40])
     write_csv(Path("test.csv"), MARKED[200:220])
     settings = ["data.train=rows.csv", "data.test=test.csv", f"task_lm.url={proxy.url}", "task_lm.name=made-up"]
     settings += [f"policy_lm.name={tiny('gpt2')}", "policy_lm.hidden=8", "prompt.shots=2", "task_lm.concurrency=1"]
-    return cli("train", *settings, "search.prompts=3", "budget.steps=2", "run.dir=run").out
+    return cli("train", *settings, "search.prompts=3", "budget.steps=2", "run.dir=run", *more).out
 
 
 @pytest.mark.parametrize("opening", ["continues", "echoes"])
@@ -101,6 +101,19 @@ def test_a_run_searches_only_what_the_server_can_do(cli, tiny, abilities, has_bi
         assert exported["labels"]["sunny"] == "positive"
     else:
         assert "tried only examples" in out and "Kept your prompt" in out and "logit_bias" not in exported["request"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "left_out"), [(300, "the examples"), (8000, "a bias with examples"), (40000, "the opening words")]
+)
+def test_the_stages_keep_to_the_budget_of_tokens(cli, tiny, limit, left_out):
+    with Proxy(ChatServer()) as proxy:
+        out = trained(cli, tiny, proxy, f"budget.tokens={limit}")
+    result = RUN.result()
+    assert result.warnings[0] == f"budget.tokens={limit} left no room for {left_out}." and "Done in" in out
+    assert (limit / 5 if limit > 300 else 0) <= result.tokens <= limit
+    # Only the probe of the server's route is in neither count.
+    assert 0 < proxy.tokens - result.tokens - result.evaluation_tokens < 200
 
 
 def test_a_busy_server_is_asked_again_for_its_tokens(cli, tiny):

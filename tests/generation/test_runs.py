@@ -50,7 +50,7 @@ def test_style_transfer(cli, style, tiny, fitted):
     assert set(result["gains"]) == {"empty", "manual", "random"}
     lead = result["metrics"]["test"]["joint"] - result["baselines"]["empty"]["test"]["joint"]
     assert result["gains"]["empty"]["mean"] == pytest.approx(lead)
-    assert ("held-out accuracy" in finished.out) == fitted and "stand-in for a CoLA" in finished.out
+    assert ("held-out accuracy" in finished.out) == fitted and "judged by perplexity" in finished.out
     _, stored = check_use(cli, result, "joint")
     assert {each.fields["text"] for each in stored} <= {text for text, label in SHORT_ROWS if label == "negative"}
 

@@ -151,6 +151,9 @@ def test_generation_keeps_the_roles_and_gains_examples(cli, chat, tiny, monkeypa
     assert [each["role"] for each in request["messages"]] == ["system", *["user", "assistant"] * 2, "user"]
     assert [request["messages"][i]["content"] for i in (0, -1)] == [RUN.result().prompt, "Review: {text}!"]
     assert RUN.result().init_prompt == OWN[0]["content"] and set(RUN.result().baselines) == {"init", "examples"}
+    cli("resume", "run", "budget.steps=2")
+    resumed = json.loads(cli("export", "run", "--format", "request").out)["request"]
+    assert RUN.result().steps == 2 and resumed["messages"][1:] == request["messages"][1:]
 
     records = [json.loads(line) for line in RUN.predictions_file.read_text().splitlines()]
     texts = [each["fields"]["text"] for each in records]

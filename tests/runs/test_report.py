@@ -60,7 +60,7 @@ def test_each_split_has_its_own_comparison(tmp_path):
     assert [row[:3] for row in page.tables["dev"][1:3] + page.tables["dev"][-1:]] == [
         ['"This movie simply" learned prompt', "87.5", "71.9 to 95.0"],
         ['"It was" manual prompt', "75.0", "57.9 to 86.7"],
-        ['"Overall just plain" finalist', "81.2", "64.7 to 91.1"],
+        ['"Overall just plain" runner-up', "81.2", "64.7 to 91.1"],
     ]
 
 

@@ -39,7 +39,7 @@ def test_the_table(sweep):
         "task=sst2  test   82.0 ± 2.8  80.0 ± 2.8   52.2    82.2     2       0           0",
         "task=trec  -      -           -               -       -     0       1           1",
         "",
-        "Scores are the mean ± the standard deviation. empty and manual are those prompts' first scores.",
+        "Scores are the mean ± the standard deviation. The columns empty and manual are for those prompts.",
         "Job 2 task=trec seed=0 failed: No such folder: trec",
     ]
 
