@@ -117,7 +117,8 @@ class Run:
         task = self.task
         for title, predictor in task.stages():
             self._stages_done.add(title)
-            is_first = not (self._saved or task.parent)
+            # A chat run's first predictor is only the user's own messages.
+            is_first = not (self._saved or task.parent or task.settings.task.messages)
             if predictor:
                 self._offer(title, predictor)
             if predictor and is_first:
