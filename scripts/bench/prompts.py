@@ -22,7 +22,9 @@ LETTERS = ("task=custom", f"task.reward={ROOT}/docs/examples/rewards.py:letters"
 
 
 def figures(run: Run) -> Figures:
-    return {"accuracy": run.test_score(), "empty": run.test_score("empty_tuned")} | run.search() | run.cost
+    """The empty prompt is read as the learned one is. Without calibration, that is the plain empty prompt."""
+    empty = "empty_tuned" if run.read("result.json")["baselines"]["empty_tuned"] else "empty"
+    return {"accuracy": run.test_score(), "empty": run.test_score(empty)} | run.search() | run.cost
 
 
 def taught(learner: str, case: Case) -> Figures:
