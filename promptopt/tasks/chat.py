@@ -30,15 +30,14 @@ from promptopt.tasks.classifiers import LabelPredictor, Majority, ReplyClassifie
 from promptopt.tasks.labels import LabelTask
 from promptopt.tasks.rewards import LabelReward, balanced_reward, class_weights, truth_of
 from promptopt.tasks.task import Baselines, Workload
-from promptopt.tasks.turns import checked_conversation, example_sets, shown_rows_note
+from promptopt.tasks.tokens import affordable, affords
+from promptopt.tasks.turns import EXAMPLES_SHARE, checked_conversation, example_sets, shown_rows_note
 from promptopt.tasks.verbalizers import LabelScores, reply_words
 
 log = logging.getLogger(__name__)
 
 # In each round, the best so many sets of examples are tried on so many rows.
 ROUNDS = ((12, 12), (4, 24), (2, 48))
-# The examples may take this share of the time that is left, and each of their rounds this share of the tokens.
-EXAMPLES_SHARE = 0.4
 # Reply words and opening words are learned on this many rows, or on eight a class. A bias alone needs only a quarter.
 FITTED_ON = 256
 # At most this many other rows judge whether a stage helps. The first few do, if the lead is so many standard errors.
@@ -124,9 +123,10 @@ class ChatTask(LabelTask):
             return
         with self.deadline.attempt("the bias", 0.7):
             self._add_bias()
+            wants_steps = self.settings.budget.steps != 0
             if not self.lm.continues_reply():
                 self._notes.append("The server does not continue a reply, so the run learned no opening words.")
-            elif super().searches and self.affords("the opening words", self.prompt(""), 3 * self._stage_requests):
+            elif wants_steps and affords(self, "the opening words", self.prompt(""), 3 * self._stage_requests):
                 words = first_tokens(self.lm, self.names, " ") or self._telling(self.prompt(FIRST_OPENING))
                 self._searched_words = words or {}
                 self._can_open = bool(self._searched_words)
@@ -141,7 +141,7 @@ class ChatTask(LabelTask):
         sets = example_sets(self.lm, self.own.messages, labelled, self.answer, count, shots, settings.seed)
         ranked = list(sets)
         judging = 2 * len(self._judges)
-        if not (sets and self.affords("the examples", ranked[0].opening_with(""), judging)):
+        if not (sets and affords(self, "the examples", ranked[0].opening_with(""), judging)):
             return []
         log.info("Trying %s of examples.", counted(len(sets), "set"))
         tried = unseen(rows, list(chain(*sets.values()))) or rows
@@ -150,7 +150,7 @@ class ChatTask(LabelTask):
         trials = {each: ReplyClassifier(each.opening_with(""), self.splits.labels, brief) for each in sets}
         verdicts: Verdicts = {}
         for most, size in ROUNDS:
-            count = int(min(most, EXAMPLES_SHARE * (self.affordable(ranked[0].opening_with("")) - judging) / size))
+            count = int(min(most, EXAMPLES_SHARE * (affordable(self, ranked[0].opening_with("")) - judging) / size))
             if count < 2:
                 break
             weights = self._weights(tried[:size])
@@ -169,7 +169,7 @@ class ChatTask(LabelTask):
         for conversation in dict.fromkeys([self.conversation, self.best.prompt.conversation]):
             prompt = conversation.opening_with("")
             what = "a bias without examples" if conversation is self.own else "a bias with examples"
-            if not self.affords(what, prompt, self._stage_requests):
+            if not affords(self, what, prompt, self._stage_requests):
                 continue
             if words := first_tokens(self.lm, self.names, ""):
                 self._climb("bias", self._biased(prompt, words, self.train[: max(FITTED_ON // 4, 2 * len(words))]))

@@ -13,7 +13,8 @@ from promptopt.prompts.messages import ChatPrompt, Conversation, instruction_of,
 from promptopt.settings import Settings
 from promptopt.tasks.generation import GenerationTask
 from promptopt.tasks.task import Baselines
-from promptopt.tasks.turns import checked_conversation, example_sets, shown_rows_note
+from promptopt.tasks.tokens import affords
+from promptopt.tasks.turns import EXAMPLES_SHARE, checked_conversation, example_sets, shown_rows_note
 
 # This many sets of examples are each tried on this many rows.
 EXAMPLE_SETS = 6
@@ -50,8 +51,8 @@ class ChatGenerationTask(GenerationTask):
         sets = example_sets(self.lm, self.messages, self.train, self.answer, EXAMPLE_SETS, shots, self.settings.seed)
         prompts = [each.named(instruction_of(self.messages)) for each in sets]
         requests = len(sets) * TRIED_ON * self.workload().requests_a_query + 2 * len(self.reported_rows["dev"])
-        if sets and self.affords("the examples", prompts[0], requests):
-            with self.deadline.attempt("the examples", 0.4):
+        if sets and affords(self, "the examples", prompts[0], requests):
+            with self.deadline.attempt("the examples", EXAMPLES_SHARE):
                 tried = (unseen(self.train, list(chain(*sets.values()))) or self.train)[:TRIED_ON]
                 best = prompts[int(self.evaluator.rewards(self.exact_objective, prompts, tried).argmax())]
                 shown = self._ladder["examples"] = self.predictor(best)

@@ -274,7 +274,7 @@ def open_generator(export: Export, prompt: PromptSource, lm: TaskLM | None, devi
 def generators(request: "EvalRequest") -> Iterator[Predictor]:
     """Yield the predictors that `promptopt eval` scores. Their models stay loaded until the last is done with."""
     # A prompt holds its demonstrations already, so no rows are set aside for them.
-    settings = request.settings.model_copy(update={"prompt": request.settings.prompt.model_copy(update={"shots": 0})})
+    settings = request.settings.having("prompt", shots=0)
     outputs = None
     if request.outputs:
         options = ReadOptions(settings.data)

@@ -1,11 +1,9 @@
 """A task is what a prompt is for: its rows, its frozen model, its reward, and how a prompt becomes a predictor."""
 
 import logging
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from statistics import fmean
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -34,7 +32,6 @@ log = logging.getLogger(__name__)
 
 SCREENED_WORDS = 48
 SCREENED_ON = 8
-MEASURED_ROWS = 200
 # Where there is a test split, the final evaluation takes at most this many dev rows.
 DEV_ROWS = 50
 # However short `budget.minutes` is, the result is scored on this many rows.
@@ -141,28 +138,6 @@ class Task(ABC):
     def check_room(self, prompt: PromptSource, row: Example) -> None:
         if self.lm:
             self.lm.check_room(self.prompt(prompt.text).render(row))
-
-    def mean_tokens(self, prompt: Prompt | None = None) -> float:
-        """Return about how many tokens the task LM reads of a row with this prompt, or of its texts alone."""
-        if (lm := self.lm) is None:
-            return 0.0
-        rows = capped(self.splits.train or self.splits.unlabelled, MEASURED_ROWS, 0)
-        texts = ("".join(x for _, x in prompt.render(row)) if prompt else row.text(list(row.fields)) for row in rows)
-        return fmean(min(lm.token_count(text[: 16 * lm.max_length]), lm.max_length) for text in texts)
-
-    def affordable(self, prompt: Prompt) -> float:
-        """Return about how many more requests with this prompt `budget.tokens` allows."""
-        if not (self.lm and self.lm.can.count_tokens and self.settings.budget.tokens):
-            return math.inf
-        read = self.mean_tokens(prompt)
-        return (self.budget.max_tokens - self.budget.tokens) / (read + (self.workload().output_tokens or read))
-
-    def affords(self, what: str, prompt: Prompt, requests: int) -> bool:
-        """A stage that would pass `budget.tokens` is left out before anything is paid for it, with a warning."""
-        if requests > self.affordable(prompt):
-            self.warn(f"budget.tokens={self.settings.budget.tokens} left no room for {what}.")
-            return False
-        return True
 
     def warn(self, message: str) -> None:
         """Print a warning, and keep it for the result."""

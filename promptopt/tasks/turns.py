@@ -15,6 +15,8 @@ FITTING = 0.98
 SPARE_TOKENS = 48
 # They are drawn from this fraction of each class's rows, the shortest.
 SHORTER = 2 / 3
+# The examples may take this share of the time that is left, and each of their rounds this share of the tokens.
+EXAMPLES_SHARE = 0.4
 
 
 def has_room(lm: ChatLM, conversation: Conversation, tokens: int, text: str = "") -> bool:

@@ -16,6 +16,7 @@ from promptopt.runs.formatting import aligned, quoted
 from promptopt.search.sampling import Minibatches
 from promptopt.tasks.labels import LabelTask
 from promptopt.tasks.task import Task
+from promptopt.tasks.tokens import mean_tokens
 
 # The two turns of an example take about this many tokens beside its text.
 TURN_TOKENS = 16
@@ -81,7 +82,7 @@ def _time_and_memory(task: Task) -> str:
     splits = task.splits
     rows = len(splits.train) + len(splits.dev) + min(len(splits.unlabelled), UNLABELLED_ROWS)
     rows += len(splits.test) if settings.task.verbalizer == "fitted" else 0
-    work = rows * task.mean_tokens() * sum(reader.cost for reader in readers) / EFFICIENCY
+    work = rows * mean_tokens(task) * sum(reader.cost for reader in readers) / EFFICIENCY
     work += _search_work(task) if uses_lm else 0
     minutes = (START_SECONDS + work / _multiplications_a_second(settings.device)) / 60
     limit = settings.budget.minutes
@@ -109,7 +110,7 @@ def _search_work(task: Task) -> float:
         load = task.workload()
         # A causal model reads what precedes the text only once, and cheap steps read each text once for all prompts.
         is_causal = lm.kind == "causal"
-        read = task.mean_tokens() + prompt.length if is_causal else _input_tokens(task)
+        read = mean_tokens(task) + prompt.length if is_causal else _input_tokens(task)
         tokens = read + load.requests_a_query * (load.output_tokens or read)
         shares_text = (settings.search.estimate and lm.can.fill_masks) or (is_causal and not prompt.is_instruction)
         searched = tokens - read + prompt.length + read / settings.search.prompts if shares_text else tokens
@@ -129,8 +130,8 @@ def _queries(task: Task) -> float:
 def _input_tokens(task: Task) -> float:
     """Messages will gain examples, each of which is about as long as a row's own turn."""
     prompt = task.settings.prompt
-    shown = prompt.shots * (task.mean_tokens() + TURN_TOKENS) if task.settings.task.messages else 0
-    return shown + task.mean_tokens(task.prompt(prompt.init or " ".join(["word"] * prompt.length)))
+    shown = prompt.shots * (mean_tokens(task) + TURN_TOKENS) if task.settings.task.messages else 0
+    return shown + mean_tokens(task, task.prompt(prompt.init or " ".join(["word"] * prompt.length)))
 
 
 def _readers(task: Task) -> list[Reader]:
